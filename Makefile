@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test slow check bench
+
+demo: .venv/.demo
+	$(BIN)/muster run -n 2 examples/byte_gpt.py
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+
+slow: .venv/.dev
+	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+check: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/launch.py
+
+.venv/.demo: pyproject.toml requirements-dev.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements-dev.txt torch numpy --editable .
+	touch $@
+
+.venv/.dev: .venv/.demo
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	touch $@

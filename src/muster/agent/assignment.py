@@ -1,0 +1,156 @@
+"""A job as it stands on this host: its folder, interpreter, devices and variables."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+
+from muster import words
+from muster.agent import codec, processes
+from muster.agent.events import Assign, Finding, Terminal
+from muster.agent.files import LogFolders
+from muster.agent.hardware import Hardware
+from muster.errors import MusterError, UsageError
+from muster.job import devices, plan
+from muster.job.model import Program
+
+RANK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "rank")
+
+
+class Assignment:
+    """Raises `MusterError` if the job cannot start here."""
+
+    def __init__(self, assign: Assign, scratch: str, notify: Callable[[str], None]) -> None:
+        self.terminal = assign.terminal
+        self.scratch = scratch
+        job = assign.job
+        try:
+            os.chdir(job.folder)
+        except OSError as error:
+            raise MusterError(f"cannot enter the folder {job.folder}: {error.strerror}") from None
+        self._inherited = {**os.environ, **job.env}
+        self.job = job = job._replace(program=_resolve(job.program, self._inherited))
+        self._hardware = Hardware(job.program.python, self._inherited)
+
+        ranks = job.ranks_per_host
+        self.share = devices.choose_share(
+            job.hosts[assign.host_index],
+            self._hardware.count(ranks) if isinstance(ranks, str) else ranks,
+            self._inherited.get(devices.MASK),
+            self._hardware.gpus,
+            narrow=job.dialect == "deepspeed",
+        )
+        self._check_share()
+        self.cpus = self._bind(notify)
+        self.folders = LogFolders(job, scratch, notify)
+        self.expected = plan.expected_placement(job, assign.host_index, self.share.ranks)
+
+    def environment(self, place: plan.Placement) -> dict[str, str]:
+        """What every rank here gets."""
+        env = plan.host_environment(self.job, self.share, place, self._inherited)
+        if self.job.binding and self.job.binding.mode == "cores":
+            env["OMP_NUM_THREADS"] = str(len(self.cpus[0]))
+        if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and self.job.serves_store:
+            env.setdefault("TORCHELASTIC_TIMER_FILE", os.path.join(self.scratch, "timers"))
+        return env
+
+    def terminal_for(self, local_rank: int, stream: int) -> Terminal | None:
+        """A rank sees a terminal where it would have under the old launchers: when it writes straight to one."""
+        route = plan.route(self.job, local_rank, local_rank, stream, folder=self.scratch)
+        return self.terminal if stream in self.terminal.streams and route.shown and not route.file else None
+
+    def gpus(self) -> tuple[str, ...]:
+        """The GPUs that the ranks see, in their order."""
+        return tuple(devices.visible(self.share.mask, self._hardware.gpus)) if self._hardware.gpus() else ()
+
+    def findings(self) -> list[Finding]:
+        mask, ranks = self.share.mask, self.share.ranks
+        visible = devices.visible(mask, self._hardware.gpus)
+        if not visible or ranks <= len(visible):
+            return []
+        under = f" under {devices.MASK}={mask}" if mask is not None else ""
+        text = f"{ranks} ranks, but only {words.count(len(visible), 'visible GPU')}{under}"
+        return [Finding("warning", text, "a rank that takes the GPU of its LOCAL_RANK will fail: start fewer ranks")]
+
+    def unparsed_findings(self) -> list[Finding]:
+        """For a program that could not be read as Python, such as a wrapper script."""
+        target = self.job.program.target
+        if not self.job.late_flags:
+            return []
+        from muster.agent.rank.scan import late_flag_finding
+
+        try:
+            with open(processes.which(target, self._inherited) or target, errors="replace") as file:
+                text = file.read(1 << 20)
+        except OSError:
+            return []
+        flags = [flag for flag in self.job.late_flags if flag not in text and "$@" not in text and "\0" not in text]
+        return [codec.build(Finding, late_flag_finding(flag, target)) for flag in flags]
+
+    def _check_share(self) -> None:
+        ranks, mask = self.share
+        if not ranks:
+            raise UsageError("--exclude leaves no slot to run on", hint="exclude fewer")
+        if self.job.virtual_local_rank and mask is not None and ranks > len(mask.split(",")):
+            raise UsageError(
+                f"--virtual-local-rank needs a device for each of {ranks} ranks, but {devices.MASK}={mask}",
+                hint="start fewer ranks, or widen the mask",
+            )
+
+    def _bind(self, notify: Callable[[str], None]) -> list[list[int]]:
+        try:
+            if self.job.binding:
+                return self._hardware.bind(self.job.binding, self.share.ranks)
+        except UsageError:
+            raise
+        except MusterError as error:
+            notify(f"--numa-binding has no effect here: {error.evidence}")
+        return [[] for _ in range(self.share.ranks)]
+
+
+def _resolve(program: Program, env: Mapping[str, str]) -> Program:
+    """Check that the program can be started, and find its interpreter."""
+    python = processes.which(program.python, env)
+    if program.kind == "executable":
+        if not processes.which(program.target, env):
+            there = os.path.isfile(program.target)
+            raise UsageError(
+                f"cannot run {program.target}: " + ("not an executable on PATH" if there else "no such program"),
+                hint=f"make it executable, and write {os.path.join('.', program.target)}"
+                if there
+                else "check its name",
+            )
+        return program._replace(python=python or sys.executable)
+    if python is None:
+        raise UsageError(f"no such interpreter: {program.python}", hint="name the ranks' Python with --python PATH")
+    if program.kind == "script" and not os.access(program.target, os.R_OK):
+        raise UsageError(
+            f"cannot read the script {program.target} in {os.getcwd()}",
+            hint="check its name; for a module use -m, and for another program --no-python",
+        )
+    return program._replace(python=_behind_shim(python, env))
+
+
+def _behind_shim(python: str, env: Mapping[str, str]) -> str:
+    """pyenv and its kind put a script on PATH that only picks an interpreter."""
+    if os.path.basename(os.path.dirname(python)) != "shims":
+        return python
+    import subprocess
+
+    argv = [python, "-c", "import sys; print(sys.executable)"]
+    result = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+    return os.fsdecode(result.stdout).strip().rpartition("\n")[2] or python
+
+
+def is_interpreter(python: str) -> bool:
+    """As against a wrapper, which may do something for each rank, or keep our hook from loading."""
+    try:
+        with open(python, "rb") as file:
+            return file.read(4) == b"\x7fELF" and os.path.basename(os.path.realpath(python)).startswith("python3")
+    except OSError:
+        return False
+
+
+def with_hook(env: Mapping[str, str], role: str, settings: str = "") -> dict[str, str]:
+    """`env`, and what makes a Python process load `rank/boot/sitecustomize.py`, which then takes both out again."""
+    path = os.pathsep.join(filter(None, [os.path.join(RANK_FOLDER, "boot"), env.get("PYTHONPATH")]))
+    return {**env, "PYTHONPATH": path, "MUSTER_HOOK": f"{role}:{'y' * ('PYTHONPATH' in env)}:{settings}"}

@@ -1,0 +1,211 @@
+"""One start of this host's ranks, and the end of every process that came of it."""
+
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+from muster import words
+from muster.agent import codec, processes
+from muster.agent.assignment import Assignment
+from muster.agent.events import Broke, Cleared, Error, Exited, Frame, Raised, Stack, Started, Terminal
+from muster.agent.hooks import Hooks
+from muster.agent.loop import Loop, Timer
+from muster.agent.memory import MemoryWatch
+from muster.agent.ranks import Rank
+from muster.agent.store import Store
+from muster.agent.uplink import Uplink
+from muster.agent.warm import WarmParent
+from muster.job.model import STDERR
+from muster.job.plan import Placement
+
+_LEFTOVER_NOTICE = 0.5  # helpers such as multiprocessing's resource tracker are gone by then
+_LEFTOVER_GRACE = 2.0
+
+
+class Attempt:
+    def __init__(
+        self,
+        loop: Loop,
+        uplink: Uplink,
+        assignment: Assignment,
+        place: Placement,
+        memory: MemoryWatch,
+        spared: Callable[[], list[int]],
+        on_cleared: Callable[[], object],
+    ) -> None:
+        """`spared` gives the agent's own helpers, which outlive an attempt."""
+        self._loop, self._uplink, self._assignment, self._memory = loop, uplink, assignment, memory
+        self._spared, self._on_cleared = spared, on_cleared
+        self._hooks = Hooks(loop, self._on_report)
+        folder = assignment.folders.make(place.restarts, assignment.share.ranks)
+        self._ranks = [
+            Rank(loop, uplink, assignment, place, local_rank, folder, self._hooks.address)
+            for local_rank in range(assignment.share.ranks)
+        ]
+        self._forking = False
+        self._signal: int | None = None
+        self._deadline: float | None = None
+        self._timers: list[Timer] = []
+        self._swept = False
+        self.cleared = False
+
+    @property
+    def stopping(self) -> bool:
+        return self._deadline is not None
+
+    def adopt_output(self, parent: WarmParent) -> None:
+        """What libraries print as they are preloaded is shown once, as the first rank's."""
+        for stream, tap in parent.taps.items():
+            tap.pour_into(self._ranks[0].sinks[stream])
+
+    def start(self, env: dict[str, str], parent: WarmParent, store: Store | None, *, last: bool) -> None:
+        """`last` says that no later attempt will need the warm parent."""
+        while parent.taps:
+            _, tap = parent.taps.popitem()
+            tap.drain()
+            tap.close()
+        if not parent.usable:
+            self._spawn(env, parent.reason)
+            return
+        store_spec = store.fork_spec() if store and parent.has_torch else None
+
+        def on_forked(pids: list[int] | None) -> None:
+            self._forking = False
+            if store and store_spec:
+                store.forked(pids.pop(0) if pids else None)
+            if pids is None:
+                self._spawn(env, parent.reason)
+            else:
+                for rank, pid in zip(self._ranks, pids, strict=True):
+                    rank.started(pid)
+                self._uplink.send(Started(tuple(pids), parent.libraries, parent.seconds, parent.reason))
+            if last:
+                parent.release()
+            if self._signal:
+                self._signal_ranks(self._signal)
+            self.review()
+
+        self._forking = True
+        specs = [rank.fork_spec(parent.changes(env)) for rank in self._ranks]
+        parent.fork([store_spec, *specs] if store_spec else specs, on_forked)
+
+    def _spawn(self, env: dict[str, str], reason: str | None) -> None:
+        if self.stopping:
+            return
+        try:
+            for rank in self._ranks:
+                rank.spawn(env)
+        except OSError as error:
+            hint = "a script needs a first line such as #!/bin/bash" if error.errno in (2, 8) else ""
+            self._uplink.send(Broke(f"cannot start {error.filename}: {error.strerror}", hint))
+        else:
+            self._uplink.send(Started(tuple(rank.pid or 0 for rank in self._ranks), reason=reason))
+
+    def resize(self, terminal: Terminal) -> None:
+        for rank in self._ranks:
+            for tap in rank.taps.values():
+                tap.resize(terminal)
+
+    def ask_for_stacks(self) -> None:
+        self._hooks.ask_for_stacks()
+
+    def _on_report(self, local_rank: int, pid: int, report: tuple[Any, ...]) -> None:
+        rank = self._ranks[local_rank]
+        if report[0] == "stack":
+            self._uplink.send(Stack(rank.number, codec.build(tuple[Frame, ...], report[1]), report[2]))
+            return
+        final = pid == rank.pid and report[2]
+        rank.dying |= final
+        self._uplink.send(Raised(rank.number, codec.build(Error, report[1]), final, rank.signalled))
+        rank.drain()
+        rank.sinks[STDERR].release(fatal=True)
+
+    def on_exit(self, pid: int, status: int, peak: int) -> None:
+        rank = next((rank for rank in self._ranks if rank.pid == pid), None)
+        if rank is None:
+            return
+        self._hooks.drain()
+        rank.drain()
+        rank.pid = None
+        own_failure = status != 0 and not (rank.signalled and status < 0)
+        tail = rank.sinks[STDERR].tail if own_failure and not (rank.dying and status == 1) else ""
+        memory = self._memory.recent_kill() if status else None
+        self._uplink.send(Exited(rank.number, status, rank.signalled, tail, peak, memory))
+
+    def stop(self, number: int | None, grace: float) -> None:
+        """A later call can bring the deadline forward, but never put it back."""
+        if self.cleared:
+            return
+        if number and (self._signal is None or number == signal.SIGKILL):
+            self._signal = number
+            self._signal_ranks(number)
+        if self._deadline is None or time.monotonic() + grace < self._deadline:
+            self._deadline = time.monotonic() + grace
+            if number:
+                self._after(grace, self._kill)
+            else:
+                self._after(min(grace, _LEFTOVER_NOTICE), lambda: self._name_leftovers(grace))
+                self._after(grace, self._end_leftovers)
+        self.review()
+
+    def review(self) -> None:
+        """Call when any child has ended: under a subreaper, the last process of a tree is always one."""
+        if self.cleared or self._forking or not self.stopping or any(rank.pid for rank in self._ranks):
+            return
+        if not (left := self._left()):
+            self._finish()
+        elif self._signal and not self._swept:
+            # Not before the ranks have gone: one may need a helper of its own in order to save.
+            self._swept = True
+            processes.send(left, signal.SIGKILL if self._signal == signal.SIGKILL else signal.SIGTERM)
+
+    def _signal_ranks(self, number: int) -> None:
+        self._hooks.drain()  # what a rank has already reported came before the signal
+        for rank in self._ranks:
+            if rank.pid and (not rank.dying or number == signal.SIGKILL):
+                rank.signalled = True
+                processes.send([-rank.pid], number)
+
+    def _name_leftovers(self, grace: float) -> None:
+        if left := self._left():
+            names = words.listing([processes.describe(pid) for pid in left])
+            self._uplink.notify(
+                f"every rank has finished, but left running: {names}. "
+                f"Waiting up to {words.duration(grace)} before ending that; Ctrl-C ends it now"
+            )
+
+    def _end_leftovers(self) -> None:
+        self._deadline = None
+        self.stop(signal.SIGTERM, _LEFTOVER_GRACE)
+
+    def _kill(self, since: float | None = None) -> None:
+        if since is None and (late := [rank.number for rank in self._ranks if rank.pid and self._signal != 9]):
+            self._uplink.notify(f"killing {words.ranks(late)}, still running at the end of the grace")
+        since = since or time.monotonic()
+        self._signal_ranks(signal.SIGKILL)
+        left = self._left()
+        processes.send(left, signal.SIGKILL)
+        if time.monotonic() - since < processes.KILL_WAIT:
+            self._after(0.05, lambda: self._kill(since))  # again, for what was being forked just now
+            self.review()
+        else:
+            names = words.listing([processes.describe(pid) for pid in left])
+            self._uplink.notify(f"SIGKILL did not end {names}: it is stuck in the kernel, or belongs to another user")
+            self._finish()
+
+    def _left(self) -> list[int]:
+        return processes.descendants(self._spared())
+
+    def _after(self, seconds: float, callback: Callable[[], object]) -> None:
+        self._timers.append(self._loop.after(seconds, callback))
+
+    def _finish(self) -> None:
+        self.cleared = True
+        for timer in self._timers:
+            timer.cancel()
+        self._hooks.close()
+        for rank in self._ranks:
+            rank.close()
+        self._uplink.queue(Cleared())
+        self._on_cleared()

@@ -1,0 +1,109 @@
+"""This host's devices and cores, found without initialising CUDA."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Mapping
+
+from muster.errors import MusterError, UsageError
+from muster.job import devices
+from muster.job.model import Binding
+
+# Accelerators that only torch can count: AMD, Intel, Gaudi and Ascend.
+_OTHER_ACCELERATORS = ("/dev/kfd", "/sys/module/xe", "/sys/module/i915", "/dev/accel", "/dev/davinci_manager")
+
+
+class Hardware:
+    def __init__(self, python: str, env: Mapping[str, str]) -> None:
+        self._python, self._env = python, env
+
+    def gpus(self) -> list[str]:
+        return self._gpus
+
+    @functools.cached_property
+    def _gpus(self) -> list[str]:
+        if (found := _nvidia_gpus()) or not os.path.exists("/dev/kfd"):
+            return found
+        try:
+            return [""] * int(self._ask_torch("torch.cuda.device_count()", unmasked=True))
+        except MusterError:
+            return []
+
+    def count(self, kind: str) -> int:
+        """torchrun's `--nproc-per-node KIND`."""
+        cpus = len(os.sched_getaffinity(0))
+        if kind == "cpu":
+            return cpus
+        if kind in ("gpu", "auto"):
+            number = len(devices.visible(self._env.get(devices.MASK), self.gpus)) if self.gpus() else 0
+            if kind == "auto" and not self.gpus() and any(map(os.path.exists, _OTHER_ACCELERATORS)):
+                number = int(
+                    self._ask_torch("torch.accelerator.device_count() if hasattr(torch, 'accelerator') else 0")
+                )
+        else:
+            number = int(self._ask_torch(f"getattr(getattr(torch, {kind!r}, 0), 'device_count', int)()"))
+        if not number and kind != "auto":
+            raise UsageError(
+                f"--nproc-per-node {kind}: no such device is visible",
+                hint="give a number of ranks, or one of auto, cpu, gpu and xpu",
+            )
+        return number or cpus
+
+    def bind(self, binding: Binding, ranks: int) -> list[list[int]]:
+        """The CPUs of each local rank."""
+        if binding.mode != "cores":
+            options = f"b.NumaOptions(affinity_mode=b.AffinityMode({binding.mode!r}))"
+            cpus = f"b._get_validated_logical_cpus_to_bind_to(gpu_index=i, numa_options={options})"
+            answer = self._ask_torch(
+                f"';'.join(','.join(map(str, {cpus})) for i in range({ranks}))", "import torch.numa.binding as b"
+            )
+            return [[int(cpu) for cpu in part.split(",")] for part in answer.split(";")]
+        allowed = os.sched_getaffinity(0)
+        cores = list(binding.cores) or _one_cpu_per_core(allowed)
+        if not allowed.issuperset(cores) or len(cores) < ranks:
+            raise UsageError(
+                f"cannot bind {ranks} ranks to the cores {','.join(map(str, cores))}",
+                evidence=f"each rank needs one of its own, out of {','.join(map(str, sorted(allowed)))}",
+                hint="change --bind_core_list, or start fewer ranks",
+            )
+        each = len(cores) // ranks
+        return [cores[each * rank : each * (rank + 1)] for rank in range(ranks)]
+
+    def _ask_torch(self, expression: str, setup: str = "import torch", *, unmasked: bool = False) -> str:
+        import subprocess
+
+        env = {name: value for name, value in self._env.items() if not (unmasked and name == devices.MASK)}
+        argv = [self._python, "-c", f"{setup}; print(); print({expression})"]
+        result = subprocess.run(argv, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        if result.returncode:
+            raise MusterError("torch could not tell", evidence=result.stderr.strip().rpartition("\n")[2])
+        return result.stdout.split()[-1]
+
+
+def _nvidia_gpus() -> list[str]:
+    try:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+    except OSError:
+        return []
+    if nvml.nvmlInit_v2():
+        return []
+    count, handle, uuid = ctypes.c_uint(), ctypes.c_void_p(), ctypes.create_string_buffer(96)
+    nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
+    found = []
+    for index in range(count.value):
+        # A GPU that a cgroup hides gives no handle, and CUDA does not number it.
+        if not nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)):
+            found.append("" if nvml.nvmlDeviceGetUUID(handle, uuid, len(uuid)) else uuid.value.decode())
+    nvml.nvmlShutdown()
+    return found
+
+
+def _one_cpu_per_core(cpus: set[int]) -> list[int]:
+    cores: dict[str, int] = {}
+    for cpu in sorted(cpus):
+        try:
+            with open(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") as siblings:
+                cores.setdefault(siblings.read(), cpu)
+        except OSError:
+            cores[str(cpu)] = cpu
+    return list(cores.values())

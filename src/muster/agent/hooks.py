@@ -1,0 +1,82 @@
+"""The agent's side of the hook in each rank."""
+
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any
+
+from muster.agent.inbox import Inbox
+from muster.agent.loop import Loop
+
+# The local rank, the reporting process, and what it reported.
+OnReport = Callable[[int, int, tuple[Any, ...]], object]
+
+
+class Hooks:
+    """Hooks connect by name, because a descriptor would not survive every wrapper script."""
+
+    def __init__(self, loop: Loop, on_report: OnReport) -> None:
+        self.address = f"muster-hook-{os.urandom(8).hex()}"
+        self._loop, self._on_report = loop, on_report
+        self._inboxes: set[Inbox] = set()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(f"\0{self.address}")
+        self._listener.listen(socket.SOMAXCONN)
+        self._listener.setblocking(False)
+        loop.on_readable(self._listener.fileno(), self._accept)
+
+    def drain(self) -> None:
+        """Take in all that has been reported so far."""
+        self._accept()
+        for inbox in list(self._inboxes):
+            inbox.drain()
+
+    def ask_for_stacks(self) -> None:
+        for inbox in self._inboxes:
+            with contextlib.suppress(OSError):
+                inbox.socket.send(b"?", socket.MSG_DONTWAIT)
+
+    def close(self) -> None:
+        self._loop.on_readable(self._listener.fileno(), None)
+        self._listener.close()
+        for inbox in self._inboxes:
+            inbox.close()
+
+    def _accept(self) -> None:
+        while accepted := accept_own(self._listener):
+            self._serve(*accepted)
+
+    def _serve(self, connection: socket.socket, pid: int) -> None:
+        local_rank: int | None = None
+
+        def on_packet(packet: Any) -> None:
+            nonlocal local_rank
+            if packet is None:
+                self._inboxes.discard(inbox)
+            elif packet[0] == "hello":
+                local_rank = packet[1]
+            elif local_rank is not None:
+                self._on_report(local_rank, pid, packet)
+
+        inbox = Inbox(self._loop, connection, on_packet)
+        self._inboxes.add(inbox)
+
+
+def accept_own(listener: socket.socket) -> tuple[socket.socket, int] | None:
+    """The next waiting connection from this user, with its pid. Other users are turned away."""
+    while True:
+        try:
+            connection, _ = listener.accept()
+        except OSError:
+            return None
+        pid, uid = peer(connection)
+        if uid == os.geteuid():
+            return connection, pid
+        connection.close()
+
+
+def peer(connection: socket.socket) -> tuple[int, int]:
+    pid, uid, _ = struct.unpack("iII", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, uid

@@ -1,0 +1,57 @@
+"""The outer of a host's two subreapers. It does nothing until the agent ends, and then ends what is left.
+
+The agent watches the keeper in turn, so either one can be killed without leaving a process behind.
+"""
+
+import os
+import signal
+import socket
+import sys
+import time
+
+from muster import words
+from muster.agent import processes
+from muster.agent.agent import Agent
+from muster.agent.files import remove_tree
+from muster.job.model import FAILURE_GRACE
+
+
+def keep(reading: int, writing: int) -> None:
+    """Serve one job over the given stream, and return when nothing of it is left on this host."""
+    processes.become_subreaper()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    awaited = {signal.SIGCHLD, *processes.STOP_SIGNALS}
+    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    scratch = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"muster-{os.urandom(8).hex()}")
+    own_end, agent_end = (end.detach() for end in socket.socketpair())
+    agent = processes.fork(
+        "muster-agent", lambda: Agent(reading, writing, agent_end, scratch).run(), keep=(reading, writing, agent_end)
+    )
+    for fd in {reading, writing, agent_end}:
+        os.close(fd)
+
+    while (status := next((status for pid, status, _ in processes.reap() if pid == agent), None)) is None:
+        number = signal.sigwait(awaited)
+        if number != signal.SIGCHLD:
+            os.kill(agent, number)
+    try:
+        if status:
+            print(f"Muster's agent {words.ending(status)}", file=sys.stderr, flush=True)
+    finally:
+        # The agent wrote the job's grace here, if it lived to learn it.
+        _end_descendants(grace=float(os.read(own_end, 64) or FAILURE_GRACE))
+        remove_tree(scratch)
+
+
+def _end_descendants(grace: float) -> None:
+    processes.send(processes.descendants(), signal.SIGTERM)
+    deadline = time.monotonic() + grace
+    while True:
+        list(processes.reap())
+        left = processes.descendants()
+        remaining = deadline - time.monotonic()
+        if not left or remaining < -processes.KILL_WAIT:
+            return
+        if remaining <= 0:
+            processes.send(left, signal.SIGKILL)
+        signal.sigtimedwait([signal.SIGCHLD], remaining if remaining > 0 else 0.05)

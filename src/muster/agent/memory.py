@@ -1,0 +1,74 @@
+"""Evidence that the kernel killed a process for lack of memory."""
+
+import collections
+import os
+
+from muster.agent.events import Memory
+
+SAMPLE_INTERVAL = 2.0
+
+
+class MemoryWatch:
+    """The kernel counts its kills, per cgroup and for the host, but does not say whom it killed. So the count is
+    sampled, and only a rise in the last few seconds is held against a death."""
+
+    def __init__(self, proc: str = "/proc") -> None:
+        self._proc = proc
+        self._cgroups = _memory_cgroups(proc)
+        self._samples = collections.deque([self._kills()], maxlen=5)
+
+    def sample(self) -> None:
+        self._samples.append(self._kills())
+
+    def recent_kill(self) -> Memory | None:
+        if self._kills() <= self._samples[0]:
+            return None
+        total = (_field(f"{self._proc}/meminfo", "MemTotal:") or 0) * 1024
+        limits = [
+            (limit, folder)
+            for folder in self._cgroups
+            if (limit := _number(folder, "memory.max", "memory.limit_in_bytes")) and limit < total
+        ]
+        if not limits:
+            return Memory("host", total, None)
+        limit, folder = min(limits)
+        return Memory("cgroup", limit, _number(folder, "memory.peak", "memory.max_usage_in_bytes"))
+
+    def _kills(self) -> int:
+        # A kill is counted in the victim's own cgroup, which makes that count the narrower evidence.
+        files = [f"{folder}/{name}" for folder in self._cgroups[:1] for name in ("memory.events", "memory.oom_control")]
+        counts = (_field(path, "oom_kill") for path in [*files, f"{self._proc}/vmstat"])
+        return next((count for count in counts if count is not None), 0)
+
+
+def _memory_cgroups(proc: str) -> list[str]:
+    """The folder of this process's memory cgroup, and those above it."""
+    paths: dict[str, str] = {}
+    for line in _lines(f"{proc}/self/cgroup"):
+        _, controllers, path = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), path)
+    wanted, path = ("cgroup", paths["memory"]) if "memory" in paths else ("cgroup2", paths.get("", "/"))
+    for line in _lines(f"{proc}/self/mountinfo"):
+        mount, _, filesystem = (part.split() for part in line.partition(" - "))
+        if filesystem[0] == wanted and (wanted == "cgroup2" or "memory" in filesystem[-1].split(",")):
+            root, point = mount[3:5]
+            parts = [part for part in os.path.relpath(path, root).split("/") if part != "."]
+            if ".." not in parts:
+                return [os.path.join(point, *parts[:depth]) for depth in range(len(parts), -1, -1)]
+    return []
+
+
+def _lines(path: str) -> list[str]:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read().splitlines()
+    except OSError:
+        return []
+
+
+def _field(path: str, name: str) -> int | None:
+    return next((int(fields[1]) for fields in map(str.split, _lines(path)) if fields[0] == name), None)
+
+
+def _number(folder: str, *names: str) -> int | None:
+    return next((int(line) for name in names for line in _lines(f"{folder}/{name}") if line.isdecimal()), None)

@@ -1,0 +1,116 @@
+"""Starting processes, and finding all that descend from this one.
+
+Under a subreaper no descendant can leave the tree, however it detaches, so ancestry alone says what is ours.
+"""
+
+import collections
+import contextlib
+import ctypes
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NoReturn
+
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+KILL_WAIT = 3.0  # a process that outlasts SIGKILL this long is stuck in the kernel
+
+
+def become_subreaper() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def fork(name: str, main: Callable[[], object], keep: Iterable[int]) -> int:
+    """Run `main` in a child that leads its own session, and holds only the standard streams and `keep`."""
+    # Until the child has handlers of its own, the parent's must not run in it.
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    pid = os.fork()
+    if pid == 0:
+        _run_child(name, main, keep)
+    signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+    return pid
+
+
+def _run_child(name: str, main: Callable[[], object], keep: Iterable[int]) -> NoReturn:
+    try:
+        os.setsid()
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+        signal.set_wakeup_fd(-1)
+        for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *keep}:
+            with contextlib.suppress(OSError):  # the listing's own descriptor
+                os.close(fd)
+        main()
+        os._exit(0)
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(1)
+
+
+def which(program: str, env: Mapping[str, str]) -> str | None:
+    paths = [program] if "/" in program else [os.path.join(folder, program) for folder in os.get_exec_path(env)]
+    return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
+
+
+def spawn(argv: Sequence[str], env: Mapping[str, str], fds: Mapping[int, int], cpus: Sequence[int] = ()) -> int:
+    """Start a program in its own session. `fds` maps its descriptors to ours."""
+    # Copy above every target first, so that placing one descriptor cannot overwrite another's source.
+    spare = max([2, *fds, *fds.values()]) + 1
+    actions: list[tuple[int, ...]] = [(os.POSIX_SPAWN_DUP2, fd, spare + i) for i, fd in enumerate(fds.values())]
+    for i, target in enumerate(fds):
+        actions += [(os.POSIX_SPAWN_DUP2, spare + i, target), (os.POSIX_SPAWN_CLOSE, spare + i)]
+    own_cpus = os.sched_getaffinity(0)
+    try:
+        if cpus:
+            os.sched_setaffinity(0, cpus)
+        return os.posix_spawn(
+            which(argv[0], env) or argv[0],
+            list(argv),
+            env,
+            file_actions=actions,
+            setsid=True,
+            setsigmask=(),
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ),  # Python ignores these for itself
+        )
+    finally:
+        if cpus:
+            os.sched_setaffinity(0, own_cpus)
+
+
+def reap() -> Iterator[tuple[int, int, int]]:
+    """The pid, status and peak resident bytes of each child that has ended."""
+    with contextlib.suppress(ChildProcessError):
+        while (child := os.wait4(-1, os.WNOHANG))[0]:
+            yield child[0], os.waitstatus_to_exitcode(child[1]), child[2].ru_maxrss * 1024
+
+
+def descendants(spare: Iterable[int] = ()) -> list[int]:
+    """Every process below this one, but for those in `spare` and below them."""
+    children = collections.defaultdict(list)
+    for name in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
+            children[int(stat.read().rpartition(b")")[2].split()[1])].append(int(name))
+    spared = set(spare)
+    found = [os.getpid()]
+    for pid in found:
+        found += [child for child in children.pop(pid, ()) if child not in spared]
+    return found[1:]
+
+
+def send(pids: Iterable[int], number: int) -> None:
+    """Signal processes, or with negated ids their groups. A stopped one is woken, so that it can act on the signal."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+            os.kill(pid, signal.SIGCONT)
+
+
+def describe(pid: int) -> str:
+    """The program's name alone: its arguments may hold secrets."""
+    try:
+        with open(f"/proc/{pid}/comm", errors="replace") as comm:
+            return f"{comm.read().strip()} (pid {pid})"
+    except OSError:
+        return f"pid {pid}"

@@ -1,0 +1,136 @@
+"""Exceptions and stacks as plain values, with the fields of `events.Error` and `events.Frame`."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import FrameType, TracebackType
+    from typing import Any
+
+_MOST_FRAMES = 100
+_MOST_TEXT = 16_000
+_NETWORK_MODULES = ("urllib", "http", "requests", "aiohttp", "socket", "ssl", "huggingface_hub", "botocore")
+
+
+def reached_top(traceback: TracebackType) -> bool:
+    frame = traceback.tb_frame
+    if frame.f_code.co_name == "_run_module_as_main":
+        return True
+    finished = frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
+    # A module that caught the exception went on past the instruction that raised it.
+    return finished and frame.f_back is None and (frame.f_lasti == traceback.tb_lasti or _reraising(frame))
+
+
+def _reraising(frame: FrameType) -> bool:
+    """After `finally` or `with`, a frame ends on the instruction that raised again, and not on a return."""
+    import opcode
+
+    return not opcode.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+
+def error(exception: BaseException) -> dict[str, Any]:
+    chain = _chain(exception)
+    frames = _frames(_walk(exception.__traceback__))
+    message = _text(exception)
+    if isinstance(exception, SyntaxError) and exception.filename and exception.lineno:
+        source = (exception.text or "").strip()[:300]
+        frames.append({"file": exception.filename, "line": exception.lineno, "function": "<module>", "source": source})
+        message = str(exception.msg)
+    return {
+        "type": type(exception).__name__,
+        "message": message,
+        "frames": frames,
+        "causes": [f"{type(cause).__name__}: {_text(cause)[:2000]}" for cause in chain[1:]],
+        "address": _address(chain),
+        "python": sys.executable,
+        "installer": installer() if any(isinstance(link, ImportError) for link in chain) else None,
+    }
+
+
+def stack(frame: FrameType | None) -> tuple[list[dict[str, Any]], bool]:
+    """The frames, and whether they wait in `init_process_group` for the whole job."""
+    walked = []
+    while frame is not None:
+        walked.append((frame, frame.f_lineno))
+        frame = frame.f_back
+    joining = any(
+        frame.f_code.co_name == "init_process_group"
+        and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
+        and str(frame.f_locals.get("world_size")) in ("-1", os.environ.get("WORLD_SIZE"))
+        for frame, _ in walked
+    )
+    return _frames(walked[::-1]), joining
+
+
+def installer() -> str:
+    import importlib.util
+    import shlex
+
+    python = shlex.quote(sys.executable)
+    return f"{python} -m pip install" if importlib.util.find_spec("pip") else f"uv pip install --python {python}"
+
+
+def _chain(exception: BaseException) -> list[BaseException]:
+    chain = [exception]
+    while len(chain) < 10:
+        last = chain[-1]
+        cause = last.__cause__ or (None if last.__suppress_context__ else last.__context__)
+        if cause is None:
+            break
+        chain.append(cause)
+    return chain
+
+
+def _text(exception: BaseException) -> str:
+    try:
+        text = str(exception)
+    except Exception:
+        return "(its message could not be made)"
+    half = _MOST_TEXT // 2
+    return text if len(text) <= _MOST_TEXT else f"{text[:half]}\n...\n{text[-half:]}"
+
+
+def _walk(traceback: TracebackType | None) -> list[tuple[FrameType, int]]:
+    walked = []
+    while traceback is not None:
+        walked.append((traceback.tb_frame, traceback.tb_lineno))
+        traceback = traceback.tb_next
+    return walked
+
+
+def _frames(walked: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
+    import linecache
+
+    if len(walked) > _MOST_FRAMES:
+        walked = walked[: _MOST_FRAMES // 2] + walked[-_MOST_FRAMES // 2 :]
+    return [
+        {
+            "file": frame.f_code.co_filename,
+            "line": line or 0,
+            "function": frame.f_code.co_name,
+            "source": linecache.getline(frame.f_code.co_filename, line or 0).strip()[:300],
+        }
+        for frame, line in walked
+    ]
+
+
+def _address(chain: list[BaseException]) -> str | None:
+    """What a failed download was fetching. Many such errors do not say, but the frames that raised them know."""
+    for exception in chain:
+        networking = type(exception).__module__.startswith(_NETWORK_MODULES)
+        frames = [frame for frame, _ in _walk(exception.__traceback__)]
+        frames = [frame for frame in frames if str(frame.f_globals.get("__name__")).startswith(_NETWORK_MODULES)]
+        if not networking and not (frames and isinstance(exception, OSError)):
+            continue
+        candidates = [vars(exception).get("url")]
+        candidates += [frame.f_locals.get(name) for frame in frames for name in ("url", "fullurl", "request", "req")]
+        for candidate in candidates:
+            text = str(getattr(candidate, "full_url", None) or getattr(candidate, "url", candidate))
+            scheme, _, rest = text.partition("://")
+            if rest and scheme.isalnum():
+                host, slash, path = rest.partition("?")[0].partition("/")
+                return f"{scheme}://{host.rpartition('@')[2]}{slash}{path}"[:500]
+    return None

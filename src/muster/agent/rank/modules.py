@@ -1,0 +1,131 @@
+"""Finding and parsing modules as the import system would, without running any."""
+
+from __future__ import annotations
+
+import ast
+import importlib.machinery
+import os
+import sys
+
+from .places import is_installed, is_standard
+
+MAX_SOURCE_BYTES = 8 << 20
+
+
+class Module:
+    def __init__(self, name: str, file: str | None, folders: list[str] | None, home: str) -> None:
+        self.name = name
+        self.file = file
+        self.folders = folders  # where its submodules are, if it is a package
+        self.home = home  # "standard", "installed" or "user"
+        self.package = name if folders is not None else name.rpartition(".")[0]
+        self.is_main = False
+        self._tree: ast.Module | None = None
+
+    def tree(self) -> ast.Module:
+        """Raises `Unreadable` if it has no Python source that parses."""
+        if self._tree is None:
+            try:
+                source = b""
+                if self.file is not None:
+                    if not os.path.isfile(self.file) or os.path.getsize(self.file) > MAX_SOURCE_BYTES:
+                        raise ValueError("not a plain file of ordinary size")  # reading a pipe would empty it
+                    with open(self.file, "rb") as file:
+                        source = file.read()
+                self._tree = ast.parse(source, self.file or self.name)
+            except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
+                raise Unreadable(self) from error
+        return self._tree
+
+    def absolute(self, node: ast.ImportFrom) -> str:
+        """The module that a `from` statement here names; empty if it reaches above the top package."""
+        if not node.level:
+            return node.module or ""
+        parts = self.package.split(".") if self.package else []
+        if node.level > len(parts):
+            return ""
+        return ".".join([*parts[: len(parts) - node.level + 1], *filter(None, [node.module])])
+
+
+class Unreadable(Exception):
+    pass
+
+
+class Finder:
+    def __init__(self, own_package: str = "") -> None:
+        self._own_package = own_package  # run with -m, so it is the user's wherever it is installed
+        self._found: dict[str, Module | None] = {}
+
+    def find(self, name: str) -> Module | None:
+        if name not in self._found:
+            self._found[name] = self._search(name) if name else None
+        return self._found[name]
+
+    def chain(self, name: str) -> list[Module | None]:
+        """Every module that importing `name` runs: its packages, and then itself."""
+        parts = name.split(".")
+        return [self.find(".".join(parts[: depth + 1])) for depth in range(len(parts))]
+
+    def program(self, kind: str, target: str) -> list[Module | None]:
+        """Every module that starting the program runs. The last is `__main__`."""
+        modules: list[Module | None]
+        if kind == "script":
+            file = os.path.join(target, "__main__.py") if os.path.isdir(target) else target
+            modules = [Module("__main__", os.path.abspath(file), None, "user")]
+        else:
+            modules = self.chain(target)
+            if modules[-1] and modules[-1].folders is not None:
+                modules.append(self.find(f"{target}.__main__"))
+        if modules[-1]:
+            modules[-1].is_main = True
+        return modules
+
+    def _search(self, name: str) -> Module | None:
+        package, _, _ = name.rpartition(".")
+        if package:
+            parent = self.find(package)
+            spec = _in_folders(name, parent.folders) if parent and parent.folders else None
+        else:
+            specs = (finder.find_spec(name, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, specs), None)
+        if spec is None:
+            return None
+        file = spec.origin if spec.has_location else None
+        folders = None if spec.submodule_search_locations is None else list(spec.submodule_search_locations)
+        place = file or (folders[0] + os.sep if folders else None)
+        if place is None:
+            home = "standard" if spec.origin in ("built-in", "frozen") else "installed"
+        elif name.partition(".")[0] == self._own_package:
+            home = "user"
+        else:
+            home = "standard" if is_standard(place) else "installed" if is_installed(place) else "user"
+        return Module(name, file, folders, home)
+
+
+def _in_folders(name: str, folders: list[str]) -> importlib.machinery.ModuleSpec | None:
+    """PathFinder would need the parent package to be imported, if this one is a namespace package."""
+    machinery = importlib.machinery
+    loaders = (
+        (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
+        (machinery.SourceFileLoader, machinery.SOURCE_SUFFIXES),
+        (machinery.SourcelessFileLoader, machinery.BYTECODE_SUFFIXES),
+    )
+    portions: list[str] = []
+    for folder in folders:
+        finder = sys.path_importer_cache.setdefault(folder, machinery.FileFinder(folder, *loaders))
+        spec = finder.find_spec(name) if finder else None
+        if spec and spec.loader:
+            return spec
+        portions += (spec and spec.submodule_search_locations) or []
+    namespace = machinery.ModuleSpec(name, None)
+    namespace.submodule_search_locations = portions
+    return namespace if portions else None
+
+
+def dotted(node: ast.AST) -> str:
+    """`a.b.c` for a name and its attributes, else empty."""
+    if isinstance(node, ast.Name):
+        return node.id
+    if isinstance(node, ast.Attribute) and (base := dotted(node.value)):
+        return f"{base}.{node.attr}"
+    return ""

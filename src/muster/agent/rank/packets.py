@@ -1,0 +1,52 @@
+"""Plain values between the agent and its own processes. marshal is built in, and stable for these types."""
+
+from __future__ import annotations
+
+import marshal
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+HEADER = 4
+
+
+def pack(value: Any) -> bytes:
+    body = marshal.dumps(value, 4)
+    return len(body).to_bytes(HEADER, "little") + body
+
+
+def unpack(buffer: bytearray) -> list[Any]:
+    """Take the whole packets off the front of `buffer`."""
+    values = []
+    while len(buffer) >= (end := HEADER + int.from_bytes(buffer[:HEADER], "little")):
+        values.append(marshal.loads(buffer[HEADER:end]))
+        del buffer[:end]
+    return values
+
+
+def send(fd: int, value: Any) -> None:
+    data = memoryview(pack(value))
+    while data:
+        data = data[os.write(fd, data) :]
+
+
+def receive(fd: int) -> Any:
+    """The next value, or None once the other end has gone."""
+    header = _read(fd, HEADER)
+    body = header and _read(fd, int.from_bytes(header, "little"))
+    return marshal.loads(body) if body else None
+
+
+def _read(fd: int, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        try:
+            more = os.read(fd, size - len(data))
+        except ConnectionError:
+            return b""
+        if not more:
+            return b""
+        data += more
+    return data

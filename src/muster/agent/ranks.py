@@ -1,0 +1,67 @@
+"""One rank, as its agent sees it."""
+
+import os
+from typing import Any
+
+from muster.agent import processes
+from muster.agent.assignment import Assignment, with_hook
+from muster.agent.capture import Sink, Tap
+from muster.agent.loop import Loop
+from muster.agent.uplink import Uplink
+from muster.job import plan
+from muster.job.model import STDERR, STDOUT
+
+
+class Rank:
+    def __init__(
+        self,
+        loop: Loop,
+        uplink: Uplink,
+        assignment: Assignment,
+        place: plan.Placement,
+        local_rank: int,
+        folder: str | None,
+        hook_address: str,
+    ) -> None:
+        job = assignment.job
+        self.number = place.first_rank + local_rank
+        self.pid: int | None = None  # while it lives
+        self.signalled = False
+        self.dying = False  # an exception has reached the top, so it is on its way out
+        self.sinks: dict[int, Sink] = {}
+        self.taps: dict[int, Tap] = {}
+        self._argv = plan.command(job, local_rank)
+        self._args = self._argv[len(self._argv) - len(job.program.args) - job.local_rank_argument :]
+        self._env = plan.rank_variables(job, assignment.share, place, local_rank, folder)
+        self._cpus = assignment.cpus[local_rank]
+        self._hook = f"{hook_address}:{local_rank}:{job.grace(failed=True)}"
+        for stream in (STDOUT, STDERR):
+            route = plan.route(job, self.number, local_rank, stream, folder, assignment.folders.stamp)
+            self.sinks[stream] = Sink(loop, uplink, self.number, stream, route)
+            self.taps[stream] = Tap(loop, uplink, assignment.terminal_for(local_rank, stream))
+            self.taps[stream].pour_into(self.sinks[stream])
+        self._fds = {stream: tap.writing for stream, tap in self.taps.items()}
+
+    def fork_spec(self, changes: dict[str, str]) -> dict[str, Any]:
+        """What the warm parent needs to become this rank. `changes` are to the variables that it started with."""
+        spec = {"argv": self._argv, "args": self._args, "env": changes | self._env, "cpus": self._cpus}
+        return {**spec, "hook": self._hook, "fds": list(self._fds.values())}
+
+    def spawn(self, env: dict[str, str]) -> None:
+        self.started(processes.spawn(self._argv, with_hook(env | self._env, "rank", self._hook), self._fds, self._cpus))
+
+    def started(self, pid: int | None) -> None:
+        self.pid = pid
+        while self._fds:
+            os.close(self._fds.popitem()[1])
+
+    def drain(self) -> None:
+        for tap in self.taps.values():
+            tap.drain()
+
+    def close(self) -> None:
+        self.started(None)
+        self.drain()
+        for stream, tap in self.taps.items():
+            tap.close()
+            self.sinks[stream].close()

@@ -1,0 +1,89 @@
+"""The store of one attempt, on the first host."""
+
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from muster import words
+from muster.agent import processes
+from muster.agent.assignment import RANK_FOLDER, Assignment, is_interpreter
+from muster.agent.events import Broke
+from muster.agent.loop import Loop
+from muster.agent.ports import Port, is_own_address
+from muster.agent.rank.store import LIFELINE, LISTENER, NO_TORCH
+from muster.agent.uplink import Uplink
+from muster.job.model import Job
+
+
+class Store:
+    """Holds the port. Where Muster serves the store, it also has a helper serve it: one forked along with the ranks
+    if torch is preloaded, else one started at the first connection, so that a job without torch never pays for it."""
+
+    def __init__(self, loop: Loop, uplink: Uplink, assignment: Assignment) -> None:
+        self._loop, self._uplink, self._assignment = loop, uplink, assignment
+        job = assignment.job
+        self.address = _address(job)
+        self.pid: int | None = None
+        self._port = _open_port(job, uplink.notify)
+        self.port = self._port.number
+        self._lifeline = os.pipe()
+        if job.serves_store:
+            loop.on_readable(self._port.socket.fileno(), self._start_cold)
+
+    def fork_spec(self) -> dict[str, Any] | None:
+        if self.pid or not self._assignment.job.serves_store or self._port.socket.fileno() < 0:
+            return None
+        self._loop.on_readable(self._port.socket.fileno(), None)
+        return {"port": self.port, "fds": [self._port.socket.fileno(), self._lifeline[0]]}
+
+    def forked(self, pid: int | None) -> None:
+        self.pid = pid
+        if pid is None:
+            self._loop.on_readable(self._port.socket.fileno(), self._start_cold)
+
+    def on_exit(self, status: int) -> None:
+        self.pid = None
+        self._port.close()
+        if status != NO_TORCH:
+            self._uplink.send(Broke(f"the process that serves torch's store {words.ending(status)}"))
+
+    def close(self) -> None:
+        if self._port.socket.fileno() >= 0:
+            self._loop.on_readable(self._port.socket.fileno(), None)
+        if self.pid:
+            processes.send([self.pid], signal.SIGKILL)
+            os.waitpid(self.pid, 0)  # until then it holds the port, which the next attempt may have to use
+        self._port.close()
+        for fd in self._lifeline:
+            os.close(fd)
+
+    def _start_cold(self) -> None:
+        self._loop.on_readable(self._port.socket.fileno(), None)
+        python = self._assignment.job.program.python
+        argv = [python if is_interpreter(python) else sys.executable, os.path.join(RANK_FOLDER, "store.py")]
+        with open(os.devnull, "r+b") as null:
+            fds = dict.fromkeys((0, 1, 2), null.fileno())
+            fds |= {LISTENER: self._port.socket.fileno(), LIFELINE: self._lifeline[0]}
+            env = self._assignment.environment(self._assignment.expected)
+            self.pid = processes.spawn([*argv, str(self.port)], env, fds)
+
+
+def _address(job: Job) -> str:
+    if job.meeting.address:
+        return job.meeting.address
+    if job.dialect == "torchrun" and is_own_address(name := socket.getfqdn()):
+        return name
+    return "127.0.0.1"
+
+
+def _open_port(job: Job, notify: Callable[[str], None]) -> Port:
+    loopback = job.dialect == "run"  # the old launchers listen on every address, and a script may count on it
+    try:
+        return Port(job.meeting.port, loopback=loopback, listen=job.serves_store)
+    except OSError as error:
+        port = Port(0, loopback=loopback, listen=job.serves_store)
+        notify(f"cannot use port {job.meeting.port} ({error.strerror}), so the ranks meet on port {port.number}")
+        return port

@@ -1,0 +1,77 @@
+"""The agent's stream to the coordinator, on which events overtake output.
+
+Only a window's worth of output is ever in flight, so an event never waits behind buffers that we cannot see into.
+When the link is slower than the ranks, their output is read more slowly, as a slow terminal would.
+"""
+
+import collections
+from collections.abc import Callable
+
+from muster.agent import wire
+from muster.agent.events import AgentEvent, Cleared, Message, Notice, Output, Received
+from muster.agent.loop import Loop
+
+WINDOW = 256 << 10
+_QUEUE_LIMIT = 256 << 10
+
+
+def cost(output: Output) -> int:
+    return len(output.data) + 16
+
+
+class Uplink:
+    def __init__(
+        self,
+        loop: Loop,
+        reading: int,
+        writing: int,
+        on_command: Callable[[Message], object],
+        on_close: Callable[[], object],
+    ) -> None:
+        self._on_command, self._on_close = on_command, on_close
+        self._channel = wire.Channel(loop, reading, writing, self._receive, self._closed)
+        self._queue: collections.deque[Output | Cleared] = collections.deque()
+        self._queued = 0
+        self._in_flight = 0
+        self._waiting: list[Callable[[], object]] = []
+
+    @property
+    def congested(self) -> bool:
+        return self._queued > _QUEUE_LIMIT
+
+    def when_clear(self, callback: Callable[[], object]) -> None:
+        self._waiting.append(callback)
+
+    def send(self, event: AgentEvent) -> None:
+        self._channel.send(event)
+
+    def notify(self, text: str) -> None:
+        self.send(Notice(text))
+
+    def queue(self, message: Output | Cleared) -> None:
+        """Send after all earlier output."""
+        self._queue.append(message)
+        self._queued += cost(message) if isinstance(message, Output) else 0
+        self._pump()
+
+    def _pump(self) -> None:
+        # With nobody listening, output is still read and dropped, so that ranks can finish their last words.
+        while self._queue and (self._in_flight < WINDOW or self._channel.closed):
+            message = self._queue.popleft()
+            self._channel.send(message)
+            if isinstance(message, Output):
+                self._queued -= cost(message)
+                self._in_flight += cost(message)
+        while self._waiting and not self.congested:
+            self._waiting.pop(0)()
+
+    def _receive(self, message: Message) -> None:
+        if isinstance(message, Received):
+            self._in_flight -= message.size
+            self._pump()
+        else:
+            self._on_command(message)
+
+    def _closed(self) -> None:
+        self._pump()
+        self._on_close()

@@ -1,0 +1,59 @@
+"""The `muster` command: arguments in, exit code out."""
+
+import importlib
+import os
+import sys
+
+from muster import __version__
+from muster.errors import MusterError, UsageError
+
+_COMMANDS = {
+    "run": "run a script on several ranks",
+    "torchrun": "the same, with torchrun's flags, defaults and variables",
+    "deepspeed": "the same, with the deepspeed launcher's",
+    "why": "say how a run ended, and why",
+    "logs": "print a run's output",
+    "stop": "stop a running job",
+}
+
+_EXAMPLES = """\
+  muster run -n 2 train.py --lr 3e-4
+  muster torchrun --nproc-per-node 8 train.py
+  muster deepspeed --num_gpus 2 train.py --deepspeed
+  muster why"""
+
+
+def main(argv: list[str] | None = None) -> int:
+    args = sys.argv[1:] if argv is None else argv
+    # With a standard stream closed, the first socket that we open would take its place.
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(fd, True)
+    os.close(fd)
+    try:
+        return _dispatch(args)
+    except MusterError as error:
+        print(error.render(), file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it flushes on exit
+        return 0
+
+
+def _dispatch(args: list[str]) -> int:
+    command = args[0] if args else ""
+    if command in _COMMANDS:
+        code: int = importlib.import_module(f"muster.cli.{command}").main(args[1:])
+        return code
+    if command == "--version":
+        print(f"muster {__version__}")
+        return 0
+    if command in ("", "-h", "--help", "help"):
+        commands = "\n".join(f"  {name:<11}{text}" for name, text in _COMMANDS.items())
+        text = f"usage: muster COMMAND [--help] ...\n\ncommands:\n{commands}\n\nexamples:\n{_EXAMPLES}"
+        print(text, file=sys.stdout if command else sys.stderr)
+        return 0 if command else 2
+    script = command.endswith(".py") or command.startswith("-")
+    hint = "to start a job, write `muster run` first" if script else f"the commands are: {', '.join(_COMMANDS)}"
+    raise UsageError(f"unknown command {command!r}", hint=hint)

@@ -1,0 +1,132 @@
+"""`muster deepspeed`: the deepspeed launcher's flags, defaults and variables."""
+
+import argparse
+import contextlib
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from muster.cli import common
+from muster.cli.launch import launch
+from muster.cli.parser import LaunchParser, whole
+from muster.errors import UsageError
+from muster.job.hostfile import MAX_SLOTS
+from muster.job.model import Binding, Job, Logs, Meeting
+
+_EXAMPLES = """\
+  muster deepspeed --num_gpus 2 train.py --deepspeed
+  muster deepspeed --include localhost:2,3 train.py"""
+_DEFAULT_HOSTFILE = "/job/hostfile"
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse(argv, drop_separator=True)
+    job = _job(options)
+    if options.autotuning:
+        _hand_over(job, argv)
+    with _pid_file() if options.save_pid else contextlib.nullcontext():
+        return launch(job)
+
+
+def _parser() -> LaunchParser:
+    parser = LaunchParser("deepspeed", "Put `muster` in front of a deepspeed command.", _EXAMPLES)
+
+    def flag(*names: str, **options: Any) -> None:
+        parser.flag(*names, original=True, **options)
+
+    flag(
+        "-H",
+        "--hostfile",
+        metavar="FILE",
+        help=f"lines such as `localhost slots=4` ({_DEFAULT_HOSTFILE}, if it exists)",
+    )
+    flag("-i", "--include", default="", metavar="HOST:0,1", help="use only these hosts and physical devices")
+    flag("-e", "--exclude", default="", metavar="HOST:0,1", help="leave out these hosts or physical devices")
+    flag("--num_nodes", type=whole(-1), default=-1, metavar="N", help="use the first N hosts")
+    flag("--num_gpus", "--num_accelerators", type=whole(-1, MAX_SLOTS), default=-1, metavar="N", help="ranks per host")
+    flag("--master_addr", default="", metavar="HOST", help="the first host's address")
+    flag("--master_port", type=whole(0, 65535), default=0, metavar="PORT", help="the store's port (a free one)")
+    flag("--node_rank", type=whole(-1), default=-1, metavar="N", help="this host's number, with --no_ssh")
+    flag("--launcher", metavar="NAME", help="no effect")
+    flag("--launcher_args", metavar="TEXT", help="no effect")
+    flag("--ssh_port", type=whole(1, 65535), metavar="PORT", help="the hosts' ssh port")
+    flag("--no_ssh", action="store_true", help="this command is started on each host")
+    flag("--no_ssh_check", action="store_true", help="no effect")
+    flag("--force_multi", action="store_true", help="no effect")
+    flag("--venv_script", metavar="FILE", help="no effect")
+    flag("--module", action="store_true", help="SCRIPT is a module")
+    flag("--no_python", action="store_true", help="SCRIPT is a program to run as it is")
+    flag("--no_local_rank", action="store_true", help="do not give the script --local_rank=N")
+    flag("--bind_cores_to_rank", action="store_true", help="give each rank its own cores")
+    flag("--bind_core_list", type=_cores, metavar="1,3-5", help="the cores to share out")
+    flag("--autotuning", choices=["tune", "run"], help="hand over to DeepSpeed's autotuner")
+    flag("--enable_each_rank_log", default="None", metavar="FOLDER", help="send each rank's output to a file there")
+    flag("--save_pid", action="store_true", help="write the pid to signal to /tmp/PID.deepspeed")
+    flag("--log_level", choices=["debug", "info", "warning", "error", "critical"], default="info", help="banner or not")
+    flag("-q", "--quiet", action="store_true", help="no banner")
+    common.add_own_flags(parser)
+    return parser
+
+
+def _job(options: argparse.Namespace) -> Job:
+    if (options.num_nodes >= 0 or options.num_gpus >= 0) and (options.include or options.exclude):
+        raise UsageError("--num_nodes and --num_gpus cannot be used with --include or --exclude", hint="keep one kind")
+    if options.ranks is not None and options.num_gpus not in (-1, options.ranks):
+        raise UsageError("-n and --num_gpus disagree", hint="keep one of them")
+    if options.hostfile is None and options.hosts is None and os.path.isfile(_DEFAULT_HOSTFILE):
+        options.hostfile = _DEFAULT_HOSTFILE
+    job = common.build_job("deepspeed", options)
+    listed = bool(job.hosts[0].source)
+    if options.num_nodes > 1 and not listed:
+        raise UsageError(f"--num_nodes {options.num_nodes} needs a list of hosts", hint="add --hostfile FILE")
+    unused = "launcher launcher_args ssh_port no_ssh no_ssh_check force_multi venv_script node_rank"
+    common.notice_unused(options, unused, "the job runs on this machine alone")
+    if not listed and options.master_addr != "127.0.0.1":
+        common.notice_unused(options, "master_addr", "as under deepspeed, without a hostfile it is 127.0.0.1")
+    if not options.bind_cores_to_rank:
+        common.notice_unused(options, "bind_core_list", "it needs --bind_cores_to_rank")
+    return job._replace(
+        hosts=job.hosts[: options.num_nodes] if options.num_nodes > 0 else job.hosts,
+        ranks_per_host=options.num_gpus if options.num_gpus > 0 else options.ranks,
+        meeting=Meeting(options.master_addr if listed and options.master_addr else None, options.master_port),
+        logs=Logs(
+            each_rank_folder=None if options.enable_each_rank_log in ("", "None") else options.enable_each_rank_log
+        ),
+        binding=Binding("cores", options.bind_core_list or ()) if options.bind_cores_to_rank else None,
+        quiet=options.quiet or options.log_level not in ("debug", "info"),
+        local_rank_argument=not options.no_local_rank,
+    )
+
+
+def _hand_over(job: Job, argv: list[str]) -> NoReturn:
+    common.notice("--autotuning starts many jobs through DeepSpeed's own launcher, so this one is handed over to it")
+    python = job.program.python
+    try:
+        os.execvp(python, [python, "-m", "deepspeed.launcher.runner", *argv])
+    except OSError as error:
+        raise UsageError(f"cannot run {python}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _pid_file() -> Iterator[None]:
+    path = f"/tmp/{os.getpid()}.deepspeed"
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(path)
+        with open(path, "x") as file:
+            file.write(str(os.getpid()))
+    except OSError as error:
+        common.notice(f"--save_pid has no effect: cannot write {path}: {error.strerror}")
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+
+
+def _cores(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*", text):
+        raise argparse.ArgumentTypeError(f"expected cores such as 1,3-5, not {text!r}")
+    ranges = [part.split("-") for part in text.split(",")]
+    return tuple(dict.fromkeys(core for ends in ranges for core in range(int(ends[0]), int(ends[-1]) + 1)))

@@ -1,0 +1,100 @@
+"""The process that the user started. It forks the coordinator, and from then on is only the screen and the keyboard."""
+
+import contextlib
+import os
+import select
+import signal
+import socket
+import time
+
+from muster import words
+from muster.agent import events, processes, wire
+from muster.cli.common import require_this_machine
+from muster.coordinator.machine import STOP_MARGIN
+from muster.coordinator.serve import coordinate
+from muster.job.model import STDERR, STDOUT, Job
+from muster.runs.screen import Screen
+
+
+def launch(job: Job) -> int:
+    require_this_machine(job)
+    began = time.monotonic()
+    ours, theirs = socket.socketpair()
+    terminal = _terminal()
+    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    stops = {number for number in job.stop_signals if not (nohup and number == signal.SIGHUP)}
+
+    def coordinator() -> None:
+        # Whoever reads our output waits for every writer to close it. Errors of our own may still be told.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)
+        coordinate(job, terminal, theirs.fileno())
+
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops)
+    pid = processes.fork("muster-coord", coordinator, keep=[theirs.fileno()])
+    theirs.close()
+    _forward_signals(ours, stops, patience=job.grace(failed=False) + STOP_MARGIN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
+
+    screen = Screen(job)
+    _watch(ours, screen)
+    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    verdict = screen.verdict or _record_loss(screen, status, time.monotonic() - began)
+    screen.finish(verdict)
+    return verdict.exit_code or 0
+
+
+def _watch(coordinator: socket.socket, screen: Screen) -> None:
+    decoder = wire.Decoder()
+    while True:
+        due = screen.lines.next_due
+        if select.select([coordinator], [], [], None if due is None else max(due - time.monotonic(), 0))[0]:
+            try:
+                data = coordinator.recv(4 * wire.CHUNK)
+            except ConnectionError:
+                return
+            if not data:
+                return
+            for message in decoder.feed(data):
+                screen.show(message, time.monotonic())
+        screen.lines.release_due(time.monotonic())
+
+
+def _forward_signals(coordinator: socket.socket, stops: set[int], patience: float) -> None:
+    def send(message: events.Message) -> None:
+        with contextlib.suppress(OSError):
+            coordinator.send(wire.frame(message), socket.MSG_DONTWAIT)
+
+    def interrupt(number: int, _: object) -> None:
+        send(events.Interrupted(number))
+        if not signal.getitimer(signal.ITIMER_REAL)[0]:
+            signal.setitimer(signal.ITIMER_REAL, patience)
+
+    def abandon_output(*_: object) -> None:
+        """The job has ended by now. A reader that takes nothing must not keep us here after a signal."""
+        for fd in (STDOUT, STDERR):
+            if not select.select([], [fd], [], 0)[1]:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # for when it is not among the signals to handle
+    signal.signal(signal.SIGALRM, abandon_output)
+    signal.signal(signal.SIGWINCH, lambda *_: send(events.Resize(_terminal())))
+    for number in stops:
+        signal.signal(number, interrupt)
+
+
+def _terminal() -> events.Terminal:
+    streams = tuple(filter(os.isatty, (STDOUT, STDERR)))
+    columns, rows = os.get_terminal_size(streams[0]) if streams else (0, 0)
+    return events.Terminal(streams, rows, columns)
+
+
+def _record_loss(screen: Screen, status: int, seconds: float) -> events.Verdict:
+    """The coordinator died. Its agents see that and end their ranks; the verdict falls to us."""
+    from muster.runs import layout, reader, writer
+
+    name = screen.opened.run if screen.opened else "unnamed"
+    verdict = reader.unexplained_end(name, screen.attempt, seconds, f"Muster's coordinator {words.ending(status)}")
+    run = writer.RunWriter(os.path.join(layout.runs_folder(), name), lambda _: None, screen.attempt)
+    run.write(events.Entry(time.time(), None, verdict))
+    return verdict

@@ -1,0 +1,108 @@
+"""argparse, with our errors, and with a firm line between the launcher's arguments and the script's."""
+
+import argparse
+import math
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from muster.errors import UsageError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, usage: str | None = None, examples: str = "") -> None:
+        super().__init__(
+            prog=f"muster {command}",
+            usage=usage and f"%(prog)s {usage}",
+            description=description,
+            epilog=examples and f"examples:\n{examples}",
+            allow_abbrev=False,
+            # A fixed width: asking the terminal for its own imports shutil, on every launch.
+            formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=32, width=100),
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message, hint=f"see `{self.prog} --help`")
+
+
+class LaunchParser(Parser):
+    """The old launchers take any unique prefix of a flag. Ours need their full names, so they spoil no such prefix."""
+
+    def __init__(self, command: str, description: str, examples: str) -> None:
+        super().__init__(command, description, "[FLAGS] SCRIPT [ARGS...]", examples)
+        self._flags: dict[str, argparse.Action] = dict(self._option_string_actions)
+        self._abbreviable = {"--help"}
+
+    def flag(self, *names: str, original: bool = False, **options: Any) -> None:
+        """Each long name is taken with hyphens or with underscores."""
+        action = self.add_argument(*names, **options)
+        for name in names:
+            spellings = {name, "--" + name[2:].replace("_", "-"), "--" + name[2:].replace("-", "_")}
+            for spelling in spellings if name.startswith("--") else {name}:
+                self._flags[spelling] = action
+                if original:
+                    self._abbreviable.add(spelling)
+
+    def has(self, name: str) -> bool:
+        return name in self._flags
+
+    def parse(self, argv: list[str], *, drop_separator: bool = False) -> argparse.Namespace:
+        """Adds `script`, `args`, `given` (the flags used, by destination) and `late_flags`."""
+        own: list[str] = []
+        given: dict[str, str] = {}
+        rest = list(argv)
+        while rest and rest[0].startswith("-") and rest[0] != "-" and (token := rest.pop(0)) != "--":
+            if token.startswith("--") or token[2:3] == "=":
+                name, equals, value = token.partition("=")
+            else:
+                name, equals, value = token[:2], token[2:] and "=", token[2:]
+            action = self._resolve(name)
+            if action.nargs != 0 and not equals and rest and not rest[0].startswith("--"):
+                equals, value = "=", rest.pop(0)
+            given[action.dest] = name
+            own.append(action.option_strings[-1] + equals + value)
+        options = self.parse_args(own)
+        if not rest:
+            self.error("name the script to run")
+        options.script, *options.args = rest
+        if drop_separator and options.args[:1] == ["--"]:  # as argparse does for the old launchers
+            del options.args[0]
+        options.given = given
+        names = (arg.partition("=")[0] for arg in options.args)
+        options.late_flags = tuple(dict.fromkeys(n for n in names if n in self._flags and n not in ("-h", "--help")))
+        return options
+
+    def _resolve(self, name: str) -> argparse.Action:
+        if name in self._flags:
+            return self._flags[name]
+        matches = {self._flags[flag] for flag in self._abbreviable if flag.startswith(name) and len(name) > 2}
+        if len(matches) == 1:
+            return matches.pop()
+        if matches:
+            self.error(f"{name} could be any of {', '.join(sorted(action.option_strings[-1] for action in matches))}")
+        import difflib
+
+        close = difflib.get_close_matches(name, self._flags, n=1)
+        raise UsageError(
+            f"{self.prog} has no flag {name}",
+            hint=f"did you mean {close[0]}?" if close else f"the script's flags go after it; see `{self.prog} --help`",
+        )
+
+
+def whole(least: int, most: int = 1 << 31) -> Callable[[str], int]:
+    def convert(text: str) -> int:
+        if not text.strip().lstrip("-").isdecimal() or len(text) > 12 or not least <= int(text) <= most:
+            bounds = f"at least {least}" if most == 1 << 31 else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"expected a whole number, {bounds}, not {text!r}")
+        return int(text)
+
+    return convert
+
+
+def seconds(text: str) -> float:
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not 0 <= value < 1e9:
+        raise argparse.ArgumentTypeError(f"expected a number of seconds, not {text!r}")
+    return value

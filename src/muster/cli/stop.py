@@ -1,0 +1,34 @@
+"""`muster stop`"""
+
+import contextlib
+import signal
+import sys
+import time
+
+from muster.agent import events, wire
+from muster.cli.parser import Parser
+from muster.errors import MusterError
+from muster.runs import endpoint, render
+from muster.runs.reader import Run, find_run
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser(
+        "stop", "Stop a running job as SIGTERM would, and wait for its end.", examples="  muster stop train"
+    )
+    parser.add_argument("run", nargs="?", metavar="RUN", help="a run, its name or its folder (the newest)")
+    run = find_run(parser.parse_args(argv).run)
+    if run.is_alive():
+        connection = run.opened and endpoint.connect(run.opened.endpoint, run.opened.pid)
+        if not connection:
+            raise MusterError(f"{run.name} was started on another machine", hint="run `muster stop` there")
+        with connection:
+            connection.sendall(wire.frame(events.Interrupted(signal.SIGTERM, "command")))
+            # It hangs up as it exits, but may first have to wait for a suspended screen.
+            connection.settimeout(0.5)
+            while Run(run.folder).is_alive():
+                with contextlib.suppress(OSError):
+                    if not connection.recv(1):
+                        time.sleep(0.05)
+    print(render.verdict(Run(run.folder).verdict()), file=sys.stderr)
+    return 0

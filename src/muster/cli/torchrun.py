@@ -1,0 +1,198 @@
+"""`muster torchrun`: torchrun's flags, defaults and variables."""
+
+import argparse
+import os
+import re
+import signal
+from typing import Any
+
+from muster.cli import common
+from muster.cli.launch import launch
+from muster.cli.parser import LaunchParser, seconds, whole
+from muster.errors import UsageError
+from muster.job.hostfile import MAX_SLOTS
+from muster.job.model import Binding, Job, Logs, Meeting, Streams
+
+_EXAMPLES = "  muster torchrun --nproc-per-node 8 train.py --lr 3e-4"
+_DEFAULT_PORT = 29500
+_UNUSED_VARIABLES = {
+    "TORCHELASTIC_HEALTH_CHECK_PORT": "Muster serves no health check; `muster why` says whether a run is alive",
+    "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT": "Muster does not end a rank for waiting in the kernel",
+    "TORCH_ELASTIC_WORKER_IDENTICAL": "Muster needs no such shortcut to number the ranks",
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "Muster serves the store, and makes a fresh one for each attempt",
+}
+
+
+def main(argv: list[str]) -> int:
+    parser, from_variables = _parser()
+    options = parser.parse(argv, drop_separator=True)
+    options.given = from_variables | options.given
+    return launch(_job(options))
+
+
+def _parser() -> tuple[LaunchParser, dict[str, str]]:
+    """Also the names of the variables that supplied a default, by destination."""
+    parser = LaunchParser("torchrun", "Put `muster` in front of a torchrun command.", _EXAMPLES)
+    from_variables = {}
+
+    def flag(*names: str, **options: Any) -> None:
+        destination = names[-1][2:].replace("-", "_")
+        variable = f"PET_{destination.upper()}"
+        if variable in os.environ and destination not in ("logs_specs", "numa_binding"):
+            from_variables[destination] = variable
+            options["default"] = os.environ[variable]
+            if options.get("action") == "store_true":
+                if not options["default"].strip().lstrip("-").isdecimal():
+                    raise UsageError(f"{variable}={options['default']} is not a number", hint="set it to 1 or 0")
+                options["default"] = bool(int(options["default"]))
+        parser.flag(*names, original=True, **options)
+
+    flag("--nnodes", type=_node_range, default="1:1", metavar="N", help="hosts, or MIN:MAX")
+    flag("--nproc-per-node", type=_ranks, metavar="N", help="ranks per host: a number, auto, cpu, gpu or xpu (1)")
+    flag("--rdzv-backend", default="static", metavar="NAME", help="static or c10d")
+    flag("--rdzv-endpoint", default="", metavar="HOST:PORT", help="where hosts meet")
+    flag("--rdzv-id", default="none", metavar="ID", help="the job's id")
+    flag("--rdzv-conf", default="", metavar="K=V,...", help="settings for the meeting")
+    flag("--standalone", action="store_true", help="one host, on a free port")
+    flag("--node-rank", type=whole(0), default=0, metavar="N", help="this host's number")
+    flag("--master-addr", default="127.0.0.1", metavar="HOST", help="the first host's address")
+    flag("--master-port", type=whole(0, 65535), metavar="PORT", help="the store's port")
+    flag("--local-addr", metavar="HOST", help="this host's address")
+    flag("-m", "--module", action="store_true", help="SCRIPT is a module")
+    flag("--no-python", action="store_true", help="SCRIPT is a program to run as it is")
+    flag("--run-path", action="store_true", help="run SCRIPT with Python, even with --no-python")
+    flag("--start-method", choices=["spawn", "fork", "forkserver"], help="no effect")
+    flag("--role", default="default", help="the ranks' ROLE_NAME")
+    flag("--virtual-local-rank", action="store_true", help="each rank sees one GPU, and LOCAL_RANK=0")
+    flag("--numa-binding", choices=["node", "socket", "exclusive", "core-complex"], help="bind ranks near their GPUs")
+    flag("--max-restarts", type=whole(0), default=0, metavar="N", help="start all ranks again after a failure")
+    flag("--monitor-interval", type=seconds, metavar="SECONDS", help="no effect")
+    flag("--signals-to-handle", default="SIGTERM,SIGINT,SIGHUP,SIGQUIT", metavar="LIST", help="what stops the job")
+    flag("--shutdown-timeout", type=seconds, metavar="SECONDS", help="the grace between stopping and killing ranks")
+    flag("--log-dir", metavar="FOLDER", help="where redirected output and error files go")
+    flag(
+        "-r", "--redirects", type=_streams, default="0", metavar="WHICH", help="1 stdout, 2 stderr, 3 both; or 0:1,1:2"
+    )
+    flag("-t", "--tee", type=_streams, default="0", metavar="WHICH", help="the same, and show it too")
+    flag("--local-ranks-filter", type=_numbers, default="", metavar="0,1", help="show only these local ranks")
+    flag("--duplicate-stdout-filters", type=_texts, default=(), metavar="A,B", help="copy matching lines to a file")
+    flag("--duplicate-stderr-filters", type=_texts, default=(), metavar="A,B", help="likewise")
+    flag("--logs-specs", metavar="NAME", help="no effect")
+    flag("--event-log-handler", metavar="NAME", help="no effect")
+    common.add_own_flags(parser)
+    return parser, from_variables
+
+
+def _job(options: argparse.Namespace) -> Job:
+    if options.run_path:
+        options.module = options.no_python = False
+    job = common.build_job("torchrun", options)
+    common.notice_unused(options, "monitor_interval", "Muster is told of an exit at once, and does not poll")
+    common.notice_unused(options, "start_method", "ranks are forked warm, or started afresh with --cold")
+    common.notice_unused(
+        options, "logs_specs event_log_handler", "plug-ins are not loaded; the run has logs and events"
+    )
+    for variable, why in _UNUSED_VARIABLES.items():
+        if variable in os.environ:
+            common.notice(f"{variable} has no effect: {why}")
+    if options.ranks is not None and options.nproc_per_node not in (None, options.ranks):
+        raise UsageError("-n and --nproc-per-node disagree", hint="keep one of them")
+    listed = any(host.slots or host.include or host.exclude for host in job.hosts)
+    timeout = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
+    try:
+        grace = seconds(timeout) if timeout and job.shutdown_timeout is None else job.shutdown_timeout
+    except argparse.ArgumentTypeError as error:
+        raise UsageError(f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT: {error}") from None
+    return job._replace(
+        ranks_per_host=options.ranks or options.nproc_per_node or (None if listed else 1),
+        env=job.env | {"TORCHELASTIC_SIGNALS_TO_HANDLE": options.signals_to_handle},
+        meeting=_meeting(options),
+        logs=_logs(options),
+        binding=Binding(options.numa_binding) if options.numa_binding else None,
+        role=options.role,
+        virtual_local_rank=options.virtual_local_rank,
+        shutdown_timeout=grace,
+        stop_signals=_signals(options.signals_to_handle),
+    )
+
+
+def _meeting(options: argparse.Namespace) -> Meeting:
+    if options.nnodes != (1, 1):
+        raise UsageError("Muster runs a job on this machine only", hint="use --nnodes 1")
+    static = options.rdzv_backend == "static"
+    common.notice_unused(options, "rdzv_conf", "one host has no others to meet")
+    if options.standalone or (static and not options.rdzv_endpoint and options.master_port is None):
+        unused = "rdzv_endpoint rdzv_id master_addr master_port" + " rdzv_backend" * (not static)
+        unused += " node_rank" * bool(options.node_rank)
+        common.notice_unused(
+            options, unused, "as under torchrun, a standalone job chooses its own address, port and id"
+        )
+        return Meeting(options.local_addr, 0, common.new_run_id())
+    if not static:
+        unused = "rdzv_endpoint master_addr master_port" + " node_rank" * bool(options.node_rank)
+        common.notice_unused(options, unused, "one host has no others to meet, and its store takes a free port")
+        return Meeting(options.local_addr, 0, options.rdzv_id or common.new_run_id())
+    if options.node_rank:
+        raise UsageError(f"--node-rank {options.node_rank} is outside a job of one host", hint="raise --nnodes")
+    common.notice_unused(options, "local_addr", "with the static backend the address is --master-addr")
+    address, port = options.master_addr, options.master_port
+    if options.rdzv_endpoint:
+        common.notice_unused(options, "master_addr master_port", "--rdzv-endpoint is given")
+        address, port = _endpoint(options.rdzv_endpoint, _DEFAULT_PORT)
+    return Meeting(address.strip("[]"), port, options.rdzv_id or common.new_run_id())
+
+
+def _endpoint(text: str, default_port: int) -> tuple[str, int]:
+    found = re.fullmatch(r"(\[[^\]]+\]|[\w.-]+)(?::(\d{1,5}))?", text.strip())
+    if not found or int(found[2] or 0) > 65535:
+        raise UsageError(f"--rdzv-endpoint {text!r} is not an address", hint="write it as HOST:PORT")
+    return found[1], int(found[2]) if found[2] else default_port
+
+
+def _logs(options: argparse.Namespace) -> Logs:
+    if not options.tee.used:
+        common.notice_unused(
+            options, "duplicate_stdout_filters duplicate_stderr_filters", "it filters what --tee shows"
+        )
+    logs = Logs(options.log_dir or None, options.redirects, options.tee, options.local_ranks_filter)
+    return logs._replace(
+        prefix=os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or logs.prefix,
+        stdout_filters=options.duplicate_stdout_filters,
+        stderr_filters=options.duplicate_stderr_filters,
+    )
+
+
+def _signals(text: str) -> tuple[int, ...]:
+    numbers = []
+    for name in filter(None, map(str.strip, text.split(","))):
+        if name in signal.Signals.__members__ and name not in ("SIGKILL", "SIGSTOP", "SIGCHLD"):
+            numbers.append(int(signal.Signals[name]))
+        else:
+            common.notice(f"--signals-to-handle: {name} is not a signal that can be handled")
+    return tuple(numbers)
+
+
+def _node_range(text: str) -> tuple[int, int]:
+    least, colon, most = text.partition(":")
+    return whole(1)(least), whole(whole(1)(least))(most if colon else least)
+
+
+def _ranks(text: str) -> int | str:
+    return text if text.isidentifier() else whole(1, MAX_SLOTS)(text)
+
+
+def _streams(text: str) -> Streams:
+    if re.fullmatch(r"[0-3]", text):
+        return Streams(int(text))
+    if re.fullmatch(r"\d{1,6}:[0-3](,\d{1,6}:[0-3])*", text):
+        return Streams(0, {str(int(pair[:-2])): int(pair[-1]) for pair in text.split(",")})
+    raise argparse.ArgumentTypeError(f"expected 0 to 3, or pairs such as 0:1,1:2, not {text!r}")
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    return tuple(map(whole(0), text.split(","))) if text else ()
+
+
+def _texts(text: str) -> tuple[str, ...]:
+    """A doubled comma stands for a comma."""
+    return tuple(part.replace("\0", ",") for part in text.replace(",,", "\0").split(","))

@@ -1,0 +1,23 @@
+"""An agent on this machine. It is forked, which saves starting an interpreter, and its ranks share our input."""
+
+import os
+import socket
+
+from muster.agent import processes
+from muster.agent.keeper import keep
+from muster.engines import Link
+
+
+def start() -> Link:
+    ours, theirs = (end.detach() for end in socket.socketpair())
+    errors, their_errors = os.pipe()
+
+    def main() -> None:
+        os.dup2(their_errors, 2)
+        os.close(their_errors)
+        keep(theirs, theirs)
+
+    pid = processes.fork("muster-keeper", main, keep=(theirs, their_errors))
+    os.close(theirs)
+    os.close(their_errors)
+    return Link(ours, ours, errors, pid)

@@ -1,0 +1,25 @@
+"""Errors that a user can act on. They are shown without a traceback."""
+
+
+class MusterError(Exception):
+    """What failed, the evidence for it, and the next step."""
+
+    exit_code = 1
+
+    def __init__(self, message: str, *, evidence: str = "", hint: str = "") -> None:
+        super().__init__(message)
+        self.message = message
+        self.evidence = evidence
+        self.hint = hint
+
+    def render(self) -> str:
+        lines = [f"muster: error: {self.message}", *(f"  {line}" for line in self.evidence.splitlines())]
+        if self.hint:
+            lines.append(f"  hint: {self.hint}")
+        return "\n".join(lines)
+
+
+class UsageError(MusterError):
+    """The command line, or a file that it names, is wrong. Nothing was started."""
+
+    exit_code = 2

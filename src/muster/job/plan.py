@@ -1,0 +1,128 @@
+"""Each rank's command, variables and log files, from the job and a few numbers."""
+
+import os
+from typing import NamedTuple
+
+from muster import words
+from muster.job.devices import MASK, Share
+from muster.job.model import STDOUT, Job
+
+# Not known while libraries are preloaded, because they differ between ranks or between attempts.
+_LATE_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "ROLE_RANK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "TORCHELASTIC_ERROR_FILE",
+    "TORCHELASTIC_RESTART_COUNT",
+)
+
+
+class Placement(NamedTuple):
+    """Where one host stands in one attempt."""
+
+    attempt: int  # from 1
+    host_index: int
+    host_count: int
+    first_rank: int
+    world_size: int
+    address: str = ""
+    port: int = 0
+    restarts: int = 0  # by this coordinator; a run that was reopened has had attempts before
+
+
+class Route(NamedTuple):
+    """Where one of a rank's streams goes, besides the run's log."""
+
+    shown: bool
+    prefix: str = ""
+    file: str | None = None
+    filtered_file: str | None = None
+    filters: tuple[str, ...] = ()
+
+
+def expected_placement(job: Job, host_index: int, ranks: int) -> Placement:
+    """A host's guess before the others have reported, so that it can preload while it waits."""
+    sizes = [ranks if job.ranks_per_host else len(host.include) or host.slots or ranks for host in job.hosts]
+    sizes[host_index] = ranks
+    return Placement(1, host_index, len(sizes), sum(sizes[:host_index]), sum(sizes))
+
+
+def command(job: Job, local_rank: int | None) -> list[str]:
+    """A rank's command line; without a rank, the part that all ranks share."""
+    program = job.program
+    args = list(program.args)
+    if local_rank is not None and job.dialect != "deepspeed":
+        args = [arg.replace("${local_rank}", str(local_rank)) for arg in args]
+    if local_rank is not None and job.local_rank_argument:
+        args.insert(0, f"--local_rank={local_rank}")
+    if program.kind == "executable":
+        return [program.target, *args]
+    return [program.python, "-u", *(["-m"] if program.kind == "module" else []), program.target, *args]
+
+
+def late_variables(job: Job) -> tuple[str, ...]:
+    return (*_LATE_VARIABLES, MASK) if job.virtual_local_rank else _LATE_VARIABLES
+
+
+def host_environment(job: Job, share: Share, place: Placement, inherited: dict[str, str]) -> dict[str, str]:
+    """The variables that are the same for every rank on a host."""
+    env = {name: value for name, value in inherited.items() if name not in _LATE_VARIABLES}
+    env["WORLD_SIZE"] = str(place.world_size)
+    if share.mask is not None:
+        env[MASK] = share.mask
+    if job.dialect != "torchrun":
+        env |= {"LOCAL_SIZE": str(share.ranks), "CROSS_RANK": str(place.host_index)}
+        env["CROSS_SIZE"] = str(place.host_count)
+        env.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    if job.dialect == "deepspeed":
+        # An inherited True would leave every rank waiting for a store that nobody serves.
+        env.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+        return env
+    env |= {
+        "LOCAL_WORLD_SIZE": str(share.ranks),
+        "GROUP_RANK": str(place.host_index),
+        "GROUP_WORLD_SIZE": str(place.host_count),
+        "ROLE_NAME": job.role,
+        "ROLE_WORLD_SIZE": str(place.world_size),
+        "TORCHELASTIC_RUN_ID": job.meeting.run_id,
+        "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+    }
+    env.setdefault("TORCHELASTIC_SIGNALS_TO_HANDLE", ",".join(map(words.signal_name, job.stop_signals)))
+    env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+    if share.ranks > 1:
+        env.setdefault("OMP_NUM_THREADS", "1")
+    return env
+
+
+def rank_variables(job: Job, share: Share, place: Placement, local_rank: int, folder: str | None) -> dict[str, str]:
+    """The late variables of one rank. `folder` is the attempt's, in torchrun's layout."""
+    rank = str(place.first_rank + local_rank)
+    env = {"RANK": rank, "LOCAL_RANK": str(local_rank), "MASTER_ADDR": place.address, "MASTER_PORT": str(place.port)}
+    if job.dialect != "deepspeed":
+        env["ROLE_RANK"] = rank
+        env["TORCHELASTIC_RESTART_COUNT"] = str(place.restarts)
+        env["TORCHELASTIC_ERROR_FILE"] = os.path.join(folder, str(local_rank), "error.json") if folder else ""
+    if job.virtual_local_rank:
+        slots = share.mask.split(",") if share.mask is not None else [str(slot) for slot in range(share.ranks)]
+        env |= {"LOCAL_RANK": "0", MASK: slots[local_rank].strip()}
+    return env
+
+
+def route(job: Job, rank: int, local_rank: int, stream: int, folder: str | None = None, stamp: str = "") -> Route:
+    logs = job.logs
+    if logs.each_rank_folder:
+        return Route(shown=False, file=os.path.join(logs.each_rank_folder, f"{stamp}_rank{rank}.log"))
+    shown = not logs.shown_ranks or local_rank in logs.shown_ranks
+    name = "stdout.log" if stream == STDOUT else "stderr.log"
+    file = os.path.join(folder, str(local_rank), name) if folder else None
+    if not logs.tee.has(local_rank, stream):
+        return Route(shown=False, file=file) if logs.redirects.has(local_rank, stream) else Route(shown)
+    import string
+
+    prefix = string.Template(logs.prefix).safe_substitute(role_name=job.role, rank=rank, local_rank=local_rank)
+    filters = logs.stdout_filters if stream == STDOUT else logs.stderr_filters
+    filtered_file = os.path.join(folder, f"filtered_{name}") if folder and filters and shown else None
+    return Route(shown, prefix, file, filtered_file, filters)

@@ -1,0 +1,1 @@
+"""The record of a job on disk: writing it, reading it, and showing it."""

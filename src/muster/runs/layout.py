@@ -1,0 +1,39 @@
+"""Where a run's files are. `docs/formats.md` describes them."""
+
+import os
+import re
+import struct
+
+from muster.job.model import STDOUT, Program
+
+FORMAT = 1
+
+EVENTS = "events.jsonl"
+CREATED = "created"  # empty and never touched again: its time orders the runs
+ALIVE = "alive"
+HEARTBEAT = 5.0
+
+# One piece of output: its rank, stream and length. The logs hold the bytes, and this file their order.
+PIECE = struct.Struct("<IBI")
+
+
+def runs_folder() -> str:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.abspath(os.path.join(os.environ.get("MUSTER_HOME") or os.path.join(state, "muster"), "runs"))
+
+
+def default_name(program: Program) -> str:
+    name = os.path.basename(program.target.rstrip("/"))
+    return name.rpartition(".")[2] if program.kind == "module" else os.path.splitext(name)[0]
+
+
+def safe_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", name)[:50] or "job"
+
+
+def log_file(attempt: int, rank: int, stream: int) -> str:
+    return f"attempt-{attempt}/rank-{rank}.{'stdout' if stream == STDOUT else 'stderr'}"
+
+
+def order_file(attempt: int) -> str:
+    return f"attempt-{attempt}/order"

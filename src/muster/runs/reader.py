@@ -1,0 +1,129 @@
+"""Finding a run and reading it back."""
+
+import contextlib
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+from muster import words
+from muster.agent import codec, events
+from muster.agent.wire import CHUNK
+from muster.errors import MusterError, UsageError
+from muster.job.model import STDERR, STDOUT
+from muster.runs import endpoint, layout
+
+_HEARTBEAT_PATIENCE = 60.0  # covers a network disk's cache, and some difference between hosts' clocks
+
+
+def find_run(name: str | None) -> "Run":
+    """By its full name or its folder, else the newest with that `--name` or script; without a name, the newest."""
+    home = layout.runs_folder()
+    for folder in [os.path.join(home, name), name] if name else []:
+        if os.path.isfile(os.path.join(folder, layout.CREATED)):
+            return Run(folder)
+    created = {}
+    with contextlib.suppress(OSError):
+        for run in os.listdir(home):
+            with contextlib.suppress(OSError):
+                created[run] = os.stat(os.path.join(home, run, layout.CREATED)).st_mtime_ns
+    runs = sorted(created, key=lambda run: (created[run], len(run), run), reverse=True)
+    if not runs:
+        raise UsageError(f"there are no runs in {home}", hint="start one with `muster run`, or set MUSTER_HOME")
+    pattern = rf"\d{{4}}-\d{{4}}-{re.escape(layout.safe_name(name))}(\+\d+)?" if name else ".*"
+    if found := next((run for run in runs if re.fullmatch(pattern, run)), None):
+        return Run(os.path.join(home, found))
+    raise UsageError(f"no run is named {name!r} in {home}", evidence=f"the newest are: {words.listing(runs)}")
+
+
+def unexplained_end(run: str, attempts: int, seconds: float, text: str) -> events.Verdict:
+    return events.Verdict(run, "failed", 1, attempts, seconds, events.Cause("unknown", text, text))
+
+
+class Run:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.name = os.path.basename(os.path.abspath(folder))
+        self.opened: events.Opened | None = None
+        self.plans: dict[int, events.Planned] = {}
+        self._verdict: events.Verdict | None = None
+        self._began = self._last = 0.0
+        self._load()
+
+    def entries(self) -> Iterator[events.Entry]:
+        try:
+            with open(os.path.join(self.folder, layout.EVENTS), "rb") as log:
+                for line in log:
+                    with contextlib.suppress(codec.Malformed):  # cut short by a kill, or from a later version
+                        if isinstance(entry := codec.decode(line), events.Entry):
+                            yield entry
+        except FileNotFoundError:
+            return
+        except OSError as error:
+            raise MusterError(f"cannot read the run in {self.folder}: {error.strerror}") from None
+
+    def is_alive(self) -> bool:
+        if self._verdict:
+            return False
+        if self.opened and self.opened.machine == endpoint.machine():
+            connection = endpoint.connect(self.opened.endpoint, self.opened.pid)
+            if connection:
+                connection.close()
+            return connection is not None
+        try:
+            return time.time() - os.stat(os.path.join(self.folder, layout.ALIVE)).st_mtime < _HEARTBEAT_PATIENCE
+        except OSError:
+            return False
+
+    def verdict(self) -> events.Verdict:
+        attempts = max(self.plans, default=1)
+        if self.is_alive():
+            return events.Verdict(self.name, "running", None, attempts, time.time() - self._began)
+        if self._verdict is None:
+            self._load()  # it may have ended just now
+        text = "the run holds no verdict: its coordinator was killed, its host went down, or its disk was full"
+        return self._verdict or unexplained_end(self.name, attempts, self._last - self._began, text)
+
+    def output(self, attempt: int, wanted: Callable[[int], bool]) -> Iterator[events.Output]:
+        """The wanted ranks' output, in the order in which it arrived."""
+        offsets: dict[tuple[int, int], int] = {}
+        with contextlib.suppress(FileNotFoundError), self._open(layout.order_file(attempt)) as order:
+            while len(piece := order.read(layout.PIECE.size)) == layout.PIECE.size:
+                rank, stream, length = layout.PIECE.unpack(piece)
+                if wanted(rank):
+                    yield from self._read(attempt, rank, stream, offsets, length)
+        # Whatever the order file missed.
+        size = sum(host.ranks for host in self.plans[attempt].hosts)
+        for rank in filter(wanted, range(size)):
+            for stream in (STDOUT, STDERR):
+                yield from self._read(attempt, rank, stream, offsets, 1 << 62)
+                yield events.Output(rank, stream, b"")
+
+    def _read(
+        self, attempt: int, rank: int, stream: int, offsets: dict[tuple[int, int], int], length: int
+    ) -> Iterator[events.Output]:
+        with contextlib.suppress(FileNotFoundError), self._open(layout.log_file(attempt, rank, stream)) as log:
+            log.seek(offsets.get((rank, stream), 0))
+            while length and (data := log.read(min(length, 16 * CHUNK))):
+                length -= len(data)
+                offsets[rank, stream] = log.tell()
+                yield events.Output(rank, stream, data)
+
+    def _open(self, name: str) -> BinaryIO:
+        return open(os.path.join(self.folder, name), "rb")
+
+    def _load(self) -> None:
+        for at, _, event in self.entries():
+            self._last = at
+            if isinstance(event, events.Opened):
+                if event.format > layout.FORMAT:
+                    raise MusterError(
+                        f"the run {self.name} has format {event.format}, and this Muster reads up to {layout.FORMAT}",
+                        hint="upgrade Muster",
+                    )
+                self.opened, self._verdict, self._began = event, None, at
+            elif isinstance(event, events.Planned):
+                self.plans[event.attempt] = event
+            elif isinstance(event, events.Verdict):
+                self._verdict = event

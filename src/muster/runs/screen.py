@@ -1,0 +1,88 @@
+"""The live screen. It reads a job's events as they happen, and decides nothing."""
+
+import bisect
+import os
+
+from muster import words
+from muster.agent import events
+from muster.diagnosis import tracebacks
+from muster.job import plan
+from muster.job.model import Job
+from muster.runs import render
+from muster.runs.lines import Lines
+
+
+class Screen:
+    def __init__(self, job: Job) -> None:
+        self.lines = Lines()
+        self.opened: events.Opened | None = None
+        self.verdict: events.Verdict | None = None
+        self.attempt = 1
+        self._job = job
+        self._first_ranks: list[int] = []
+        self._routes: dict[tuple[int, int], plan.Route] = {}
+        self._errors: dict[int, events.Error] = {}
+        self._shown_errors: set[object] = set()
+        self._said: set[str] = set()
+        self._stopping = False
+
+    def show(self, message: events.Message, now: float) -> None:
+        if isinstance(message, events.Output):
+            self._output(message, now)
+        elif isinstance(message, events.Entry):
+            self._event(message.event)
+
+    def finish(self, verdict: events.Verdict) -> None:
+        self.lines.release_all()
+        if verdict.cause or not self._job.quiet:
+            self.lines.say(render.verdict(verdict))
+
+    def _event(self, event: events.Event) -> None:
+        match event:
+            case events.Opened():
+                self.opened = event
+            case events.Planned(attempt, hosts):
+                if self.opened and not self._first_ranks and not self._job.quiet:
+                    self.lines.say(render.banner(self.opened, event))
+                self.attempt, self._first_ranks = attempt, [host.first_rank for host in hosts]
+                self.lines.alone = sum(host.ranks for host in hosts) == 1
+            case events.Started() if not self._job.quiet:
+                self._say_once(render.start(event), key=repr((event.preloaded, event.reason)))
+            case events.Notice(text):
+                self._say_once(f"muster: {text}", key=text)
+            case events.Raised(rank, error):
+                self._errors[rank] = error
+            case events.Retrying():
+                self.lines.say(render.retry(event, self.attempt))
+            case events.Interrupted(number) if not self._stopping:
+                self._stopping = True
+                grace = words.duration(self._job.grace(failed=False))
+                name = words.signal_name(number)
+                self.lines.say(f"muster: stopping on {name}: ranks have {grace}; a second Ctrl-C ends them now")
+            case events.Verdict():
+                self.verdict = event
+
+    def _say_once(self, text: str, key: str) -> None:
+        if key not in self._said:
+            self._said.add(key)
+            self.lines.say(text)
+
+    def _output(self, output: events.Output, now: float) -> None:
+        rank, stream, data, is_traceback = output
+        key = rank, stream
+        if key not in self._routes:
+            local_rank = rank - self._first_ranks[bisect.bisect_right(self._first_ranks, rank) - 1]
+            self._routes[key] = plan.route(self._job, rank, local_rank, stream)
+        route = self._routes[key]
+        if route.shown and not (is_traceback and self._adds_nothing(self._errors.get(rank))):
+            self.lines.write(key, stream, os.fsencode(route.prefix), data, now)
+
+    def _adds_nothing(self, error: events.Error | None) -> bool:
+        """An error is shown once, and a lost connection not at all. The rank's log keeps both."""
+        if error is None:
+            return False
+        if tracebacks.is_symptom(error) and not self.lines.alone:
+            return True
+        seen = (identity := tracebacks.identity(error)) in self._shown_errors
+        self._shown_errors.add(identity)
+        return seen

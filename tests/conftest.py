@@ -1,0 +1,29 @@
+import os
+
+import hypothesis
+import pytest
+
+from tests.harness import Workspace
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
+hypothesis.settings.load_profile("seeded")
+
+ALLOWED_SKIPS = ("needs a GPU", "needs the model hub", "needs ../shared")
+
+
+@pytest.fixture
+def ws(tmp_path):
+    """A folder to run jobs in. The test fails if any process of those jobs outlives it."""
+    workspace = Workspace(tmp_path)
+    yield workspace
+    workspace.close()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    strict = report.skipped and os.environ.get("MUSTER_TESTS_STRICT")
+    if strict and not any(reason in str(report.longrepr) for reason in ALLOWED_SKIPS):
+        report.outcome = "failed"
+        report.longrepr = f"CI allows no such skip: {report.longrepr}"
+    return report
