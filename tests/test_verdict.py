@@ -389,7 +389,8 @@ LOADER = """
             return 8
 
         def __getitem__(self, index):
-            if RANK == 1 and index == 5:
+            # The first: with a batch in flight, torch reports a dead worker as a reset connection.
+            if RANK == 1 and index == 0:
                 {action}  # culprit
             return index
 
