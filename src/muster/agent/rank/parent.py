@@ -15,7 +15,7 @@ import gc
 import os
 import sys
 
-from . import hook, packets  # noqa: F401  (the hook is imported here so that the ranks share it)
+from . import hook, packets, quick_exit  # noqa: F401  (the hook is imported here so that the ranks share it)
 from .preload import Preloader
 from .safety import fork
 
@@ -41,6 +41,7 @@ def serve() -> str:
     gc.disable()  # an import makes little garbage, and looking for it takes a fifth of the time
     report = Preloader(order).run(plans)
     os.close(plans)
+    quick_exit.prepare()
     # A rank's collector would otherwise write to every preloaded object, and so copy the pages that hold them.
     gc.freeze()
     packets.send(CONTROL, report)
