@@ -1,5 +1,6 @@
 """Numbers and lists, as messages spell them."""
 
+import re
 import signal
 from collections.abc import Iterable, Sequence
 
@@ -56,6 +57,11 @@ def signal_name(number: int) -> str:
 def ending(status: int) -> str:
     """How a process ended, given its exit code or its negated signal."""
     return f"was killed by {signal_name(-status)}" if status < 0 else f"exited with code {status}"
+
+
+def printable(text: str) -> str:
+    """Text from a rank or a peer must not be able to move the cursor, or clear what we print."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", re.sub(r"\x1b\[[0-9;]*m", "", text))
 
 
 def shorten(text: str, most: int) -> str:

@@ -2,22 +2,31 @@
 end its ranks when it is left alone."""
 
 import contextlib
+import errno
 import os
 import signal
 import socket
-from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
 
-from muster.agent import events, memory, processes
+from muster.agent import events, memory, network, preflight, processes
 from muster.agent.assignment import Assignment
 from muster.agent.attempt import Attempt
 from muster.agent.events import Finding
 from muster.agent.files import remove_tree
 from muster.agent.loop import Loop
+from muster.agent.probe import Prober
+from muster.agent.secrets import Secrets
 from muster.agent.store import Store
 from muster.agent.uplink import Uplink
 from muster.agent.warm import WarmParent
 from muster.errors import MusterError, UsageError
 from muster.job.plan import Placement
+
+if TYPE_CHECKING:
+    from muster.agent.receiver import Receiver
+
+
+LEAVE_RUNNING = b"leave"
 
 
 class Agent:
@@ -30,6 +39,8 @@ class Agent:
         self._parent: WarmParent | None = None
         self._store: Store | None = None
         self._attempt: Attempt | None = None
+        self._receiver: Receiver | None = None
+        self._prober: Prober | None = None
         self._leaving = False
 
     def run(self) -> None:
@@ -42,7 +53,10 @@ class Agent:
         self._loop.run()
         if self._store:
             self._store.close()
-        processes.send(processes.descendants(), signal.SIGKILL)  # only our own helpers are left
+        if self._attempt and self._attempt.left_running:
+            self._tell_keeper(LEAVE_RUNNING)
+        else:
+            processes.send(processes.descendants(), signal.SIGKILL)  # only our own helpers are left
         remove_tree(self._scratch)
 
     def _on_command(self, command: events.Message) -> None:
@@ -50,6 +64,10 @@ class Agent:
         match command:
             case events.Assign():
                 self._assign(command)
+            case events.Piece(data) if self._receiver:
+                self._receiver.take(data)
+            case events.Probe(targets) if self._prober:
+                self._prober.probe(targets, self._uplink.send)
             case events.OpenStore() if self._assignment:
                 if self._store:
                     self._store.close()
@@ -69,36 +87,59 @@ class Agent:
                     attempt.resize(terminal)
 
     def _assign(self, assign: events.Assign) -> None:
-        with contextlib.suppress(OSError):
-            os.write(self._keeper, str(assign.job.grace(failed=True)).encode())
+        job = assign.job
+        self._tell_keeper(str(job.grace(failed=True)).encode())
+        if not job.hosts[0].local:
+            self._uplink.hold_lease(job.host_timeout)
+        if job.shipments:
+            from muster.agent.receiver import Receiver
+
+            def settle_in(folder: str) -> None:
+                self._settle_in(assign._replace(job=job._replace(folder=folder)))
+
+            self._receiver = Receiver(job, self._uplink, settle_in, self._refuse)
+        else:
+            self._settle_in(assign)
+
+    def _refuse(self, error: MusterError) -> None:
+        severity: Literal["wrong", "fatal"] = "wrong" if isinstance(error, UsageError) else "fatal"
+        self._uplink.send(events.Checked((Finding(severity, error.message, error.hint, error.evidence),)))
+
+    def _settle_in(self, assign: events.Assign) -> None:
         try:
             assignment = self._assignment = Assignment(assign, self._scratch, self._uplink.notify)
         except MusterError as error:
-            wrong = isinstance(error, UsageError)
-            finding = Finding("wrong" if wrong else "fatal", error.message, error.hint, error.evidence)
-            self._uplink.send(events.Checked((finding,)))
+            self._refuse(error)
             return
+        self._uplink.secrets = Secrets([assignment.inherited.get(name, "") for name in assign.job.secrets])
 
-        def on_findings(findings: Sequence[Finding] | None) -> None:
-            found = assignment.unparsed_findings() if findings is None else findings
-            self._uplink.send(events.Checked((*assignment.findings(), *found)))
+        def on_scanned(scanned: events.Checked | None) -> None:
+            self._uplink.send(preflight.complete(assignment, scanned))
 
         env = assignment.environment(assignment.expected)
-        self._parent = WarmParent(self._loop, self._uplink, assignment, env, on_findings)
+        self._parent = WarmParent(self._loop, self._uplink, assignment, env, on_scanned)
         # Asking the GPU driver can be slow, so it comes after the preload is under way.
-        self._uplink.send(events.Arrived(socket.gethostname(), assignment.share.ranks, assignment.gpus()))
+        arrived = events.Arrived(socket.gethostname(), assignment.share.ranks, assignment.gpus(), network.machine())
+        if assign.seat.host_count > 1 and not assign.job.join:
+            pinned, addresses = network.usable_addresses(env, prefer_nccl=bool(arrived.devices))
+            self._prober = Prober(self._loop, assign.seat.host_index, addresses)
+            arrived = arrived._replace(target=self._prober.target, pinned=pinned)
+        self._uplink.send(arrived)
         if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and assignment.job.serves_store:
             from muster.agent.timers import serve_file_timers
 
             serve_file_timers(self._loop, env["TORCHELASTIC_TIMER_FILE"], self._uplink.notify)
 
     def _start(self, assignment: Assignment, place: Placement) -> None:
+        if self._prober:
+            self._prober.close()
+            self._prober = None
         env = assignment.environment(place)
         try:
             attempt = Attempt(self._loop, self._uplink, assignment, place, self._memory, self._helpers, self._cleared)
         except OSError as error:
-            text = f"cannot open pipes for {assignment.share.ranks} ranks: {error.strerror}"
-            self._uplink.send(events.Broke(text, "start fewer ranks, or raise `ulimit -n`"))
+            hint = "start fewer ranks, or raise `ulimit -n`" if error.errno == errno.EMFILE else ""
+            self._uplink.send(events.Broke(f"cannot prepare {assignment.share.ranks} ranks: {error}", hint))
             return
         self._attempt = attempt
 
@@ -123,6 +164,10 @@ class Agent:
         if self._parent and self._parent.taps:  # no rank has started, and its output now belongs to this attempt
             self._parent.kill()
         attempt.stop(number, grace)
+
+    def _tell_keeper(self, word: bytes) -> None:
+        with contextlib.suppress(OSError):
+            os.write(self._keeper, word + b" ")
 
     def _helpers(self) -> list[int]:
         return [helper.pid for helper in (self._parent, self._store) if helper and helper.pid]

@@ -3,15 +3,18 @@
 import os
 import sys
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
-from muster import words
-from muster.agent import codec, processes
-from muster.agent.events import Assign, Finding, Terminal
+from muster.agent import network, processes
+from muster.agent.events import Assign, Terminal
 from muster.agent.files import LogFolders
 from muster.agent.hardware import Hardware
 from muster.errors import MusterError, UsageError
-from muster.job import devices, plan
+from muster.job import devices, plan, variables
 from muster.job.model import Program
+
+if TYPE_CHECKING:
+    from muster.agent.task import TaskRunner
 
 RANK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "rank")
 
@@ -23,30 +26,41 @@ class Assignment:
         self.terminal = assign.terminal
         self.scratch = scratch
         job = assign.job
+        host = job.hosts[0]
         try:
             os.chdir(job.folder)
         except OSError as error:
-            raise MusterError(f"cannot enter the folder {job.folder}: {error.strerror}") from None
-        self._inherited = {**os.environ, **job.env}
-        self.job = job = job._replace(program=_resolve(job.program, self._inherited))
-        self._hardware = Hardware(job.program.python, self._inherited)
+            hint = "ship it with --sync, or start from a folder that the hosts share"
+            raise MusterError(f"cannot enter the folder {job.folder}: {error.strerror}", hint=hint) from None
+        program = job.program._replace(python=host.python or job.program.python)
+        self.inherited = variables.on_host(job, program.python, dict(os.environ), many=assign.seat.host_count > 1)
+        self.job = job = job._replace(program=program if job.script else _resolve(program, self.inherited))
+        self.hardware = Hardware(job.program.python, self.inherited)
+        self.task: TaskRunner | None = None
 
         ranks = job.ranks_per_host
         self.share = devices.choose_share(
-            job.hosts[assign.host_index],
-            self._hardware.count(ranks) if isinstance(ranks, str) else ranks,
-            self._inherited.get(devices.MASK),
-            self._hardware.gpus,
+            host,
+            self.hardware.count(ranks) if isinstance(ranks, str) else ranks,
+            self.inherited.get(devices.MASK),
+            self.hardware.gpus,
             narrow=job.dialect == "deepspeed",
         )
         self._check_share()
         self.cpus = self._bind(notify)
         self.folders = LogFolders(job, scratch, notify)
-        self.expected = plan.expected_placement(job, assign.host_index, self.share.ranks)
+        self.expected = assign.seat.guess(self.share.ranks)
+        if job.script:
+            from muster.agent import task
+
+            self.task = task.TaskRunner(job, job.script, scratch, self.share.mask, self.gpus())
 
     def environment(self, place: plan.Placement) -> dict[str, str]:
         """What every rank here gets."""
-        env = plan.host_environment(self.job, self.share, place, self._inherited)
+        if self.task:
+            return self.inherited | self.task.variables(place)
+        env = plan.host_environment(self.job, self.share, place, self.inherited)
+        env = network.interface_variables(place.own_address, env, joined=bool(self.job.join)) | env
         if self.job.binding and self.job.binding.mode == "cores":
             env["OMP_NUM_THREADS"] = str(len(self.cpus[0]))
         if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and self.job.serves_store:
@@ -60,31 +74,7 @@ class Assignment:
 
     def gpus(self) -> tuple[str, ...]:
         """The GPUs that the ranks see, in their order."""
-        return tuple(devices.visible(self.share.mask, self._hardware.gpus)) if self._hardware.gpus() else ()
-
-    def findings(self) -> list[Finding]:
-        mask, ranks = self.share.mask, self.share.ranks
-        visible = devices.visible(mask, self._hardware.gpus)
-        if not visible or ranks <= len(visible):
-            return []
-        under = f" under {devices.MASK}={mask}" if mask is not None else ""
-        text = f"{ranks} ranks, but only {words.count(len(visible), 'visible GPU')}{under}"
-        return [Finding("warning", text, "a rank that takes the GPU of its LOCAL_RANK will fail: start fewer ranks")]
-
-    def unparsed_findings(self) -> list[Finding]:
-        """For a program that could not be read as Python, such as a wrapper script."""
-        target = self.job.program.target
-        if not self.job.late_flags:
-            return []
-        from muster.agent.rank.scan import late_flag_finding
-
-        try:
-            with open(processes.which(target, self._inherited) or target, errors="replace") as file:
-                text = file.read(1 << 20)
-        except OSError:
-            return []
-        flags = [flag for flag in self.job.late_flags if flag not in text and "$@" not in text and "\0" not in text]
-        return [codec.build(Finding, late_flag_finding(flag, target)) for flag in flags]
+        return tuple(devices.visible(self.share.mask, self.hardware.gpus)) if self.hardware.gpus() else ()
 
     def _check_share(self) -> None:
         ranks, mask = self.share
@@ -99,7 +89,7 @@ class Assignment:
     def _bind(self, notify: Callable[[str], None]) -> list[list[int]]:
         try:
             if self.job.binding:
-                return self._hardware.bind(self.job.binding, self.share.ranks)
+                return self.hardware.bind(self.job.binding, self.share.ranks)
         except UsageError:
             raise
         except MusterError as error:
@@ -121,7 +111,9 @@ def _resolve(program: Program, env: Mapping[str, str]) -> Program:
             )
         return program._replace(python=python or sys.executable)
     if python is None:
-        raise UsageError(f"no such interpreter: {program.python}", hint="name the ranks' Python with --python PATH")
+        raise UsageError(
+            f"no such interpreter: {program.python}", hint="name the ranks' Python with --python [HOST=]PATH"
+        )
     if program.kind == "script" and not os.access(program.target, os.R_OK):
         raise UsageError(
             f"cannot read the script {program.target} in {os.getcwd()}",

@@ -49,6 +49,7 @@ class Attempt:
         self._timers: list[Timer] = []
         self._swept = False
         self.cleared = False
+        self.left_running = False  # what a task's setup started is the user's to keep
 
     @property
     def stopping(self) -> bool:
@@ -117,7 +118,8 @@ class Attempt:
             return
         final = pid == rank.pid and report[2]
         rank.dying |= final
-        self._uplink.send(Raised(rank.number, codec.build(Error, report[1]), final, rank.signalled))
+        error = codec.build(Error, self._uplink.secrets.hide(report[1]))
+        self._uplink.send(Raised(rank.number, error, final, rank.signalled))
         rank.drain()
         rank.sinks[STDERR].release(fatal=True)
 
@@ -128,14 +130,21 @@ class Attempt:
         self._hooks.drain()
         rank.drain()
         rank.pid = None
+        command, inner = rank.task.ending(status) if rank.task else (None, None)
+        if inner and not rank.signalled:
+            status = status or inner.exit_code or 1
         own_failure = status != 0 and not (rank.signalled and status < 0)
         tail = rank.sinks[STDERR].tail if own_failure and not (rank.dying and status == 1) else ""
         memory = self._memory.recent_kill() if status else None
-        self._uplink.send(Exited(rank.number, status, rank.signalled, tail, peak, memory))
+        self._uplink.send(Exited(rank.number, status, rank.signalled, tail, peak, memory, command, inner))
 
     def stop(self, number: int | None, grace: float) -> None:
         """A later call can bring the deadline forward, but never put it back."""
         if self.cleared:
+            return
+        script = self._assignment.job.script
+        if number is None and script and script.stage == "setup":
+            self._leave_running()
             return
         if number and (self._signal is None or number == signal.SIGKILL):
             self._signal = number
@@ -174,6 +183,13 @@ class Attempt:
                 f"every rank has finished, but left running: {names}. "
                 f"Waiting up to {words.duration(grace)} before ending that; Ctrl-C ends it now"
             )
+
+    def _leave_running(self) -> None:
+        self.left_running = True
+        for rank in self._ranks:
+            for tap in rank.taps.values():
+                tap.abandon()
+        self._finish()
 
     def _end_leftovers(self) -> None:
         self._deadline = None

@@ -7,6 +7,7 @@ import re
 import struct
 import termios
 
+from muster.agent import processes
 from muster.agent.events import Output, Terminal
 from muster.agent.files import RoutedFiles
 from muster.agent.loop import Loop, Timer
@@ -33,6 +34,7 @@ class Sink:
         self._files = RoutedFiles(route, uplink.notify)
         self._tail = b""
         self._held = b""
+        self._unsure = b""  # could be the start of a secret
         self._timer: Timer | None = None
 
     @property
@@ -40,6 +42,10 @@ class Sink:
         return self._tail.decode(errors="replace")
 
     def write(self, data: bytes) -> None:
+        data, self._unsure = self._uplink.secrets.hide_in_stream(self._unsure + data)
+        self._take(data)
+
+    def _take(self, data: bytes) -> None:
         self._files.write(data)
         if self._stream == STDERR:
             self._tail = (self._tail + data)[-_TAIL:]
@@ -63,6 +69,7 @@ class Sink:
         self._held, self._timer = b"", None
 
     def close(self) -> None:
+        self._take(self._unsure)
         self.release()
         self._files.close()
         self._uplink.queue(Output(self._rank, self._stream, b""))
@@ -97,6 +104,15 @@ class Tap:
         left = 1 << 20
         while left > 0 and (size := self._read()):
             left -= size
+
+    def abandon(self) -> None:
+        """Its writers are to outlive the job, and would die of SIGPIPE with nobody reading."""
+        self.drain()
+        if not self._closed:
+            os.set_blocking(self._reading, True)
+            with open(os.devnull, "wb") as null, contextlib.suppress(OSError):
+                processes.spawn(["cat"], {"PATH": os.defpath}, {0: self._reading, 1: null.fileno(), 2: null.fileno()})
+            self.close()
 
     def close(self) -> None:
         if not self._closed:

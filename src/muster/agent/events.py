@@ -6,7 +6,7 @@ Events are also the format of a run on disk. A new field needs a default, and a 
 from typing import Literal, NamedTuple
 
 from muster.job.model import Job
-from muster.job.plan import Placement
+from muster.job.plan import Placement, Seat
 
 # Parts of messages
 
@@ -26,6 +26,23 @@ class Finding(NamedTuple):
     text: str
     hint: str = ""
     evidence: str = ""
+    where: str | None = None
+    foretells: str = ""  # on each line, in lower case, a piece of an error that a warning predicts
+
+
+class Target(NamedTuple):
+    """Another host to try to reach. It answers a connection with its nonce."""
+
+    host: int
+    addresses: tuple[str, ...]  # the most promising first
+    port: int
+    nonce: str
+
+
+class Reach(NamedTuple):
+    host: int
+    address: str
+    source: str  # the address that the connection came from
 
 
 class Frame(NamedTuple):
@@ -60,6 +77,7 @@ class PlannedHost(NamedTuple):
     first_rank: int
     ranks: int
     devices: tuple[str, ...] = ()
+    address: str = ""
 
 
 Kind = Literal[
@@ -78,15 +96,35 @@ class Cause(NamedTuple):
     hint: str | None = None
     evidence: tuple[str, ...] = ()
     aftermath: str | None = None
+    logs: str | None = None  # the command that shows more
+
+
+class Verdict(NamedTuple):
+    run: str
+    status: Literal["running", "succeeded", "failed", "stopped"]
+    exit_code: int | None
+    attempts: int  # none for `muster check`
+    seconds: float
+    cause: Cause | None = None
 
 
 # Commands
 
 
 class Assign(NamedTuple):
-    job: Job
-    host_index: int
+    job: Job  # with this host as its only one
+    seat: Seat
     terminal: Terminal = Terminal()
+
+
+class Piece(NamedTuple):
+    """The next bytes of the shipped file that is due; none marks its end."""
+
+    data: bytes
+
+
+class Probe(NamedTuple):
+    targets: tuple[Target, ...]
 
 
 class OpenStore(NamedTuple):
@@ -121,14 +159,28 @@ class Received(NamedTuple):
 # Events from agents
 
 
+class Wanted(NamedTuple):
+    """The shipped files that this host lacks, numbered through all shipments."""
+
+    files: tuple[int, ...]
+
+
 class Arrived(NamedTuple):
     name: str
     ranks: int
     devices: tuple[str, ...] = ()  # the GPUs that the ranks see, in order
+    machine: str = ""
+    target: Target | None = None
+    pinned: str = ""  # the user's setting that limits its addresses
+
+
+class Probed(NamedTuple):
+    reached: tuple[Reach, ...]
 
 
 class Checked(NamedTuple):
     findings: tuple[Finding, ...] = ()
+    facts: dict[str, str] = {}  # noqa: RUF012  (what ought to be the same on every host)
 
 
 class StoreOpened(NamedTuple):
@@ -159,6 +211,8 @@ class Exited(NamedTuple):
     tail: str = ""  # the end of its standard error
     peak: int = 0  # resident bytes
     memory: Memory | None = None
+    command: Frame | None = None  # in a task, the one that failed
+    inner: Verdict | None = None  # in a task, the failed job that it launched
 
 
 class Stack(NamedTuple):
@@ -217,8 +271,21 @@ class Interrupted(NamedTuple):
     by: Literal["signal", "command", "screen-lost"] = "signal"
 
 
+class Joined(NamedTuple):
+    name: str
+    run: str  # its own, which has its ranks' logs
+    address: str
+    our_address: str
+
+
+class Gathered(NamedTuple):
+    """No more hosts will join."""
+
+    hosts: int
+
+
 class Lost(NamedTuple):
-    """A host's stream ended before the job did."""
+    """A host's stream ended before the job did, or never began."""
 
     text: str
 
@@ -228,20 +295,39 @@ class Retrying(NamedTuple):
     restarts_left: int
 
 
-class Verdict(NamedTuple):
+# The handshake of hosts that join
+
+
+class Greeting(NamedTuple):
+    protocol: int
+    nonce: str
+    instance: str
+
+
+class Hello(NamedTuple):
+    run_id: str
+    node_rank: int | None
+    size: str
+    program: str
+    name: str
     run: str
-    status: Literal["running", "succeeded", "failed", "stopped"]
-    exit_code: int | None
-    attempts: int
-    seconds: float
-    cause: Cause | None = None
+    nonce: str
+    proof: str
 
 
-Command = Assign | OpenStore | Start | Stop | AskStacks | Resize | Received
-AgentEvent = (
-    Arrived | Checked | StoreOpened | Started | Raised | Exited | Stack | Broke | Cleared | Notice | Interrupted
-)
-Event = AgentEvent | Opened | Planned | Lost | Retrying | Verdict
+class Welcome(NamedTuple):
+    proof: str
+
+
+class Rejected(NamedTuple):
+    text: str
+    hint: str = ""
+
+
+Command = Assign | Piece | Probe | OpenStore | Start | Stop | AskStacks | Resize | Received
+RankEvent = Raised | Exited | Stack
+AgentEvent = RankEvent | Arrived | Probed | Checked | StoreOpened | Started | Broke | Cleared | Notice | Interrupted
+Event = AgentEvent | Opened | Joined | Gathered | Planned | Lost | Retrying | Verdict
 
 
 class Entry(NamedTuple):
@@ -252,4 +338,4 @@ class Entry(NamedTuple):
     event: Event
 
 
-Message = Command | Event | Entry | Output
+Message = Command | Event | Entry | Output | Wanted | Greeting | Hello | Welcome | Rejected

@@ -16,13 +16,14 @@ _OTHER_ACCELERATORS = ("/dev/kfd", "/sys/module/xe", "/sys/module/i915", "/dev/a
 class Hardware:
     def __init__(self, python: str, env: Mapping[str, str]) -> None:
         self._python, self._env = python, env
+        self.used: dict[str, tuple[int, int]] = {}  # by physical id, the bytes in use and in all, once counted
 
     def gpus(self) -> list[str]:
         return self._gpus
 
     @functools.cached_property
     def _gpus(self) -> list[str]:
-        if (found := _nvidia_gpus()) or not os.path.exists("/dev/kfd"):
+        if (found := _nvidia_gpus(self.used)) or not os.path.exists("/dev/kfd"):
             return found
         try:
             return [""] * int(self._ask_torch("torch.cuda.device_count()", unmasked=True))
@@ -80,7 +81,7 @@ class Hardware:
         return result.stdout.split()[-1]
 
 
-def _nvidia_gpus() -> list[str]:
+def _nvidia_gpus(used: dict[str, tuple[int, int]]) -> list[str]:
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
@@ -89,10 +90,13 @@ def _nvidia_gpus() -> list[str]:
         return []
     count, handle, uuid = ctypes.c_uint(), ctypes.c_void_p(), ctypes.create_string_buffer(96)
     nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
-    found = []
+    found: list[str] = []
+    memory = (ctypes.c_ulonglong * 3)()  # total, free, used
     for index in range(count.value):
         # A GPU that a cgroup hides gives no handle, and CUDA does not number it.
         if not nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)):
+            if hasattr(nvml, "nvmlDeviceGetMemoryInfo") and not nvml.nvmlDeviceGetMemoryInfo(handle, memory):
+                used[str(len(found))] = memory[2], memory[0]
             found.append("" if nvml.nvmlDeviceGetUUID(handle, uuid, len(uuid)) else uuid.value.decode())
     nvml.nvmlShutdown()
     return found

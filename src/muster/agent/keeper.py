@@ -11,7 +11,7 @@ import time
 
 from muster import words
 from muster.agent import processes
-from muster.agent.agent import Agent
+from muster.agent.agent import LEAVE_RUNNING, Agent
 from muster.agent.files import remove_tree
 from muster.job.model import FAILURE_GRACE
 
@@ -34,13 +34,25 @@ def keep(reading: int, writing: int) -> None:
         number = signal.sigwait(awaited)
         if number != signal.SIGCHLD:
             os.kill(agent, number)
+    # The agent wrote the job's grace here, if it lived to learn it, and then whether to leave things running.
+    told = os.read(own_end, 64).split()
     try:
         if status:
             print(f"Muster's agent {words.ending(status)}", file=sys.stderr, flush=True)
     finally:
-        # The agent wrote the job's grace here, if it lived to learn it.
-        _end_descendants(grace=float(os.read(own_end, 64) or FAILURE_GRACE))
+        if LEAVE_RUNNING not in told:
+            _end_descendants(grace=float(told[0]) if told else FAILURE_GRACE)
         remove_tree(scratch)
+
+
+def keep_standard_streams() -> None:
+    """The same, for a process that an engine started with the stream as its input and output."""
+    reading, writing = os.dup(0), os.dup(1)
+    with open(os.devnull, "r+b") as null:
+        os.dup2(null.fileno(), 0)
+        os.dup2(null.fileno(), 1)
+    processes.set_name("muster-keeper")
+    keep(reading, writing)
 
 
 def _end_descendants(grace: float) -> None:

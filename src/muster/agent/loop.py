@@ -28,6 +28,7 @@ class Loop:
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
         self._running = True
+        self.on_exit: dict[int, Callable[[int], object]] = {}  # by pid, for whoever handles SIGCHLD to call
 
     def on_readable(self, fd: int, callback: Callback | None) -> None:
         self._watch(self._readers, fd, callback)

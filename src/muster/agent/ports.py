@@ -30,17 +30,3 @@ class Port:
     def close(self) -> None:
         self.socket.close()
         self._claim.close()
-
-
-def is_own_address(name: str) -> bool:
-    try:
-        for family, _, _, _, address in socket.getaddrinfo(name.strip("[]"), 0, type=socket.SOCK_STREAM):
-            with socket.socket(family) as probe:
-                try:
-                    probe.bind(address)
-                except OSError:
-                    continue
-                return True
-    except (OSError, UnicodeError):
-        pass
-    return False

@@ -22,6 +22,10 @@ def become_subreaper() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
+def set_name(name: str) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+
+
 def fork(name: str, main: Callable[[], object], keep: Iterable[int]) -> int:
     """Run `main` in a child that leads its own session, and holds only the standard streams and `keep`."""
     # Until the child has handlers of its own, the parent's must not run in it.
@@ -36,7 +40,7 @@ def fork(name: str, main: Callable[[], object], keep: Iterable[int]) -> int:
 def _run_child(name: str, main: Callable[[], object], keep: Iterable[int]) -> NoReturn:
     try:
         os.setsid()
-        ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
+        set_name(name)
         signal.set_wakeup_fd(-1)
         for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *keep}:
             with contextlib.suppress(OSError):  # the listing's own descriptor

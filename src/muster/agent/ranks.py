@@ -33,6 +33,9 @@ class Rank:
         self._argv = plan.command(job, local_rank)
         self._args = self._argv[len(self._argv) - len(job.program.args) - job.local_rank_argument :]
         self._env = plan.rank_variables(job, assignment.share, place, local_rank, folder)
+        self.task = assignment.task
+        if self.task:
+            self._argv, self._env = self.task.begin(place), {}
         self._cpus = assignment.cpus[local_rank]
         self._hook = f"{hook_address}:{local_rank}:{job.grace(failed=True)}"
         for stream in (STDOUT, STDERR):
@@ -48,7 +51,8 @@ class Rank:
         return {**spec, "hook": self._hook, "fds": list(self._fds.values())}
 
     def spawn(self, env: dict[str, str]) -> None:
-        self.started(processes.spawn(self._argv, with_hook(env | self._env, "rank", self._hook), self._fds, self._cpus))
+        env = env if self.task else with_hook(env | self._env, "rank", self._hook)
+        self.started(processes.spawn(self._argv, env, self._fds, self._cpus))
 
     def started(self, pid: int | None) -> None:
         self.pid = pid

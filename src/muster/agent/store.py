@@ -12,7 +12,8 @@ from muster.agent import processes
 from muster.agent.assignment import RANK_FOLDER, Assignment, is_interpreter
 from muster.agent.events import Broke
 from muster.agent.loop import Loop
-from muster.agent.ports import Port, is_own_address
+from muster.agent.network import is_own_address
+from muster.agent.ports import Port
 from muster.agent.rank.store import LIFELINE, LISTENER, NO_TORCH
 from muster.agent.uplink import Uplink
 from muster.job.model import Job
@@ -25,9 +26,11 @@ class Store:
     def __init__(self, loop: Loop, uplink: Uplink, assignment: Assignment) -> None:
         self._loop, self._uplink, self._assignment = loop, uplink, assignment
         job = assignment.job
-        self.address = _address(job)
+        self.address = _address(job, alone=assignment.expected.host_count == 1)
         self.pid: int | None = None
-        self._port = _open_port(job, uplink.notify)
+        # The old launchers listen on every address, and a script may count on it.
+        loopback = job.dialect == "run" and assignment.expected.host_count == 1
+        self._port = _open_port(job, loopback, uplink.notify)
         self.port = self._port.number
         self._lifeline = os.pipe()
         if job.serves_store:
@@ -71,16 +74,16 @@ class Store:
             self.pid = processes.spawn([*argv, str(self.port)], env, fds)
 
 
-def _address(job: Job) -> str:
+def _address(job: Job, *, alone: bool) -> str:
+    """With other hosts, the coordinator has a tested address to use instead."""
     if job.meeting.address:
         return job.meeting.address
-    if job.dialect == "torchrun" and is_own_address(name := socket.getfqdn()):
+    if alone and job.dialect == "torchrun" and is_own_address(name := socket.getfqdn()):
         return name
     return "127.0.0.1"
 
 
-def _open_port(job: Job, notify: Callable[[str], None]) -> Port:
-    loopback = job.dialect == "run"  # the old launchers listen on every address, and a script may count on it
+def _open_port(job: Job, loopback: bool, notify: Callable[[str], None]) -> Port:
     try:
         return Port(job.meeting.port, loopback=loopback, listen=job.serves_store)
     except OSError as error:

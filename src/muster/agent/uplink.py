@@ -8,8 +8,9 @@ import collections
 from collections.abc import Callable
 
 from muster.agent import wire
-from muster.agent.events import AgentEvent, Cleared, Message, Notice, Output, Received
+from muster.agent.events import AgentEvent, Cleared, Message, Notice, Output, Received, Wanted
 from muster.agent.loop import Loop
+from muster.agent.secrets import Secrets
 
 WINDOW = 256 << 10
 _QUEUE_LIMIT = 256 << 10
@@ -33,16 +34,22 @@ class Uplink:
         self._queue: collections.deque[Output | Cleared] = collections.deque()
         self._queued = 0
         self._in_flight = 0
+        self.secrets = Secrets([])
         self._waiting: list[Callable[[], object]] = []
 
     @property
     def congested(self) -> bool:
         return self._queued > _QUEUE_LIMIT
 
+    def hold_lease(self, limit: float) -> None:
+        """For a stream that can go silent without ending."""
+        self._channel.keep_alive()
+        self._channel.expect_beats(limit)
+
     def when_clear(self, callback: Callable[[], object]) -> None:
         self._waiting.append(callback)
 
-    def send(self, event: AgentEvent) -> None:
+    def send(self, event: AgentEvent | Wanted) -> None:
         self._channel.send(event)
 
     def notify(self, text: str) -> None:

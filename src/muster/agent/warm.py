@@ -9,7 +9,7 @@ from typing import Any
 from muster.agent import codec, processes
 from muster.agent.assignment import RANK_FOLDER, Assignment, is_interpreter, with_hook
 from muster.agent.capture import Tap
-from muster.agent.events import Finding
+from muster.agent.events import Checked
 from muster.agent.inbox import Inbox
 from muster.agent.loop import Loop
 from muster.agent.rank import packets
@@ -29,7 +29,7 @@ class WarmParent:
         uplink: Uplink,
         assignment: Assignment,
         env: dict[str, str],
-        on_findings: Callable[[Sequence[Finding] | None], object],
+        on_scanned: Callable[[Checked | None], object],
     ) -> None:
         job = assignment.job
         self.pid: int | None = None
@@ -46,7 +46,7 @@ class WarmParent:
         self._on_ready: Callable[[], object] | None = None
         self._on_forked: Callable[[list[int] | None], object] | None = None
         if self.reason:
-            loop.after(0, lambda: on_findings(None))
+            loop.after(0, lambda: on_scanned(None))
             return
 
         for stream in (STDOUT, STDERR):
@@ -60,14 +60,15 @@ class WarmParent:
         for fd in fds.values():
             os.close(fd)
 
-        def on_scanned(packet: Any) -> None:
+        def on_findings(packet: Any) -> None:
             if self._findings:
                 self._findings.close()
-            on_findings(None if packet is None else codec.build(tuple[Finding, ...], packet))
+            on_scanned(None if packet is None else codec.build(Checked, packet))
 
-        self._findings = Inbox(loop, findings, on_scanned)
+        self._findings = Inbox(loop, findings, on_findings)
         self._control = Inbox(loop, control, self._on_packet)
         order = {"kind": job.program.kind, "target": job.program.target, "warm": job.warm}
+        order |= {"check": job.check != "never", "compare": assignment.expected.host_count > 1}
         self._send({**order, "late": plan.late_variables(job), "late_flags": job.late_flags})
         if not job.warm:
             self._close("as --cold asks")

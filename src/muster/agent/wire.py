@@ -4,25 +4,32 @@ A frame is a length, a tag and a body: JSON for most messages, and raw bytes for
 """
 
 import collections
+import contextlib
 import os
+import socket
 import struct
+import time
+from _thread import allocate_lock, start_new_thread
 from collections.abc import Callable, Iterator
 
 from muster.agent import codec
-from muster.agent.events import Message, Output
+from muster.agent.events import Message, Output, Piece
 from muster.agent.loop import Loop
 
-MAX_FRAME = 16 << 20
+MAX_FRAME = 32 << 20
 CHUNK = 1 << 16
+BEAT = 0.5
 
 _HEADER = struct.Struct("<IB")
 _OUTPUT = struct.Struct("<IB?")
-_JSON_TAG, _OUTPUT_TAG = 1, 2
+_JSON_TAG, _OUTPUT_TAG, _PIECE_TAG, _BEAT_TAG = 1, 2, 3, 4
 
 
 def frame(message: Message) -> bytes:
     if isinstance(message, Output):
         tag, body = _OUTPUT_TAG, _OUTPUT.pack(message.rank, message.stream, message.traceback) + message.data
+    elif isinstance(message, Piece):
+        tag, body = _PIECE_TAG, message.data
     else:
         tag, body = _JSON_TAG, codec.encode(message)
     return _HEADER.pack(len(body), tag) + body
@@ -30,13 +37,15 @@ def frame(message: Message) -> bytes:
 
 class Decoder:
     def __init__(self) -> None:
+        self.limit = MAX_FRAME
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> Iterator[Message]:
         self._buffer += data
         while len(self._buffer) >= _HEADER.size:
             length, tag = _HEADER.unpack_from(self._buffer)
-            if length > MAX_FRAME or not (tag == _JSON_TAG or (tag == _OUTPUT_TAG and length >= _OUTPUT.size)):
+            least = _OUTPUT.size if tag == _OUTPUT_TAG else 0
+            if not (least <= length <= self.limit and _JSON_TAG <= tag <= _BEAT_TAG):
                 raise codec.Malformed("not a frame")
             end = _HEADER.size + length
             if len(self._buffer) < end:
@@ -45,7 +54,9 @@ class Decoder:
             del self._buffer[:end]
             if tag == _JSON_TAG:
                 yield codec.decode(body)
-            else:
+            elif tag == _PIECE_TAG:
+                yield Piece(body)
+            elif tag == _OUTPUT_TAG:
                 rank, stream, traceback = _OUTPUT.unpack_from(body)
                 yield Output(rank, stream, body[_OUTPUT.size :], traceback)
 
@@ -61,13 +72,16 @@ class Channel:
         on_message: Callable[[Message], object],
         on_close: Callable[[], object],
     ) -> None:
+        self.on_message, self.on_close = on_message, on_close
+        self.on_drained: Callable[[], object] = lambda: None
+        self.decoder = Decoder()
+        self.closed = False
+        self.fell_silent = False
         self._loop = loop
         self._reading, self._writing = reading, writing
-        self._on_message, self._on_close = on_message, on_close
-        self._decoder = Decoder()
         self._unsent: collections.deque[memoryview] = collections.deque()
-        self.on_drained: Callable[[], object] = lambda: None
-        self.closed = False
+        self._lock = allocate_lock()
+        self._silence = 0.0
         os.set_blocking(reading, False)
         os.set_blocking(writing, False)
         loop.on_readable(reading, self._read)
@@ -81,18 +95,53 @@ class Channel:
 
     def write(self, data: bytes) -> None:
         if not self.closed:
-            self._unsent.append(memoryview(data))
-            if len(self._unsent) == 1:
+            with self._lock:
+                self._unsent.append(memoryview(data))
                 self._flush()
+            self._watch_writable()
 
     def close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            self._unsent.clear()
-            self._loop.on_readable(self._reading, None)
-            self._loop.on_writable(self._writing, None)
-            for fd in {self._reading, self._writing}:
-                os.close(fd)
+        with self._lock:
+            if not self.closed:
+                self.closed = True
+                self._unsent.clear()
+                self._loop.on_readable(self._reading, None)
+                self._loop.on_writable(self._writing, None)
+                for fd in {self._reading, self._writing}:
+                    os.close(fd)
+
+    def finish_writing(self) -> None:
+        """For a socket: send what is queued, and then nothing more. The peer is left to close."""
+
+        def shut() -> None:
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(self._writing)) as connection:
+                connection.shutdown(socket.SHUT_WR)
+
+        self.when_drained(shut)
+
+    def keep_alive(self) -> None:
+        """Beats come from a thread, so that a loop held up by a slow disk is not taken for a dead host."""
+        if not _beating:
+            start_new_thread(_beat_for_ever, ())
+        _beating.append(self)
+
+    def expect_beats(self, limit: float) -> None:
+        """Silence is counted in turns of our own loop, so time for which this process was paused does not count."""
+        if self.closed:
+            return
+        if self._silence > limit:
+            self.fell_silent = True
+            self._lose()
+        else:
+            self._silence += BEAT
+            self._loop.after(BEAT, lambda: self.expect_beats(limit))
+
+    def beat(self) -> None:
+        with self._lock:
+            if not self.closed:
+                if not self._unsent:
+                    self._unsent.append(memoryview(_HEADER.pack(0, _BEAT_TAG)))
+                self._flush()
 
     def _flush(self) -> None:
         try:
@@ -106,24 +155,54 @@ class Channel:
         except OSError:
             # The reading side reports the loss, after whatever the peer sent before it went.
             self._unsent.clear()
-        self._loop.on_writable(self._writing, self._resume if self._unsent else None)
+
+    def _watch_writable(self) -> None:
+        if self._unsent:
+            self._loop.on_writable(self._writing, self._resume)
+
+    def when_drained(self, callback: Callable[[], object]) -> None:
+        """Call back, from the loop, once all has been sent and there is room for more."""
+        self.on_drained = callback
+        if not self.closed:
+            self._loop.on_writable(self._writing, self._resume)
 
     def _resume(self) -> None:
-        self._flush()
+        with self._lock:
+            self._flush()
         if self.idle:
+            self._loop.on_writable(self._writing, None)
             self.on_drained()
 
     def _read(self) -> None:
         try:
             data = os.read(self._reading, 4 * CHUNK)
-            messages = list(self._decoder.feed(data))
         except BlockingIOError:
             return
-        except (OSError, codec.Malformed):
-            data, messages = b"", []
+        except OSError:
+            data = b""
+        self._silence = 0
+        messages, sound = [], False
+        with contextlib.suppress(codec.Malformed):
+            for message in self.decoder.feed(data):
+                messages.append(message)  # what came before a bad frame is still delivered
+            sound = bool(data)
         for message in messages:
             if not self.closed:
-                self._on_message(message)
-        if not data and not self.closed:
+                self.on_message(message)
+        if not sound:
+            self._lose()
+
+    def _lose(self) -> None:
+        if not self.closed:
             self.close()
-            self._on_close()
+            self.on_close()
+
+
+_beating: list[Channel] = []
+
+
+def _beat_for_ever() -> None:
+    while True:
+        time.sleep(BEAT)
+        for channel in _beating:
+            channel.beat()

@@ -11,6 +11,7 @@ _COMMANDS = {
     "run": "run a script on several ranks",
     "torchrun": "the same, with torchrun's flags, defaults and variables",
     "deepspeed": "the same, with the deepspeed launcher's",
+    "check": "check a job on its hosts, and print the plan",
     "why": "say how a run ended, and why",
     "logs": "print a run's output",
     "stop": "stop a running job",

@@ -3,16 +3,15 @@
 import argparse
 import importlib.machinery
 import os
-import socket
 import sys
 
-from muster import words
 from muster.agent import processes
-from muster.agent.ports import is_own_address
-from muster.cli.parser import LaunchParser, seconds, whole
+from muster.cli import hosts
+from muster.cli.launch import launch
+from muster.cli.parser import LaunchParser, notice_unused, seconds, whole
 from muster.errors import UsageError
-from muster.job import filters, hostfile
-from muster.job.model import Dialect, Host, Job, Meeting, Program
+from muster.job import hostfile
+from muster.job.model import HOST_TIMEOUT, Dialect, Job, Meeting, Program
 
 
 def add_own_flags(parser: LaunchParser) -> None:
@@ -27,22 +26,21 @@ def add_own_flags(parser: LaunchParser) -> None:
     flag("--hostfile", metavar="FILE", help="the same, from a file with lines such as `localhost slots=4`")
     flag("--include", default="", metavar="HOST:0,1", help="use only these hosts and physical devices")
     flag("--exclude", default="", metavar="HOST:0,1", help="leave out these hosts or physical devices")
-    flag("--python", metavar="PATH", help="the ranks' interpreter")
+    flag("--python", action="append", default=[], metavar="[HOST=]PATH", help="the ranks' interpreter")
+    flag("--sync", action="store_true", help="ship this folder to hosts that do not share it")
     flag("--env", action="append", default=[], metavar="KEY[=VALUE]", help="set a variable, or carry this shell's")
     flag("--cold", action="store_true", help="no warm start: each rank imports its own libraries")
     flag("--max-restarts", type=whole(0), default=0, metavar="N", help="start all ranks again after a failure")
     flag("--shutdown-timeout", type=seconds, metavar="SECONDS", help="the grace between stopping and killing ranks")
+    flag("--no-check", action="store_true", help="no preflight")
+    flag(
+        "--host-timeout",
+        type=seconds,
+        default=HOST_TIMEOUT,
+        metavar="SECONDS",
+        help="how long a host may be silent (20)",
+    )
     flag("--name", help="name the run")
-
-
-def notice(text: str) -> None:
-    print(f"muster: {text}", file=sys.stderr, flush=True)
-
-
-def notice_unused(options: argparse.Namespace, destinations: str, why: str) -> None:
-    for destination in destinations.split():
-        if destination in options.given:
-            notice(f"{options.given[destination]} has no effect: {why}")
 
 
 def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
@@ -52,7 +50,10 @@ def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
         folder = os.getcwd()
     except OSError:
         raise UsageError("the working folder no longer exists", hint="change to one that does") from None
-    python = options.python or os.environ.get("PYTHON_EXEC") or _default_python()
+    if options.host_timeout < 1:
+        raise UsageError("--host-timeout must be at least 1 second")
+    named = [setting for setting in options.python if not hosts.is_per_host(setting)]
+    python = (named and named[-1]) or os.environ.get("PYTHON_EXEC") or _default_python()
     program = Program("script", options.script, tuple(options.args), python)
     if options.module or options.no_python:
         program = program._replace(kind="module" if options.module else "executable")
@@ -60,7 +61,7 @@ def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
         dialect,
         program,
         folder,
-        _hosts(options),
+        hosts.listed_hosts(options),
         options.ranks,
         env=_variables(options.env),
         meeting=Meeting(run_id=new_run_id()),
@@ -69,6 +70,9 @@ def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
         max_restarts=options.max_restarts,
         shutdown_timeout=options.shutdown_timeout,
         late_flags=options.late_flags,
+        check="never" if options.no_check else "first",
+        secrets=tuple(os.environ.get("MUSTER_TASK_SECRETS", "").split()),
+        host_timeout=options.host_timeout,
     )
 
 
@@ -99,26 +103,12 @@ def _variables(settings: list[str]) -> dict[str, str]:
     return env
 
 
-def _hosts(options: argparse.Namespace) -> tuple[Host, ...]:
-    if options.hosts is not None and options.hostfile is not None:
-        raise UsageError("--hosts and --hostfile cannot be used together", hint="keep one of them")
-    hosts: tuple[Host, ...] = (Host(),)
-    if options.hosts is not None:
-        hosts = hostfile.parse_host_list(options.hosts)
-    elif options.hostfile is not None:
-        hosts = hostfile.read_hostfile(options.hostfile)
-    return filters.select_hosts(hosts, options.include, options.exclude, _own_names())
+def start(job: Job, options: argparse.Namespace) -> int:
+    job = hosts.locate(job)
+    if job.join:
+        notice_unused(options, "sync", "each host of a joined job runs its own files")
+    elif options.sync:
+        from muster.cli.shipping import with_folder
 
-
-def _own_names() -> set[str]:
-    name = socket.gethostname().lower()
-    return {"localhost", "127.0.0.1", name, name.partition(".")[0]}
-
-
-def require_this_machine(job: Job) -> None:
-    names = [host.name.rpartition("@")[2] for host in job.hosts]
-    if len(names) > 1 or not (names[0].lower() in _own_names() or is_own_address(names[0])):
-        raise UsageError(
-            f"{job.hosts[0].source} names {words.listing(names)}, and Muster runs a job on this machine only",
-            hint="name only localhost",
-        )
+        job = with_folder(job)
+    return launch(job).exit_code or 0

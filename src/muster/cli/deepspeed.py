@@ -7,16 +7,16 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from muster.cli import common
-from muster.cli.launch import launch
-from muster.cli.parser import LaunchParser, whole
+from muster.cli import common, hosts
+from muster.cli.parser import LaunchParser, notice, notice_unused, whole
 from muster.errors import UsageError
 from muster.job.hostfile import MAX_SLOTS
-from muster.job.model import Binding, Job, Logs, Meeting
+from muster.job.model import Binding, Job, Join, Logs, Meeting
 
 _EXAMPLES = """\
   muster deepspeed --num_gpus 2 train.py --deepspeed
   muster deepspeed --include localhost:2,3 train.py"""
+_JOIN_PORT = 29500
 _DEFAULT_HOSTFILE = "/job/hostfile"
 
 
@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
     if options.autotuning:
         _hand_over(job, argv)
     with _pid_file() if options.save_pid else contextlib.nullcontext():
-        return launch(job)
+        return common.start(job, options)
 
 
 def _parser() -> LaunchParser:
@@ -78,18 +78,27 @@ def _job(options: argparse.Namespace) -> Job:
         options.hostfile = _DEFAULT_HOSTFILE
     job = common.build_job("deepspeed", options)
     listed = bool(job.hosts[0].source)
-    if options.num_nodes > 1 and not listed:
-        raise UsageError(f"--num_nodes {options.num_nodes} needs a list of hosts", hint="add --hostfile FILE")
-    unused = "launcher launcher_args ssh_port no_ssh no_ssh_check force_multi venv_script node_rank"
-    common.notice_unused(options, unused, "the job runs on this machine alone")
+    if options.num_nodes > 0:
+        job = hosts.first_hosts(job, 1 if listed else options.num_nodes, options.num_nodes, "--num_nodes")
+    job = job._replace(
+        meeting=Meeting(options.master_addr if listed and options.master_addr else None, options.master_port)
+    )
+    if options.no_ssh and len(job.hosts) > 1:
+        job = _joined(job, options.node_rank)
+    else:
+        notice_unused(options, "no_ssh node_rank", "it is for a command that is started on each of several hosts")
+    notice_unused(options, "launcher launcher_args", "Muster reaches other hosts with ssh itself")
+    notice_unused(options, "no_ssh_check force_multi", "Muster runs here if the host is this machine, else connects")
+    notice_unused(options, "venv_script", "name that environment's interpreter with --python")
+    if not listed or job.join:
+        notice_unused(options, "ssh_port", "no host is reached with ssh")
     if not listed and options.master_addr != "127.0.0.1":
-        common.notice_unused(options, "master_addr", "as under deepspeed, without a hostfile it is 127.0.0.1")
+        notice_unused(options, "master_addr", "as under deepspeed, without a hostfile it is 127.0.0.1")
     if not options.bind_cores_to_rank:
-        common.notice_unused(options, "bind_core_list", "it needs --bind_cores_to_rank")
+        notice_unused(options, "bind_core_list", "it needs --bind_cores_to_rank")
     return job._replace(
-        hosts=job.hosts[: options.num_nodes] if options.num_nodes > 0 else job.hosts,
+        ssh_port=options.ssh_port,
         ranks_per_host=options.num_gpus if options.num_gpus > 0 else options.ranks,
-        meeting=Meeting(options.master_addr if listed and options.master_addr else None, options.master_port),
         logs=Logs(
             each_rank_folder=None if options.enable_each_rank_log in ("", "None") else options.enable_each_rank_log
         ),
@@ -99,8 +108,18 @@ def _job(options: argparse.Namespace) -> Job:
     )
 
 
+def _joined(job: Job, node_rank: int) -> Job:
+    count = len(job.hosts)
+    if not 0 <= node_rank < count:
+        raise UsageError(f"--no_ssh needs a --node_rank from 0 to {count - 1}", hint="give each host its own")
+    meeting = Meeting(job.meeting.address or job.hosts[0].name.rpartition("@")[2], job.meeting.port or _JOIN_PORT)
+    return job._replace(
+        hosts=(job.hosts[node_rank],), meeting=meeting, join=Join(count, count, meeting.port, node_rank)
+    )
+
+
 def _hand_over(job: Job, argv: list[str]) -> NoReturn:
-    common.notice("--autotuning starts many jobs through DeepSpeed's own launcher, so this one is handed over to it")
+    notice("--autotuning starts many jobs through DeepSpeed's own launcher, so this one is handed over to it")
     python = job.program.python
     try:
         os.execvp(python, [python, "-m", "deepspeed.launcher.runner", *argv])
@@ -117,7 +136,7 @@ def _pid_file() -> Iterator[None]:
         with open(path, "x") as file:
             file.write(str(os.getpid()))
     except OSError as error:
-        common.notice(f"--save_pid has no effect: cannot write {path}: {error.strerror}")
+        notice(f"--save_pid has no effect: cannot write {path}: {error.strerror}")
     try:
         yield
     finally:

@@ -8,16 +8,14 @@ import socket
 import time
 
 from muster import words
-from muster.agent import events, processes, wire
-from muster.cli.common import require_this_machine
+from muster.agent import codec, events, processes, wire
 from muster.coordinator.machine import STOP_MARGIN
-from muster.coordinator.serve import coordinate
+from muster.coordinator.serve import Coordinator, Reopened
 from muster.job.model import STDERR, STDOUT, Job
 from muster.runs.screen import Screen
 
 
-def launch(job: Job) -> int:
-    require_this_machine(job)
+def launch(job: Job, reopened: Reopened | None = None) -> events.Verdict:
     began = time.monotonic()
     ours, theirs = socket.socketpair()
     terminal = _terminal()
@@ -27,7 +25,7 @@ def launch(job: Job) -> int:
     def coordinator() -> None:
         # Whoever reads our output waits for every writer to close it. Errors of our own may still be told.
         os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)
-        coordinate(job, terminal, theirs.fileno())
+        Coordinator(job, terminal, theirs.fileno(), reopened).run()
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
@@ -41,7 +39,10 @@ def launch(job: Job) -> int:
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     verdict = screen.verdict or _record_loss(screen, status, time.monotonic() - began)
     screen.finish(verdict)
-    return verdict.exit_code or 0
+    if folder := os.environ.get("MUSTER_TASK"):  # a task launched this job, and takes its verdict
+        with contextlib.suppress(OSError), open(os.path.join(folder, "verdict"), "wb") as file:
+            file.write(codec.encode(verdict))
+    return verdict
 
 
 def _watch(coordinator: socket.socket, screen: Screen) -> None:

@@ -12,7 +12,7 @@ def main(argv: list[str]) -> int:
     parser = Parser("logs", "Print what a run's ranks wrote, on both streams.", examples="  muster logs --rank 5")
     parser.add_argument("run", nargs="?", metavar="RUN", help="a run, its name or its folder (the newest)")
     parser.add_argument("--rank", type=whole(0), metavar="N", help="only this rank, with no prefix")
-    parser.add_argument("--attempt", type=whole(1), metavar="N", help="only this attempt; the first is 1")
+    parser.add_argument("--attempt", type=whole(0), metavar="N", help="only this attempt: from 1, or 0 for a setup")
     options = parser.parse_args(argv)
     run = find_run(options.run)
     if options.attempt is not None and options.attempt not in run.plans:
@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
         lines.say(f"muster: {run.name} started no rank; see `muster why {run.name}`")
     for attempt in run.plans if options.attempt is None else [options.attempt]:
         if len(run.plans) > 1:
-            lines.say(f"muster: attempt {attempt}")
+            lines.say(f"muster: attempt {attempt}" if attempt else "muster: setup")
         for rank, stream, data, _ in run.output(attempt, lambda rank: options.rank in (None, rank)):
             prefix = b"[rank %d] " % rank if options.rank is None and size > 1 else b""
             lines.write((rank, stream), STDOUT, prefix, data, now=0)

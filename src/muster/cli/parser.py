@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -86,6 +87,16 @@ class LaunchParser(Parser):
             f"{self.prog} has no flag {name}",
             hint=f"did you mean {close[0]}?" if close else f"the script's flags go after it; see `{self.prog} --help`",
         )
+
+
+def notice(text: str) -> None:
+    print(f"muster: {text}", file=sys.stderr, flush=True)
+
+
+def notice_unused(options: argparse.Namespace, destinations: str, why: str) -> None:
+    for destination in destinations.split():
+        if destination in options.given:
+            notice(f"{options.given[destination]} has no effect: {why}")
 
 
 def whole(least: int, most: int = 1 << 31) -> Callable[[str], int]:

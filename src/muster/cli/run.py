@@ -1,18 +1,36 @@
 """`muster run`"""
 
+import argparse
+
 from muster.cli import common
-from muster.cli.launch import launch
-from muster.cli.parser import LaunchParser
+from muster.cli.parser import LaunchParser, notice_unused
+from muster.job.model import Job
 
 _EXAMPLES = """\
-  muster run train.py                  one rank per visible GPU, else one
-  muster run -n 2 train.py --lr 3e-4   everything after the script belongs to the script
-  muster run -n 2 -m package.train"""
+  muster run train.py                        one rank per visible GPU, else one
+  muster run -n 2 train.py --lr 3e-4         everything after the script belongs to the script
+  muster run --hosts a,b --sync -m my.train  on two hosts, with this folder shipped to them
+  muster run --hosts a,b task.yaml           a SkyPilot task file"""
 
 
 def main(argv: list[str]) -> int:
-    parser = LaunchParser("run", "Run a script on several ranks, with torchrun's and deepspeed's variables.", _EXAMPLES)
+    description = "Run a script on several ranks, with torchrun's and deepspeed's variables."
+    options = parse(LaunchParser("run", description, _EXAMPLES), argv)
+    return start(common.build_job("run", options), options)
+
+
+def parse(parser: LaunchParser, argv: list[str]) -> argparse.Namespace:
     parser.flag("-m", "--module", action="store_true", help="SCRIPT is a module, as in `python -m`")
     parser.flag("--no-python", action="store_true", help="SCRIPT is a program to run as it is")
+    parser.flag("--no-setup", action="store_true", help="skip a task file's `setup`")
     common.add_own_flags(parser)
-    return launch(common.build_job("run", parser.parse(argv)))
+    return parser.parse(argv)
+
+
+def start(job: Job, options: argparse.Namespace) -> int:
+    if job.program.kind == "script" and job.program.target.lower().endswith((".yaml", ".yml")):
+        from muster.cli.task import run_task
+
+        return run_task(job, options)
+    notice_unused(options, "no_setup", "only a task file has a setup")
+    return common.start(job, options)

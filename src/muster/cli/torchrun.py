@@ -6,15 +6,14 @@ import re
 import signal
 from typing import Any
 
-from muster.cli import common
-from muster.cli.launch import launch
-from muster.cli.parser import LaunchParser, seconds, whole
+from muster.cli import common, hosts
+from muster.cli.parser import LaunchParser, notice, notice_unused, seconds, whole
 from muster.errors import UsageError
 from muster.job.hostfile import MAX_SLOTS
-from muster.job.model import Binding, Job, Logs, Meeting, Streams
+from muster.job.model import Binding, Job, Join, Logs, Meeting, Streams
 
 _EXAMPLES = "  muster torchrun --nproc-per-node 8 train.py --lr 3e-4"
-_DEFAULT_PORT = 29500
+_STATIC_PORT, _C10D_PORT = 29500, 29400
 _UNUSED_VARIABLES = {
     "TORCHELASTIC_HEALTH_CHECK_PORT": "Muster serves no health check; `muster why` says whether a run is alive",
     "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT": "Muster does not end a rank for waiting in the kernel",
@@ -27,7 +26,7 @@ def main(argv: list[str]) -> int:
     parser, from_variables = _parser()
     options = parser.parse(argv, drop_separator=True)
     options.given = from_variables | options.given
-    return launch(_job(options))
+    return common.start(_job(options), options)
 
 
 def _parser() -> tuple[LaunchParser, dict[str, str]]:
@@ -87,14 +86,12 @@ def _job(options: argparse.Namespace) -> Job:
     if options.run_path:
         options.module = options.no_python = False
     job = common.build_job("torchrun", options)
-    common.notice_unused(options, "monitor_interval", "Muster is told of an exit at once, and does not poll")
-    common.notice_unused(options, "start_method", "ranks are forked warm, or started afresh with --cold")
-    common.notice_unused(
-        options, "logs_specs event_log_handler", "plug-ins are not loaded; the run has logs and events"
-    )
+    notice_unused(options, "monitor_interval", "Muster is told of an exit at once, and does not poll")
+    notice_unused(options, "start_method", "ranks are forked warm, or started afresh with --cold")
+    notice_unused(options, "logs_specs event_log_handler", "plug-ins are not loaded; the run has logs and events")
     for variable, why in _UNUSED_VARIABLES.items():
         if variable in os.environ:
-            common.notice(f"{variable} has no effect: {why}")
+            notice(f"{variable} has no effect: {why}")
     if options.ranks is not None and options.nproc_per_node not in (None, options.ranks):
         raise UsageError("-n and --nproc-per-node disagree", hint="keep one of them")
     listed = any(host.slots or host.include or host.exclude for host in job.hosts)
@@ -103,10 +100,19 @@ def _job(options: argparse.Namespace) -> Job:
         grace = seconds(timeout) if timeout and job.shutdown_timeout is None else job.shutdown_timeout
     except argparse.ArgumentTypeError as error:
         raise UsageError(f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT: {error}") from None
+    if job.hosts[0].source:
+        if "nnodes" in options.given:
+            job = hosts.first_hosts(job, options.nnodes[0], options.nnodes[1], "--nnodes")
+        meeting, join = _meeting(options, alone=len(job.hosts) == 1), None
+    elif options.nnodes == (1, 1) or (options.standalone and options.nnodes[0] == 1):
+        meeting, join = _meeting(options, alone=True), None
+    else:
+        meeting, join = _join(options)
     return job._replace(
+        join=join,
         ranks_per_host=options.ranks or options.nproc_per_node or (None if listed else 1),
         env=job.env | {"TORCHELASTIC_SIGNALS_TO_HANDLE": options.signals_to_handle},
-        meeting=_meeting(options),
+        meeting=meeting,
         logs=_logs(options),
         binding=Binding(options.numa_binding) if options.numa_binding else None,
         role=options.role,
@@ -116,29 +122,74 @@ def _job(options: argparse.Namespace) -> Job:
     )
 
 
-def _meeting(options: argparse.Namespace) -> Meeting:
-    if options.nnodes != (1, 1):
-        raise UsageError("Muster runs a job on this machine only", hint="use --nnodes 1")
+def _join(options: argparse.Namespace) -> tuple[Meeting, Join]:
+    least, most = options.nnodes
+    backend = options.rdzv_backend
+    if options.standalone:
+        raise UsageError(f"--standalone is for one host, and --nnodes asks for {least}", hint="drop one of them")
+    if backend not in ("static", "c10d"):
+        raise UsageError(f"hosts cannot meet through the {backend} backend", hint="use --rdzv-backend c10d")
+    settings = _settings(options.rdzv_conf)
+    try:
+        timeout = seconds(settings.pop("timeout" if backend == "static" else "join_timeout", "600"))
+        last_call = seconds(settings.pop("last_call_timeout", "30"))
+    except argparse.ArgumentTypeError as error:
+        raise UsageError(f"--rdzv-conf: {error}") from None
+    is_host = settings.pop("is_host", None)
+    if settings:
+        notice(f"--rdzv-conf {', '.join(settings)} has no effect; --host-timeout says how long a host may be silent")
+    notice_unused(options, "local_addr", "each host is known by the address that it connects from")
+    if options.rdzv_endpoint or backend == "c10d":
+        notice_unused(options, "master_addr master_port", "hosts meet at --rdzv-endpoint")
+        address, port = _endpoint(
+            options.rdzv_endpoint or "localhost", _C10D_PORT if backend == "c10d" else _STATIC_PORT
+        )
+    else:
+        address, port = options.master_addr, _STATIC_PORT if options.master_port is None else options.master_port
+    if not port:
+        raise UsageError("hosts cannot meet on port 0", hint="give every host the same port")
+    meeting = Meeting(address.strip("[]"), port, options.rdzv_id)
+    if backend == "c10d":
+        notice_unused(options, "node_rank", "as under torchrun, the c10d backend numbers hosts as they arrive")
+        leads = None if is_host is None else is_host.lower() in ("1", "true", "t", "yes", "y")
+        return meeting._replace(port=0), Join(least, most, port, None, timeout, last_call, leads)
+    if options.node_rank >= most:
+        raise UsageError(f"--node-rank {options.node_rank} is outside a job of {most} hosts", hint="they count from 0")
+    return meeting, Join(most, most, port, options.node_rank, timeout)
+
+
+def _settings(text: str) -> dict[str, str]:
+    pairs = [part.partition("=") for part in text.split(",") if part.strip()]
+    if not all(key.strip() and value.strip() for key, _, value in pairs):
+        raise UsageError(f"cannot read --rdzv-conf {text!r}", hint="write it as KEY=VALUE,KEY=VALUE")
+    return {key.strip(): value.strip() for key, _, value in pairs}
+
+
+def _meeting(options: argparse.Namespace, *, alone: bool) -> Meeting:
+    """For a job whose agents Muster starts itself."""
     static = options.rdzv_backend == "static"
-    common.notice_unused(options, "rdzv_conf", "one host has no others to meet")
+    if not alone:
+        unused = "rdzv_backend rdzv_endpoint rdzv_conf standalone node_rank local_addr"
+        notice_unused(options, unused, "Muster starts these hosts itself")
+        address = options.master_addr.strip("[]") if "master_addr" in options.given else None
+        return Meeting(address, options.master_port or 0, options.rdzv_id)
+    notice_unused(options, "rdzv_conf", "one host has no others to meet")
     if options.standalone or (static and not options.rdzv_endpoint and options.master_port is None):
         unused = "rdzv_endpoint rdzv_id master_addr master_port" + " rdzv_backend" * (not static)
         unused += " node_rank" * bool(options.node_rank)
-        common.notice_unused(
-            options, unused, "as under torchrun, a standalone job chooses its own address, port and id"
-        )
+        notice_unused(options, unused, "as under torchrun, a standalone job chooses its own address, port and id")
         return Meeting(options.local_addr, 0, common.new_run_id())
     if not static:
         unused = "rdzv_endpoint master_addr master_port" + " node_rank" * bool(options.node_rank)
-        common.notice_unused(options, unused, "one host has no others to meet, and its store takes a free port")
+        notice_unused(options, unused, "one host has no others to meet, and its store takes a free port")
         return Meeting(options.local_addr, 0, options.rdzv_id or common.new_run_id())
     if options.node_rank:
         raise UsageError(f"--node-rank {options.node_rank} is outside a job of one host", hint="raise --nnodes")
-    common.notice_unused(options, "local_addr", "with the static backend the address is --master-addr")
+    notice_unused(options, "local_addr", "with the static backend the address is --master-addr")
     address, port = options.master_addr, options.master_port
     if options.rdzv_endpoint:
-        common.notice_unused(options, "master_addr master_port", "--rdzv-endpoint is given")
-        address, port = _endpoint(options.rdzv_endpoint, _DEFAULT_PORT)
+        notice_unused(options, "master_addr master_port", "--rdzv-endpoint is given")
+        address, port = _endpoint(options.rdzv_endpoint, _STATIC_PORT)
     return Meeting(address.strip("[]"), port, options.rdzv_id or common.new_run_id())
 
 
@@ -151,9 +202,7 @@ def _endpoint(text: str, default_port: int) -> tuple[str, int]:
 
 def _logs(options: argparse.Namespace) -> Logs:
     if not options.tee.used:
-        common.notice_unused(
-            options, "duplicate_stdout_filters duplicate_stderr_filters", "it filters what --tee shows"
-        )
+        notice_unused(options, "duplicate_stdout_filters duplicate_stderr_filters", "it filters what --tee shows")
     logs = Logs(options.log_dir or None, options.redirects, options.tee, options.local_ranks_filter)
     return logs._replace(
         prefix=os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or logs.prefix,
@@ -168,7 +217,7 @@ def _signals(text: str) -> tuple[int, ...]:
         if name in signal.Signals.__members__ and name not in ("SIGKILL", "SIGSTOP", "SIGCHLD"):
             numbers.append(int(signal.Signals[name]))
         else:
-            common.notice(f"--signals-to-handle: {name} is not a signal that can be handled")
+            notice(f"--signals-to-handle: {name} is not a signal that can be handled")
     return tuple(numbers)
 
 

@@ -1,36 +1,108 @@
-"""The coordinator's end of one agent's stream."""
+"""The coordinator's end of one stream: to an agent, or between the leader and a follower of a joined job."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from muster import words
 from muster.agent import events, uplink, wire
 from muster.agent.loop import Loop
-from muster.engines import Link
+from muster.engines import Carrier
+from muster.job.model import Shipment
 
 _LAST_WORDS_WAIT = 0.2
 
 
 class HostStream:
-    """Passes on the agent's messages, and `Lost` if the stream ends unasked. `on_gone` means the host is clean."""
+    """Passes on what arrives, and `Lost` once if the stream ends unasked. `gone` then means that the host is clean.
+
+    With a `limit`, silence for that long ends it too. A stream on this machine has none: it always ends audibly.
+    """
 
     def __init__(
-        self, loop: Loop, link: Link, on_message: Callable[[events.Message], object], on_gone: Callable[[], object]
+        self,
+        loop: Loop,
+        limit: float | None,
+        on_message: Callable[[events.Message], object],
+        on_gone: Callable[[], object],
     ) -> None:
         self.gone = False
-        self._loop, self._link = loop, link
+        self._loop, self._limit = loop, limit
         self._on_message, self._on_gone = on_message, on_gone
-        self._channel = wire.Channel(loop, link.reading, link.writing, self._receive, self._closed)
-        self._errors = b""
+        self._carrier: Carrier | None = None
+        self._channel: wire.Channel | None = None
+        self._early: list[events.Message] = []
+        self._over = False
         self._unacknowledged = 0
-        loop.on_readable(link.errors, self._read_errors)
 
-    def send(self, command: events.Command) -> None:
-        self._channel.send(command)
+    def carried_by(self, carrier: Carrier) -> None:
+        self._carrier = carrier
+
+    def connected(self, reading: int, writing: int) -> None:
+        self.adopt(wire.Channel(self._loop, reading, writing, self._receive, self._closed))
+
+    def adopt(self, channel: wire.Channel) -> None:
+        self._channel = channel
+        channel.on_message, channel.on_close = self._receive, self._closed
+        while self._early:
+            channel.send(self._early.pop(0))
+        if self._limit:
+            channel.keep_alive()
+            channel.expect_beats(self._limit)
+        if self._over:
+            self.hang_up()
+
+    def ended(self) -> None:
+        # A local agent can outlive its keeper, and then still reports.
+        if self._channel is None or self._channel.closed:
+            self._report_loss()
+            self._go()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._channel is not None
+
+    def send(self, message: events.Message) -> None:
+        if self._channel:
+            self._channel.send(message)
+        else:
+            self._early.append(message)
+
+    def ship(self, shipments: tuple[Shipment, ...], wanted: tuple[int, ...]) -> None:
+        pieces, channel = _pieces(shipments, wanted), self._channel
+        assert channel
+
+        def send_more() -> None:
+            try:
+                if (piece := next(pieces, None)) is not None:
+                    channel.send(piece)
+                    channel.when_drained(send_more)
+            except OSError as error:
+                finding = events.Finding("fatal", f"cannot ship {error.filename}: {error.strerror}")
+                self._on_message(events.Checked((finding,)))
+
+        send_more()
 
     def hang_up(self) -> None:
-        self._channel.close()
+        self._over = True
+        if self._channel is None and self._carrier and self._carrier.status is None:
+            self._carrier.kill()
+            return
+        if self._channel and self._carrier is None and not self._channel.closed:
+            # Closing with something unread would reset the connection, and could destroy the verdict on its way.
+            self._channel.finish_writing()
+            return
+        if self._channel:
+            self._channel.close()
+        if self._carrier is None or self._carrier.status is not None:
+            self._go()
+
+    def abandon(self) -> None:
+        if self._carrier and self._limit:
+            self._carrier.kill()
 
     def _receive(self, message: events.Message) -> None:
+        if self._over:
+            return
         self._on_message(message)
         if isinstance(message, events.Output):
             self._unacknowledged += uplink.cost(message)
@@ -39,19 +111,41 @@ class HostStream:
                 self._unacknowledged = 0
 
     def _closed(self) -> None:
-        # The reason comes on standard error, a moment later.
-        self._loop.after(_LAST_WORDS_WAIT, self._report_loss)
+        assert self._channel
+        if self._channel.fell_silent:
+            self._report_loss()
+            self.abandon()
+        if self._carrier is None or self._carrier.status is not None:
+            self.ended()
+        else:  # the reason comes on standard error, a moment later
+            self._loop.after(_LAST_WORDS_WAIT, self._report_loss)
 
     def _report_loss(self) -> None:
-        lines = [line for line in self._errors.decode(errors="replace").splitlines() if line.strip()]
-        self._on_message(events.Lost("; ".join(lines[-2:]) or "Muster's processes there were killed"))
+        if self._over:
+            return
+        self._over = True
+        if self._channel and self._channel.fell_silent:
+            text = f"nothing was heard from it for {words.duration(self._limit or 0)}"
+        elif self._carrier and self._carrier.last_words:
+            text = self._carrier.last_words
+        else:
+            text = "its connection closed" if self._channel else "the login never finished"
+        self._on_message(events.Lost(text))
 
-    def _read_errors(self) -> None:
-        data = os.read(self._link.errors, wire.CHUNK)
-        self._errors = (self._errors + data)[-4096:]
-        if not data:
-            self._loop.on_readable(self._link.errors, None)
-            os.close(self._link.errors)
-            os.waitpid(self._link.pid, 0)
+    def _go(self) -> None:
+        if not self.gone:
             self.gone = True
             self._on_gone()
+
+
+def _pieces(shipments: tuple[Shipment, ...], wanted: tuple[int, ...]) -> Iterator[events.Piece]:
+    paths = [
+        os.path.join(each.source, file.path) if file.path else each.source
+        for each in shipments
+        for file in each.files or ()
+    ]
+    for index in wanted:
+        with open(paths[index], "rb") as file:
+            while data := file.read(4 * wire.CHUNK):
+                yield events.Piece(data)
+        yield events.Piece(b"")

@@ -10,10 +10,12 @@ Any phase can go straight to stopping, which ends when every host is clear or lo
 """
 
 import signal
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from muster.agent import events
 from muster.agent.events import Command, Event
+from muster.coordinator.actions import Action, Record, Send
+from muster.coordinator.gathering import Gathering
 from muster.diagnosis import findings
 from muster.diagnosis.evidence import Evidence
 from muster.job.model import Job
@@ -26,51 +28,38 @@ REPEAT_INTERVAL = 0.2  # wrappers such as `uv run` pass on a Ctrl-C that we also
 STACK_INTERVAL = 1.0
 
 
-class Send(NamedTuple):
-    host: int
-    command: Command
-
-
-class Record(NamedTuple):
-    event: Event
-
-
-Action = Send | Record
-
-
 class Machine:
     def __init__(self, job: Job, run: str, now: float, earlier_attempts: int = 0) -> None:
         self.phase: Literal["gathering", "opening", "running", "settling", "stopping", "done"] = "gathering"
         self.deadline: float | None = None  # when `tick` is due
         self._job, self._run, self._began = job, run, now
-        self._earlier_attempts = earlier_attempts
+        # A task's setup comes before the first attempt, and so has the number 0.
+        self._earlier_attempts = -1 if job.script and job.script.stage == "setup" else earlier_attempts
         self._restarts = 0
-        self._names = [host.name for host in job.hosts]
-        self._arrived: dict[int, events.Arrived] = {}
-        self._unchecked = set(range(len(job.hosts)))
-        self._findings: findings.Grouped = {}
+        self._gathering = Gathering(job)
+        self._names = self._gathering.names
         self._connected = set(range(len(job.hosts)))
         self._uncleared: set[int] = set()
         self._evidence = Evidence(job.folder, self._names)
         self._interrupted_at: float | None = None
         self._actions: list[Action] = []
 
-    def handle(self, host: int | None, event: Event, now: float) -> list[Action]:
+    def handle(self, host: int | None, event: events.Message, now: float) -> list[Action]:
         """`host` is None for what did not come from an agent."""
-        if self.phase == "done":
+        if self.phase == "done" or not isinstance(event, Event):
             return []
-        self._evidence.add(host, event, now)
+        gathering = self.phase == "gathering"
+        if not gathering or not isinstance(event, events.Lost):  # until the start, a loss is one more finding
+            self._evidence.add(host, event, now)
+        if gathering:
+            self._gather(host, event, now)
         match event:
-            case events.Arrived() if host is not None and self.phase == "gathering":
-                self._arrived[host] = event
-                if self._names[host] == "localhost":
-                    self._names[host] = event.name
-            case events.Checked() if host in self._unchecked and self.phase == "gathering":
-                self._on_checked(host, event)
-            case events.StoreOpened(address, port) if self.phase == "opening":
+            case events.Joined() if host is not None:
+                self._connected.add(host)
+            case events.StoreOpened(address, port) if self.phase == "opening" and host == 0:
                 self._start(address, port)
             case events.Interrupted():
-                self._on_interrupt(event, now, from_agent=host is not None)
+                self._on_interrupt(event, now, from_agent=host is not None and not self._job.join)
             case events.Cleared() if host is not None:
                 self._uncleared.discard(host)
             case events.Lost() if host is not None:
@@ -87,6 +76,10 @@ class Machine:
         elif self.phase == "settling":
             self._stop(signal.SIGTERM, self._job.grace(failed=True), now)
         elif self.phase == "stopping":
+            for host in sorted(self._uncleared):
+                lost = events.Lost("it did not answer when told to stop")
+                self._evidence.add(host, lost, now)
+                self._actions.append(Record(events.Notice(f"gave up on {self._names[host]}: {lost.text}")))
             self._connected -= self._uncleared
             self._uncleared.clear()
         return self._advance(None, now)
@@ -119,39 +112,43 @@ class Machine:
         elif self.phase != "settling" or self.deadline is None or now + wait < self.deadline:
             self.phase, self.deadline = "settling", now + wait
 
-    def _on_checked(self, host: int, checked: events.Checked) -> None:
-        self._unchecked.remove(host)
-        for finding in checked.findings:
-            self._findings.setdefault(finding, []).append(self._names[host])
-        if self._unchecked:
+    def _gather(self, host: int | None, event: Event, now: float) -> None:
+        gathering = self._gathering
+        self._actions += gathering.add(host, event)
+        if not gathering.complete:
             return
-        count = len(self._names)
-        refusal = findings.refusal(self._findings, count)
-        if refusal:
+        warnings = [Record(events.Notice(text)) for text in findings.warnings(gathering.findings, self._names)]
+        if refusal := findings.refusal(gathering.findings, self._names):
             self._evidence.refuse(refusal)
+            self._actions += warnings
+        elif self._job.check == "only":
+            self._actions += [Record(self._planned()), *warnings]
+            self._finish(events.Verdict(self._run, "succeeded", 0, 0, now - self._began))
         else:
-            self._plan()
-        for finding, hosts in self._findings.items():
-            if finding.severity == "warning":
-                text = "warning: " + "\n".join(findings.describe(finding, hosts, count))
-                self._actions.append(Record(events.Notice(text)))
+            self._open()
+            self._actions += warnings
 
-    def _plan(self) -> None:
+    def _planned(self) -> events.Planned:
         hosts, first_rank = [], 0
         for index, name in enumerate(self._names):
-            arrived = self._arrived[index]
-            hosts.append(events.PlannedHost(name, first_rank, arrived.ranks, arrived.devices))
+            arrived, address = self._gathering.arrived[index], self._gathering.addresses.get(index, "")
+            hosts.append(events.PlannedHost(name, first_rank, arrived.ranks, arrived.devices, address))
             first_rank += arrived.ranks
-        self._planned = events.Planned(self._attempt, tuple(hosts))
-        self._evidence.add(None, self._planned, 0)
-        self._actions += [Record(self._planned), Send(0, events.OpenStore())]
+        return events.Planned(self._attempt, tuple(hosts))
+
+    def _open(self) -> None:
+        self._evidence.add(None, planned := self._planned(), 0)
+        self._actions += [Record(planned), Send(0, events.OpenStore())]
         self.phase, self.deadline = "opening", None
 
-    def _start(self, address: str, port: int) -> None:
-        hosts = self._planned.hosts
+    def _start(self, store_address: str, port: int) -> None:
+        hosts = self._planned().hosts
         size = hosts[-1].first_rank + hosts[-1].ranks
+        address = self._job.meeting.address or hosts[0].address or store_address
+        every = tuple(host.address or "127.0.0.1" for host in hosts) if self._job.script else ()
         for index, host in enumerate(hosts):
-            place = Placement(self._attempt, index, len(hosts), host.first_rank, size, address, port, self._restarts)
+            numbers = self._attempt, index, len(hosts), host.first_rank, size
+            place = Placement(*numbers, address, port, self._restarts, host.address, every)
             self._actions.append(Send(index, events.Start(place)))
         self.phase = "running"
 
@@ -182,14 +179,26 @@ class Machine:
             self._restarts += 1
             self._actions.append(Record(events.Retrying(outcome.cause, restarts_left - 1)))
             self._evidence = Evidence(self._job.folder, self._names)
-            self._plan()
+            self._open()
             return
-        verdict = events.Verdict(self._run, "succeeded", 0, self._attempt, now - self._began)
-        if outcome:
-            stopped = outcome.cause.kind == "interrupted"
-            verdict = verdict._replace(
-                status="stopped" if stopped else "failed", exit_code=outcome.exit_code, cause=outcome.cause
-            )
+        verdict = self._evidence.verdict(self._run, max(self._attempt, 1), now - self._began)
+        if cause := verdict.cause:
+            cause = findings.recall(cause, self._gathering.findings, self._names)
+            verdict = verdict._replace(cause=cause._replace(logs=cause.logs or self._logs(cause)))
+        self._finish(verdict)
+
+    def _logs(self, cause: events.Cause) -> str | None:
+        if not cause.ranks or cause.kind == "check":
+            return None
+        if not self._job.join:
+            return f"muster logs {self._run} --rank {cause.ranks[0]}"
+        # Each joined host keeps its own ranks' logs.
+        index, host = next(
+            (i, h) for i, h in enumerate(self._planned().hosts) if cause.ranks[0] < h.first_rank + h.ranks
+        )
+        return f"muster logs {self._gathering.runs.get(index, self._run)} --rank {cause.ranks[0]} (on {host.name})"
+
+    def _finish(self, verdict: events.Verdict) -> None:
         self._actions.append(Record(verdict))
         self.phase, self.deadline = "done", None
 

@@ -1,75 +1,148 @@
 """The loop around the state machine: it carries events in, and actions out to agents, the run and the screen."""
 
+import functools
 import os
 import resource
 import signal
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
-from muster.agent import events, processes, wire
+from muster.agent import events, network, processes, wire
 from muster.agent.loop import Loop, Timer
+from muster.coordinator.actions import LEADER, Action, Send
 from muster.coordinator.backlog import Backlog
+from muster.coordinator.follower import Follower
 from muster.coordinator.hosts import HostStream
-from muster.coordinator.machine import Action, Machine, Send
-from muster.engines import Link, local
-from muster.job.model import Job
+from muster.coordinator.machine import Machine
+from muster.engines import local
+from muster.job import plan
+from muster.job.model import Job, Join
 from muster.runs import endpoint, layout
 from muster.runs.writer import RunWriter
 
+# What the leader of a joined job tells its followers, for their own screens and runs.
+_SHARED = (events.Planned, events.Notice, events.Retrying, events.Verdict)
 
-def coordinate(job: Job, terminal: events.Terminal, screen: int) -> None:
-    """Run the job to its end. `screen` is a socket to whoever started us; the job stops if that closes."""
-    links = [local.start()]
-    # Raised only now, since ranks on this machine are to inherit the user's limit.
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-    Coordinator(job, terminal, screen, links).run()
+
+class Reopened(NamedTuple):
+    run: str
+    attempts: int
 
 
 class Coordinator:
-    def __init__(self, job: Job, terminal: events.Terminal, screen: int, links: list[Link]) -> None:
-        self._job = job
+    def __init__(self, job: Job, terminal: events.Terminal, screen: int, reopened: Reopened | None) -> None:
+        """`screen` is a socket to whoever started us. The job stops if that closes."""
+        self._job, self._terminal = job, terminal
         self._loop = loop = Loop()
-        self._hosts = [self._connect(index, link) for index, link in enumerate(links)]
-        for index, host in enumerate(self._hosts):
-            host.send(events.Assign(job, index, terminal))
-        self._run = RunWriter.create(job.name or layout.default_name(job.program), self._warn)
+        if reopened:
+            self._run = RunWriter(os.path.join(layout.runs_folder(), reopened.run), self._warn, reopened.attempts)
+        else:
+            self._run = RunWriter.create(job.name or layout.default_name(job.program), self._warn)
         self._screen = wire.Channel(loop, screen, screen, self._on_request, self._on_screen_lost)
         self._screen.on_drained = self._on_screen_drained
         self._backlog = Backlog(self._screen, self._run)
-        self._machine = Machine(job, self._run.name, time.monotonic(), self._run.attempts)
+        self._machine: Machine | Follower = Machine(job, self._run.name, time.monotonic(), self._run.attempts)
+        self._hosts: dict[int, HostStream] = {}
+        self._followers: list[HostStream] = []
+        self._present = 0  # hosts that are not yet gone
         self._timer: tuple[float, Timer] | None = None
-        self._hosts_overdue = False
+        self._on_wind_up: list[Callable[[], object]] = []
 
     def run(self) -> None:
+        """Returns when the job has ended, every host is clean, and the screen has been told all."""
         loop, job = self._loop, self._job
         stops = {*job.stop_signals, *processes.STOP_SIGNALS}
         stops -= {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
-        loop.on_signals(stops, lambda number: self._on_event(None, events.Interrupted(number)))
+        loop.on_signals([*stops, signal.SIGCHLD], self._on_signal)
+        self._start_agents()
         loop.every(layout.HEARTBEAT, self._run.beat)
-        address = endpoint.serve(loop, self._on_request)
-        program = job.program.target
-        machine = endpoint.machine()
-        self._record(
-            None, events.Opened(layout.FORMAT, self._run.name, program, job.folder, machine, os.getpid(), address)
-        )
+        where = network.machine(), os.getpid(), endpoint.serve(loop, self._on_request)
+        self._record(None, events.Opened(layout.FORMAT, self._run.name, job.program.target, job.folder, *where))
+        if job.join:
+            self._meet(job.join)
         loop.run()
 
-    def _connect(self, index: int, link: Link) -> HostStream:
-        return HostStream(self._loop, link, lambda message: self._on_message(index, message), self._end_if_done)
+    def _start_agents(self) -> None:
+        job = self._job
+        for index, (host, seat) in enumerate(zip(job.hosts, plan.seats(job), strict=True)):
+            stream = self._add_host(index, local=host.local)
+            stream.send(events.Assign(job._replace(hosts=(host,)), seat, self._terminal))
+            if host.local:
+                local.start(self._loop, stream)
+        # Raised only now, since ranks on this machine are to inherit the user's limit.
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+        if remote := [index for index, host in enumerate(job.hosts) if not host.local]:
+            from muster.engines.ssh import Ssh
+
+            ssh = Ssh(self._loop, job)
+            self._on_wind_up.append(ssh.cancel)
+            for index in remote:
+                ssh.start(job.hosts[index], self._hosts[index])
+
+    def _meet(self, join: Join) -> None:
+        from muster.engines.join import Dialer, Lobby, claim_lead
+
+        loop, job, run = self._loop, self._job, self._run.name
+
+        def on_member(index: int, channel: wire.Channel, joined: events.Joined) -> None:
+            if self._machine.phase != "gathering":
+                channel.close()
+                return
+            self._followers.append(stream := self._add_host(index, local=False))
+            stream.adopt(channel)
+            self._on_event(index, joined)
+
+        def on_welcome(channel: wire.Channel) -> None:
+            self._hosts[LEADER].adopt(channel)
+            self._on_message(LEADER, events.Welcome(""))
+
+        if listener := claim_lead(job, join):
+            lobby = Lobby(loop, listener, job, join, on_member, self._announce)
+            if join.node_rank is not None and not network.is_own_address(job.meeting.address or ""):
+                # That may be a forwarded address of ours, or another host that also takes itself for node 0.
+                dialer = Dialer(loop, job, join, run, wire.Channel.close, self._announce, lobby.instance)
+                lobby.on_gathered = dialer.cancel
+        else:
+            self._machine = Follower(job, run, time.monotonic())
+            self._add_host(LEADER, local=False)
+            self._on_wind_up.append(Dialer(loop, job, join, run, on_welcome, self._announce).cancel)
+
+    def _add_host(self, index: int, *, local: bool) -> HostStream:
+        limit = None if local else self._job.host_timeout
+        self._hosts[index] = HostStream(
+            self._loop, limit, lambda message: self._on_message(index, message), self._on_gone
+        )
+        self._present += 1
+        return self._hosts[index]
 
     def _on_message(self, host: int, message: events.Message) -> None:
-        if isinstance(message, events.Output):
+        trusted = host == 0 or not self._job.join
+        if host == LEADER:
+            self._act(self._machine.handle(host, message, time.monotonic()))
+        elif isinstance(message, events.Output) and trusted:
             self._run.write_output(message)
             self._backlog.push(message)
+        elif isinstance(message, events.Wanted) and trusted:
+            self._hosts[host].ship(self._job.shipments, message.files)
         elif isinstance(message, events.AgentEvent | events.Lost):
             self._on_event(host, message)
+
+    def _on_signal(self, number: int) -> None:
+        if number != signal.SIGCHLD:
+            self._on_event(None, events.Interrupted(number))
+            return
+        for pid, status, _ in processes.reap():
+            if callback := self._loop.on_exit.pop(pid, None):
+                callback(status)
 
     def _on_request(self, request: events.Message) -> None:
         if isinstance(request, events.Interrupted):
             self._on_event(None, request)
         elif isinstance(request, events.Resize):
-            for host in self._hosts:
-                host.send(request)
+            for index in range(len(self._job.hosts)):
+                self._hosts[index].send(request)
 
     def _on_screen_lost(self) -> None:
         self._on_event(None, events.Interrupted(signal.SIGKILL, "screen-lost"))
@@ -78,6 +151,12 @@ class Coordinator:
     def _on_screen_drained(self) -> None:
         self._backlog.pump()
         self._end_if_done()
+
+    def _announce(self, event: events.Event) -> None:
+        if not isinstance(event, events.Notice):
+            self._on_event(None, event)
+        elif self._machine.phase != "done":
+            self._share(event)
 
     def _on_event(self, host: int | None, event: events.Event) -> None:
         if self._machine.phase == "done":
@@ -89,9 +168,12 @@ class Coordinator:
     def _act(self, actions: list[Action]) -> None:
         for action in actions:
             if isinstance(action, Send):
-                self._hosts[action.host].send(action.command)
+                stream = self._hosts[action.host]
+                stream.send(action.message)
+                if isinstance(action.message, events.Stop) and not stream.is_connected:  # it has nothing to stop
+                    self._loop.after(0, functools.partial(self._on_event, action.host, events.Cleared()))
             else:
-                self._record(None, action.event)
+                self._share(action.event)
                 if isinstance(action.event, events.Verdict):
                     self._wind_up()
         deadline = self._machine.deadline
@@ -105,6 +187,12 @@ class Coordinator:
         self._timer = None
         self._act(self._machine.tick(time.monotonic()))
 
+    def _share(self, event: events.Event) -> None:
+        self._record(None, event)
+        if isinstance(event, _SHARED):
+            for follower in self._followers:
+                follower.send(event)
+
     def _record(self, host: int | None, event: events.Event) -> None:
         entry = events.Entry(time.time(), host, event)
         self._run.write(entry)
@@ -114,17 +202,23 @@ class Coordinator:
         self._loop.after(0, lambda: self._on_event(None, events.Notice(text)))
 
     def _wind_up(self) -> None:
-        for host in self._hosts:
+        for callback in self._on_wind_up:
+            callback()
+        for host in self._hosts.values():
             host.hang_up()
         self._loop.after(self._job.grace(failed=True) + processes.KILL_WAIT + 1, self._give_up_on_hosts)
         self._end_if_done()
 
     def _give_up_on_hosts(self) -> None:
-        self._hosts_overdue = True
+        for host in self._hosts.values():
+            host.abandon()
+        self._present = 0
+        self._end_if_done()
+
+    def _on_gone(self) -> None:
+        self._present -= 1
         self._end_if_done()
 
     def _end_if_done(self) -> None:
-        """The screen exits when we do, so by then every host is to be clean."""
-        if self._machine.phase == "done" and self._backlog.empty:  # noqa: SIM102
-            if self._hosts_overdue or all(host.gone for host in self._hosts):
-                self._loop.stop()
+        if self._machine.phase == "done" and self._present <= 0 and self._backlog.empty:
+            self._loop.stop()

@@ -6,21 +6,16 @@ the order in which the coordinator heard; no host's clock is used.
 """
 
 import bisect
-from typing import NamedTuple
 
 from muster import words
 from muster.agent import events
 from muster.agent.events import Cause, Exited, PlannedHost, Raised, Stack
 from muster.diagnosis import failures, tracebacks
 from muster.diagnosis.failures import Failure
+from muster.diagnosis.findings import Outcome
 
 # How long a rank must go on waiting to meet one that has exited, before we are sure that they never will.
 JOIN_PATIENCE = 3.0
-
-
-class Outcome(NamedTuple):
-    cause: Cause
-    exit_code: int
 
 
 class Evidence:
@@ -69,6 +64,8 @@ class Evidence:
             case events.Planned(_, hosts):
                 self._hosts, self._size = hosts, sum(host.ranks for host in hosts)
                 self._first_ranks = [host.first_rank for host in hosts]
+            case Raised(rank) | Exited(rank) | Stack(rank) if host is None or rank not in self._ranks_on(host):
+                pass  # a host speaks only for its own ranks
             case Raised():
                 self._raised[event.rank] = event
                 if event.final and not event.signalled:
@@ -88,8 +85,16 @@ class Evidence:
                 text = f"lost {self._names[host]}: {text}"
                 self._befall(host, Cause("host-lost", text, text), 1)
 
-    def refuse(self, outcome: Outcome) -> None:
-        self._first = self._first or outcome
+    def refuse(self, outcome: Outcome | None) -> None:
+        self._first = outcome if self._first is None else self._first
+
+    def verdict(self, run: str, attempts: int, seconds: float) -> events.Verdict:
+        if (outcome := self.outcome()) is None:
+            return events.Verdict(run, "succeeded", 0, attempts, seconds)
+        stopped = outcome.cause.kind == "interrupted"
+        return events.Verdict(
+            run, "stopped" if stopped else "failed", outcome.exit_code, attempts, seconds, outcome.cause
+        )
 
     def outcome(self) -> Outcome | None:
         """None for a success."""
@@ -142,14 +147,14 @@ class Evidence:
     def _befall(self, host: int | None, cause: Cause, exit_code: int) -> None:
         if not self.has_cause and not self.succeeded:
             if host is not None:
-                cause = cause._replace(hosts=(self._names[host],), ranks=self._ranks_on(host))
+                cause = cause._replace(hosts=(self._names[host],), ranks=tuple(self._ranks_on(host)))
             self._first = Outcome(cause, exit_code)
 
-    def _ranks_on(self, host: int) -> tuple[int, ...]:
-        if not self._hosts:
-            return ()
-        _, first, count, _ = self._hosts[host]
-        return tuple(range(first, first + count))
+    def _ranks_on(self, host: int) -> range:
+        if not 0 <= host < len(self._hosts):
+            return range(0)
+        first = self._hosts[host].first_rank
+        return range(first, first + self._hosts[host].ranks)
 
     def _is_spent(self, host: int) -> bool:
         """Its ranks have all finished, and it holds nothing that the others need."""
@@ -158,11 +163,20 @@ class Evidence:
 
     def _blame(self, culprit: int) -> Outcome:
         failure = self._failures[culprit]
+        if failure.exited and (inner := failure.exited.inner) and inner.cause:
+            return self._adopt(culprit, failure.exited, inner.cause, inner.exit_code or 1)
         identity = failure.identity
         alike = {rank for rank, other in self._failures.items() if other.identity == identity}
         alike |= {rank for rank, raised in self._raised.items() if tracebacks.identity(raised.error) == identity}
         cause = self._about(sorted(alike), failures.explain(failure, self._folder))
         return Outcome(cause, failure.exit_code)
+
+    def _adopt(self, rank: int, exited: Exited, cause: Cause, exit_code: int) -> Outcome:
+        """The verdict of a job that a task launched is the task's."""
+        host, command = self._hosts_of([rank])[0], exited.command
+        where = f" by {failures.place(command, self._folder)}" if command and command.line else ""
+        note = f"That job was launched{where} on {host}."
+        return Outcome(cause._replace(aftermath=" ".join(filter(None, [cause.aftermath, note]))), exit_code)
 
     def _early_exit(self) -> Outcome:
         if self._stranded:
@@ -209,8 +223,10 @@ class Evidence:
     def _about(self, ranks: list[int], cause: Cause) -> Cause:
         hosts = self._hosts_of(ranks)
         predicate = cause.headline.replace("was killed", "were killed") if len(ranks) > 1 else cause.headline
-        headline = f"{words.ranks(ranks)} on {words.listing(hosts, 3)} {predicate}"
-        return cause._replace(headline=headline, ranks=tuple(ranks), hosts=hosts, aftermath=self._aftermath(set(ranks)))
+        in_task = any(exited.command for exited in self._exited.values())  # where each host is one "rank"
+        headline = f"{'' if in_task else f'{words.ranks(ranks)} on '}{words.listing(hosts, 3)} {predicate}"
+        aftermath = None if in_task else self._aftermath(set(ranks))
+        return cause._replace(headline=headline, ranks=tuple(ranks), hosts=hosts, aftermath=aftermath)
 
     def _aftermath(self, culprits: set[int]) -> str | None:
         lost = sorted(self._symptoms - culprits)

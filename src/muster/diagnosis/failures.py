@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from muster import words
 from muster.agent.events import Cause, Error, Exited, Frame, Kind
+from muster.agent.rank.packages import package_for
 from muster.diagnosis import signatures, tracebacks
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
@@ -39,12 +40,16 @@ class Failure(NamedTuple):
 
     @property
     def is_symptom(self) -> bool:
+        if self.exited and self.exited.inner:
+            return False
         found = self.signature
         return found is not None and found.role != "cause"
 
     @property
     def identity(self) -> object:
-        return tracebacks.identity(self.error) if self.error else self.exited and self.exited.status
+        if self.error:
+            return tracebacks.identity(self.error)
+        return self.exited and (self.exited.status, self.exited.command)
 
 
 def explain(failure: Failure, folder: str) -> Cause:
@@ -59,6 +64,8 @@ def explain(failure: Failure, folder: str) -> Cause:
         cause = cause._replace(kind=found.kind or cause.kind, hint=cause.hint or found.hint)
     if not exited:
         return cause
+    if exited.command:
+        cause = _in_task(cause, exited.command, exited.status, folder)
     killed = exited.status in (-signal.SIGKILL, 128 + signal.SIGKILL) and not exited.signalled
     worker_killed = error is not None and bool(re.search(r"DataLoader worker .*(Killed|exited unexp)", error.message))
     if exited.memory and (killed or worker_killed):
@@ -96,9 +103,22 @@ def _exception(error: Error, folder: str) -> Cause:
     )
 
 
+def _in_task(cause: Cause, command: Frame, status: int, folder: str) -> Cause:
+    where = place(command, folder) if command.line else command.file
+    what = f"the command at {where} {words.ending(status)}" if command.line else f"it {words.ending(status)}"
+    said = f" ({cause.summary})" if cause.kind != "exit" and status > 0 else ""
+    return cause._replace(
+        kind="setup" if command.function == "setup" else cause.kind,
+        headline=f"failed in `{command.function}`: {what}",
+        summary=f"{what}: {command.source}{said}" if command.source else what + said,
+        where=where,
+        evidence=(*frame_lines(command, folder)[: 2 * bool(command.line)], *cause.evidence),
+    )
+
+
 def _install_hint(module: str, error: Error) -> str:
-    command = f"{error.installer or 'python -m pip install'} {signatures.package_for(module)}"
-    if "." in module and module not in signatures.PACKAGES:
+    command = f"{error.installer or 'python -m pip install'} {package_for(module)}"
+    if "." in module and package_for(module) == package_for(module.partition(".")[0]):
         top = module.partition(".")[0]
         return f"the {top} that Python found has no {module}: another version may ({command}==VERSION)"
     return f"if it is a library, install it there: {command}"

@@ -151,34 +151,7 @@ SIGNATURES = (
     ),
 )
 
-# Modules whose package on the index has another name.
-PACKAGES = {
-    "Bio": "biopython",
-    "PIL": "pillow",
-    "attr": "attrs",
-    "bs4": "beautifulsoup4",
-    "cv2": "opencv-python",
-    "dateutil": "python-dateutil",
-    "dotenv": "python-dotenv",
-    "flash_attn": "flash-attn",
-    "git": "GitPython",
-    "google.protobuf": "protobuf",
-    "hydra": "hydra-core",
-    "megatron": "megatron-core",
-    "muster": "muster-train",
-    "pkg_resources": "'setuptools<81'",
-    "pynvml": "nvidia-ml-py",
-    "skimage": "scikit-image",
-    "sklearn": "scikit-learn",
-    "yaml": "pyyaml",
-}
-
 
 def match(text: str) -> Signature | None:
     text = text.lower().replace(" :", ":")
     return next((row for row in SIGNATURES if any(fragment in text for fragment in row.fragments)), None)
-
-
-def package_for(module: str) -> str:
-    top = module.partition(".")[0]
-    return PACKAGES.get(module) or PACKAGES.get(top, top)

@@ -1,10 +1,64 @@
 """Each engine starts an agent somewhere, and hands back its stream."""
 
-from typing import NamedTuple
+import os
+import signal
+from collections.abc import Callable
+from typing import Protocol
+
+from muster.agent import processes
+from muster.agent.loop import Loop
 
 
-class Link(NamedTuple):
-    reading: int
-    writing: int
-    errors: int  # the standard error of the engine and the agent; it ends when nothing of the job is left there
-    pid: int
+class Client(Protocol):
+    """What an engine reports to."""
+
+    def carried_by(self, carrier: "Carrier") -> None: ...
+
+    def connected(self, reading: int, writing: int) -> None: ...
+
+    def ended(self) -> None:
+        """The engine has finished, whether or not it ever connected."""
+
+
+class Carrier:
+    """The local process behind a stream, such as ssh. What it writes to standard error explains a loss."""
+
+    def __init__(self, loop: Loop, pid: int, errors: int, on_exit: Callable[[], object]) -> None:
+        self.status: int | None = None
+        self._loop, self._pid, self._errors, self._on_exit = loop, pid, errors, on_exit
+        self._text = b""
+        os.set_blocking(errors, False)
+        loop.on_readable(errors, self._read)
+        loop.on_exit[pid] = self._exited
+
+    @property
+    def last_words(self) -> str:
+        lines = [line.strip() for line in self._text.decode(errors="replace").splitlines() if line.strip("@ ")]
+        return "; ".join(lines[-2:])[-400:]
+
+    def forget_words(self) -> None:
+        """What a login script printed explains nothing later."""
+        self._read()
+        self._text = b""
+
+    def kill(self) -> None:
+        if self.status is None:
+            processes.send([-self._pid], signal.SIGKILL)
+
+    def _read(self) -> None:
+        if self._errors < 0:
+            return
+        try:
+            data = os.read(self._errors, 1 << 16)
+        except BlockingIOError:
+            return
+        self._text = (self._text + data)[-4096:]
+        if not data:
+            self._loop.on_readable(self._errors, None)
+            os.close(self._errors)
+            self._errors = -1
+
+    def _exited(self, status: int) -> None:
+        self.status = status
+        self._read()
+        self._on_exit()

@@ -5,10 +5,11 @@ import socket
 
 from muster.agent import processes
 from muster.agent.keeper import keep
-from muster.engines import Link
+from muster.agent.loop import Loop
+from muster.engines import Carrier, Client
 
 
-def start() -> Link:
+def start(loop: Loop, client: Client) -> None:
     ours, theirs = (end.detach() for end in socket.socketpair())
     errors, their_errors = os.pipe()
 
@@ -20,4 +21,5 @@ def start() -> Link:
     pid = processes.fork("muster-keeper", main, keep=(theirs, their_errors))
     os.close(theirs)
     os.close(their_errors)
-    return Link(ours, ours, errors, pid)
+    client.carried_by(Carrier(loop, pid, errors, client.ended))
+    client.connected(ours, ours)

@@ -37,6 +37,13 @@ def visible(mask: str | None, gpus: Gpus) -> list[str]:
     return entries
 
 
+def physical(entry: str, gpus: Gpus) -> str:
+    """The id of the GPU that a mask's entry names."""
+    if entry.startswith("GPU-"):
+        return next((str(index) for index, uuid in enumerate(gpus()) if uuid.startswith(entry)), entry)
+    return entry
+
+
 def choose_share(host: Host, ranks: int | None, mask: str | None, gpus: Gpus, *, narrow: bool) -> Share:
     """With `narrow`, as under deepspeed, the ranks' mask lists only the slots in use."""
     if host.include or host.exclude:
@@ -74,17 +81,11 @@ def _not_excluded(host: Host, mask: str | None, gpus: Gpus) -> list[str]:
 
 def _match(flag: str, slots: Sequence[str], pool: list[str], host: Host, mask: str | None, gpus: Gpus) -> set[str]:
     """The entries of `pool` that the slots name, by id or by UUID."""
-
-    def physical(entry: str) -> str:
-        if entry.startswith("GPU-"):
-            return next((str(index) for index, uuid in enumerate(gpus()) if uuid.startswith(entry)), entry)
-        return entry
-
-    entries = {physical(entry): entry for entry in pool}
+    entries = {physical(entry, gpus): entry for entry in pool}
     for slot in slots:
-        if physical(slot) in entries:
+        if physical(slot, gpus) in entries:
             continue
-        if mask is not None and physical(slot) not in map(physical, visible(mask, gpus)):
+        if mask is not None and physical(slot, gpus) not in (physical(entry, gpus) for entry in visible(mask, gpus)):
             raise UsageError(
                 f"{flag} names slot {slot} on {host.name}, which is outside {MASK}={mask}",
                 evidence=f"slots are physical device ids, and the mask leaves: {', '.join(pool) or 'none'}",
@@ -99,4 +100,4 @@ def _match(flag: str, slots: Sequence[str], pool: list[str], host: Host, mask: s
             evidence=f"{host.name} has slots {', '.join(pool)}, going by {origin}",
             hint="name only those",
         )
-    return {entries[physical(slot)] for slot in slots}
+    return {entries[physical(slot, gpus)] for slot in slots}

@@ -3,12 +3,13 @@
 import signal
 from typing import Literal, NamedTuple
 
-Dialect = Literal["run", "torchrun", "deepspeed"]
+Dialect = Literal["run", "torchrun", "deepspeed", "task"]
 
 STDOUT, STDERR = 1, 2
 
 FAILURE_GRACE = 5.0
 PATIENT_GRACE = 30.0
+HOST_TIMEOUT = 20.0
 
 
 class Program(NamedTuple):
@@ -24,6 +25,8 @@ class Host(NamedTuple):
     include: tuple[str, ...] = ()  # physical device ids
     exclude: tuple[str, ...] = ()
     source: str = ""  # where the user listed it; empty for this machine by default
+    local: bool = True  # else it is reached over ssh
+    python: str | None = None  # if not the job's
 
 
 class Meeting(NamedTuple):
@@ -32,6 +35,42 @@ class Meeting(NamedTuple):
     address: str | None = None
     port: int = 0
     run_id: str = "none"
+
+
+class Join(NamedTuple):
+    """Something else starts this command on every host, and the hosts meet at `Meeting.address` on this port."""
+
+    least: int
+    most: int
+    port: int
+    node_rank: int | None  # without one, hosts are numbered as they arrive
+    timeout: float = 600.0
+    last_call: float = 30.0  # how long to wait for more hosts, once there are enough
+    leads: bool | None = None  # whether the address is this host's, if the user said
+
+
+class ShippedFile(NamedTuple):
+    path: str  # below the shipment's root; empty if the root is itself the file
+    digest: str  # for a link, its target
+    size: int = 0
+    kind: Literal["file", "executable", "link"] = "file"
+
+
+class Shipment(NamedTuple):
+    """Files on the launching machine that the hosts are to have."""
+
+    source: str
+    target: str
+    identity: str  # a host that sees the same at `target` shares the source's disk
+    files: tuple[ShippedFile, ...] | None  # None once it has been shipped
+
+
+class Script(NamedTuple):
+    """The `setup` or `run` of a task file."""
+
+    stage: Literal["setup", "run"]
+    text: str  # blank lines in front give it the task file's line numbers
+    gpus: int | None = None  # per host, as the task asks
 
 
 class Streams(NamedTuple):
@@ -86,11 +125,20 @@ class Job(NamedTuple):
     shutdown_timeout: float | None = None
     stop_signals: tuple[int, ...] = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
     late_flags: tuple[str, ...] = ()  # the script's arguments that are spelt like the launcher's flags
+    check: Literal["first", "never", "only"] = "first"
+    join: Join | None = None
+    carried: dict[str, str] = {}  # noqa: RUF012  (from the launching shell, for hosts that do not inherit it)
+    templates: dict[str, str] = {}  # noqa: RUF012  (variables in which $NAME is the host's, and $$ a dollar sign)
+    secrets: tuple[str, ...] = ()  # the names of variables whose values must stay out of logs
+    shipments: tuple[Shipment, ...] = ()
+    ssh_port: int | None = None
+    host_timeout: float = HOST_TIMEOUT
+    script: Script | None = None
 
     @property
     def serves_store(self) -> bool:
         """Whether Muster serves the store, so that it outlives rank 0. Under deepspeed, rank 0 does."""
-        return self.dialect != "deepspeed"
+        return self.dialect in ("run", "torchrun")
 
     def grace(self, *, failed: bool) -> float:
         if self.shutdown_timeout is not None:

@@ -30,6 +30,8 @@ class Placement(NamedTuple):
     address: str = ""
     port: int = 0
     restarts: int = 0  # by this coordinator; a run that was reopened has had attempts before
+    own_address: str = ""  # the one at which the other hosts were seen to reach this one
+    addresses: tuple[str, ...] = ()  # every host's, for a task
 
 
 class Route(NamedTuple):
@@ -42,11 +44,24 @@ class Route(NamedTuple):
     filters: tuple[str, ...] = ()
 
 
-def expected_placement(job: Job, host_index: int, ranks: int) -> Placement:
-    """A host's guess before the others have reported, so that it can preload while it waits."""
-    sizes = [ranks if job.ranks_per_host else len(host.include) or host.slots or ranks for host in job.hosts]
-    sizes[host_index] = ranks
-    return Placement(1, host_index, len(sizes), sum(sizes[:host_index]), sum(sizes))
+class Seat(NamedTuple):
+    """What is known of a host's placement before any host has reported, so that it can preload while it waits."""
+
+    host_index: int = 0
+    host_count: int = 1
+    counted_ranks: int = 0  # on the other hosts whose slots are given
+    alike_hosts: int = 0  # the other hosts, which are taken to run as many ranks as this one
+
+    def guess(self, ranks: int) -> Placement:
+        return Placement(1, self.host_index, self.host_count, 0, self.counted_ranks + ranks * (1 + self.alike_hosts))
+
+
+def seats(job: Job) -> list[Seat]:
+    if job.join:
+        return [Seat(job.join.node_rank or 0, job.join.most, 0, job.join.most - 1)]
+    sizes = [0 if job.ranks_per_host else len(host.include) or host.slots or 0 for host in job.hosts]
+    counted, alike = sum(sizes), sizes.count(0)
+    return [Seat(index, len(sizes), counted - size, alike - (not size)) for index, size in enumerate(sizes)]
 
 
 def command(job: Job, local_rank: int | None) -> list[str]:

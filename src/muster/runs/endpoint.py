@@ -10,12 +10,6 @@ from muster.agent.hooks import accept_own, peer
 from muster.agent.loop import Loop
 
 
-def machine() -> str:
-    """Equal for two processes if each can reach the other's endpoint."""
-    with open("/proc/sys/kernel/random/boot_id") as boot:
-        return f"{boot.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
-
-
 def serve(loop: Loop, on_request: Callable[[Message], object]) -> str:
     address = f"muster-run-{os.urandom(8).hex()}"
     listener = socket.socket(socket.AF_UNIX)

@@ -79,9 +79,9 @@ class Lines:
         for source in self._sources.values():
             self._release(source)
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, fd: int = STDERR) -> None:
         """Muster's own words."""
-        self._release(_Source(STDERR, b""), f"{text}\n".encode(errors="backslashreplace"))
+        self._release(_Source(fd, b""), f"{text}\n".encode(errors="backslashreplace"))
 
     def _release(self, source: _Source, more: bytes = b"") -> None:
         self._due.pop(source, None)

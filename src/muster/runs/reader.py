@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 from muster import words
-from muster.agent import codec, events
+from muster.agent import codec, events, network
 from muster.agent.wire import CHUNK
 from muster.errors import MusterError, UsageError
 from muster.job.model import STDERR, STDOUT
@@ -66,7 +66,7 @@ class Run:
     def is_alive(self) -> bool:
         if self._verdict:
             return False
-        if self.opened and self.opened.machine == endpoint.machine():
+        if self.opened and self.opened.machine == network.machine():
             connection = endpoint.connect(self.opened.endpoint, self.opened.pid)
             if connection:
                 connection.close()
@@ -77,7 +77,7 @@ class Run:
             return False
 
     def verdict(self) -> events.Verdict:
-        attempts = max(self.plans, default=1)
+        attempts = max([1, *self.plans])
         if self.is_alive():
             return events.Verdict(self.name, "running", None, attempts, time.time() - self._began)
         if self._verdict is None:

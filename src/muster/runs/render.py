@@ -1,10 +1,11 @@
 """Events as the words that Muster prints."""
 
-import re
 from typing import Any
 
 from muster import words
 from muster.agent.events import Opened, Planned, PlannedHost, Retrying, Started, Verdict
+from muster.job.model import Job
+from muster.job.plan import command
 
 
 def banner(opened: Opened, planned: Planned) -> str:
@@ -13,7 +14,31 @@ def banner(opened: Opened, planned: Planned) -> str:
     heading = f"muster: run {opened.run}: {opened.program} on {size}"
     places = [f"{host.name}: {_devices(host)}" for host in hosts[:3]]
     more = f"; and {words.count(len(hosts) - 3, 'more host')}" if len(hosts) > 3 else ""
-    return f"{heading}\nmuster: {'; '.join(places)}{more}"
+    return words.printable(f"{heading}\nmuster: {'; '.join(places)}{more}")
+
+
+def task_banner(opened: Opened, planned: Planned, stage: str) -> str:
+    hosts = words.listing([host.name for host in planned.hosts])
+    heading = f"muster: run {opened.run}: `{stage}` of {opened.program} on {hosts}"
+    note = "muster: in it, torchrun and deepspeed are Muster's; `command torchrun` gets the original"
+    return f"{heading}\n{note}" if stage == "run" else heading
+
+
+def plan(job: Job, planned: Planned) -> str:
+    """For `muster check`. The script's arguments are the user's own words, on their own screen."""
+    import shlex
+
+    what = f"task: {job.program.target}" if job.script else f"command: {shlex.join(command(job, None))}"
+    lines = [what, f"folder: {job.folder}"]
+    for host, listed in zip(planned.hosts[:20], job.hosts, strict=False):
+        address = f" ({host.address})" if host.address else ""
+        python = f", with {listed.python}" if listed.python else ""
+        lines.append(f"{host.name}{address}: {'one shell' if job.script else _devices(host)}{python}")
+    if len(planned.hosts) > 20:
+        lines.append(f"and {words.count(len(planned.hosts) - 20, 'more host')}")
+    if names := sorted({*job.env, *job.carried, *job.templates}):
+        lines.append(f"variables given to the hosts: {', '.join(names)}")
+    return "\n".join(lines)
 
 
 def _devices(host: PlannedHost) -> str:
@@ -42,7 +67,9 @@ def retry(retrying: Retrying, attempt: int) -> str:
     cause = retrying.cause
     where = f" at {cause.where}" if cause.where else ""
     left = words.count(retrying.restarts_left, "restart")
-    return _printable(f"muster: attempt {attempt} failed: {cause.headline}{where}; starting again, with {left} left")
+    return words.printable(
+        f"muster: attempt {attempt} failed: {cause.headline}{where}; starting again, with {left} left"
+    )
 
 
 def verdict(verdict: Verdict) -> str:
@@ -52,16 +79,15 @@ def verdict(verdict: Verdict) -> str:
     if verdict.status == "running":
         return f"muster: run {verdict.run} is still running, after {took}"
     if cause is None:
-        return f"muster: job succeeded after {took}"
+        return f"muster: job succeeded after {took}" if verdict.attempts else "muster: nothing stands in the job's way"
     notes = [cause.aftermath] if cause.aftermath else []
     if cause.hint and cause.kind != "check":  # each finding comes with its own
         notes.append(f"hint: {cause.hint}")
-    if cause.ranks:
-        what = "Full traceback and logs" if cause.where else "Logs"
-        notes.append(f"{what}: muster logs {verdict.run} --rank {cause.ranks[0]}")
+    if cause.logs:
+        notes.append(f"{'Full traceback and logs' if cause.kind == 'exception' else 'Logs'}: {cause.logs}")
     blocks = [f"muster: job {verdict.status} after {took}: {cause.headline}"]
     blocks += ["\n".join(f"  {line}" for line in lines) for lines in (cause.evidence, notes) if lines]
-    return _printable("\n\n".join(blocks))
+    return words.printable("\n\n".join(blocks))
 
 
 def verdict_json(verdict: Verdict) -> dict[str, Any]:
@@ -75,8 +101,3 @@ def verdict_json(verdict: Verdict) -> dict[str, Any]:
         "seconds": round(verdict.seconds, 3),
         "cause": cause and {key: getattr(cause, key) for key in keys},
     }
-
-
-def _printable(text: str) -> str:
-    """An exception's message must not be able to move the cursor or clear the verdict."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", re.sub(r"\x1b\[[0-9;]*m", "", text))

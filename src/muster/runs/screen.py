@@ -7,9 +7,11 @@ from muster import words
 from muster.agent import events
 from muster.diagnosis import tracebacks
 from muster.job import plan
-from muster.job.model import Job
+from muster.job.model import STDOUT, Job
 from muster.runs import render
 from muster.runs.lines import Lines
+
+_MOST_FROM_HOSTS = 12
 
 
 class Screen:
@@ -25,31 +27,36 @@ class Screen:
         self._shown_errors: set[object] = set()
         self._said: set[str] = set()
         self._stopping = False
+        self._names = [host.name for host in job.hosts]
+        self._from_hosts = 0
 
     def show(self, message: events.Message, now: float) -> None:
         if isinstance(message, events.Output):
             self._output(message, now)
         elif isinstance(message, events.Entry):
-            self._event(message.event)
+            self._event(message.host, message.event)
 
     def finish(self, verdict: events.Verdict) -> None:
         self.lines.release_all()
-        if verdict.cause or not self._job.quiet:
+        script = self._job.script
+        if verdict.cause or not (self._job.quiet or (script and script.stage == "setup" and verdict.attempts)):
             self.lines.say(render.verdict(verdict))
 
-    def _event(self, event: events.Event) -> None:
+    def _event(self, host: int | None, event: events.Event) -> None:
         match event:
             case events.Opened():
                 self.opened = event
             case events.Planned(attempt, hosts):
-                if self.opened and not self._first_ranks and not self._job.quiet:
-                    self.lines.say(render.banner(self.opened, event))
+                if self.opened and not self._first_ranks:
+                    self._banner(self.opened, event)
+                self._names = [host.name for host in hosts]
+                self._routes.clear()
                 self.attempt, self._first_ranks = attempt, [host.first_rank for host in hosts]
                 self.lines.alone = sum(host.ranks for host in hosts) == 1
-            case events.Started() if not self._job.quiet:
-                self._say_once(render.start(event), key=repr((event.preloaded, event.reason)))
+            case events.Started() if not self._job.quiet and not self._job.script:
+                self._say_once(render.start(event), host, key=repr((event.preloaded, event.reason)))
             case events.Notice(text):
-                self._say_once(f"muster: {text}", key=text)
+                self._say_once(f"muster: {text}", host, key=text)
             case events.Raised(rank, error):
                 self._errors[rank] = error
             case events.Retrying():
@@ -62,10 +69,24 @@ class Screen:
             case events.Verdict():
                 self.verdict = event
 
-    def _say_once(self, text: str, key: str) -> None:
-        if key not in self._said:
-            self._said.add(key)
-            self.lines.say(text)
+    def _banner(self, opened: events.Opened, planned: events.Planned) -> None:
+        job = self._job
+        if job.check == "only":
+            self.lines.say(render.plan(job, planned), STDOUT)
+        elif not job.quiet:
+            self.lines.say(
+                render.task_banner(opened, planned, job.script.stage) if job.script else render.banner(opened, planned)
+            )
+
+    def _say_once(self, text: str, host: int | None, key: str) -> None:
+        """What many hosts have to say is said for the first, and only so much of that, to keep to one screen."""
+        if key in self._said or (host is not None and self._from_hosts >= _MOST_FROM_HOSTS):
+            return
+        self._said.add(key)
+        if host is not None and len(self._names) > 1 and not self._job.join:
+            self._from_hosts += 1
+            text = text.replace("muster: ", f"muster: {self._names[host]}: ", 1)
+        self.lines.say(words.printable(text))
 
     def _output(self, output: events.Output, now: float) -> None:
         rank, stream, data, is_traceback = output

@@ -31,7 +31,7 @@ class RunWriter:
         self._logging = True
         self._unchecked = 0
         self._append(layout.ALIVE, bytes(_RESERVE))
-        if attempts:
+        if os.path.exists(os.path.join(folder, layout.EVENTS)):
             self._append(layout.EVENTS, b"\n")  # in case the last line was cut short
 
     @classmethod

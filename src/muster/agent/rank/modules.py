@@ -20,6 +20,7 @@ class Module:
         self.home = home  # "standard", "installed" or "user"
         self.package = name if folders is not None else name.rpartition(".")[0]
         self.is_main = False
+        self.source: bytes | None = None
         self._tree: ast.Module | None = None
 
     def tree(self) -> ast.Module:
@@ -31,7 +32,7 @@ class Module:
                     if not os.path.isfile(self.file) or os.path.getsize(self.file) > MAX_SOURCE_BYTES:
                         raise ValueError("not a plain file of ordinary size")  # reading a pipe would empty it
                     with open(self.file, "rb") as file:
-                        source = file.read()
+                        source = self.source = file.read()
                 self._tree = ast.parse(source, self.file or self.name)
             except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
                 raise Unreadable(self) from error
@@ -61,6 +62,10 @@ class Finder:
             self._found[name] = self._search(name) if name else None
         return self._found[name]
 
+    def forget_misses(self) -> None:
+        """Call when `sys.path` has changed."""
+        self._found = {name: module for name, module in self._found.items() if module and module.file}
+
     def chain(self, name: str) -> list[Module | None]:
         """Every module that importing `name` runs: its packages, and then itself."""
         parts = name.split(".")
@@ -89,7 +94,7 @@ class Finder:
             specs = (finder.find_spec(name, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
             spec = next(filter(None, specs), None)
         if spec is None:
-            return None
+            return Module(name, None, None, "standard") if name == "muster" else None  # the hook supplies it
         file = spec.origin if spec.has_location else None
         folders = None if spec.submodule_search_locations is None else list(spec.submodule_search_locations)
         place = file or (folders[0] + os.sep if folders else None)

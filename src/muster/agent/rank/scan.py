@@ -7,7 +7,7 @@ import site
 import sys
 import warnings
 
-from . import packets
+from . import checks, packets
 from .leading import LIBRARIES, leading_imports
 from .modules import Finder, Module, Unreadable
 from .places import display, first_path_entry
@@ -32,17 +32,43 @@ def main(order: dict[str, Any], plans: int, findings: int) -> None:
     kind, target = order["kind"], order["target"]
     finder = Finder(own_package=target.partition(".")[0] if kind == "module" else "")
     customizers = [finder.find("sitecustomize"), finder.find("usercustomize") if site.ENABLE_USER_SITE else None]
-    sys.path.insert(0, first_path_entry(kind, target))
+    own_path = list(sys.path)
+    sys.path.insert(0, script_folder := first_path_entry(kind, target))
+    _import_only_from(own_path)
     modules = [*filter(None, customizers), *finder.program(kind, target)]
 
     # The plan goes first: the rest of the reading then overlaps the imports.
     if order["warm"]:
         packets.send(plans, leading_imports(finder, modules))
+    found: list[dict[str, str]] = []
+    if order["check"]:
+        # First, as it follows the program's edits of sys.path, which the survey then has the benefit of.
+        found += checks.code_findings(finder, modules, target)
     survey = Survey(finder, [module for module in modules if module and module.home == "user"])
-    packets.send(findings, [*_mask_findings(survey), *_flag_findings(survey, order["late_flags"], target)])
+    found += [*_mask_findings(survey), *_flag_findings(survey, order["late_flags"], target)]
+    facts = {}
+    if order["check"]:
+        facts = checks.facts(survey) if order["compare"] else {}
+        found += checks.requirement_findings(script_folder)
+    packets.send(findings, {"findings": found, "facts": facts})
     if order["warm"]:
         written = _written(survey)
         packets.send(plans, (sorted(LIBRARIES & survey.libraries.keys()), _extra_steps(survey, written), written))
+
+
+def _import_only_from(path: list[str]) -> None:
+    """`sys.path` is now the program's, but our own imports must not run a file of the user's with the same name."""
+    builtins = sys.modules["builtins"]
+    original = builtins.__import__
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        theirs, sys.path = sys.path, path
+        try:
+            return original(*args, **kwargs)
+        finally:
+            sys.path = theirs
+
+    vars(builtins)["__import__"] = guarded
 
 
 def _written(survey: Survey) -> list[str]:

@@ -17,11 +17,11 @@ class Survey:
         self.words: set[str] = set()  # every name, attribute and short string
         self.writes: list[tuple[str, str, int]] = []  # each variable that is set, with the file and line
         self._finder = finder
-        self._queue = list(roots)
+        self.modules = list(roots)
         self._seen = {module.name for module in roots}
         self._edits_path = self._missed_module = False
         deadline = time.monotonic() + PATIENCE
-        for module in self._queue:
+        for module in self.modules:
             if time.monotonic() > deadline:
                 self.writes.append((ANY, "", 0))
                 break
@@ -64,7 +64,7 @@ class Survey:
             for module in [*self._finder.chain(name), *submodules]:
                 if module and module.name not in self._seen:
                     self._seen.add(module.name)
-                    self._queue.append(module)
+                    self.modules.append(module)
 
 
 def written_variables(node: ast.AST) -> list[str]:

@@ -1,0 +1,150 @@
+"""This host's addresses, and the interface that its ranks are to use."""
+
+import contextlib
+import errno
+import fcntl
+import os
+import socket
+from collections.abc import Callable, Mapping
+
+from muster.agent.loop import Loop
+
+GLOO, NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+
+_SIOCGIFADDR = 0x8915
+_SELDOM_ROUTED = ("docker", "br-", "virbr", "veth", "cni", "flannel", "cali", "tun", "tailscale", "zt", "usb")
+
+
+def machine() -> str:
+    """Equal for two processes that share a loopback interface."""
+    with open("/proc/sys/kernel/random/boot_id") as boot:
+        return f"{boot.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
+
+
+def interfaces() -> dict[str, str]:
+    """The interface of each address, the most promising first: InfiniBand, as NCCL has it, and then by speed."""
+    found = {}
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
+        for _, name in socket.if_nameindex():
+            with contextlib.suppress(OSError):
+                reply = fcntl.ioctl(any_socket, _SIOCGIFADDR, os.fsencode(name).ljust(40, b"\0"))
+                found[socket.inet_ntoa(reply[20:24])] = name
+    with contextlib.suppress(OSError), open("/proc/net/if_inet6") as table:
+        for digits, _, _, scope, _, name in map(str.split, table):
+            if scope == "00":
+                found[socket.inet_ntop(socket.AF_INET6, bytes.fromhex(digits))] = name
+
+    def promise(address: str) -> tuple[object, ...]:
+        name = found[address]
+        return ":" in address, name.startswith(_SELDOM_ROUTED), not name.startswith("ib"), -_speed(name)
+
+    return {address: found[address] for address in sorted(found, key=promise)}
+
+
+def _speed(name: str) -> int:
+    try:
+        with open(f"/sys/class/net/{name}/speed") as speed:
+            return int(speed.read())
+    except (OSError, ValueError):
+        return 0
+
+
+def selects(variable: str, setting: str, name: str) -> bool:
+    """gloo takes a list of names. NCCL takes prefixes, or names after `=`, and leaves them out after `^`."""
+    if variable == GLOO:
+        return name in setting.split(",")
+    wanted = setting.lstrip("^=").split(",")
+    named = name in wanted if setting.lstrip("^").startswith("=") else name.startswith(tuple(wanted))
+    return named != setting.startswith("^")
+
+
+def usable_addresses(env: Mapping[str, str], *, prefer_nccl: bool) -> tuple[str, tuple[str, ...]]:
+    """The user's setting that applies, if any, and the addresses at which other hosts might reach this one."""
+    known = interfaces()
+    for variable in (NCCL, GLOO) if prefer_nccl else (GLOO, NCCL):
+        setting = env.get(variable)
+        chosen = tuple(address for address, name in known.items() if setting and selects(variable, setting, name))
+        if chosen:
+            return f"{variable}={setting}", tuple(address for address in chosen if not is_loopback(address))
+    return "", tuple(address for address in known if not is_loopback(address))
+
+
+def interface_variables(own_address: str, env: Mapping[str, str], *, joined: bool) -> dict[str, str]:
+    """A joined job may well work as it is, so there the only change is one without which gloo would fail."""
+    known = interfaces() if own_address and not is_loopback(own_address) else {}
+    name = known.get(own_address)
+    if name is None:
+        return {}
+    if joined:
+        return {GLOO: name} if all(map(is_loopback, resolve(socket.gethostname())[:1])) else {}
+    if any(NCCL in _read(path) for path in ("/etc/nccl.conf", env.get("NCCL_CONF_FILE", "~/.nccl.conf"))):
+        return {GLOO: name}
+    ambiguous = any(other != name and other.startswith(name) for other in known.values())
+    return {GLOO: name, NCCL: f"={name}" if ambiguous else name}
+
+
+def _read(path: str) -> str:
+    try:
+        with open(os.path.expanduser(path), errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"
+
+
+def resolve(name: str) -> list[str]:
+    try:
+        return [str(entry[4][0]) for entry in socket.getaddrinfo(name.strip("[]"), 0, type=socket.SOCK_STREAM)]
+    except (OSError, UnicodeError):
+        return []
+
+
+def is_own_address(name: str) -> bool:
+    addresses = resolve(name)
+    return any(map(is_loopback, addresses)) or not interfaces().keys().isdisjoint(addresses)
+
+
+def listen(port: int) -> socket.socket:
+    """On every address."""
+    dual = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if dual else socket.AF_INET
+    listener = socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=dual)
+    listener.setblocking(False)
+    return listener
+
+
+def plain_address(socket_name: tuple[str, ...]) -> str:
+    return socket_name[0].removeprefix("::ffff:")
+
+
+def dial(
+    loop: Loop, address: str, port: int, patience: float, on_done: Callable[[socket.socket | OSError], object]
+) -> None:
+    """Connect without blocking. The answer always comes from the loop."""
+
+    def finish(timed_out: bool) -> None:
+        timer.cancel()
+        loop.on_writable(connection.fileno(), None)
+        code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if timed_out or code:
+            connection.close()
+            on_done(OSError(code, os.strerror(code) if code else "no answer"))
+        else:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            on_done(connection)
+
+    try:
+        connection = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    except OSError as error:
+        loop.after(0, lambda failure=error: on_done(failure))  # type: ignore[misc]
+        return
+    connection.setblocking(False)
+    if (code := connection.connect_ex((address, port))) not in (0, errno.EINPROGRESS):
+        connection.close()
+        loop.after(0, lambda: on_done(OSError(code, os.strerror(code))))
+        return
+    timer = loop.after(patience, lambda: finish(timed_out=True))
+    loop.on_writable(connection.fileno(), lambda: finish(timed_out=False))

@@ -1,0 +1,105 @@
+"""Preflight's checks of the user's code and its environment, as the fields of `events.Finding`."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from . import packages
+from .describe import installer
+from .imports import IN_TRY, ImportCheck, Problem
+from .modules import Finder, Module
+from .places import display
+from .survey import Survey
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    Finding = dict[str, str]
+
+_ALWAYS_COMPARED = ("torch", "numpy", "transformers", "deepspeed", "nvidia-nccl")
+
+
+def code_findings(finder: Finder, modules: list[Module | None], target: str) -> Iterator[Finding]:
+    problems = ImportCheck(finder, modules).problems
+    if None in modules:  # `-m` names a module that is not there
+        doubt = "unless its package makes it" if any(module and module.file for module in modules) else None
+        missing = target.partition(".")[0] if not any(modules) else target
+        yield _missing(Problem(Module("", None, None, "user"), 0, doubt, missing=missing))
+    told = set()
+    optional = []
+    for problem in sorted(problems, key=lambda problem: (problem.doubt is not None, problem.doubt == IN_TRY)):
+        subject = problem.missing or problem.module.name
+        if subject in told:
+            continue
+        told.add(subject)
+        if problem.error:
+            yield _syntax(problem)
+        elif problem.doubt == IN_TRY:
+            optional.append(subject)
+        else:
+            yield _missing(problem)
+    if optional:
+        names = ", ".join(map(repr, optional[:8])) + ", and more" * (len(optional) > 8)
+        text = f"no module named {names} in {sys.executable}, but the import is inside try"
+        yield {"severity": "warning", "text": text, "foretells": "\n".join(map(_error_text, optional))}
+
+
+def _error_text(module: str) -> str:
+    return f"no module named '{module.lower()}'"
+
+
+def _missing(problem: Problem) -> Finding:
+    where = f"{display(problem.module.file)}:{problem.line}" if problem.module.file else "-m"
+    command = f"{installer()} {packages.package_for(problem.missing)}"
+    return {
+        "severity": "warning" if problem.doubt else "fatal",
+        "text": f"no module named '{problem.missing}' in {sys.executable}",
+        "evidence": f"imported by {where}" + (f", {problem.doubt}" if problem.doubt else ""),
+        "hint": f"if it is a library, install it there: {command}",
+        "where": where,
+        "foretells": _error_text(problem.missing),
+    }
+
+
+def _syntax(problem: Problem) -> Finding:
+    where = f"{display(problem.module.file or '')}:{problem.line}"
+    return {
+        "severity": "warning" if problem.doubt else "fatal",
+        "text": f"{where}: {type(problem.error).__name__}: {problem.error.msg}",
+        "evidence": f"    {problem.error.text.strip()[:200]}" if problem.error.text else "",
+        "hint": f"correct it; {sys.executable} is Python {sys.version.split()[0]}",
+        "where": where,
+        "foretells": str(problem.error.msg).lower(),
+    }
+
+
+def requirement_findings(script_folder: str) -> Iterator[Finding]:
+    """Only warnings: a file of requirements often lists what this script never imports."""
+    paths = [os.path.join(folder, "requirements.txt") for folder in (script_folder, os.getcwd())]
+    path = next(filter(os.path.isfile, paths), None)
+    unmet = list(packages.unmet(display(path), packages.installed())) if path else []
+    if path and unmet:
+        wants = [f"{text} ({f'has {version}' if version else 'not installed'})" for _, text, version in unmet]
+        yield {
+            "severity": "warning",
+            "text": f"{sys.executable} does not meet {display(path)}: {', '.join(wants[:8])}"
+            + ", and more" * (len(wants) > 8),
+            "hint": f"{installer()} -r {display(path)}",
+            "where": unmet[0][0],
+        }
+
+
+def facts(survey: Survey) -> dict[str, str]:
+    import hashlib
+
+    imported = {packages.canonical(packages.package_for(name)) for name in survey.libraries}
+    found = {"Python": sys.version.split()[0]}
+    for name, version in sorted(packages.installed().items()):
+        if version and (name in imported or name in _ALWAYS_COMPARED or name.startswith("nvidia-nccl")):
+            found[name] = version
+    for module in survey.modules:
+        if module.file and module.source is not None:
+            found[display(module.file)] = hashlib.sha256(module.source).hexdigest()[:12]
+    return found

@@ -1,0 +1,144 @@
+"""Code that can change how modules are found, and the `sys.path` edits simple enough to follow."""
+
+from __future__ import annotations
+
+import ast
+import os
+import pathlib
+import re
+import sys
+
+from .modules import Module, Unreadable, dotted
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# They run other code or programs, make files, move the process, or end it well.
+_RISKY_CALLS = re.compile(
+    r"(os\.)?(exec[lv]p?e?|system|popen|spawn\w+|f?chdir|_exit|symlink|rename|replace_file)|exec|eval|exit|quit"
+    r"|(sys\.)exit|(subprocess|runpy|shutil|pip|site|imp|pkgutil|zipfile|tarfile|ensurepip)\..*|os\.replace|__import__"
+    r"|(.*\.)?(check_call|check_output|Popen|run|call|import_module|exec_module|load_module|addsitedir|SystemExit"
+    r"|write_text|write_bytes|write|extractall|symlink_to|\w*install\w*|\w*download\w*|urlretrieve|load_inline|load)"
+)
+_IMPORT_STATE = ("path", "modules", "meta_path", "path_hooks")
+_MUTATORS = ("append", "insert", "extend", "remove", "pop", "update", "setdefault", "__setitem__")
+
+_FUNCTIONS: dict[str, Any] = {
+    name: getattr(os.path, name)
+    for name in ("abspath", "realpath", "dirname", "join", "normpath", "expanduser", "split")
+}
+_FUNCTIONS.update(str=str, fspath=os.fspath, getcwd=os.getcwd, Path=pathlib.Path, cwd=pathlib.Path.cwd)
+_CONSTANTS = {"pardir": os.pardir, "curdir": os.curdir, "sep": os.sep}
+_PATH_MEMBERS = ("parent", "parents", "resolve", "absolute", "joinpath", "as_posix", "expanduser", "with_name")
+
+
+def is_hazard(node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        function = node.func
+        if isinstance(function, ast.Attribute) and function.attr in _MUTATORS and _is_import_state(function.value):
+            return True
+        name = dotted(function) or f"_.{getattr(function, 'attr', '')}"
+        harmless = name in ("json.load", "yaml.load", "sys.stdout.write", "sys.stderr.write", "shutil.which")
+        return (not harmless and bool(_RISKY_CALLS.fullmatch(name))) or any(map(_is_import_state, node.args))
+    if isinstance(node, ast.Assign) and _is_import_state(node.value):  # an alias
+        return True
+    if isinstance(node, ast.Raise):
+        return dotted(node.exc or node) == "SystemExit"
+    if isinstance(node, (ast.Attribute, ast.Name, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
+        return (
+            _is_import_state(node.value if isinstance(node, ast.Subscript) else node)
+            and dotted(node) not in _IMPORT_STATE
+        )
+    return False
+
+
+def _is_import_state(node: ast.AST) -> bool:
+    owner, _, name = dotted(node).rpartition(".")
+    if name in ("__path__", "__package__", "__import__"):
+        return True
+    # Also after `from sys import path`, or `import sys as _sys`.
+    return name in _IMPORT_STATE and (owner.endswith("sys") or not owner)
+
+
+def library_reaches_out(library: Module, missing: str) -> bool:
+    """Whether importing this library, which we do not know, might make the missing module importable."""
+    try:
+        tree = library.tree()
+    except Unreadable:
+        return False
+    for node in ast.walk(tree):
+        state = dotted(node)
+        if state in ("sys.meta_path", "sys.path_hooks", "site.addsitedir") or state.startswith("sys.path."):
+            return True
+        if isinstance(node, ast.Subscript) and dotted(node.value) == "sys.modules":
+            named = isinstance(node.slice, ast.Constant)
+            if not isinstance(node.ctx, ast.Load) and (not named or getattr(node.slice, "value", "") == missing):
+                return dotted(node.slice) != "__name__"
+    return False
+
+
+class _Unknown(Exception):
+    pass
+
+
+def edit_path(node: ast.stmt, names: dict[str, Any]) -> bool:
+    """Apply the statement if it edits `sys.path` with known values, and say so. Known values are kept in `names`."""
+    try:
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            method = dotted(node.value.func)
+            if method in ("sys.path.append", "sys.path.insert", "sys.path.extend"):
+                getattr(sys.path, method[9:])(*(_value(arg, names) for arg in node.value.args))
+                return True
+        elif isinstance(node, ast.AugAssign) and dotted(node.target) == "sys.path":
+            sys.path += _value(node.value, names)
+            return True
+        else:
+            stored = [
+                part.id for part in ast.walk(node) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
+            ]
+            earlier = {**names}
+            for name in stored:
+                names.pop(name, None)
+            if isinstance(node, (ast.Assign, ast.AnnAssign)) and len(stored) == 1 and node.value:
+                target = node.targets[0] if isinstance(node, ast.Assign) else node.target
+                if isinstance(target, ast.Name):
+                    names[target.id] = _value(node.value, earlier)
+    except Exception:  # not known, or wrong in a way that the script will meet for itself
+        pass
+    return False
+
+
+def _value(node: ast.AST, names: dict[str, Any]) -> Any:
+    if isinstance(node, ast.Constant):
+        return node.value
+    if isinstance(node, ast.Name):
+        return names[node.id]
+    if isinstance(node, (ast.List, ast.Tuple)):
+        return [_value(item, names) for item in node.elts]
+    if isinstance(node, ast.JoinedStr):
+        return "".join(
+            str(_value(getattr(part, "value", part), names))
+            if isinstance(part, ast.FormattedValue)
+            else _value(part, names)
+            for part in node.values
+        )
+    if isinstance(node, ast.BinOp) and isinstance(node.op, (ast.Add, ast.Div)):
+        left, right = _value(node.left, names), _value(node.right, names)
+        return left + right if isinstance(node.op, ast.Add) else left / right
+    if isinstance(node, ast.Subscript):
+        return _value(node.value, names)[_value(node.slice, names)]
+    owner, _, name = dotted(node.func if isinstance(node, ast.Call) else node).rpartition(".")
+    from_library = (
+        owner in ("", "os", "os.path", "osp", "op", "path", "pathlib", "Path", "pathlib.Path") and owner not in names
+    )
+    if isinstance(node, ast.Call) and not node.keywords:
+        function = _FUNCTIONS[name] if name and from_library else _value(node.func, names)
+        return function(*(_value(arg, names) for arg in node.args))
+    if isinstance(node, ast.Attribute):
+        if name and from_library:
+            return _CONSTANTS[name]
+        base = _value(node.value, names)
+        if isinstance(base, pathlib.Path) and node.attr in _PATH_MEMBERS:
+            return getattr(base, node.attr)
+    raise _Unknown

@@ -1,0 +1,192 @@
+"""Brings this host's copy of shipped files up to date.
+
+It overwrites and deletes only what an earlier shipment put here. Any other file that is in the way is first set aside.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable
+from typing import BinaryIO
+
+from muster import words
+from muster.agent.events import Wanted
+from muster.agent.uplink import Uplink
+from muster.errors import MusterError
+from muster.job.model import Job, Shipment, ShippedFile
+
+_LEDGER = ".muster-sync"  # beside the files, so that it goes when they go
+
+
+def identity(path: str) -> str:
+    """The same on every host that mounts the same file."""
+    status = os.stat(path)
+    return f"{status.st_ino}/{status.st_ctime_ns}"
+
+
+def describe(root: str, relative: str) -> ShippedFile:
+    path = os.path.join(root, relative) if relative else root
+    if relative and os.path.islink(path):
+        return ShippedFile(relative, os.readlink(path), kind="link")
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while data := file.read(1 << 20):
+            digest.update(data)
+        executable = os.fstat(file.fileno()).st_mode & 0o100
+        return ShippedFile(relative, digest.hexdigest()[:32], file.tell(), "executable" if executable else "file")
+
+
+class Receiver:
+    def __init__(
+        self, job: Job, uplink: Uplink, on_done: Callable[[str], object], on_error: Callable[[MusterError], object]
+    ) -> None:
+        """`on_done` gets the working folder, which is another if this host cannot have the launcher's."""
+        self._uplink, self._on_done, self._on_error = uplink, on_done, on_error
+        self._folder = job.folder
+        self._copies: list[_Copy] = []
+        self._due: list[tuple[_Copy, ShippedFile]] = []
+        self._file: BinaryIO | None = None
+        self._failed = False
+        self._guarded(lambda: self._compare(job))
+
+    def take(self, data: bytes) -> None:
+        if self._due and not self._failed:
+            self._guarded(lambda: self._write(data))
+
+    def _guarded(self, step: Callable[[], None]) -> None:
+        try:
+            step()
+            if self._due:
+                return
+            for copy in self._copies:
+                copy.finish(self._uplink.notify)
+        except OSError as error:
+            self._failed = True
+            if self._file:
+                with contextlib.suppress(OSError):
+                    os.unlink(self._file.name)
+            what = f"cannot receive shipped files: {error.strerror}" + f": {error.filename}" * bool(error.filename)
+            self._on_error(MusterError(what, hint="make room there, or leave large files out with .gitignore"))
+        else:
+            self._on_done(self._folder)
+
+    def _compare(self, job: Job) -> None:
+        wanted, number = [], 0
+        for shipment in job.shipments:
+            target = self._place(shipment, job)
+            if shipment.files is None:
+                continue
+            if not (os.path.exists(target) and identity(target) == shipment.identity):
+                self._copies.append(copy := _Copy(shipment.files, target))
+                for index, file in enumerate(shipment.files, number):
+                    if copy.needs(file):
+                        wanted.append(index)
+                        self._due.append((copy, file))
+            number += len(shipment.files)
+        self._due.reverse()
+        if wanted:
+            self._uplink.send(Wanted(tuple(wanted)))
+
+    def _place(self, shipment: Shipment, job: Job) -> str:
+        if shipment.target != job.folder:
+            return os.path.normpath(os.path.join(self._folder, os.path.expanduser(shipment.target)))
+        with contextlib.suppress(OSError):
+            os.makedirs(job.folder, exist_ok=True)
+        if not os.path.isdir(job.folder) or not (
+            os.access(job.folder, os.W_OK) or identity(job.folder) == shipment.identity
+        ):
+            self._folder = os.path.expanduser("~/muster-sync") + job.folder
+            os.makedirs(self._folder, exist_ok=True)
+            self._uplink.notify(f"cannot write to {job.folder}, so the job runs in {self._folder}")
+        return self._folder
+
+    def _write(self, data: bytes) -> None:
+        copy, file = self._due[-1]
+        if self._file is None:
+            self._file = open(copy.temporary(file), "wb")  # noqa: SIM115  (it stays open between pieces)
+        self._file.write(data)
+        if not data:
+            self._file.close()
+            copy.publish(file, self._file.name)
+            self._file = None
+            self._due.pop()
+
+
+class _Copy:
+    """One shipment at its place on this host."""
+
+    def __init__(self, files: tuple[ShippedFile, ...], target: str) -> None:
+        self._files, self._target = files, target
+        single = any(not file.path for file in files)
+        folder, name = os.path.split(target) if single else (target, "")
+        self._ledger = os.path.join(folder, _LEDGER, f"{name or 'files'}.json")
+        self._aside = os.path.join(folder, _LEDGER, time.strftime("replaced-%Y%m%d-%H%M%S"), name)
+        self._written: set[str] = set()
+        self._set_aside = self._bytes = 0
+        try:
+            with open(self._ledger) as ledger:
+                self._earlier: dict[str, str] = dict(json.load(ledger))
+        except (OSError, ValueError, TypeError):
+            self._earlier = {}
+
+    def needs(self, file: ShippedFile) -> bool:
+        if self._present(file.path) == file:
+            return False
+        if file.kind != "link":
+            return True
+        os.symlink(file.digest, temporary := self.temporary(file))
+        self.publish(file, temporary)
+        return False
+
+    def temporary(self, file: ShippedFile) -> str:
+        folder = os.path.dirname(self._path(file.path))
+        os.makedirs(folder, exist_ok=True)
+        return os.path.join(folder, f"{_LEDGER}-{os.urandom(6).hex()}")
+
+    def publish(self, file: ShippedFile, temporary: str) -> None:
+        """By rename, since hosts that share a disk with each other all do this at once."""
+        path = self._path(file.path)
+        if file.kind == "executable":
+            mode = os.stat(temporary).st_mode
+            os.chmod(temporary, mode | (mode & 0o444) >> 2)
+        present = self._present(file.path)
+        if present and present.digest not in (file.digest, self._earlier.get(file.path)):
+            aside = os.path.normpath(os.path.join(self._aside, file.path))
+            os.makedirs(os.path.dirname(aside), exist_ok=True)
+            shutil.copy2(path, aside, follow_symlinks=False)
+            self._set_aside += 1
+        os.replace(temporary, path)
+        self._written.add(file.path)
+        self._bytes += file.size
+
+    def finish(self, notify: Callable[[str], None]) -> None:
+        current = {file.path: file.digest for file in self._files}
+        for path in self._earlier.keys() - current.keys():
+            present = self._present(path)
+            if present and present.digest == self._earlier[path]:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(self._path(path))
+        # Only what was written here is ours to replace or delete later.
+        ours = {path: digest for path, digest in current.items() if path in self._earlier or path in self._written}
+        if ours != self._earlier:
+            os.makedirs(os.path.dirname(self._ledger), exist_ok=True)
+            with open(temporary := f"{self._ledger}.{os.urandom(6).hex()}", "w") as ledger:
+                json.dump(ours, ledger)
+            os.replace(temporary, self._ledger)
+        if self._written:
+            notify(f"shipped {words.count(len(self._written), 'file')} ({self._bytes:,} bytes) to {self._target}")
+        if self._set_aside:
+            notify(f"{words.count(self._set_aside, 'file')} that differed there are kept in {self._aside}")
+
+    def _path(self, relative: str) -> str:
+        return os.path.join(self._target, relative) if relative else self._target
+
+    def _present(self, relative: str) -> ShippedFile | None:
+        path = self._path(relative)
+        try:
+            return describe(self._target, relative) if os.path.isfile(path) or os.path.islink(path) else None
+        except FileNotFoundError:
+            return None

@@ -1,0 +1,106 @@
+# Sourced in front of a task's `setup` or `run`. Arguments: a private folder, and the lines whose pipelines are tested.
+#
+# A failed command ends the script, as under `set -e`, but is judged one command later: by then it is known whether the
+# script reads `$?`. No shell option changes, so every condition and every `$?` has the value that it would have had.
+# Only the task's own lines are judged, not the insides of what it sources, such as conda's functions.
+
+export MUSTER_TASK=$1
+__muster_tested=" $2 "
+__muster_script=${BASH_SOURCE[1]}
+__muster_shell=$BASHPID
+__muster_command= __muster_line=0 __muster_failure= __muster_judged= __muster_ignore= __muster_job=
+__muster_jobs=()
+
+# These are exported, and a function wins over PATH, so they hold in called scripts and in a virtual environment.
+muster() {
+  PYTHON_EXEC=${PYTHON_EXEC:-$(type -P python || type -P python3)} "$MUSTER_TASK_PYTHON" -I -c \
+    'import sys; sys.path.insert(0, sys.argv.pop(1)); from muster.cli import main; sys.exit(main())' \
+    "$MUSTER_TASK_PATH" "$@"
+}
+torchrun() { muster torchrun "$@"; }
+deepspeed() { muster deepspeed "$@"; }
+export -f muster torchrun deepspeed
+
+# A bare `wait` returns 0 whatever became of the jobs. One that was killed on purpose has not failed.
+wait() {
+  local job code status=0
+  if (($#)); then
+    for job; do unset "__muster_jobs[${job//[!0-9]/0}]"; done
+    builtin wait "$@"
+    return
+  fi
+  for job in "${!__muster_jobs[@]}"; do
+    code=0
+    builtin wait "$job" 2>/dev/null || code=$?
+    case $code in 0 | 127 | 130 | 141 | 143) ;; *) status=$code ;; esac
+  done
+  __muster_jobs=()
+  builtin wait
+  return "$status"
+}
+
+__muster_end() { return "$?"; }
+
+__muster_record() { echo "$1 $2" >>"$MUSTER_TASK/failed"; }
+
+# Arguments: the line, the file, then PIPESTATUS.
+__muster_on_error() {
+  [[ $3 != "$__muster_script" || $__muster_ignore || $__muster_failure ]] || __muster_failure="$1 $2"
+}
+
+# Looks at the command that has just ended. Arguments: PIPESTATUS.
+__muster_review() {
+  local code
+  [[ ! $__muster_failure && ! $__muster_judged && ${!#} == 0 && $__muster_tested != *" $__muster_line "* ]] || return 0
+  for code; do
+    if ((code != 0 && code != 141)); then __muster_failure="$code $__muster_line"; fi
+  done
+}
+
+__muster_fail() {
+  local status=${__muster_failure% *}
+  __muster_record "$status" "${__muster_failure#* }"
+  __muster_ignore=1
+  exit "$status"
+}
+
+# Arguments: the line, the file, `$?`, `$!`, PIPESTATUS as one word, and `$_`, which is thereby kept.
+__muster_before_command() {
+  [[ $2 == "$__muster_script" && ! $__muster_ignore ]] || return 0
+  if [[ $BASHPID != "$__muster_shell" ]]; then
+    __muster_shell=$BASHPID
+    # What a substitution's insides do is for the command around it to judge.
+    if [[ $__muster_command == *'$('* || $__muster_command == *'`'* ]]; then
+      __muster_ignore=1
+      return 0
+    fi
+    trap '{ __muster_on_exit "$?" "${PIPESTATUS[*]}"; } 2>/dev/null' EXIT
+  fi
+  # bash runs this trap for the commands of other traps too, under the name of the command before.
+  [[ $BASH_COMMAND != "$__muster_command" || $3 == 0 || $__muster_failure ]] || return 0
+  if [[ $4 != "$__muster_job" ]]; then __muster_job=$4 __muster_jobs[$4]=1; fi
+
+  local IFS=' '
+  __muster_review $5
+  case $BASH_COMMAND in
+    *'$?'* | *'${?'* | *PIPESTATUS*) __muster_failure= __muster_judged=1 ;;
+    return | "$__muster_command") ;;
+    *) [[ ! $__muster_failure ]] || __muster_fail ;;
+  esac
+  # PIPESTATUS lasts until a command has run, and this trap comes before each part of a pipeline.
+  if [[ $5 != *' '* ]]; then __muster_judged=; elif [[ $BASH_COMMAND != __muster_end ]]; then __muster_judged=$5; fi
+  if [[ $BASH_COMMAND != __muster_end ]]; then __muster_command=$BASH_COMMAND __muster_line=$1; fi
+}
+
+__muster_on_exit() {
+  [[ ! $__muster_ignore ]] || return 0
+  local IFS=' '
+  __muster_review $2
+  # At the end of a subshell, a failure is left to whoever reads the subshell's status.
+  if [[ $__muster_failure ]]; then __muster_fail; elif (($1)); then __muster_record "$1" "$__muster_line"; fi
+}
+
+set -E -T
+trap '{ __muster_on_exit "$?" "${PIPESTATUS[*]}"; } 2>/dev/null' EXIT
+trap '{ __muster_on_error "$?" "$LINENO" "${BASH_SOURCE-}"; } 2>/dev/null' ERR
+trap '{ __muster_before_command "$LINENO" "${BASH_SOURCE-}" "$?" "${!-}" "${PIPESTATUS[*]}" "$_"; } 2>/dev/null' DEBUG

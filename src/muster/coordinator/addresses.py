@@ -1,0 +1,63 @@
+"""Choosing each host's address from what the others could reach.
+
+Every host tries the first, where the store is, and the one before it in a ring. So each is tested from outside, and
+the work grows with the number of hosts and not with its square.
+"""
+
+import collections
+
+from muster.agent.events import Arrived, Finding, Probe, Reach, Target
+
+Problem = tuple[int, Finding]  # with the host that met it
+
+
+def probes(targets: dict[int, Target], master: str | None) -> dict[int, Probe]:
+    """`master` is the address that the user gave for the first host, if any."""
+    first = targets[0]._replace(addresses=(master,)) if master else targets[0]
+    ring = sorted(targets)
+    plans = {}
+    for position, host in enumerate(ring):
+        before = ring[position - 1]
+        plans[host] = Probe((first,) * (host != 0) + (targets[before],) * (before not in (0, host)))
+    return plans
+
+
+def choose(
+    arrived: dict[int, Arrived], sent: dict[int, Probe], reached: dict[int, tuple[Reach, ...]], names: list[str]
+) -> tuple[dict[int, str], list[Problem]]:
+    problems: list[Problem] = []
+    options: dict[int, list[str]] = {}  # what worked for everyone who tried it
+    votes: collections.Counter[str] = collections.Counter()
+    for host, reaches in reached.items():
+        votes.update(reach.address for reach in reaches if reach.host == 0)
+        for target in sent[host].targets:
+            worked = {reach.address for reach in reaches if reach.host == target.host}
+            if worked:
+                options[target.host] = [a for a in options.get(target.host, target.addresses) if a in worked]
+            else:
+                problems.append((host, _unreachable(names[target.host], target, arrived[target.host].pinned)))
+    if votes and not options[0]:
+        text = f"no one address of {names[0]} was reached by all the other hosts"
+        problems.append(
+            (0, Finding("warning", text, "name the network with GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME"))
+        )
+    chosen = {0: (options.get(0) or [address for address, _ in votes.most_common(1)] or _own(arrived[0]))[0]}
+    for host in arrived.keys() - {0}:
+        # Keep to one network: prefer the address from which this host reached the first.
+        sources = [reach.source for reach in reached.get(host, ()) if (reach.host, reach.address) == (0, chosen[0])]
+        tested = options.get(host, [])
+        chosen[host] = ([source for source in sources if source in tested] or tested or sources or _own(arrived[host]))[
+            0
+        ]
+    return chosen, problems
+
+
+def _own(arrived: Arrived) -> list[str]:
+    return [*(arrived.target.addresses if arrived.target else ()), "127.0.0.1"]
+
+
+def _unreachable(name: str, target: Target, pinned: str) -> Finding:
+    where = f"at {', '.join(target.addresses[:6])}" if target.addresses else "as it has no address but loopback"
+    hint = "ranks connect to each other on any TCP port: check the address, routes and firewall"
+    hint = f"{pinned} chooses the interface: correct it or unset it" if pinned else hint
+    return Finding("fatal", f"cannot reach {name} {where}", hint)

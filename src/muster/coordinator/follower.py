@@ -1,0 +1,102 @@
+"""On a joined host that does not lead, this takes the place of the machine.
+
+It passes its agent's events up and the leader's commands down, and takes the leader's verdict for its own. It decides
+only when there is no leader: never reached, or lost.
+"""
+
+import re
+import signal
+from typing import Literal
+
+from muster.agent import events
+from muster.agent.events import Event
+from muster.coordinator.actions import LEADER, Action, Record, Send
+from muster.coordinator.machine import STOP_MARGIN
+from muster.diagnosis import findings
+from muster.diagnosis.evidence import Evidence
+from muster.job.model import Job
+from muster.job.plan import Placement
+
+
+class Follower:
+    def __init__(self, job: Job, run: str, now: float) -> None:
+        self.phase: Literal["dialling", "following", "stopping", "done"] = "dialling"
+        self.deadline: float | None = None
+        self._job, self._run, self._began = job, run, now
+        self._evidence = Evidence(job.folder, [job.meeting.address or ""])
+        self._attempts = 1
+        self._ranks = 0
+        self._agent_lost = False
+
+    def handle(self, host: int | None, message: events.Message, now: float) -> list[Action]:
+        if self.phase == "done":
+            return []
+        if host == LEADER:
+            return self._from_leader(message, now) if self.phase != "stopping" else []
+        if not isinstance(message, Event):
+            return []
+        if isinstance(message, events.Arrived):
+            self._ranks = message.ranks
+        self._agent_lost |= isinstance(message, events.Lost)
+        if self.phase == "stopping":
+            if isinstance(message, events.Interrupted) and message.signal == signal.SIGINT:
+                return [Send(0, events.Stop(signal.SIGKILL, 0))]
+            return self._finish(now) if isinstance(message, events.Cleared | events.Lost) else []
+        if host is None and isinstance(message, events.Checked):
+            self._evidence.refuse(findings.refusal({finding: [] for finding in message.findings}, []))
+            return self._stop(now)
+        if self.phase == "dialling" and isinstance(
+            message, events.Interrupted if host == 0 else events.Interrupted | events.Broke
+        ):
+            self._evidence.add(None, message, now)
+            return self._stop(now)
+        actions: list[Action] = [] if isinstance(message, events.Notice) else [Send(LEADER, message)]
+        if isinstance(message, events.Checked) and self.phase == "dialling":
+            certain = [finding.text for finding in message.findings if finding.severity != "warning"]
+            actions += [Record(events.Notice(f"the job cannot start: {text}")) for text in certain[:1]]
+        return actions
+
+    def tick(self, now: float) -> list[Action]:
+        return self._finish(now) if self.deadline is not None and now >= self.deadline else []
+
+    def _from_leader(self, message: events.Message, now: float) -> list[Action]:
+        """Only numbers, addresses, start and stop are taken from the leader: never a program, a file or a variable."""
+        match message:
+            case events.Welcome():
+                self.phase = "following"
+            case events.Start(place) if self._is_sound(place):
+                address = self._job.meeting.address or ""  # the one by which this host really reached the leader
+                return [Send(0, events.Start(place._replace(address=address, addresses=())))]
+            case events.Stop(number, grace) if number in (None, *signal.valid_signals()) and grace >= 0:
+                return [Send(0, message)]
+            case events.AskStacks():
+                return [Send(0, message)]
+            case events.Planned(attempt, hosts) if hosts and attempt > 0:
+                self._attempts = attempt
+                return [Record(message)]
+            case events.Notice() | events.Retrying():
+                return [Record(message)]
+            case events.Verdict() if message.exit_code is not None and 0 <= message.exit_code < 256:
+                self.phase = "done"
+                return [Record(message._replace(run=self._run))]
+            case events.Lost(text):
+                self._evidence.add(
+                    0, events.Lost(f"{text}; it coordinated the job, which cannot go on without it"), now
+                )
+                return self._stop(now)
+        return []
+
+    def _is_sound(self, place: Placement) -> bool:
+        in_range = 0 <= place.first_rank <= place.world_size - self._ranks < 1 << 24 and 0 <= place.port < 1 << 16
+        return in_range and place.restarts >= 0 and bool(re.fullmatch(r"[0-9a-fA-F.:]*", place.own_address))
+
+    def _stop(self, now: float) -> list[Action]:
+        if self._agent_lost:
+            return self._finish(now)
+        grace = self._job.grace(failed=True)
+        self.phase, self.deadline = "stopping", now + grace + STOP_MARGIN
+        return [Send(0, events.Stop(signal.SIGTERM, grace))]
+
+    def _finish(self, now: float) -> list[Action]:
+        self.phase, self.deadline = "done", None
+        return [Record(self._evidence.verdict(self._run, self._attempts, now - self._began))]

@@ -1,0 +1,105 @@
+"""The time before the first attempt: hosts arrive, report what they found, and try each other's addresses.
+
+It goes on until every host has been heard, even when one has already failed, so that all findings are told at once.
+"""
+
+from muster import words
+from muster.agent import events
+from muster.agent.events import Finding
+from muster.coordinator import addresses
+from muster.coordinator.actions import Action, Record, Send
+from muster.diagnosis import findings
+from muster.job.hostfile import MAX_SLOTS
+from muster.job.model import Job
+
+
+class Gathering:
+    def __init__(self, job: Job) -> None:
+        count = job.join.most if job.join else len(job.hosts)
+        self.names = [host.name.rpartition("@")[2] for host in job.hosts]
+        self.names += [f"node {index}" for index in range(len(self.names), count)]
+        self.arrived: dict[int, events.Arrived] = {}
+        self.addresses: dict[int, str] = {}
+        self.runs: dict[int, str] = {}  # in a joined job, each host's own
+        self.findings: findings.Grouped = {}
+        self._job = job
+        self._facts: dict[int, dict[str, str]] = {}
+        self._open = job.join is not None  # more hosts may join
+        self._unarrived = set(range(count))
+        self._unchecked = set(range(count))
+        self._probes: dict[int, events.Probe] | None = None
+        self._reached: dict[int, tuple[events.Reach, ...]] = {}
+        self._unprobed: set[int] = set()
+        self._conflict = False
+
+    @property
+    def complete(self) -> bool:
+        return self._conflict or not (self._open or self._unchecked or self._unprobed)
+
+    def add(self, host: int | None, event: events.Event) -> list[Action]:
+        actions: list[Action] = []
+        match event:
+            case events.Checked(found) if host is None:  # hosts that disagree will never all arrive
+                self.findings |= {finding: [] for finding in found}
+                self._conflict = True
+            case events.Gathered(count):
+                self._open = False
+                absent = set(range(count, len(self.names)))
+                del self.names[count:]
+                self._unarrived -= absent
+                self._unchecked -= absent
+            case events.Joined(name, run, address, our_address) if host is not None:
+                self.names[host], self.runs[host], self.addresses[host] = name, run, address
+                if not our_address.startswith("127."):
+                    self.addresses[0] = our_address
+            case events.Arrived() if host in self._unarrived and 0 < event.ranks <= MAX_SLOTS:
+                self._unarrived.remove(host)
+                self.arrived[host] = event
+                if host == 0 and (self._job.join or self.names[0] == "localhost"):
+                    self.names[0] = event.name
+            case events.Checked(found, facts) if host in self._unchecked:
+                self._facts[host] = facts
+                if host not in self.arrived and all(finding.severity == "warning" for finding in found):
+                    found = (Finding("fatal", "its agent reported out of turn"),)
+                actions += self._close(host, found)
+            case events.Probed(reached) if host in self._unprobed:
+                self._unprobed.remove(host)
+                self._reached[host] = reached
+            case events.Lost(text) if host is not None:
+                lone = len(self.names) == 1 and not self._job.hosts[0].local
+                actions += self._close(host, (findings.unreachable(text, self.names[host], lone=lone),))
+                self._unprobed.discard(host)
+        if not self._unarrived and self._probes is None:
+            actions += self._probe()
+        if self.complete and not self._conflict:
+            self._conclude()
+        return actions
+
+    def _close(self, host: int, found: tuple[Finding, ...]) -> list[Action]:
+        self._unchecked.discard(host)
+        self._unarrived.discard(host)
+        for finding in found:
+            self.findings.setdefault(finding, []).append(host)
+        certain = [finding.text for finding in found if finding.severity != "warning"]
+        if not (certain and self._open):
+            return []
+        text = f"the job cannot start: {self.names[host]}: {certain[0]}. Waiting for the other hosts, to tell them"
+        return [Record(events.Notice(words.printable(text)))]
+
+    def _probe(self) -> list[Action]:
+        targets = {host: arrived.target for host, arrived in self.arrived.items() if arrived.target}
+        machines = {arrived.machine for arrived in self.arrived.values()}
+        if self._job.join or 0 not in targets or len(machines) == 1:
+            self._probes = {}
+        else:
+            self._probes = addresses.probes(targets, self._job.meeting.address)
+        self._unprobed = set(self._probes)
+        return [Send(host, probe) for host, probe in self._probes.items()]
+
+    def _conclude(self) -> None:
+        if self._probes:
+            self.addresses, problems = addresses.choose(self.arrived, self._probes, self._reached, self.names)
+            for host, finding in problems:
+                excused = self._job.check == "never" or self._job.script is not None  # a task may not communicate
+                self.findings.setdefault(finding._replace(severity="warning") if excused else finding, []).append(host)
+        self.findings |= findings.differences(self._facts, self.names)

@@ -1,0 +1,91 @@
+"""Turns a POSIX shell at the far end of a stream into an agent.
+
+The shell's command is a constant. The interpreter's path, the code and the package all follow as data, each when the
+far end asks with a mark. Whatever else arrives before the last mark, such as a login script's greeting, is noise.
+"""
+
+import functools
+import hashlib
+import marshal
+import os
+import zlib
+from collections.abc import Callable
+
+import muster
+from muster.agent.loop import Loop
+
+_MARK = b"<muster-5c1e>"
+
+# One line, with no single quote, backslash or `!`, so that it passes through csh and fish as it does through bash.
+SHELL_SCRIPT = (
+    'printf "%s%s." "<muster-" "5c1e>"; IFS= read -r python && IFS= read -r code || exit; '
+    'for p in "$python" python3 python; do '
+    '"$p" -I -S -c "import sys; sys.exit(sys.version_info < (3, 10))" 2>/dev/null && exec "$p" -I -S -c "$code"; '
+    'done; echo "no Python of 3.10 or newer: tried $python, python3 and python" >&2; exit 127'
+)
+
+
+@functools.cache
+def _package() -> tuple[str, bytes]:
+    root = os.path.dirname(os.path.abspath(muster.__file__))
+    files = []
+    for folder, _, names in sorted(os.walk(root)):
+        for name in sorted(names):
+            if name.endswith((".py", ".bash")):
+                with open(path := os.path.join(folder, name), "rb") as file:
+                    files.append((os.path.relpath(path, root), file.read()))
+    data = marshal.dumps(files, 2)  # later versions encode object identity, and so differ from run to run
+    return hashlib.sha256(data).hexdigest()[:24], zlib.compress(data, 1)
+
+
+@functools.cache
+def _code() -> bytes:
+    digest, data = _package()
+    with open(os.path.join(os.path.dirname(__file__), "unpack.py"), encoding="utf-8") as file:
+        source = f"{file.read()}\nmain({_MARK!r}, {digest!r}, {len(data)})"
+    return f"exec({source!a})".encode()
+
+
+class Bootstrap:
+    """Hands the descriptors to `on_ready`, or closes them if the stream ends first."""
+
+    def __init__(
+        self, loop: Loop, reading: int, writing: int, python: str, on_ready: Callable[[int, int], object]
+    ) -> None:
+        self._loop, self._reading, self._writing = loop, reading, writing
+        self._python, self._on_ready = python, on_ready
+        self._seen = b""
+        self._unsent = memoryview(b"")
+        os.set_blocking(writing, False)
+        loop.on_readable(reading, self._read)
+
+    def _read(self) -> None:
+        data = os.read(self._reading, 1 << 16)
+        _, mark, after = (self._seen + data).partition(_MARK)
+        self._seen = mark + after if mark else (self._seen + data)[-len(_MARK) :]
+        if not data:
+            self._let_go()
+            os.close(self._reading)
+            os.close(self._writing)
+        elif after[:1] == b"!":
+            self._let_go()
+            self._on_ready(self._reading, self._writing)
+        elif after:
+            self._seen = after[1:]
+            first = os.fsencode(self._python.replace("\n", "")) + b"\n" + _code() + b"\n"
+            self._unsent = memoryview(first if after[:1] == b"." else _package()[1])
+            self._loop.on_writable(self._writing, self._write)
+
+    def _write(self) -> None:
+        try:
+            self._unsent = self._unsent[os.write(self._writing, self._unsent) :]
+        except BlockingIOError:
+            return
+        except OSError:
+            self._unsent = memoryview(b"")
+        if not self._unsent:
+            self._loop.on_writable(self._writing, None)
+
+    def _let_go(self) -> None:
+        self._loop.on_readable(self._reading, None)
+        self._loop.on_writable(self._writing, None)

@@ -1,0 +1,84 @@
+"""An agent on another host, through the system's ssh and so with the user's config, keys and jump hosts."""
+
+import collections
+import math
+import os
+import random
+from collections.abc import Callable
+
+from muster.agent import processes
+from muster.agent.loop import Loop
+from muster.engines import Carrier, Client
+from muster.engines.bootstrap import SHELL_SCRIPT, Bootstrap
+from muster.job.model import Host, Job
+
+_MOST_AT_ONCE = 32
+_TRIES = 7
+# How sshd and jump hosts shed a burst of logins.
+_PASSING = ("_exchange_identification", "connection reset by", "connection closed by", "maxstartups")
+
+
+class Ssh:
+    def __init__(self, loop: Loop, job: Job) -> None:
+        self._loop, self._job = loop, job
+        self._waiting: collections.deque[Callable[[], None]] = collections.deque()
+        self._connecting = 0
+        self._cancelled = False
+
+    def start(self, host: Host, client: Client, tries: int = 1) -> None:
+        self._waiting.append(lambda: self._connect(host, client, tries))
+        self._admit()
+
+    def cancel(self) -> None:
+        self._cancelled = True
+
+    def _admit(self) -> None:
+        while self._waiting and self._connecting < _MOST_AT_ONCE:
+            self._waiting.popleft()()
+
+    def _connect(self, host: Host, client: Client, tries: int) -> None:
+        if self._cancelled:
+            client.ended()
+            return
+        (reading, their_output), (their_input, writing), (errors, their_errors) = os.pipe(), os.pipe(), os.pipe()
+        pid = processes.spawn(self._command(host), os.environ, {0: their_input, 1: their_output, 2: their_errors})
+        for fd in (their_input, their_output, their_errors):
+            os.close(fd)
+        self._connecting += 1
+        connected = False
+
+        def make_way() -> None:
+            timer.cancel()
+            self._connecting -= 1
+            self._admit()
+
+        def on_ready(reading: int, writing: int) -> None:
+            nonlocal connected
+            connected = True
+            make_way()
+            carrier.forget_words()
+            client.connected(reading, writing)
+
+        def on_exit() -> None:
+            if not connected:
+                make_way()
+            if not connected and tries < _TRIES and any(text in carrier.last_words.lower() for text in _PASSING):
+                self._loop.after(0.1 * 2**tries * random.uniform(0.5, 1), lambda: self.start(host, client, tries + 1))
+            else:
+                client.ended()
+
+        carrier = Carrier(self._loop, pid, errors, on_exit)
+        client.carried_by(carrier)
+        # ssh bounds the connection itself. This is for a login script that hangs, with room for one that is only slow.
+        timer = self._loop.after(6 * self._job.host_timeout, carrier.kill)
+        Bootstrap(self._loop, reading, writing, host.python or self._job.program.python, on_ready)
+
+    def _command(self, host: Host) -> list[str]:
+        limit = math.ceil(self._job.host_timeout)
+        # Nothing here bears on host keys. Batch mode turns a question that nobody could answer into an error.
+        options = {"BatchMode": "yes", "RemoteCommand": "none", "ConnectTimeout": limit}
+        options |= {"ServerAliveInterval": limit, "ServerAliveCountMax": 2}
+        port = ["-p", str(self._job.ssh_port)] if self._job.ssh_port else []
+        flags = [word for name, value in options.items() for word in ("-o", f"{name}={value}")]
+        name = host.name.replace("[", "").replace("]", "")
+        return ["ssh", "-T", *flags, *port, "--", name, f"exec sh -c '{SHELL_SCRIPT}'"]

@@ -1,0 +1,40 @@
+"""The little that Muster reads out of a task's bash before running it."""
+
+import re
+
+_QUOTED_OR_COMMENT = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?:(?<=\s)|^)#[^\n]*"""
+
+
+def _bare(text: str) -> str:
+    """With quoted text and comments blanked, and every line where it was."""
+    return re.sub(_QUOTED_OR_COMMENT, lambda m: m[0] if m[0] == "\\\n" else re.sub(r".", " ", m[0]), text, flags=re.S)
+
+
+def _statements(text: str) -> list[tuple[range, str]]:
+    """Each run of continued lines, and its line numbers."""
+    found, first, held = [], 1, ""
+    for number, line in enumerate(_bare(text).split("\n"), 1):
+        held += line.removesuffix("\\") + " "
+        if not line.rstrip().endswith(("\\", "|", "&&")):
+            found.append((range(first, number + 1), held))
+            first, held = number + 1, ""
+    return found
+
+
+def tested_pipelines(text: str) -> list[int]:
+    """The lines of pipelines whose status the script tests. bash tells a trap that only when the last part fails."""
+    pipe = r"(?<!\|)\|(?!\|)"
+    tested = rf"(?:^|[;&\s])(?:if|elif|while|until|!)\s[^;]*{pipe}|{pipe}[^;]*\|\|"
+    return [number for lines, statement in _statements(text) if re.search(tested, statement) for number in lines]
+
+
+def version_redirections(text: str) -> list[tuple[int, str]]:
+    """Each unquoted `datasets>=2.8.0` in an install command, with its line. The shell takes it for a redirection."""
+    lines = _bare(text).split("\n")
+    return [
+        (number, found[0])
+        for numbers, statement in _statements(text)
+        if re.search(r"\s(install|add|create)\s", statement)
+        for number in numbers
+        for found in re.finditer(r"(?<!\S)[A-Za-z][\w.,\[\]-]*(?:[<>]=?\d[\w.*,]*)+", lines[number - 1])
+    ]

@@ -1,0 +1,79 @@
+"""Which variables travel to other hosts."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from muster.errors import UsageError
+from muster.job.model import Job
+
+_CARRIED_PREFIXES = (
+    "ACCELERATE_", "CUBLAS", "CUDA_", "CUDNN_", "DEEPSPEED_", "DS_", "FI_", "GLOO_", "HF_", "HUGGING", "MKL_", "MLFLOW",
+    "MV2", "NCCL", "NVSHMEM_", "NVTE_", "OMP_", "OPENBLAS_NUM", "PYTHON", "PYTORCH_", "RCCL_", "TOKENIZERS_", "TORCH",
+    "TRANSFORMERS_", "TRITON_", "UCX", "WANDB_",
+)  # fmt: skip
+_SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
+_CARRIED_NAMES = (*_SEARCH_PATHS, "MUSTER_CACHE", "NO_COLOR", "TERM")
+# These name one host's hardware, or one process's place in some other job.
+_LEFT_BEHIND = ("CUDA_VISIBLE_DEVICES", "CUDA_MPS_", "NCCL_HOSTID", "NCCL_COMM_ID", "TORCHELASTIC_", "WANDB_SERVICE")
+_LEFT_BEHIND_ON_AZURE = ("NCCL_IB_HCA", "UCX_NET_DEVICES")
+
+
+def carried(environ: Mapping[str, str]) -> dict[str, str]:
+    behind = _LEFT_BEHIND + (_LEFT_BEHIND_ON_AZURE if "AISC_JOB_NAME" in environ else ())
+    return {
+        name: value
+        for name, value in environ.items()
+        if (name.startswith(_CARRIED_PREFIXES) or name in _CARRIED_NAMES) and not name.startswith(behind)
+    }
+
+
+def on_host(job: Job, python: str, own: dict[str, str], *, many: bool) -> dict[str, str]:
+    """The variables that a job starts from on a host whose agent has `own`."""
+    env = dict(own)
+    remote = not job.hosts[0].local
+    if remote:
+        env |= job.carried
+        env["PWD"] = job.folder
+        for name in job.carried.keys() & _SEARCH_PATHS:  # a host's own entries still count, after the launcher's
+            env[name] = _joined(job.carried[name], own.get(name, ""))
+    if remote or job.script:  # `python`, and the tools installed beside it, are then the ranks' own
+        env["PATH"] = _joined(os.path.dirname(python), env.get("PATH", os.defpath))
+    if job.dialect == "deepspeed" and many and not job.join:
+        env["PYTHONPATH"] = _joined(job.folder, env.get("PYTHONPATH", ""))
+    before = env | own if remote else dict(env)
+
+    def expand(found: re.Match[str]) -> str:
+        return "$" if found[0] == "$$" else before.get(found[1] or found[2], "")
+
+    env |= {name: re.sub(r"\$\$|\$(\w+)|\$\{(\w+)\}", expand, value) for name, value in job.templates.items()}
+    return env | job.env
+
+
+def _joined(*paths: str) -> str:
+    return os.pathsep.join(dict.fromkeys(entry for path in paths for entry in path.split(os.pathsep) if entry))
+
+
+def read_deepspeed_env(path: str) -> dict[str, str]:
+    """As `Job.templates`. pdsh's remote shell removed quotes and expanded `$NAME`, and files are written for that."""
+    try:
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+            lines = file.read(1 << 20).split("\n")
+    except (FileNotFoundError, IsADirectoryError):
+        return {}
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    templates = {}
+    for number, line in enumerate(map(str.strip, lines), 1):
+        if not line or line.startswith("#"):
+            continue
+        found = re.fullmatch(r"(?:export\s+)?([A-Za-z_]\w*)\s*=\s*([^\0]*)", line)
+        if not found:  # the line itself is not shown: it may be part of a secret
+            raise UsageError(f"{path}:{number} is not a variable", hint="write it as KEY=VALUE, in a UTF-8 file")
+        name, value = found.groups()
+        quote = value[0] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else ""
+        value = value[1:-1] if quote else value
+        templates[name] = (
+            value.replace("$", "$$") if quote == "'" else re.sub(r"\$\$", "$$$$", value).replace("\\$", "$$")
+        )
+    return templates
