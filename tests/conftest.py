@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 
 from tests.harness import Workspace
+from tests.hosts import Rig
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -17,6 +18,13 @@ def ws(tmp_path):
     workspace = Workspace(tmp_path)
     yield workspace
     workspace.close()
+
+
+@pytest.fixture(scope="session")
+def rig():
+    """Three hosts, for tests that leave them as they were. One that breaks a host makes its own `Rig`."""
+    with Rig(3) as hosts:
+        yield hosts
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from tests.harness import wait_until
-from tests.test_cleanup import finish, pid_in, script, start
+from tests.steps import finish, pid_in, script, start
 
 
 def test_ranks_keep_their_streams_and_musters_words_go_to_standard_error(ws):

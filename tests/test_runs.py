@@ -12,7 +12,7 @@ import pytest
 from muster.agent import events
 from muster.runs.writer import RunWriter
 from tests.harness import wait_until
-from tests.test_cleanup import finish, own_process, script, start
+from tests.steps import finish, own_process, script, start
 
 
 def newest(ws):

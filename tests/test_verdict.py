@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.test_cleanup import ENDLESS, script
+from tests.steps import ENDLESS, script
 
 TORCH = "import torch\nimport torch.distributed as dist"
 

@@ -57,7 +57,8 @@ class Agent:
             self._tell_keeper(LEAVE_RUNNING)
         else:
             processes.send(processes.descendants(), signal.SIGKILL)  # only our own helpers are left
-        remove_tree(self._scratch)
+        for folder in [self._scratch, *(self._parent.temporary_folders if self._parent else ())]:
+            remove_tree(folder)
 
     def _on_command(self, command: events.Message) -> None:
         attempt = self._attempt if self._attempt and not self._attempt.cleared else None

@@ -38,7 +38,7 @@ class Assignment:
         self.hardware = Hardware(job.program.python, self.inherited)
         self.task: TaskRunner | None = None
 
-        ranks = job.ranks_per_host
+        ranks = None if job.ranks_per_host in ("gpu", "auto") and (host.include or host.exclude) else job.ranks_per_host
         self.share = devices.choose_share(
             host,
             self.hardware.count(ranks) if isinstance(ranks, str) else ranks,

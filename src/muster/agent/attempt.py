@@ -113,6 +113,9 @@ class Attempt:
 
     def _on_report(self, local_rank: int, pid: int, report: tuple[Any, ...]) -> None:
         rank = self._ranks[local_rank]
+        rank.went_on = report[0] == "hello" or (rank.went_on and report[0] != "raised")
+        if report[0] == "hello":
+            return
         if report[0] == "stack":
             self._uplink.send(Stack(rank.number, codec.build(tuple[Frame, ...], report[1]), report[2]))
             return
@@ -136,7 +139,7 @@ class Attempt:
         own_failure = status != 0 and not (rank.signalled and status < 0)
         tail = rank.sinks[STDERR].tail if own_failure and not (rank.dying and status == 1) else ""
         memory = self._memory.recent_kill() if status else None
-        self._uplink.send(Exited(rank.number, status, rank.signalled, tail, peak, memory, command, inner))
+        self._uplink.send(Exited(rank.number, status, rank.signalled, tail, peak, memory, command, inner, rank.went_on))
 
     def stop(self, number: int | None, grace: float) -> None:
         """A later call can bring the deadline forward, but never put it back."""

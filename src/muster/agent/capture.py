@@ -18,6 +18,8 @@ from muster.job.plan import Route
 
 _TAIL = 32 << 10
 _TRACEBACK = b"Traceback (most recent call last):"
+# A syntax error in the script itself has no heading.
+_START = rb"(\[rank\d+\]: )?" + re.escape(_TRACEBACK) + rb'|(?m:^  File ".*", line \d+$)'
 _TRACEBACK_WAIT = 0.5
 
 
@@ -49,9 +51,7 @@ class Sink:
         self._files.write(data)
         if self._stream == STDERR:
             self._tail = (self._tail + data)[-_TAIL:]
-            if not self._timer and _TRACEBACK in data:
-                found = re.search(rb"(\[rank\d+\]: )?" + re.escape(_TRACEBACK), data)
-                assert found
+            if not self._timer and (b'  File "' in data or _TRACEBACK in data) and (found := re.search(_START, data)):
                 self._send(data[: found.start()])
                 data = data[found.start() :]
                 self._timer = self._loop.after(_TRACEBACK_WAIT, self.release)
@@ -65,7 +65,9 @@ class Sink:
     def release(self, *, fatal: bool = False) -> None:
         if self._timer:
             self._timer.cancel()
-        self._send(self._held, traceback=fatal)
+        start = _last_report(self._held) if fatal else 0
+        self._send(self._held[:start])
+        self._send(self._held[start:], traceback=fatal)
         self._held, self._timer = b"", None
 
     def close(self) -> None:
@@ -77,6 +79,12 @@ class Sink:
     def _send(self, data: bytes, *, traceback: bool = False) -> None:
         if data:
             self._uplink.queue(Output(self._rank, self._stream, data, traceback))
+
+
+def _last_report(text: bytes) -> int:
+    """Where the last chain of tracebacks starts."""
+    headings = re.finditer(rb"(exception( occurred)?:\n.*\n)?(\[rank\d+\]: )?" + re.escape(_TRACEBACK), text)
+    return max((found.start() for found in headings if not found[1]), default=0)
 
 
 class Tap:

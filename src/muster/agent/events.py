@@ -213,6 +213,7 @@ class Exited(NamedTuple):
     memory: Memory | None = None
     command: Frame | None = None  # in a task, the one that failed
     inner: Verdict | None = None  # in a task, the failed job that it launched
+    went_on: bool = False  # its wrapper started another program after the last exception
 
 
 class Stack(NamedTuple):

@@ -20,7 +20,7 @@ class Hooks:
     def __init__(self, loop: Loop, on_report: OnReport) -> None:
         self.address = f"muster-hook-{os.urandom(8).hex()}"
         self._loop, self._on_report = loop, on_report
-        self._inboxes: set[Inbox] = set()
+        self._inboxes: dict[Inbox, None] = {}  # in order, so that one program's last report precedes the next's first
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{self.address}")
         self._listener.listen(socket.SOMAXCONN)
@@ -54,14 +54,15 @@ class Hooks:
         def on_packet(packet: Any) -> None:
             nonlocal local_rank
             if packet is None:
-                self._inboxes.discard(inbox)
-            elif packet[0] == "hello":
+                del self._inboxes[inbox]
+                return
+            if packet[0] == "hello":
                 local_rank = packet[1]
-            elif local_rank is not None:
+            if local_rank is not None:
                 self._on_report(local_rank, pid, packet)
 
         inbox = Inbox(self._loop, connection, on_packet)
-        self._inboxes.add(inbox)
+        self._inboxes[inbox] = None
 
 
 def accept_own(listener: socket.socket) -> tuple[socket.socket, int] | None:

@@ -28,6 +28,8 @@ def complete(assignment: Assignment, scanned: Checked | None) -> Checked:
 def _devices(assignment: Assignment) -> Iterator[Finding]:
     mask, gpus = assignment.share.mask, assignment.hardware.gpus
     script = assignment.job.script
+    if script and assignment.job.check == "never":
+        return
     ranks = (script.gpus or 0) if script else assignment.share.ranks
     visible = devices.visible(mask, gpus)
     under = f" under {devices.MASK}={mask}" if mask is not None else ""

@@ -28,6 +28,7 @@ class Rank:
         self.pid: int | None = None  # while it lives
         self.signalled = False
         self.dying = False  # an exception has reached the top, so it is on its way out
+        self.went_on = False  # behind a wrapper, another Python has started since the last exception
         self.sinks: dict[int, Sink] = {}
         self.taps: dict[int, Tap] = {}
         self._argv = plan.command(job, local_rank)

@@ -1,14 +1,16 @@
-# Sourced in front of a task's `setup` or `run`. Arguments: a private folder, and the lines whose pipelines are tested.
+# Sourced in front of a task's `setup` or `run`. Arguments: a private folder, and for each line of a pipeline
+# whose status the script does not test, `LINE:FIRST`, where FIRST is the line on which its statement starts.
 #
 # A failed command ends the script, as under `set -e`, but is judged one command later: by then it is known whether the
 # script reads `$?`. No shell option changes, so every condition and every `$?` has the value that it would have had.
 # Only the task's own lines are judged, not the insides of what it sources, such as conda's functions.
 
 export MUSTER_TASK=$1
-__muster_tested=" $2 "
+__muster_pipelines=()
+for __muster_line in $2; do __muster_pipelines[${__muster_line%:*}]=${__muster_line#*:}; done
 __muster_script=${BASH_SOURCE[1]}
 __muster_shell=$BASHPID
-__muster_command= __muster_line=0 __muster_failure= __muster_judged= __muster_ignore= __muster_job=
+__muster_command= __muster_line=0 __muster_failure= __muster_seen= __muster_ignore= __muster_job=
 __muster_jobs=()
 
 # These are exported, and a function wins over PATH, so they hold in called scripts and in a virtual environment.
@@ -43,17 +45,20 @@ __muster_end() { return "$?"; }
 
 __muster_record() { echo "$1 $2" >>"$MUSTER_TASK/failed"; }
 
-# Arguments: the line, the file, then PIPESTATUS.
+# Arguments: the status, the line, the file, and PIPESTATUS as one word.
 __muster_on_error() {
-  [[ $3 != "$__muster_script" || $__muster_ignore || $__muster_failure ]] || __muster_failure="$1 $2"
+  [[ $3 == "$__muster_script" && ! $__muster_ignore && ! $__muster_failure ]] || return 0
+  [[ $1 == 141 && $4 == *' '* ]] || __muster_failure="$1 $2"
 }
 
-# Looks at the command that has just ended. Arguments: PIPESTATUS.
+# Looks for a failure on the left of the pipeline that has just ended. Arguments: PIPESTATUS as one word, and the line
+# that is about to run. This also runs between the parts of a pipeline, while PIPESTATUS is still the one before's.
 __muster_review() {
-  local code
-  [[ ! $__muster_failure && ! $__muster_judged && ${!#} == 0 && $__muster_tested != *" $__muster_line "* ]] || return 0
-  for code; do
-    if ((code != 0 && code != 141)); then __muster_failure="$code $__muster_line"; fi
+  local code IFS=' ' statement=${__muster_pipelines[__muster_line]-}
+  [[ $statement && ! $__muster_failure && $1 == *' 0' ]] || return 0
+  [[ $1 != "$__muster_seen" || ${__muster_pipelines[$2]-} != "$statement" ]] || return 0
+  for code in $1; do
+    if ((code != 0 && code != 141)); then __muster_failure="$code $statement"; fi
   done
 }
 
@@ -78,29 +83,25 @@ __muster_before_command() {
   fi
   # bash runs this trap for the commands of other traps too, under the name of the command before.
   [[ $BASH_COMMAND != "$__muster_command" || $3 == 0 || $__muster_failure ]] || return 0
-  if [[ $4 != "$__muster_job" ]]; then __muster_job=$4 __muster_jobs[$4]=1; fi
+  if [[ $4 == "$__muster_job" ]]; then __muster_review "$5" "$1"; else __muster_job=$4 __muster_jobs[$4]=1; fi
+  __muster_seen=$5
 
-  local IFS=' '
-  __muster_review $5
   case $BASH_COMMAND in
-    *'$?'* | *'${?'* | *PIPESTATUS*) __muster_failure= __muster_judged=1 ;;
-    return | "$__muster_command") ;;
-    *) [[ ! $__muster_failure ]] || __muster_fail ;;
+    *PIPESTATUS*) __muster_failure= ;;
+    *'$?'* | *'${?'*) (($3 == 0)) || __muster_failure= ;; # after `false | tee log` it is 0, and tells nothing
+    return | "$__muster_command") __muster_command=$BASH_COMMAND __muster_line=$1 && return ;;
   esac
-  # PIPESTATUS lasts until a command has run, and this trap comes before each part of a pipeline.
-  if [[ $5 != *' '* ]]; then __muster_judged=; elif [[ $BASH_COMMAND != __muster_end ]]; then __muster_judged=$5; fi
-  if [[ $BASH_COMMAND != __muster_end ]]; then __muster_command=$BASH_COMMAND __muster_line=$1; fi
+  [[ ! $__muster_failure ]] || __muster_fail
+  [[ $BASH_COMMAND == __muster_end ]] || __muster_command=$BASH_COMMAND __muster_line=$1
 }
 
 __muster_on_exit() {
   [[ ! $__muster_ignore ]] || return 0
-  local IFS=' '
-  __muster_review $2
-  # At the end of a subshell, a failure is left to whoever reads the subshell's status.
+  [[ $__muster_command == exit* || $BASHPID == "$$" ]] || __muster_review "$2" 0
   if [[ $__muster_failure ]]; then __muster_fail; elif (($1)); then __muster_record "$1" "$__muster_line"; fi
 }
 
 set -E -T
 trap '{ __muster_on_exit "$?" "${PIPESTATUS[*]}"; } 2>/dev/null' EXIT
-trap '{ __muster_on_error "$?" "$LINENO" "${BASH_SOURCE-}"; } 2>/dev/null' ERR
+trap '{ __muster_on_error "$?" "$LINENO" "${BASH_SOURCE-}" "${PIPESTATUS[*]}"; } 2>/dev/null' ERR
 trap '{ __muster_before_command "$LINENO" "${BASH_SOURCE-}" "$?" "${!-}" "${PIPESTATUS[*]}" "$_"; } 2>/dev/null' DEBUG

@@ -11,7 +11,7 @@ from muster.agent.events import Frame, Verdict
 from muster.job.devices import MASK
 from muster.job.model import Job, Script
 from muster.job.plan import Placement
-from muster.job.shell import tested_pipelines
+from muster.job.shell import untested_pipelines
 
 _PRELUDE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "task.bash")
 
@@ -42,8 +42,8 @@ class TaskRunner:
         os.makedirs(self._scratch, mode=0o700, exist_ok=True)
         os.makedirs(os.path.join(self._folder, "script"))
         path = os.path.join(self._folder, "script", os.path.basename(self._job.program.target))
-        tested = " ".join(map(str, tested_pipelines(self._script.text)))
-        prelude = shlex.join(["source", _PRELUDE, self._folder, tested])
+        pipelines = " ".join(f"{line}:{first}" for line, first in untested_pipelines(self._script.text).items())
+        prelude = shlex.join(["source", _PRELUDE, self._folder, pipelines])
         with open(path, "w", encoding="utf-8", errors="surrogateescape") as file:
             file.write(f"{prelude}; {self._script.text}\n\n__muster_end\n")
         return ["bash", path]

@@ -36,6 +36,7 @@ class WarmParent:
         self.taps: dict[int, Tap] = {}
         self.libraries: tuple[str, ...] = ()
         self.has_torch = False
+        self.temporary_folders: list[str] = []  # libraries made these as they were preloaded
         self.seconds = 0.0
         self.reason = _obstacle(assignment)
         self._env = env
@@ -124,6 +125,7 @@ class WarmParent:
             self._close("the warm parent ended unexpectedly")
         elif not self._ready:
             self._ready = True
+            self.temporary_folders = packet["temporary"]
             self.pid, self.libraries, self.has_torch = packet["pid"], tuple(packet["libraries"]), packet["has_torch"]
             self.seconds, self.reason, self._asked = packet["seconds"], packet["reason"], packet["asked"]
         on_ready, on_forked, self._on_ready, self._on_forked = self._on_ready, self._on_forked, None, None

@@ -8,9 +8,9 @@ import sys
 from muster.agent import processes
 from muster.cli import hosts
 from muster.cli.launch import launch
-from muster.cli.parser import LaunchParser, notice_unused, seconds, whole
+from muster.cli.parser import LaunchParser, notice, notice_unused, seconds, whole
 from muster.errors import UsageError
-from muster.job import hostfile
+from muster.job import hostfile, plan
 from muster.job.model import HOST_TIMEOUT, Dialect, Job, Meeting, Program
 
 
@@ -99,6 +99,8 @@ def _variables(settings: list[str]) -> dict[str, str]:
             raise UsageError("--env needs a name before its =", hint="write --env KEY=VALUE")
         if not equals and name not in os.environ:
             raise UsageError(f"--env {name}: this shell has no such variable", hint=f"export it, or write {name}=VALUE")
+        if name in (*plan.LATE_VARIABLES, "WORLD_SIZE"):
+            notice(f"--env {name} has no effect on ranks: Muster sets it for each")
         env[name] = value if equals else os.environ[name]
     return env
 

@@ -148,4 +148,6 @@ def _cores(text: str) -> tuple[int, ...]:
     if not re.fullmatch(r"\d{1,4}(-\d{1,4})?(,\d{1,4}(-\d{1,4})?)*", text):
         raise argparse.ArgumentTypeError(f"expected cores such as 1,3-5, not {text!r}")
     ranges = [part.split("-") for part in text.split(",")]
+    if any(int(ends[0]) > int(ends[-1]) for ends in ranges):
+        raise argparse.ArgumentTypeError(f"a range must rise, and one in {text!r} falls")
     return tuple(dict.fromkeys(core for ends in ranges for core in range(int(ends[0]), int(ends[-1]) + 1)))

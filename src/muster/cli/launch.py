@@ -11,6 +11,7 @@ from muster import words
 from muster.agent import codec, events, processes, wire
 from muster.coordinator.machine import STOP_MARGIN
 from muster.coordinator.serve import Coordinator, Reopened
+from muster.errors import MusterError
 from muster.job.model import STDERR, STDOUT, Job
 from muster.runs.screen import Screen
 
@@ -28,6 +29,7 @@ def launch(job: Job, reopened: Reopened | None = None) -> events.Verdict:
         Coordinator(job, terminal, theirs.fileno(), reopened).run()
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    processes.become_subreaper()
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
     pid = processes.fork("muster-coord", coordinator, keep=[theirs.fileno()])
     theirs.close()
@@ -37,9 +39,12 @@ def launch(job: Job, reopened: Reopened | None = None) -> events.Verdict:
     screen = Screen(job)
     _watch(ours, screen)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    if status:
+        _await_clean_up(job.grace(failed=True) + STOP_MARGIN)
     verdict = screen.verdict or _record_loss(screen, status, time.monotonic() - began)
-    screen.finish(verdict)
-    if folder := os.environ.get("MUSTER_TASK"):  # a task launched this job, and takes its verdict
+    folder = os.environ.get("MUSTER_TASK")  # of a task that launched this job, and takes its verdict
+    screen.finish(verdict, in_task=bool(folder))
+    if folder:
         with contextlib.suppress(OSError), open(os.path.join(folder, "verdict"), "wb") as file:
             file.write(codec.encode(verdict))
     return verdict
@@ -48,8 +53,7 @@ def launch(job: Job, reopened: Reopened | None = None) -> events.Verdict:
 def _watch(coordinator: socket.socket, screen: Screen) -> None:
     decoder = wire.Decoder()
     while True:
-        due = screen.lines.next_due
-        if select.select([coordinator], [], [], None if due is None else max(due - time.monotonic(), 0))[0]:
+        if select.select([coordinator], [], [], screen.lines.wait)[0]:
             try:
                 data = coordinator.recv(4 * wire.CHUNK)
             except ConnectionError:
@@ -57,8 +61,8 @@ def _watch(coordinator: socket.socket, screen: Screen) -> None:
             if not data:
                 return
             for message in decoder.feed(data):
-                screen.show(message, time.monotonic())
-        screen.lines.release_due(time.monotonic())
+                screen.show(message)
+        screen.lines.release_due()
 
 
 def _forward_signals(coordinator: socket.socket, stops: set[int], patience: float) -> None:
@@ -90,12 +94,26 @@ def _terminal() -> events.Terminal:
     return events.Terminal(streams, rows, columns)
 
 
+def _await_clean_up(patience: float) -> None:
+    """A dead coordinator's keeper and ssh clients fall to us. Whoever retries at once must find the GPUs free."""
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
+        list(processes.reap())
+        if not any(processes.describe(pid).startswith(("muster-", "ssh ")) for pid in processes.descendants()):
+            return
+        time.sleep(0.02)
+
+
 def _record_loss(screen: Screen, status: int, seconds: float) -> events.Verdict:
     """The coordinator died. Its agents see that and end their ranks; the verdict falls to us."""
     from muster.runs import layout, reader, writer
 
     name = screen.opened.run if screen.opened else "unnamed"
+    folder = os.path.join(layout.runs_folder(), name)
+    with contextlib.suppress(MusterError):
+        if recorded := reader.Run(folder).recorded:  # it was still queued behind output
+            return recorded
     verdict = reader.unexplained_end(name, screen.attempt, seconds, f"Muster's coordinator {words.ending(status)}")
-    run = writer.RunWriter(os.path.join(layout.runs_folder(), name), lambda _: None, screen.attempt)
+    run = writer.RunWriter(folder, lambda _: None, screen.attempt)
     run.write(events.Entry(time.time(), None, verdict))
     return verdict

@@ -57,7 +57,7 @@ class LaunchParser(Parser):
             else:
                 name, equals, value = token[:2], token[2:] and "=", token[2:]
             action = self._resolve(name)
-            if action.nargs != 0 and not equals and rest and not rest[0].startswith("--"):
+            if action.nargs != 0 and not equals and rest and (not rest[0].startswith("--") or " " in rest[0]):
                 equals, value = "=", rest.pop(0)
             given[action.dest] = name
             own.append(action.option_strings[-1] + equals + value)

@@ -16,8 +16,8 @@ def main(argv: list[str]) -> int:
     parser = Parser(
         "stop", "Stop a running job as SIGTERM would, and wait for its end.", examples="  muster stop train"
     )
-    parser.add_argument("run", nargs="?", metavar="RUN", help="a run, its name or its folder (the newest)")
-    run = find_run(parser.parse_args(argv).run)
+    parser.add_argument("run", nargs="?", metavar="RUN", help="a run, its name or its folder (the newest live one)")
+    run = find_run(parser.parse_args(argv).run, prefer_live=True)
     if run.is_alive():
         connection = run.opened and endpoint.connect(run.opened.endpoint, run.opened.pid)
         if not connection:

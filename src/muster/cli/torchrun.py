@@ -23,27 +23,26 @@ _UNUSED_VARIABLES = {
 
 
 def main(argv: list[str]) -> int:
-    parser, from_variables = _parser()
-    options = parser.parse(argv, drop_separator=True)
-    options.given = from_variables | options.given
+    options = _parse(argv)
     return common.start(_job(options), options)
 
 
-def _parser() -> tuple[LaunchParser, dict[str, str]]:
-    """Also the names of the variables that supplied a default, by destination."""
+def _parse(argv: list[str]) -> argparse.Namespace:
+    """A `PET_` variable supplies the default of the flag with its name."""
     parser = LaunchParser("torchrun", "Put `muster` in front of a torchrun command.", _EXAMPLES)
-    from_variables = {}
+    from_variables: dict[str, str] = {}
+    faults: dict[str, str] = {}
 
     def flag(*names: str, **options: Any) -> None:
         destination = names[-1][2:].replace("-", "_")
         variable = f"PET_{destination.upper()}"
         if variable in os.environ and destination not in ("logs_specs", "numa_binding"):
             from_variables[destination] = variable
-            options["default"] = os.environ[variable]
-            if options.get("action") == "store_true":
-                if not options["default"].strip().lstrip("-").isdecimal():
-                    raise UsageError(f"{variable}={options['default']} is not a number", hint="set it to 1 or 0")
-                options["default"] = bool(int(options["default"]))
+            is_switch = options.get("action") == "store_true"
+            try:
+                options["default"] = (whole(-1 << 31) if is_switch else options.get("type", str))(os.environ[variable])
+            except argparse.ArgumentTypeError as error:
+                faults[destination] = f"{variable}: {error}"
         parser.flag(*names, original=True, **options)
 
     flag("--nnodes", type=_node_range, default="1:1", metavar="N", help="hosts, or MIN:MAX")
@@ -79,7 +78,11 @@ def _parser() -> tuple[LaunchParser, dict[str, str]]:
     flag("--logs-specs", metavar="NAME", help="no effect")
     flag("--event-log-handler", metavar="NAME", help="no effect")
     common.add_own_flags(parser)
-    return parser, from_variables
+    options = parser.parse(argv, drop_separator=True)
+    for destination in faults.keys() - options.given.keys():
+        raise UsageError(faults[destination], hint="correct that variable, or unset it")
+    options.given = from_variables | options.given
+    return options
 
 
 def _job(options: argparse.Namespace) -> Job:
@@ -92,7 +95,8 @@ def _job(options: argparse.Namespace) -> Job:
     for variable, why in _UNUSED_VARIABLES.items():
         if variable in os.environ:
             notice(f"{variable} has no effect: {why}")
-    if options.ranks is not None and options.nproc_per_node not in (None, options.ranks):
+    typed = options.given.get("nproc_per_node", "").startswith("-")
+    if typed and options.ranks not in (None, options.nproc_per_node):
         raise UsageError("-n and --nproc-per-node disagree", hint="keep one of them")
     listed = any(host.slots or host.include or host.exclude for host in job.hosts)
     timeout = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT")
@@ -116,7 +120,7 @@ def _job(options: argparse.Namespace) -> Job:
         logs=_logs(options),
         binding=Binding(options.numa_binding) if options.numa_binding else None,
         role=options.role,
-        virtual_local_rank=options.virtual_local_rank,
+        virtual_local_rank=bool(options.virtual_local_rank),
         shutdown_timeout=grace,
         stop_signals=_signals(options.signals_to_handle),
     )

@@ -12,6 +12,7 @@ Any phase can go straight to stopping, which ends when every host is clear or lo
 import signal
 from typing import Literal
 
+from muster import words
 from muster.agent import events
 from muster.agent.events import Command, Event
 from muster.coordinator.actions import Action, Record, Send
@@ -161,7 +162,11 @@ class Machine:
             self._stop(signal.SIGKILL, 0, now)
         elif first is None:
             number = signal.SIGTERM if event.by == "screen-lost" else event.signal
-            self._stop(number, self._job.grace(failed=False), now)
+            grace = self._job.grace(failed=False)
+            if self.phase in ("running", "settling"):
+                text = f"stopping on {words.signal_name(number)}: ranks have {words.duration(grace)}"
+                self._actions.append(Record(events.Notice(text + "; a second Ctrl-C ends them now" * insists)))
+            self._stop(number, grace, now)
 
     def _stop(self, number: int | None, grace: float, now: float) -> None:
         deadline = now + grace + STOP_MARGIN

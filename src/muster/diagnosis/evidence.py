@@ -6,6 +6,7 @@ the order in which the coordinator heard; no host's clock is used.
 """
 
 import bisect
+import re
 
 from muster import words
 from muster.agent import events
@@ -120,7 +121,7 @@ class Evidence:
         elif exited.status < 0 or exited.status > 128:
             self._fail(rank, Failure(None, exited))
         else:
-            raised = self._raised.get(rank)
+            raised = None if exited.went_on else self._raised.get(rank)
             self._fail(rank, Failure(raised.error if raised else tracebacks.parse_traceback(exited.tail), exited))
 
     def _fail(self, rank: int, failure: Failure) -> None:
@@ -176,7 +177,17 @@ class Evidence:
         host, command = self._hosts_of([rank])[0], exited.command
         where = f" by {failures.place(command, self._folder)}" if command and command.line else ""
         note = f"That job was launched{where} on {host}."
-        return Outcome(cause._replace(aftermath=" ".join(filter(None, [cause.aftermath, note]))), exit_code)
+        # It knew its hosts by the addresses that the task was given.
+        names = {planned.address: planned.name for planned in self._hosts}
+
+        def named(text: str) -> str:
+            return re.sub(r"\b\d+(\.\d+){3}\b", lambda found: names.get(found[0], found[0]), text)
+
+        if cause.kind == "check":
+            cause = cause._replace(summary=named(cause.summary), evidence=tuple(map(named, cause.evidence)))
+        cause = cause._replace(headline=named(cause.headline), hosts=tuple(map(named, cause.hosts)))
+        logs = cause.logs and (cause.logs if "(on " in cause.logs else f"{cause.logs} (on {host})")
+        return Outcome(cause._replace(aftermath=" ".join(filter(None, [cause.aftermath, note])), logs=logs), exit_code)
 
     def _early_exit(self) -> Outcome:
         if self._stranded:

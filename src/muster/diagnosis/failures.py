@@ -22,6 +22,8 @@ class Failure(NamedTuple):
     @property
     def exit_code(self) -> int:
         exited = self.exited
+        if self.error and self.error.type == "KeyboardInterrupt":
+            return 128 + signal.SIGINT
         if exited is None or exited.status == 0 or exited.signalled or (self.error and exited.status < 0):
             return 1  # what Python gives for an exception, whatever then happened to the process
         return exited.status if exited.status > 0 else 128 - exited.status
@@ -64,15 +66,26 @@ def explain(failure: Failure, folder: str) -> Cause:
         cause = cause._replace(kind=found.kind or cause.kind, hint=cause.hint or found.hint)
     if not exited:
         return cause
+    last = _last_lines(exited.tail, 1)
+    if error and error.python is None and last and not last[0].endswith(cause.summary[-40:]):
+        # Read from standard error, so the script may have handled it and then failed for another reason.
+        cause = cause._replace(evidence=(*cause.evidence, "Its last words on standard error:", *last))
     if exited.command:
         cause = _in_task(cause, exited.command, exited.status, folder)
     killed = exited.status in (-signal.SIGKILL, 128 + signal.SIGKILL) and not exited.signalled
-    worker_killed = error is not None and bool(re.search(r"DataLoader worker .*(Killed|exited unexp)", error.message))
+    worker_killed = error is not None and _lost_a_worker(error)
     if exited.memory and (killed or worker_killed):
         return _out_of_memory(cause, exited, "lost a DataLoader worker to" if worker_killed else "was killed by")
     if cause.kind == "out-of-memory" and exited.peak and "CUDA" not in cause.summary:
         return cause._replace(evidence=(*cause.evidence, f"Its resident memory peaked at {words.size(exited.peak)}."))
     return cause
+
+
+def _lost_a_worker(error: Error) -> bool:
+    """One that dies with a batch in flight shows only as a broken connection."""
+    in_loader = any(frame.file.endswith("torch/utils/data/dataloader.py") for frame in error.frames)
+    broken = in_loader and error.type in ("ConnectionResetError", "ConnectionRefusedError", "EOFError")
+    return broken or bool(re.search(r"DataLoader worker .*(Killed|exited unexpectedly)", error.message))
 
 
 def _exception(error: Error, folder: str) -> Cause:

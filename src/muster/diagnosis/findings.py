@@ -96,7 +96,7 @@ def recall(cause: Cause, grouped: Grouped, names: list[str]) -> Cause:
         for finding, hosts in grouped.items()
         if any(map(text.__contains__, finding.foretells.splitlines()))
     }
-    if not foretold or len(names) == 1:
+    if not foretold or len(names) == 1 or cause.kind == "check":
         return cause
     hosts = [names[host] for host in sorted({host for hosts in foretold.values() for host in hosts})]
     warned = [f"As preflight warned, {lines[0]}" for lines in describe(foretold, names)]

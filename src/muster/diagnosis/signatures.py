@@ -126,7 +126,7 @@ SIGNATURES = (
     ),
     Signature(
         (
-            "connection closed by peer",
+            "] connection closed by peer",
             "connection closed by remote peer",
             "remote process exited or there was a network error",
             "got completion from peer",

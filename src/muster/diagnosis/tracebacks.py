@@ -16,7 +16,7 @@ def lines_of(text: str) -> list[str]:
     return [re.sub(r"^\[rank\d+\]: ?", "", line.rstrip().rpartition("\r")[2]) for line in text.split("\n")]
 
 
-def parse_traceback(text: str) -> Error | None:
+def parse_traceback(text: str, lines_after: float = _LINES_AFTER) -> Error | None:
     """The traceback that `text` ends with."""
     lines = lines_of(text.rstrip())
     start = next((i for i in reversed(range(len(lines))) if lines[i].endswith(_HEADING)), None)
@@ -29,7 +29,7 @@ def parse_traceback(text: str) -> Error | None:
         elif line.startswith(" "):
             if frames and not frames[-1].source:
                 frames[-1] = frames[-1]._replace(source=line.strip())
-        elif (found := re.fullmatch(r"([\w.<>]+)(?:: ?(.*))?", line)) and len(lines) - index <= _LINES_AFTER:
+        elif (found := re.fullmatch(r"([\w.<>]+)(?:: ?(.*))?", line)) and len(lines) - index <= lines_after:
             return Error(found[1].rpartition(".")[2], found[2] or "", tuple(frames))
         else:
             break
@@ -52,7 +52,7 @@ def parse_crash(text: str) -> tuple[Frame, ...]:
 def unwrap(error: Error) -> tuple[Error, str | None]:
     """A DataLoader raises its worker's error again, with the real traceback as the message. Gives the worker too."""
     found = re.match(r"['\"]?Caught \w+ in ([^\n]+?)\.\n", error.message)
-    inner = found and parse_traceback(error.message)
+    inner = found and parse_traceback(error.message, float("inf"))
     if not found or not inner:
         return error, None
     return error._replace(type=inner.type, message=inner.message, frames=error.frames + inner.frames), found[1]

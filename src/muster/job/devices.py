@@ -31,7 +31,8 @@ def visible(mask: str | None, gpus: Gpus) -> list[str]:
     entries = []
     for entry in map(str.strip, mask.split(",")):
         numbered = entry.isdecimal() and (not gpus() or int(entry) < len(gpus()))
-        if not numbered and not entry.startswith(("GPU-", "MIG-")):
+        named = entry.startswith("GPU-") and (not any(gpus()) or physical(entry, gpus) != entry)
+        if not (numbered or named or entry.startswith("MIG-")):
             break
         entries.append(entry)
     return entries

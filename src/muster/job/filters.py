@@ -29,7 +29,7 @@ def select_hosts(hosts: tuple[Host, ...], include: str, exclude: str, aliases: s
 
 def _parse(flag: str, text: str, hosts: tuple[Host, ...], aliases: set[str]) -> dict[str, tuple[str, ...]]:
     """Each named host's slots; none means the whole host."""
-    names = {alias: host.name for host in hosts if host.name.lower() in aliases for alias in aliases}
+    names = {alias: host.name for host in hosts if host.name.rpartition("@")[2].lower() in aliases for alias in aliases}
     names |= {host.name.rpartition("@")[2].lower(): host.name for host in hosts}
     users = {host.name.rpartition("@")[0] for host in hosts}
     chosen: dict[str, tuple[str, ...]] = {}

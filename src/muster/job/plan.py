@@ -8,7 +8,7 @@ from muster.job.devices import MASK, Share
 from muster.job.model import STDOUT, Job
 
 # Not known while libraries are preloaded, because they differ between ranks or between attempts.
-_LATE_VARIABLES = (
+LATE_VARIABLES = (
     "RANK",
     "LOCAL_RANK",
     "ROLE_RANK",
@@ -68,7 +68,11 @@ def command(job: Job, local_rank: int | None) -> list[str]:
     """A rank's command line; without a rank, the part that all ranks share."""
     program = job.program
     args = list(program.args)
-    if local_rank is not None and job.dialect != "deepspeed":
+    if local_rank is not None and job.dialect == "torchrun" and any("$" in arg for arg in args):
+        import string
+
+        args = [string.Template(arg).safe_substitute(local_rank=local_rank) for arg in args]
+    elif local_rank is not None and job.dialect == "run":
         args = [arg.replace("${local_rank}", str(local_rank)) for arg in args]
     if local_rank is not None and job.local_rank_argument:
         args.insert(0, f"--local_rank={local_rank}")
@@ -78,12 +82,12 @@ def command(job: Job, local_rank: int | None) -> list[str]:
 
 
 def late_variables(job: Job) -> tuple[str, ...]:
-    return (*_LATE_VARIABLES, MASK) if job.virtual_local_rank else _LATE_VARIABLES
+    return (*LATE_VARIABLES, MASK) if job.virtual_local_rank else LATE_VARIABLES
 
 
 def host_environment(job: Job, share: Share, place: Placement, inherited: dict[str, str]) -> dict[str, str]:
     """The variables that are the same for every rank on a host."""
-    env = {name: value for name, value in inherited.items() if name not in _LATE_VARIABLES}
+    env = {name: value for name, value in inherited.items() if name not in LATE_VARIABLES}
     env["WORLD_SIZE"] = str(place.world_size)
     if share.mask is not None:
         env[MASK] = share.mask

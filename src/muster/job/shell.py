@@ -3,10 +3,12 @@
 import re
 
 _QUOTED_OR_COMMENT = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?:(?<=\s)|^)#[^\n]*"""
+_HERE_DOCUMENT = r"""((?<!<)<<-?[ ]*['"\\]?([A-Za-z_]\w*).*)((?:\n.*)*?\n\t*\2$)"""
 
 
 def _bare(text: str) -> str:
-    """With quoted text and comments blanked, and every line where it was."""
+    """With here-documents, quoted text and comments blanked, and every line where it was."""
+    text = re.sub(_HERE_DOCUMENT, lambda m: m[1] + " \\\n" * m[3].count("\n"), text, flags=re.M)
     return re.sub(_QUOTED_OR_COMMENT, lambda m: m[0] if m[0] == "\\\n" else re.sub(r".", " ", m[0]), text, flags=re.S)
 
 
@@ -21,11 +23,19 @@ def _statements(text: str) -> list[tuple[range, str]]:
     return found
 
 
-def tested_pipelines(text: str) -> list[int]:
-    """The lines of pipelines whose status the script tests. bash tells a trap that only when the last part fails."""
-    pipe = r"(?<!\|)\|(?!\|)"
+def untested_pipelines(text: str) -> dict[int, int]:
+    """Each line of a pipeline that is not a condition, and the first line of its statement.
+
+    bash tells a trap whether a pipeline is a condition only when its last part fails.
+    """
+    pipe = r"(?<![|>])\|(?!\|)"
     tested = rf"(?:^|[;&\s])(?:if|elif|while|until|!)\s[^;]*{pipe}|{pipe}[^;]*\|\|"
-    return [number for lines, statement in _statements(text) if re.search(tested, statement) for number in lines]
+    return {
+        number: lines[0]
+        for lines, statement in _statements(text)
+        if re.search(pipe, statement) and not re.search(tested, statement)
+        for number in lines
+    }
 
 
 def version_redirections(text: str) -> list[tuple[int, str]]:

@@ -2,6 +2,7 @@
 
 import os
 import select
+import time
 from collections.abc import Hashable
 
 from muster.job.model import STDERR, STDOUT
@@ -39,17 +40,25 @@ class Lines:
         self._sources: dict[Hashable, _Source] = {}
         self._due: dict[_Source, float] = {}
         self._held = 0
+        self._blocked = 0.0
+        self.failure: OSError | None = None
         self.alone = False  # there is one rank, so nothing can break into its lines
 
     @property
-    def next_due(self) -> float | None:
-        return next(iter(self._due.values()), None)
+    def wait(self) -> float | None:
+        """How long until `release_due` has something to do."""
+        due = next(iter(self._due.values()), None)
+        return None if due is None else max(due - self._now(), 0)
+
+    def _now(self) -> float:
+        """Time spent waiting for a slow reader does not count, or every line cut in two would pass for a prompt."""
+        return time.monotonic() - self._blocked
 
     @property
     def all_closed(self) -> bool:
         return STDOUT in self._broken
 
-    def write(self, key: Hashable, fd: int, prefix: bytes, data: bytes, now: float) -> None:
+    def write(self, key: Hashable, fd: int, prefix: bytes, data: bytes) -> None:
         """No data means that this source has ended."""
         source = self._sources.get(key) or self._sources.setdefault(key, _Source(fd, prefix))
         if not data:
@@ -67,12 +76,12 @@ class Lines:
         if self.alone or self._devices[fd].open_by is source:
             self._release(source)
         elif fd in self._watched or b"\r" in rest:
-            self._due.setdefault(source, now + _PROMPT_WAIT)
+            self._due.setdefault(source, self._now() + _PROMPT_WAIT)
         if self._held > MOST_HELD:
             self._release(max(self._sources.values(), key=lambda source: source.size))
 
-    def release_due(self, now: float) -> None:
-        while self._due and next(iter(self._due.values())) <= now:
+    def release_due(self) -> None:
+        while self.wait == 0:
             self._release(next(iter(self._due)))
 
     def release_all(self) -> None:
@@ -108,7 +117,11 @@ class Lines:
         self._put(source.fd, lead + data)
 
     def _put(self, fd: int, data: bytes) -> None:
-        view = memoryview(data)
+        began = time.monotonic()
+        self._write(fd, memoryview(data))
+        self._blocked += time.monotonic() - began
+
+    def _write(self, fd: int, view: memoryview) -> None:
         while view and fd not in self._broken:
             try:
                 view = view[os.write(fd, view) :]
@@ -116,5 +129,6 @@ class Lines:
                 select.select([], [fd], [])
             except BrokenPipeError:
                 self._broken.add(fd)
-            except OSError:  # a full disk, or a terminal that has gone: the run still has it
+            except OSError as error:  # a full disk, or a terminal that has gone: the run still has it
+                self.failure = error
                 return

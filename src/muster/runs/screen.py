@@ -8,7 +8,7 @@ from muster.agent import events
 from muster.diagnosis import tracebacks
 from muster.job import plan
 from muster.job.model import STDOUT, Job
-from muster.runs import render
+from muster.runs import layout, render
 from muster.runs.lines import Lines
 
 _MOST_FROM_HOSTS = 12
@@ -26,19 +26,23 @@ class Screen:
         self._errors: dict[int, events.Error] = {}
         self._shown_errors: set[object] = set()
         self._said: set[str] = set()
-        self._stopping = False
         self._names = [host.name for host in job.hosts]
         self._from_hosts = 0
+        self._started = False
 
-    def show(self, message: events.Message, now: float) -> None:
+    def show(self, message: events.Message) -> None:
         if isinstance(message, events.Output):
-            self._output(message, now)
+            self._output(message)
         elif isinstance(message, events.Entry):
             self._event(message.host, message.event)
 
-    def finish(self, verdict: events.Verdict) -> None:
+    def finish(self, verdict: events.Verdict, *, in_task: bool) -> None:
         self.lines.release_all()
         script = self._job.script
+        if verdict.cause and in_task:  # the task will end with this verdict, and show it whole
+            verdict = verdict._replace(cause=events.Cause(*verdict.cause[:3]))
+        if verdict.cause and not os.path.isdir(os.path.join(layout.runs_folder(), verdict.run)):
+            verdict = verdict._replace(cause=verdict.cause._replace(logs=None))
         if verdict.cause or not (self._job.quiet or (script and script.stage == "setup" and verdict.attempts)):
             self.lines.say(render.verdict(verdict))
 
@@ -54,18 +58,16 @@ class Screen:
                 self.attempt, self._first_ranks = attempt, [host.first_rank for host in hosts]
                 self.lines.alone = sum(host.ranks for host in hosts) == 1
             case events.Started() if not self._job.quiet and not self._job.script:
-                self._say_once(render.start(event), host, key=repr((event.preloaded, event.reason)))
+                self._say_once(
+                    render.start(event), host if self._started else None, key=repr((event.preloaded, event.reason))
+                )
+                self._started = True
             case events.Notice(text):
                 self._say_once(f"muster: {text}", host, key=text)
             case events.Raised(rank, error):
                 self._errors[rank] = error
             case events.Retrying():
                 self.lines.say(render.retry(event, self.attempt))
-            case events.Interrupted(number) if not self._stopping:
-                self._stopping = True
-                grace = words.duration(self._job.grace(failed=False))
-                name = words.signal_name(number)
-                self.lines.say(f"muster: stopping on {name}: ranks have {grace}; a second Ctrl-C ends them now")
             case events.Verdict():
                 self.verdict = event
 
@@ -88,7 +90,7 @@ class Screen:
             text = text.replace("muster: ", f"muster: {self._names[host]}: ", 1)
         self.lines.say(words.printable(text))
 
-    def _output(self, output: events.Output, now: float) -> None:
+    def _output(self, output: events.Output) -> None:
         rank, stream, data, is_traceback = output
         key = rank, stream
         if key not in self._routes:
@@ -96,7 +98,7 @@ class Screen:
             self._routes[key] = plan.route(self._job, rank, local_rank, stream)
         route = self._routes[key]
         if route.shown and not (is_traceback and self._adds_nothing(self._errors.get(rank))):
-            self.lines.write(key, stream, os.fsencode(route.prefix), data, now)
+            self.lines.write(key, stream, os.fsencode(route.prefix), data)
 
     def _adds_nothing(self, error: events.Error | None) -> bool:
         """An error is shown once, and a lost connection not at all. The rank's log keeps both."""

@@ -11,7 +11,7 @@ from muster.runs import layout
 
 _RESERVE = 64 << 10  # held in the heartbeat file, and given up so that a verdict fits on a full disk
 _LEAVE_FREE = 256 << 20  # logs must not take the space that the job's checkpoints need
-_CHECK_EVERY = 8 << 20
+_CHECK_EVERY = 256 << 10
 _MOST_OPEN = 512
 
 

@@ -50,7 +50,7 @@ def error(exception: BaseException) -> dict[str, Any]:
     }
 
 
-def stack(frame: FrameType | None) -> tuple[list[dict[str, Any]], bool]:
+def stack(frame: FrameType | None, size: str | None) -> tuple[list[dict[str, Any]], bool]:
     """The frames, and whether they wait in `init_process_group` for the whole job."""
     walked = []
     while frame is not None:
@@ -59,7 +59,7 @@ def stack(frame: FrameType | None) -> tuple[list[dict[str, Any]], bool]:
     joining = any(
         frame.f_code.co_name == "init_process_group"
         and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
-        and str(frame.f_locals.get("world_size")) in ("-1", os.environ.get("WORLD_SIZE"))
+        and str(frame.f_locals.get("world_size")).replace("-1", os.environ.get("WORLD_SIZE", "")) == size
         for frame, _ in walked
     )
     return _frames(walked[::-1]), joining
@@ -86,7 +86,7 @@ def _chain(exception: BaseException) -> list[BaseException]:
 
 def _text(exception: BaseException) -> str:
     try:
-        text = str(exception)
+        text = str.__str__(str(exception))  # marshal refuses a subclass, such as torch's KeyErrorMessage
     except Exception:
         return "(its message could not be made)"
     half = _MOST_TEXT // 2

@@ -51,6 +51,7 @@ class _Hook:
         self._inode = os.fstat(self._fd).st_ino
         self._pid, self._main_thread = os.getpid(), _thread.get_ident()
         self._grace = grace
+        self._size = os.environ.get("WORLD_SIZE")  # the script may change it, to form a smaller group
         self._lock = _thread.allocate_lock()
         self._reported = False
         self._send(("hello", local_rank))
@@ -84,7 +85,8 @@ class _Hook:
             error, traceback = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
             # Debuggers and test runners set these too, for exceptions that never reached the top.
             if error is not None and (describe.reached_top(traceback) if traceback else isinstance(error, SyntaxError)):
-                self._send(("raised", describe.error(error), traceback is not None))
+                final = traceback is not None and _only_prints(sys.excepthook)
+                self._send(("raised", describe.error(error), final))
         except Exception:
             pass
 
@@ -92,7 +94,7 @@ class _Hook:
         """Returns whether to stop listening."""
         try:
             if question:
-                self._send(("stack", *describe.stack(sys._current_frames().get(self._main_thread))))
+                self._send(("stack", *describe.stack(sys._current_frames().get(self._main_thread), self._size)))
             elif self._connected():
                 # The agent is dead, and the keeper will end this rank. If both were killed, nobody else is left to.
                 time.sleep(self._grace + 2)
@@ -112,3 +114,10 @@ class _Hook:
         with self._lock:
             if self._connected():
                 packets.send(self._fd, value)
+
+
+def _only_prints(excepthook: Any) -> bool:
+    """Any other may be exiting with 0 right now, and then only the exit code can tell whether the rank failed."""
+    while getattr(excepthook, "__name__", "") == "_distributed_excepthook":  # torch's, around the one before it
+        excepthook = next(cell.cell_contents for cell in excepthook.__closure__ if callable(cell.cell_contents))
+    return bool(excepthook is sys.__excepthook__)

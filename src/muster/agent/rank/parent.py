@@ -16,6 +16,7 @@ import os
 import sys
 
 from . import hook, packets, quick_exit  # noqa: F401  (the hook is imported here so that the ranks share it)
+from .individual import make_individual, take_temporary_folders
 from .preload import Preloader
 from .safety import fork
 
@@ -42,9 +43,10 @@ def serve() -> str:
     report = Preloader(order).run(plans)
     os.close(plans)
     quick_exit.prepare()
+    folders = take_temporary_folders()
     # A rank's collector would otherwise write to every preloaded object, and so copy the pages that hold them.
     gc.freeze()
-    packets.send(CONTROL, report)
+    packets.send(CONTROL, {**report, "temporary": [os.fsdecode(folder.name) for folder in folders]})
 
     while (specs := packets.receive(CONTROL)) is not None:
         for spec in specs:
@@ -54,7 +56,9 @@ def serve() -> str:
             os.close(CONTROL)
             if collecting:
                 gc.enable()
-            return _become(own)
+            settings = _become(own)
+            make_individual(folders)
+            return settings
     os._exit(0)
 
 
@@ -130,16 +134,7 @@ def _become(spec: dict[str, Any]) -> str:
         sys.orig_argv[1:] = spec["argv"][1:]
     if spec["cpus"]:
         os.sched_setaffinity(0, spec["cpus"])
-    _reseed()
     return str(spec["hook"])
-
-
-def _reseed() -> None:
-    """These seeded themselves on import, so every rank has the same stream. `random` sees to itself."""
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
-    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        generator.seed()
 
 
 def _close(*fds: int) -> None:

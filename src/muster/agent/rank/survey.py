@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import os
 import time
 
 from .modules import Finder, Module, Unreadable, dotted
@@ -19,15 +20,15 @@ class Survey:
         self._finder = finder
         self.modules = list(roots)
         self._seen = {module.name for module in roots}
-        self._edits_path = self._missed_module = False
+        self._edits_path = self._prepends_path = self._missed_module = False
         deadline = time.monotonic() + PATIENCE
         for module in self.modules:
             if time.monotonic() > deadline:
                 self.writes.append((ANY, "", 0))
                 break
             self._read(module)
-        if self._edits_path and self._missed_module:
-            self.writes.append((ANY, "", 0))
+        if self._prepends_path or (self._edits_path and self._missed_module):
+            self.writes.append((ANY, "", 0))  # what gets imported later is then out of our sight
 
     def _read(self, module: Module) -> None:
         try:
@@ -42,6 +43,7 @@ class Survey:
             elif isinstance(node, ast.Attribute):
                 self.words.add(node.attr)
                 self._edits_path |= node.attr == "path" and dotted(node) == "sys.path"
+                self._prepends_path |= node.attr == "insert" and dotted(node) == "sys.path.insert"
             elif isinstance(node, ast.Constant) and isinstance(node.value, str) and len(node.value) < 2000:
                 self.words.update(node.value.split())
             elif isinstance(node, ast.Import):
@@ -50,6 +52,13 @@ class Survey:
             elif isinstance(node, ast.ImportFrom):
                 self._follow(module.absolute(node), [alias.name for alias in node.names])
             elif isinstance(node, (ast.Subscript, ast.Call, ast.AugAssign)):
+                if (
+                    isinstance(node, ast.Call)
+                    and dotted(node.func).endswith("environ.setdefault")
+                    and node.args
+                    and _constant(node.args[0]) in os.environ
+                ):
+                    continue
                 self.writes += [(name, module.file or "", node.lineno) for name in written_variables(node)]
 
     def _follow(self, name: str, members: list[str]) -> None:
