@@ -1,0 +1,179 @@
+"""The coordinator's decisions, with no process and no clock."""
+
+import random
+import signal
+
+import pytest
+
+from muster.agent import events
+from muster.agent.events import Error, Exited, Frame, Raised
+from muster.coordinator.actions import Record, Send
+from muster.coordinator.machine import CAUSE_WAIT, Machine
+from muster.job.model import Host, Job, Program
+
+BUG = Error("ValueError", "bad batch", (Frame("/work/train.py", 88, "step"),))
+LOST_PEER = Error("RuntimeError", "[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4000")
+
+
+class Driver:
+    """Two ranks on each host, started."""
+
+    def __init__(self, hosts=2, earlier_attempts=0, **settings):
+        names = tuple(Host(f"h{index}") for index in range(hosts))
+        job = Job("run", Program("script", "train.py"), "/work", names, **settings)
+        self.machine, self.now, self.actions = Machine(job, "run", 0, earlier_attempts), 0, []
+        for index in range(hosts):
+            self.tell(index, events.Arrived(f"h{index}", 2))
+            self.tell(index, events.Checked())
+        self.tell(0, events.StoreOpened("127.0.0.1", 4000))
+
+    def tell(self, host, event):
+        actions = self.machine.handle(host, event, self.now)
+        self.actions += actions
+        return actions
+
+    def rank(self, event):
+        return self.tell(event.rank // 2, event)
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.actions += self.machine.tick(self.now)
+
+    def sent(self, kind):
+        return [action for action in self.actions if isinstance(action, Send) and isinstance(action.message, kind)]
+
+    def recorded(self, kind):
+        return [
+            action.event for action in self.actions if isinstance(action, Record) and isinstance(action.event, kind)
+        ]
+
+    def clear(self, hosts=2):
+        for host in range(hosts):
+            self.tell(host, events.Cleared())
+        return self.recorded(events.Verdict)
+
+
+def test_a_kill_stops_every_host_at_once():
+    job = Driver()
+    stop = events.Stop(signal.SIGTERM, 5)
+    assert job.rank(Exited(3, -9)) == [Send(0, stop), Send(1, stop)]
+    (verdict,) = job.clear()
+    assert (verdict.exit_code, verdict.cause.ranks, verdict.cause.hosts) == (137, (3,), ("h1",))
+
+
+def test_a_cause_that_is_heard_after_its_symptoms_is_still_the_cause():
+    job = Driver()
+    job.rank(Raised(0, LOST_PEER))
+    job.rank(Exited(0, 1))
+    job.wait(CAUSE_WAIT / 2)
+    assert not job.sent(events.Stop)
+    job.rank(Raised(3, BUG))
+    job.wait(0.5)
+    assert job.sent(events.Stop)
+    (verdict,) = job.clear()
+    assert (verdict.cause.ranks, verdict.cause.where) == ((3,), "train.py:88")
+
+
+def test_symptoms_alone_blame_no_rank_for_an_exception():
+    job = Driver()
+    job.rank(Raised(0, LOST_PEER))
+    job.wait(CAUSE_WAIT)
+    (verdict,) = job.clear()
+    assert (verdict.status, verdict.cause.kind, verdict.cause.ranks) == ("failed", "unknown", (1, 2, 3))
+
+
+def test_a_host_that_never_answers_the_stop_explains_the_symptoms():
+    job = Driver()
+    job.rank(Raised(0, LOST_PEER))
+    job.wait(CAUSE_WAIT)
+    job.tell(0, events.Cleared())
+    job.wait(60)
+    (verdict,) = job.recorded(events.Verdict)
+    assert (verdict.cause.kind, verdict.cause.hosts) == ("host-lost", ("h1",))
+
+
+def test_a_schedulers_signal_is_the_cause_though_a_rank_died_of_it_first():
+    job = Driver()
+    job.rank(Exited(2, -signal.SIGTERM))
+    job.tell(None, events.Interrupted(signal.SIGTERM))
+    (verdict,) = job.clear()
+    assert (verdict.status, verdict.exit_code) == ("stopped", 143)
+
+
+def test_only_a_later_ctrl_c_cuts_the_grace_short():
+    job = Driver()
+    for number, pause in [(signal.SIGINT, 0.01), (signal.SIGINT, 1), (signal.SIGTERM, 1)]:
+        job.tell(None, events.Interrupted(number))
+        job.wait(pause)
+    assert {send.message for send in job.sent(events.Stop)} == {events.Stop(signal.SIGINT, 30)}
+    job.tell(None, events.Interrupted(signal.SIGINT))
+    assert job.sent(events.Stop)[-1].message == events.Stop(signal.SIGKILL, 0)
+
+
+def test_a_host_cannot_speak_for_anothers_ranks():
+    job = Driver()
+    for rank in (0, 1, 2, 3, 99, -1):
+        job.tell(1, Exited(rank, 0))
+    assert not job.sent(events.Stop)
+
+
+def test_losing_a_host_whose_ranks_have_finished_harms_nothing():
+    job = Driver()
+    job.rank(Exited(2, 0))
+    job.rank(Exited(3, 0))
+    job.tell(1, events.Lost("gone"))
+    job.rank(Exited(0, 0))
+    job.rank(Exited(1, 0))
+    assert [verdict.status for verdict in job.clear(1)] == ["succeeded"]
+
+
+def test_a_reopened_run_goes_on_numbering_its_attempts():
+    job = Driver(earlier_attempts=2, max_restarts=1)
+    job.rank(Exited(0, -9))
+    assert not job.clear()
+    job.tell(0, events.StoreOpened("127.0.0.1", 4001))
+    places = [send.message.placement for send in job.sent(events.Start) if send.host == 1]
+    assert [(place.attempt, place.restarts, place.port) for place in places] == [(3, 0, 4000), (4, 1, 4001)]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_order_of_events_ends_in_one_true_verdict(seed):
+    generator = random.Random(seed)
+    outcomes = set()
+    for _ in range(300):
+        job = Driver(hosts=3, max_restarts=generator.randrange(2))
+        finished, trouble = set(), generator.random() ** 3
+        for _ in range(40):
+            rank, starts = generator.randrange(6), len(job.sent(events.Start))
+            if generator.random() > trouble:
+                job.rank(Exited(rank, 0))
+                finished.add(rank)
+            else:
+                host, event = generator.choice(
+                    [
+                        (
+                            rank // 2,
+                            Raised(rank, generator.choice([BUG, LOST_PEER]), signalled=generator.random() < 0.2),
+                        ),
+                        (rank // 2, Exited(rank, generator.choice([1, 3, -9, -11, -15]))),
+                        (rank // 2, events.Stack(rank, (), joining=True)),
+                        (rank // 2, events.Cleared()),
+                        (rank // 2, events.Lost("gone")),
+                        (0, events.StoreOpened("127.0.0.1", 4000)),
+                        (None, events.Interrupted(signal.SIGTERM)),
+                    ]
+                )
+                job.tell(host, event)
+            if len(job.sent(events.Start)) > starts:
+                finished.clear()
+            job.wait(generator.random() ** 4 * 4)
+            assert job.machine.phase not in ("settling", "stopping") or job.machine.deadline is not None
+        job.tell(None, events.Interrupted(signal.SIGTERM))
+        job.wait(3600)
+
+        (verdict,) = job.recorded(events.Verdict)
+        assert (verdict.exit_code == 0) == (verdict.status == "succeeded") == (verdict.cause is None)
+        assert verdict.status != "succeeded" or len(finished) == 6
+        assert verdict.attempts <= 2
+        outcomes.add(verdict.cause and verdict.cause.kind)
+    assert {None, "exception", "signal", "exit", "host-lost", "interrupted"} <= outcomes
