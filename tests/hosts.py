@@ -1,11 +1,13 @@
 """Real hosts, with real sshd, in network namespaces that have no route out."""
 
+import contextlib
 import os
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 SCRIPT = Path(__file__).parent / "rig" / "hosts.sh"
@@ -37,3 +39,35 @@ class Rig:
     def local(self, host):
         """That host's /mnt/local, as seen from outside."""
         return self.path / host / "mnt" / "local"
+
+    def shell(self, host, script):
+        subprocess.run([*self.on(host), "sh", "-ec", script], check=True, timeout=60, cwd="/")
+
+    def own_home(self, host):
+        """Gives the host a home folder that no other has, and returns it as seen from outside."""
+        home = self.local(host) / "home"
+        (home / ".ssh").mkdir(parents=True, mode=0o700)
+        # ssh and sshd look in the password file, and not at $HOME.
+        others = [line for line in Path("/etc/passwd").read_text().splitlines(True) if not line.startswith("root:")]
+        (self.local(host) / "passwd").write_text("".join(["root:x:0:0::/mnt/local/home:/bin/bash\n", *others]))
+        self.shell(host, "mount --bind /mnt/local/passwd /etc/passwd")
+        return home
+
+    def processes(self, *hosts):
+        """What runs on those hosts besides init and sshd, with the ids that they have out here."""
+        inits = {int((self.path / host / "init").read_text().split()[0]) for host in hosts}
+        spaces = {os.readlink(f"/proc/{pid}/ns/pid") for pid in inits}
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                inside = os.readlink(f"/proc/{process.pid}/ns/pid") in spaces and process.pid not in inits
+                if inside and not process.name().startswith("sshd") and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        return found
+
+
+def muster_on(ws, rig, *args, host="n1", code=0, **options):
+    """As `Workspace.muster`, on a test host."""
+    result = ws.run(*rig.on(host), "muster", *args, **options)
+    assert code in (None, result.returncode), f"exit {result.returncode}\n{result.stdout}\n{result.stderr}"
+    return result

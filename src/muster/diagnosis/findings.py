@@ -15,6 +15,8 @@ _SSH_HINTS = {
     "pam_slurm_adopt": "this cluster allows ssh only into your own allocation",
     "could not resolve": "check the name, or describe the host in ~/.ssh/config",
     "no python of": "install Python there, or name it with --python [HOST=]PATH",
+    "open failed": "the jump host cannot reach it: check its name and port there",
+    "connect to host": "check that `ssh HOST true` works from here",
     "_exchange_identification": "sshd kept turning logins away: raise MaxStartups on it or on the jump host",
 }
 

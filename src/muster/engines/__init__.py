@@ -34,7 +34,9 @@ class Carrier:
     @property
     def last_words(self) -> str:
         lines = [line.strip() for line in self._text.decode(errors="replace").splitlines() if line.strip("@ ")]
-        return "; ".join(lines[-2:])[-400:]
+        # Behind a jump host, ssh's last two lines say only that the jump failed. The reason is before them.
+        count = 4 if lines and "UNKNOWN port" in lines[-1] else 2
+        return "; ".join(lines[-count:])[-400:]
 
     def forget_words(self) -> None:
         """What a login script printed explains nothing later."""

@@ -13,9 +13,17 @@ from muster.engines.bootstrap import SHELL_SCRIPT, Bootstrap
 from muster.job.model import Host, Job
 
 _MOST_AT_ONCE = 32
-_TRIES = 7
+_TRIES = 12
+_LONGEST_WAIT = 3.0
 # How sshd and jump hosts shed a burst of logins.
 _PASSING = ("_exchange_identification", "connection reset by", "connection closed by", "maxstartups")
+# A jump that fails for good ends in the same words, after one of these.
+_LASTING = ("host key verification", "permission denied", "could not resolve", "connect to host", "open failed")
+
+
+def _may_pass(last_words: str) -> bool:
+    said = last_words.lower().__contains__
+    return any(map(said, _PASSING)) and not any(map(said, _LASTING))
 
 
 class Ssh:
@@ -62,8 +70,10 @@ class Ssh:
         def on_exit() -> None:
             if not connected:
                 make_way()
-            if not connected and tries < _TRIES and any(text in carrier.last_words.lower() for text in _PASSING):
-                self._loop.after(0.1 * 2**tries * random.uniform(0.5, 1), lambda: self.start(host, client, tries + 1))
+            if not connected and tries < _TRIES and _may_pass(carrier.last_words):
+                # Spread over the whole interval, or those that were shed together would come back together.
+                wait = random.uniform(0.05, min(0.2 * 2**tries, _LONGEST_WAIT))
+                self._loop.after(wait, lambda: self.start(host, client, tries + 1))
             else:
                 client.ended()
 
