@@ -4,12 +4,13 @@ It overwrites and deletes only what an earlier shipment put here. Any other file
 """
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
 from muster import words
@@ -21,10 +22,30 @@ from muster.job.model import Job, Shipment, ShippedFile
 _LEDGER = ".muster-sync"  # beside the files, so that it goes when they go
 
 
-def identity(path: str) -> str:
-    """The same on every host that mounts the same file."""
-    status = os.stat(path)
-    return f"{status.st_ino}/{status.st_ctime_ns}"
+def identity(root: str, paths: Sequence[str] = ()) -> str:
+    """What `_is_source` knows it by: the inode and change time of the root, and of its oldest and newest files."""
+    stamps = sorted((_stamp(root, path), path) for path in paths if path)
+    return json.dumps({path: stamp for stamp, path in [(_stamp(root, ""), ""), *stamps[:1], *stamps[-1:]]})
+
+
+def _stamp(root: str, relative: str) -> tuple[int, int]:
+    status = os.lstat(os.path.join(root, relative)) if relative else os.stat(root)
+    return status.st_ctime_ns, status.st_ino
+
+
+def _is_source(target: str, shipment: Shipment) -> bool:
+    """On a shared disk a log may have grown since the listing. On a clone of that disk, the newest file is older."""
+    try:
+        pairs = [(_stamp(target, path), tuple(then)) for path, then in json.loads(shipment.identity).items()]
+    except OSError:
+        return False
+    return any(now == then for now, then in pairs) and all(now[1] == then[1] and now >= then for now, then in pairs)
+
+
+def _folders_above(relative: str) -> list[str]:
+    """The nearest first."""
+    parts = relative.split(os.sep)
+    return [os.sep.join(parts[:count]) for count in range(len(parts) - 1, 0, -1)]
 
 
 def describe(root: str, relative: str) -> ShippedFile:
@@ -79,8 +100,9 @@ class Receiver:
             target = self._place(shipment, job)
             if shipment.files is None:
                 continue
-            if not (os.path.exists(target) and identity(target) == shipment.identity):
+            if not _is_source(target, shipment):
                 self._copies.append(copy := _Copy(shipment.files, target))
+                copy.prune()
                 for index, file in enumerate(shipment.files, number):
                     if copy.needs(file):
                         wanted.append(index)
@@ -95,9 +117,7 @@ class Receiver:
             return os.path.normpath(os.path.join(self._folder, os.path.expanduser(shipment.target)))
         with contextlib.suppress(OSError):
             os.makedirs(job.folder, exist_ok=True)
-        if not os.path.isdir(job.folder) or not (
-            os.access(job.folder, os.W_OK) or identity(job.folder) == shipment.identity
-        ):
+        if not os.path.isdir(job.folder) or not (os.access(job.folder, os.W_OK) or _is_source(job.folder, shipment)):
             self._folder = os.path.expanduser("~/muster-sync") + job.folder
             os.makedirs(self._folder, exist_ok=True)
             self._uplink.notify(f"cannot write to {job.folder}, so the job runs in {self._folder}")
@@ -132,6 +152,20 @@ class _Copy:
         except (OSError, ValueError, TypeError):
             self._earlier = {}
 
+    def prune(self) -> None:
+        """This comes first, since a path may be changing between a file, a link and a folder."""
+        needed = {folder for file in self._files for folder in _folders_above(file.path)}
+        for path in self._earlier.keys() - {file.path for file in self._files}:
+            folders = _folders_above(path)
+            present = None if any(os.path.islink(self._path(folder)) for folder in folders) else self._present(path)
+            if present and present.digest == self._earlier[path]:
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(self._path(path))
+                with contextlib.suppress(OSError):
+                    for folder in folders:
+                        if folder not in needed:
+                            os.rmdir(self._path(folder))
+
     def needs(self, file: ShippedFile) -> bool:
         if self._present(file.path) == file:
             return False
@@ -142,6 +176,9 @@ class _Copy:
         return False
 
     def temporary(self, file: ShippedFile) -> str:
+        for above in _folders_above(file.path):
+            if os.path.lexists(self._path(above)) and not os.path.isdir(self._path(above)):
+                self._keep_aside(above, os.rename)
         folder = os.path.dirname(self._path(file.path))
         os.makedirs(folder, exist_ok=True)
         return os.path.join(folder, f"{_LEDGER}-{os.urandom(6).hex()}")
@@ -154,21 +191,15 @@ class _Copy:
             os.chmod(temporary, mode | (mode & 0o444) >> 2)
         present = self._present(file.path)
         if present and present.digest not in (file.digest, self._earlier.get(file.path)):
-            aside = os.path.normpath(os.path.join(self._aside, file.path))
-            os.makedirs(os.path.dirname(aside), exist_ok=True)
-            shutil.copy2(path, aside, follow_symlinks=False)
-            self._set_aside += 1
+            self._keep_aside(file.path, functools.partial(shutil.copy2, follow_symlinks=False))
+        elif file.path and not present and os.path.isdir(path):
+            self._keep_aside(file.path, os.rename)
         os.replace(temporary, path)
         self._written.add(file.path)
         self._bytes += file.size
 
     def finish(self, notify: Callable[[str], None]) -> None:
         current = {file.path: file.digest for file in self._files}
-        for path in self._earlier.keys() - current.keys():
-            present = self._present(path)
-            if present and present.digest == self._earlier[path]:
-                with contextlib.suppress(FileNotFoundError):
-                    os.unlink(self._path(path))
         # Only what was written here is ours to replace or delete later.
         ours = {path: digest for path, digest in current.items() if path in self._earlier or path in self._written}
         if ours != self._earlier:
@@ -180,6 +211,12 @@ class _Copy:
             notify(f"shipped {words.count(len(self._written), 'file')} ({self._bytes:,} bytes) to {self._target}")
         if self._set_aside:
             notify(f"{words.count(self._set_aside, 'file')} that differed there are kept in {self._aside}")
+
+    def _keep_aside(self, relative: str, move: Callable[[str, str], object]) -> None:
+        aside = os.path.normpath(os.path.join(self._aside, relative))
+        os.makedirs(os.path.dirname(aside), exist_ok=True)
+        move(self._path(relative), aside)
+        self._set_aside += 1
 
     def _path(self, relative: str) -> str:
         return os.path.join(self._target, relative) if relative else self._target

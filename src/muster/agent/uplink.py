@@ -36,6 +36,8 @@ class Uplink:
         self._in_flight = 0
         self.secrets = Secrets([])
         self._waiting: list[Callable[[], object]] = []
+        if reading != writing:  # an engine's pipes: on a slow link, the job itself may take long to arrive
+            self._channel.keep_alive()
 
     @property
     def congested(self) -> bool:

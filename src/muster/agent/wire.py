@@ -123,7 +123,8 @@ class Channel:
         """Beats come from a thread, so that a loop held up by a slow disk is not taken for a dead host."""
         if not _beating:
             start_new_thread(_beat_for_ever, ())
-        _beating.append(self)
+        if self not in _beating:
+            _beating.append(self)
 
     def expect_beats(self, limit: float) -> None:
         """Silence is counted in turns of our own loop, so time for which this process was paused does not count."""

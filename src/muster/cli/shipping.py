@@ -38,7 +38,7 @@ def shipment(source: str, target: str, *, filtered: bool) -> Shipment:
                     evidence=f"the limit was passed at {path}",
                     hint="list data and checkpoints in .gitignore, and keep them on a shared disk",
                 )
-        return Shipment(source, target, identity(source), tuple(describe(source, path) for path in paths))
+        return Shipment(source, target, identity(source, paths), tuple(describe(source, path) for path in paths))
     except OSError as error:
         raise UsageError(f"cannot ship {error.filename}: {error.strerror}", hint="check the path") from None
 
