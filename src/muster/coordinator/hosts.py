@@ -128,6 +128,8 @@ class HostStream:
             text = f"nothing was heard from it for {words.duration(self._limit or 0)}"
         elif self._carrier and self._carrier.last_words:
             text = self._carrier.last_words
+        elif self._channel and self._carrier and (status := self._carrier.status or 0) < 0:
+            text = f"the process that carried its connection {words.ending(status)}"
         else:
             text = "its connection closed" if self._channel else "the login never finished"
         self._on_message(events.Lost(text))
