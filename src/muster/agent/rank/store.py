@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import signal
+import socket
+import threading
 
 NO_TORCH = 3
 LISTENER, LIFELINE = 3, 4
@@ -17,10 +20,31 @@ def serve(listener: int, lifeline: int, port: int) -> None:
         from torch.distributed import TCPStore
     except ImportError:
         os._exit(NO_TORCH)
-    server = TCPStore("127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener)
+    options = {"is_master": True, "wait_for_workers": False}
+    try:
+        server = TCPStore("127.0.0.1", port, master_listen_fd=listener, **options)
+    except NotImplementedError:  # torch 2.4 and 2.5 take a socket only in the older backend
+        server = TCPStore("127.0.0.1", port, master_listen_fd=listener, use_libuv=False, **options)
+    except TypeError:  # before 2.1, none takes one
+        server = TCPStore("127.0.0.1", 0, world_size=-1, **options)
+        threading.Thread(target=_relay, args=(listener, server.port), daemon=True).start()
     os.read(lifeline, 1)
-    del server
     os._exit(0)
+
+
+def _relay(listener: int, port: int) -> None:
+    def copy(source: socket.socket, target: socket.socket) -> None:
+        with contextlib.suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(1 << 16):
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    accepting = socket.socket(fileno=listener)
+    while True:
+        ends = accepting.accept()[0], socket.create_connection(("127.0.0.1", port))
+        for pair in (ends, ends[::-1]):
+            threading.Thread(target=copy, args=pair, daemon=True).start()
 
 
 if __name__ == "__main__":
