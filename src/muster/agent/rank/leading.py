@@ -17,11 +17,12 @@ if TYPE_CHECKING:
     Step = tuple[str, str | None, str, str, int]
 
 # Each of these has been imported, forked and then used. `safety` still checks the version that is installed.
+# Lightning and torchmetrics are absent because they read the rank as they are imported.
 LIBRARIES = frozenset(
     """
-    PIL accelerate click datasets deepspeed einops filelock fsspec huggingface_hub hydra jinja2 lightning matplotlib
-    numpy omegaconf packaging pandas peft psutil pyarrow pydantic pytorch_lightning regex requests rich safetensors
-    scipy sentencepiece sklearn sympy tensorboard tiktoken tokenizers torch torchaudio torchmetrics torchvision tqdm
+    PIL accelerate click datasets deepspeed einops filelock fsspec huggingface_hub hydra jinja2 matplotlib
+    numpy omegaconf packaging pandas peft psutil pyarrow pydantic regex requests rich safetensors
+    scipy sentencepiece sklearn sympy tensorboard tiktoken tokenizers torch torchaudio torchvision tqdm
     transformers trl typer typing_extensions wandb yaml
     """.split()  # noqa: SIM905
 )
