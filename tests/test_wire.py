@@ -18,6 +18,7 @@ PLAIN = {
     str: texts,
     int: st.integers(-(2**63), 2**63),
     float: st.integers(0, 10**13).map(lambda milliseconds: milliseconds / 1000),
+    bytes: st.binary(),
     bool: st.booleans(),
     types.NoneType: st.none(),
 }
@@ -43,7 +44,7 @@ def values(kind):
 
 KINDS = typing.get_args(events.Message)
 messages = values(events.Message)
-json_messages = st.one_of(*(values(kind) for kind in KINDS if kind is not events.Output))
+json_messages = st.one_of(*(values(kind) for kind in KINDS if kind not in (events.Output, events.Piece)))
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | texts,
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(texts, inner, max_size=2),

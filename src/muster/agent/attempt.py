@@ -1,26 +1,21 @@
-"""One start of this host's ranks, and the end of every process that came of it."""
+"""One start of this host's ranks."""
 
-import signal
-import time
 from collections.abc import Callable
 from typing import Any
 
-from muster import words
-from muster.agent import codec, processes
+from muster.agent import codec
 from muster.agent.assignment import Assignment
 from muster.agent.events import Broke, Cleared, Error, Exited, Frame, Raised, Stack, Started, Terminal
 from muster.agent.hooks import Hooks
-from muster.agent.loop import Loop, Timer
+from muster.agent.loop import Loop
 from muster.agent.memory import MemoryWatch
 from muster.agent.ranks import Rank
+from muster.agent.shutdown import Shutdown
 from muster.agent.store import Store
 from muster.agent.uplink import Uplink
 from muster.agent.warm import WarmParent
 from muster.job.model import STDERR
 from muster.job.plan import Placement
-
-_LEFTOVER_NOTICE = 0.5  # helpers such as multiprocessing's resource tracker are gone by then
-_LEFTOVER_GRACE = 2.0
 
 
 class Attempt:
@@ -34,9 +29,8 @@ class Attempt:
         spared: Callable[[], list[int]],
         on_cleared: Callable[[], object],
     ) -> None:
-        """`spared` gives the agent's own helpers, which outlive an attempt."""
         self._loop, self._uplink, self._assignment, self._memory = loop, uplink, assignment, memory
-        self._spared, self._on_cleared = spared, on_cleared
+        self._on_cleared = on_cleared
         self._hooks = Hooks(loop, self._on_report)
         folder = assignment.folders.make(place.restarts, assignment.share.ranks)
         self._ranks = [
@@ -44,16 +38,11 @@ class Attempt:
             for local_rank in range(assignment.share.ranks)
         ]
         self._forking = False
-        self._signal: int | None = None
-        self._deadline: float | None = None
-        self._timers: list[Timer] = []
-        self._swept = False
+        self._deferred: list[tuple[int | None, float]] = []
+        self._shutdown = Shutdown(loop, self._ranks, spared, uplink.notify, self._finish)
+        self.stopping = False
         self.cleared = False
         self.left_running = False  # what a task's setup started is the user's to keep
-
-    @property
-    def stopping(self) -> bool:
-        return self._deadline is not None
 
     def adopt_output(self, parent: WarmParent) -> None:
         """What libraries print as they are preloaded is shown once, as the first rank's."""
@@ -83,9 +72,8 @@ class Attempt:
                 self._uplink.send(Started(tuple(pids), parent.libraries, parent.seconds, parent.reason))
             if last:
                 parent.release()
-            if self._signal:
-                self._signal_ranks(self._signal)
-            self.review()
+            for stop in self._deferred:
+                self.stop(*stop)
 
         self._forking = True
         specs = [rank.fork_spec(parent.changes(env)) for rank in self._ranks]
@@ -142,87 +130,26 @@ class Attempt:
         self._uplink.send(Exited(rank.number, status, rank.signalled, tail, peak, memory, command, inner, rank.went_on))
 
     def stop(self, number: int | None, grace: float) -> None:
-        """A later call can bring the deadline forward, but never put it back."""
-        if self.cleared:
-            return
+        self.stopping = True
         script = self._assignment.job.script
-        if number is None and script and script.stage == "setup":
-            self._leave_running()
-            return
-        if number and (self._signal is None or number == signal.SIGKILL):
-            self._signal = number
-            self._signal_ranks(number)
-        if self._deadline is None or time.monotonic() + grace < self._deadline:
-            self._deadline = time.monotonic() + grace
-            if number:
-                self._after(grace, self._kill)
-            else:
-                self._after(min(grace, _LEFTOVER_NOTICE), lambda: self._name_leftovers(grace))
-                self._after(grace, self._end_leftovers)
-        self.review()
+        if self._forking:  # the ranks are about to exist, and must get the signal too
+            self._deferred.append((number, grace))
+        elif number is None and script and script.stage == "setup":
+            self.left_running = True
+            for rank in self._ranks:
+                for tap in rank.taps.values():
+                    tap.abandon()
+            self._finish()
+        elif not self.cleared:
+            self._hooks.drain()  # what a rank has already reported came before the signal
+            self._shutdown.ask(number, grace)
 
     def review(self) -> None:
-        """Call when any child has ended: under a subreaper, the last process of a tree is always one."""
-        if self.cleared or self._forking or not self.stopping or any(rank.pid for rank in self._ranks):
-            return
-        if not (left := self._left()):
-            self._finish()
-        elif self._signal and not self._swept:
-            # Not before the ranks have gone: one may need a helper of its own in order to save.
-            self._swept = True
-            processes.send(left, signal.SIGKILL if self._signal == signal.SIGKILL else signal.SIGTERM)
-
-    def _signal_ranks(self, number: int) -> None:
-        self._hooks.drain()  # what a rank has already reported came before the signal
-        for rank in self._ranks:
-            if rank.pid and (not rank.dying or number == signal.SIGKILL):
-                rank.signalled = True
-                processes.send([-rank.pid], number)
-
-    def _name_leftovers(self, grace: float) -> None:
-        if left := self._left():
-            names = words.listing([processes.describe(pid) for pid in left])
-            self._uplink.notify(
-                f"every rank has finished, but left running: {names}. "
-                f"Waiting up to {words.duration(grace)} before ending that; Ctrl-C ends it now"
-            )
-
-    def _leave_running(self) -> None:
-        self.left_running = True
-        for rank in self._ranks:
-            for tap in rank.taps.values():
-                tap.abandon()
-        self._finish()
-
-    def _end_leftovers(self) -> None:
-        self._deadline = None
-        self.stop(signal.SIGTERM, _LEFTOVER_GRACE)
-
-    def _kill(self, since: float | None = None) -> None:
-        if since is None and (late := [rank.number for rank in self._ranks if rank.pid and self._signal != 9]):
-            self._uplink.notify(f"killing {words.ranks(late)}, still running at the end of the grace")
-        since = since or time.monotonic()
-        self._signal_ranks(signal.SIGKILL)
-        left = self._left()
-        processes.send(left, signal.SIGKILL)
-        if time.monotonic() - since < processes.KILL_WAIT:
-            self._after(0.05, lambda: self._kill(since))  # again, for what was being forked just now
-            self.review()
-        else:
-            names = words.listing([processes.describe(pid) for pid in left])
-            self._uplink.notify(f"SIGKILL did not end {names}: it is stuck in the kernel, or belongs to another user")
-            self._finish()
-
-    def _left(self) -> list[int]:
-        return processes.descendants(self._spared())
-
-    def _after(self, seconds: float, callback: Callable[[], object]) -> None:
-        self._timers.append(self._loop.after(seconds, callback))
+        if self.stopping and not self._forking and not self.cleared:
+            self._shutdown.review()
 
     def _finish(self) -> None:
         self.cleared = True
-        for timer in self._timers:
-            timer.cancel()
         self._hooks.close()
         for rank in self._ranks:
             rank.close()

@@ -37,7 +37,8 @@ def launch(job: Job, reopened: Reopened | None = None) -> events.Verdict:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
 
     screen = Screen(job)
-    _watch(ours, screen)
+    with ours:
+        _watch(ours, screen)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if status:
         _await_clean_up(job.grace(failed=True) + STOP_MARGIN)

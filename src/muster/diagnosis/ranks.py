@@ -1,0 +1,133 @@
+"""What became of an attempt's ranks, put into the words of a cause."""
+
+import bisect
+import re
+
+from muster import words
+from muster.agent.events import Cause, Exited, PlannedHost, Raised, Stack
+from muster.diagnosis import failures, tracebacks
+from muster.diagnosis.failures import Failure
+from muster.diagnosis.findings import Outcome
+
+
+class Ranks:
+    def __init__(self, folder: str, hosts: tuple[PlannedHost, ...] = ()) -> None:
+        self.folder, self.hosts = folder, hosts
+        self.size = sum(host.ranks for host in hosts)
+        self.raised: dict[int, Raised] = {}
+        self.exited: dict[int, Exited] = {}
+        self.failures: dict[int, Failure] = {}  # in order of arrival
+        self.symptoms: set[int] = set()  # those of the failures that point at another rank
+        self.finished: list[int] = []
+        self.stranded: dict[int, Stack] = {}  # waiting to meet a rank that has finished
+
+    def on(self, host: int | None) -> range:
+        if host is None or not 0 <= host < len(self.hosts):
+            return range(0)
+        first = self.hosts[host].first_rank
+        return range(first, first + self.hosts[host].ranks)
+
+    def silent(self) -> list[int]:
+        return sorted(set(range(self.size)).difference(self.failures, self.finished))
+
+    def timed_out(self) -> bool:
+        """Whether the first failure was a wait that ran out."""
+        first = next((failure.signature for failure in self.failures.values()), None)
+        return first is not None and first.role == "timeout"
+
+    def blame(self, culprit: int) -> Outcome:
+        failure = self.failures[culprit]
+        if failure.exited and (inner := failure.exited.inner) and inner.cause:
+            return self._adopt(culprit, failure.exited, inner.cause, inner.exit_code or 1)
+        identity = failure.identity
+        alike = {rank for rank, other in self.failures.items() if other.identity == identity}
+        alike |= {rank for rank, raised in self.raised.items() if tracebacks.identity(raised.error) == identity}
+        cause = self._about(sorted(alike), failures.explain(failure, self.folder))
+        return Outcome(cause, failure.exit_code)
+
+    def _adopt(self, rank: int, exited: Exited, cause: Cause, exit_code: int) -> Outcome:
+        """The verdict of a job that a task launched is the task's."""
+        host, command = self._hosts_of([rank])[0], exited.command
+        where = f" by {failures.place(command, self.folder)}" if command and command.line else ""
+        note = f"That job was launched{where} on {host}."
+        # It knew its hosts by the addresses that the task was given.
+        names = {planned.address: planned.name for planned in self.hosts}
+
+        def named(text: str) -> str:
+            return re.sub(r"\b\d+(\.\d+){3}\b", lambda found: names.get(found[0], found[0]), text)
+
+        if cause.kind == "check":
+            cause = cause._replace(summary=named(cause.summary), evidence=tuple(map(named, cause.evidence)))
+        cause = cause._replace(headline=named(cause.headline), hosts=tuple(map(named, cause.hosts)))
+        logs = cause.logs and (cause.logs if "(on " in cause.logs else f"{cause.logs} (on {host})")
+        return Outcome(cause._replace(aftermath=" ".join(filter(None, [cause.aftermath, note])), logs=logs), exit_code)
+
+    def early_exit(self) -> Outcome:
+        if self.stranded:
+            rank, stack = next(iter(self.stranded.items()))
+            frames, what = stack.frames, "was still waiting in init_process_group"
+            detail = []
+        else:
+            rank = next(rank for rank in self.failures if rank in self.symptoms)
+            error = self.failures[rank].error
+            frames, what = error.frames if error else (), "then failed"
+            detail = [words.shorten(tracebacks.summary(error), 300)] if error else []
+        frame = tracebacks.own_frame(frames)
+        lines = failures.frame_lines(frame, self.folder) if frame else []
+        text = "exited with code 0 while other ranks still needed " + ("it" if len(self.finished) == 1 else "them")
+        hint = "every rank must make the same collective calls: look for an early exit, or fewer batches on one rank"
+        evidence = (f"Rank {rank} {what}:", *lines, *detail)
+        return Outcome(
+            self._about(sorted(self.finished), Cause("early-exit", text, text, hint=hint, evidence=evidence)), 1
+        )
+
+    def unexplained(self) -> Outcome:
+        if not self.failures:
+            text = "it ended before every rank had finished, and nothing shows why"
+            return Outcome(Cause("unknown", text, text), 1)
+        rank, failure = next(iter(self.failures.items()))
+        symptom = failures.explain(failure, self.folder)
+        timed_out = self.timed_out()
+        silent = self.silent()
+        waiting = words.ranks(sorted(self.symptoms))
+        text = f"{waiting} {'timed out waiting for' if timed_out else 'lost the connection to'} another rank"
+        text += f"; {words.ranks(silent)} reported nothing" if silent else ", and no rank shows why"
+        suspects = silent or sorted(self.symptoms)
+        cause = symptom._replace(
+            kind="hang" if timed_out else "unknown",
+            headline=text,
+            summary=text,
+            ranks=tuple(suspects),
+            hosts=self._hosts_of(suspects),
+            where=None,
+            evidence=(f"Rank {rank} {symptom.headline}:", *symptom.evidence),
+        )
+        return Outcome(cause, 1)
+
+    def _about(self, ranks: list[int], cause: Cause) -> Cause:
+        hosts = self._hosts_of(ranks)
+        predicate = cause.headline.replace("was killed", "were killed") if len(ranks) > 1 else cause.headline
+        in_task = any(exited.command for exited in self.exited.values())  # where each host is one "rank"
+        headline = f"{'' if in_task else f'{words.ranks(ranks)} on '}{words.listing(hosts, 3)} {predicate}"
+        aftermath = None if in_task else self._aftermath(set(ranks))
+        return cause._replace(headline=headline, ranks=tuple(ranks), hosts=hosts, aftermath=aftermath)
+
+    def _aftermath(self, culprits: set[int]) -> str | None:
+        lost = sorted(self.symptoms - culprits)
+        others = [rank for rank in self.failures if rank not in culprits and rank not in self.symptoms]
+        stopped = [rank for rank, exited in self.exited.items() if exited.signalled and rank not in self.failures]
+        stopped = [rank for rank in stopped if rank not in culprits]
+        sentences = []
+        if others:
+            summary = words.shorten(failures.explain(self.failures[others[0]], self.folder).summary, 120)
+            sentences.append(f"{words.ranks(others)} also failed (rank {others[0]}: {summary})")
+        if lost:
+            sentences.append(f"{words.ranks(lost)} then lost {'its' if len(lost) == 1 else 'their'} connection")
+        if stopped:
+            sentences.append(f"{words.ranks(stopped)} {'was' if len(stopped) == 1 else 'were'} stopped")
+        return " ".join(f"{sentence[0].upper()}{sentence[1:]}." for sentence in sentences) or None
+
+    def _hosts_of(self, ranks: list[int]) -> tuple[str, ...]:
+        first_ranks = [host.first_rank for host in self.hosts]
+        indices = sorted({bisect.bisect_right(first_ranks, rank) - 1 for rank in ranks})
+        return tuple(self.hosts[index].name for index in indices)
