@@ -14,8 +14,13 @@ from muster.coordinator.actions import LEADER, Action, Record, Send
 from muster.coordinator.machine import STOP_MARGIN
 from muster.diagnosis import findings
 from muster.diagnosis.evidence import Evidence
+from muster.job.hostfile import MAX_SLOTS
 from muster.job.model import Job
 from muster.job.plan import Placement
+
+
+def _is_whole(hosts: tuple[events.PlannedHost, ...]) -> bool:
+    return bool(hosts) and hosts[0].first_rank == 0 and all(0 < host.ranks <= MAX_SLOTS for host in hosts)
 
 
 class Follower:
@@ -26,6 +31,7 @@ class Follower:
         self._evidence = Evidence(job.folder, [job.meeting.address or ""])
         self._attempts = 1
         self._ranks = 0
+        self._planned = False
         self._agent_lost = False
 
     def handle(self, host: int | None, message: events.Message, now: float) -> list[Action]:
@@ -64,15 +70,15 @@ class Follower:
         match message:
             case events.Welcome():
                 self.phase = "following"
-            case events.Start(place) if self._is_sound(place):
+            case events.Start(place) if self._planned and self._is_sound(place):
                 address = self._job.meeting.address or ""  # the one by which this host really reached the leader
                 return [Send(0, events.Start(place._replace(address=address, addresses=())))]
             case events.Stop(number, grace) if number in (None, *signal.valid_signals()) and grace >= 0:
                 return [Send(0, message)]
             case events.AskStacks():
                 return [Send(0, message)]
-            case events.Planned(attempt, hosts) if hosts and attempt > 0:
-                self._attempts = attempt
+            case events.Planned(attempt, hosts) if attempt > 0 and _is_whole(hosts):
+                self._attempts, self._planned = attempt, True
                 return [Record(message)]
             case events.Notice() | events.Retrying():
                 return [Record(message)]

@@ -30,6 +30,18 @@ class Reopened(NamedTuple):
     attempts: int
 
 
+def _is_possible(message: events.Message) -> bool:
+    """These numbers become signals and the job's exit code, where 256 would read as success."""
+    match message:
+        case events.Exited():
+            return -signal.NSIG < message.status < 256 and message.inner is None
+        case events.Interrupted():
+            return 0 < message.signal < signal.NSIG
+        case events.Broke():
+            return 0 < message.status < 256
+    return True
+
+
 class Coordinator:
     def __init__(self, job: Job, terminal: events.Terminal, screen: int, reopened: Reopened | None) -> None:
         """`screen` is a socket to whoever started us. The job stops if that closes."""
@@ -126,6 +138,9 @@ class Coordinator:
             self._backlog.push(message)
         elif isinstance(message, events.Wanted) and trusted:
             self._hosts[host].ship(self._job.shipments, message.files)
+        elif not trusted and not _is_possible(message):
+            self._hosts[host].hang_up()
+            self._on_event(host, events.Lost(f"it sent an impossible {type(message).__name__} event"))
         elif isinstance(message, events.AgentEvent | events.Lost):
             self._on_event(host, message)
 
