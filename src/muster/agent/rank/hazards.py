@@ -18,9 +18,17 @@ if TYPE_CHECKING:
 _RISKY_CALLS = re.compile(
     r"(os\.)?(exec[lv]p?e?|system|popen|spawn\w+|f?chdir|_exit|symlink|rename|replace_file)|exec|eval|exit|quit"
     r"|(sys\.)exit|(subprocess|runpy|shutil|pip|site|imp|pkgutil|zipfile|tarfile|ensurepip)\..*|os\.replace|__import__"
-    r"|(.*\.)?(check_call|check_output|Popen|run|call|import_module|exec_module|load_module|addsitedir|SystemExit"
-    r"|write_text|write_bytes|write|extractall|symlink_to|\w*install\w*|\w*download\w*|urlretrieve|load_inline|load)"
+    r"|(.*\.)?(check_call|check_output|Popen|import_module|exec_module|load_module|addsitedir|SystemExit"
+    r"|write_text|write_bytes|extractall|symlink_to|\w*install\w*|\w*download\w*|urlretrieve|load_inline)"
+    r"|(.*\.)?(cpp_extension|hub)\.load|(py_compile|compileall|distutils|setuptools)\.(compile.*|.*setup)"
 )
+_PROVIDES = re.compile(
+    rb"sys\.(path|meta_path|path_hooks)\b|sys\.modules\[[^\n]*\] ="
+    rb"|from sys import|addsitedir|subprocess|os\.(system|exec)"
+)
+_HARMLESS = ("shutil.which", "shutil.get_terminal_size", "shutil.rmtree")
+_READERS = ("list", "set", "len", "sorted", "tuple", "print", "format", "join", "getLogger", "version", "files")
+_MOST_FILES = 300
 _IMPORT_STATE = ("path", "modules", "meta_path", "path_hooks")
 _MUTATORS = ("append", "insert", "extend", "remove", "pop", "update", "setdefault", "__setitem__")
 
@@ -39,26 +47,46 @@ def is_hazard(node: ast.AST) -> bool:
         if isinstance(function, ast.Attribute) and function.attr in _MUTATORS and _is_import_state(function.value):
             return True
         name = dotted(function) or f"_.{getattr(function, 'attr', '')}"
-        harmless = name in ("json.load", "yaml.load", "sys.stdout.write", "sys.stderr.write", "shutil.which")
-        return (not harmless and bool(_RISKY_CALLS.fullmatch(name))) or any(map(_is_import_state, node.args))
+        if name.rpartition(".")[2] in ("open", "fdopen", "NamedTemporaryFile") and _may_write_code(node):
+            return True
+        harmless = name in _HARMLESS or (name in ("sys.exit", "exit", "SystemExit") and _is_failure(node.args))
+        return (not harmless and bool(_RISKY_CALLS.fullmatch(name))) or (
+            name.rpartition(".")[2] not in _READERS and any(map(_is_import_state, node.args))
+        )
+    # Under these names, later edits would pass unseen.
+    if isinstance(node, ast.ImportFrom):
+        return node.module == "sys" and any(alias.name in (*_IMPORT_STATE, "*") for alias in node.names)
+    if isinstance(node, ast.Import):
+        return any(alias.name == "sys" and not (alias.asname or "sys").endswith("sys") for alias in node.names)
     if isinstance(node, ast.Assign) and _is_import_state(node.value):  # an alias
         return True
     if isinstance(node, ast.Raise):
         return dotted(node.exc or node) == "SystemExit"
     if isinstance(node, (ast.Attribute, ast.Name, ast.Subscript)) and not isinstance(node.ctx, ast.Load):
-        return (
-            _is_import_state(node.value if isinstance(node, ast.Subscript) else node)
-            and dotted(node) not in _IMPORT_STATE
-        )
+        return _is_import_state(node.value if isinstance(node, ast.Subscript) else node)
     return False
+
+
+def _may_write_code(opening: ast.Call) -> bool:
+    texts = [vars(arg).get("value") for arg in [*opening.args, *(keyword.value for keyword in opening.keywords)]]
+    writes = any(isinstance(text, str) and re.fullmatch(r"[bt]?[wax][bt+]*", text) for text in texts)
+    if not writes or (opening.args and dotted(opening.args[0]) == "os.devnull"):
+        return False
+    named = dotted(opening.func) == "open" and isinstance(texts[0], str)
+    return not named or str(texts[0]).endswith((".py", ".pyc", ".so", ".zip", ".whl", ".egg"))
+
+
+def _is_failure(args: list[ast.expr]) -> bool:
+    """An exit with this status fails the job as surely as the import would."""
+    status = args[0].operand if args and isinstance(args[0], ast.UnaryOp) else next(iter(args), None)
+    return isinstance(status, ast.JoinedStr) or (isinstance(status, ast.Constant) and bool(status.value))
 
 
 def _is_import_state(node: ast.AST) -> bool:
     owner, _, name = dotted(node).rpartition(".")
     if name in ("__path__", "__package__", "__import__"):
         return True
-    # Also after `from sys import path`, or `import sys as _sys`.
-    return name in _IMPORT_STATE and (owner.endswith("sys") or not owner)
+    return name in _IMPORT_STATE and owner.endswith("sys")  # also after `import sys as _sys`
 
 
 def library_reaches_out(library: Module, missing: str) -> bool:
@@ -72,10 +100,34 @@ def library_reaches_out(library: Module, missing: str) -> bool:
         if state in ("sys.meta_path", "sys.path_hooks", "site.addsitedir") or state.startswith("sys.path."):
             return True
         if isinstance(node, ast.Subscript) and dotted(node.value) == "sys.modules":
-            named = isinstance(node.slice, ast.Constant)
-            if not isinstance(node.ctx, ast.Load) and (not named or getattr(node.slice, "value", "") == missing):
-                return dotted(node.slice) != "__name__"
+            named = isinstance(node.slice, ast.Constant) or dotted(node.slice) == "__name__"
+            if isinstance(node.ctx, ast.Store) and (not named or getattr(node.slice, "value", "") == missing):
+                return True
     return False
+
+
+def library_may_provide(library: Module) -> bool:
+    """Whether a call into this library, which we do not know, might make a module importable, as rootutils' do."""
+    files = [] if library.folders else [library.file or ""]
+    for folder, _, names in (level for top in library.folders or () for level in os.walk(top)):
+        files += [os.path.join(folder, name) for name in names if name.endswith(".py")]
+        if len(files) > _MOST_FILES:
+            return True
+    try:
+        return any(_PROVIDES.search(pathlib.Path(file).read_bytes()) for file in files)
+    except OSError:
+        return True
+
+
+def is_inert_extension(module: Module) -> bool:
+    """Native code reaches `sys.path` by name, as Cython's does, so the names would be among its strings."""
+    try:
+        if not (module.file or "").endswith(".so") or os.path.getsize(module.file or "") > 64 << 20:
+            return False
+        data = pathlib.Path(module.file or "").read_bytes()
+    except OSError:
+        return False
+    return b"path\0" not in data or not (b"__pyx" in data or b"PySys_GetObject" in data)
 
 
 class _Unknown(Exception):

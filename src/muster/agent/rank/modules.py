@@ -127,6 +127,31 @@ def _in_folders(name: str, folders: list[str]) -> importlib.machinery.ModuleSpec
     return namespace if portions else None
 
 
+def statements(body: list[ast.stmt]) -> list[ast.stmt]:
+    """These, and all that they hold. It passes over expressions, which are nine tenths of a tree."""
+    found = list(body)
+    for node in found:
+        if hasattr(node, "body") or hasattr(node, "cases"):
+            found += inner_statements(node)
+    return found
+
+
+def inner_statements(node: ast.stmt) -> list[ast.stmt]:
+    fields = vars(node)
+    clauses = [*fields.get("handlers", ()), *fields.get("cases", ())]
+    handled = [statement for clause in clauses for statement in clause.body]
+    return [*fields.get("body", ()), *handled, *fields.get("orelse", ()), *fields.get("finalbody", ())]
+
+
+def live_branches(module: Module, node: ast.If) -> list[ast.stmt]:
+    """Without what is only for type checkers, or for when an imported module is run as a program."""
+    test = node.test
+    for_main = isinstance(test, ast.Compare) and dotted(test.left) == "__name__" and isinstance(test.ops[0], ast.Eq)
+    if for_main and getattr(vars(test)["comparators"][0], "value", "") == "__main__" and not module.is_main:
+        return node.orelse
+    return node.orelse if dotted(test).endswith("TYPE_CHECKING") else [*node.body, *node.orelse]
+
+
 def dotted(node: ast.AST) -> str:
     """`a.b.c` for a name and its attributes, else empty."""
     if isinstance(node, ast.Name):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import gc
 import site
 import sys
 import warnings
@@ -29,6 +30,7 @@ _DYNAMO_VARIABLES = ("TORCHDYNAMO", "TORCHINDUCTOR", "TORCH_COMPILE", "TORCH_DYN
 
 def main(order: dict[str, Any], plans: int, findings: int) -> None:
     warnings.simplefilter("ignore")  # the ranks will show what the compiler has to say
+    gc.disable()  # syntax trees are many objects and no garbage: looking for it doubles the time
     kind, target = order["kind"], order["target"]
     finder = Finder(own_package=target.partition(".")[0] if kind == "module" else "")
     customizers = [finder.find("sitecustomize"), finder.find("usercustomize") if site.ENABLE_USER_SITE else None]
