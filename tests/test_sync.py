@@ -131,11 +131,11 @@ def test_links_modes_and_odd_names(project):
     for name, target in {"near": "a b", "dangling": "/nowhere", "loop": ".", "folder": "d"}.items():
         (project.here / name).symlink_to(target)
     os.mkfifo(project.here / "pipe")
-    for mode in (0o755, 0o644):
+    for mode in (0o755, 0o644, 0o600):
         (project.here / "tool").chmod(mode)
         project.sync()
         assert tree(project.there) == tree(project.here)
-        assert (project.there / "tool").stat().st_mode & 0o100 == mode & 0o100
+        assert (project.there / "tool").stat().st_mode & 0o777 == mode
 
 
 def test_a_shared_folder_is_untouched(ws, rig):

@@ -20,7 +20,7 @@ _TAIL = 32 << 10
 _TRACEBACK = b"Traceback (most recent call last):"
 # A syntax error in the script itself has no heading.
 _START = rb"(\[rank\d+\]: )?" + re.escape(_TRACEBACK) + rb'|(?m:^  File ".*", line \d+$)'
-_TRACEBACK_WAIT = 0.5
+_TRACEBACK_WAIT = 3.0  # on an overloaded host, the report can be this far behind the text
 
 
 class Sink:

@@ -51,13 +51,12 @@ def _folders_above(relative: str) -> list[str]:
 def describe(root: str, relative: str) -> ShippedFile:
     path = os.path.join(root, relative) if relative else root
     if relative and os.path.islink(path):
-        return ShippedFile(relative, os.readlink(path), kind="link")
+        return ShippedFile(relative, os.readlink(path))
     digest = hashlib.sha256()
     with open(path, "rb") as file:
         while data := file.read(1 << 20):
             digest.update(data)
-        executable = os.fstat(file.fileno()).st_mode & 0o100
-        return ShippedFile(relative, digest.hexdigest()[:32], file.tell(), "executable" if executable else "file")
+        return ShippedFile(relative, digest.hexdigest()[:32], file.tell(), os.fstat(file.fileno()).st_mode & 0o777)
 
 
 class Receiver:
@@ -127,6 +126,7 @@ class Receiver:
         copy, file = self._due[-1]
         if self._file is None:
             self._file = open(copy.temporary(file), "wb")  # noqa: SIM115  (it stays open between pieces)
+            os.fchmod(self._file.fileno(), file.mode or 0o600)  # before any of a private file is in it
         self._file.write(data)
         if not data:
             self._file.close()
@@ -169,7 +169,7 @@ class _Copy:
     def needs(self, file: ShippedFile) -> bool:
         if self._present(file.path) == file:
             return False
-        if file.kind != "link":
+        if file.mode is not None:
             return True
         os.symlink(file.digest, temporary := self.temporary(file))
         self.publish(file, temporary)
@@ -186,9 +186,6 @@ class _Copy:
     def publish(self, file: ShippedFile, temporary: str) -> None:
         """By rename, since hosts that share a disk with each other all do this at once."""
         path = self._path(file.path)
-        if file.kind == "executable":
-            mode = os.stat(temporary).st_mode
-            os.chmod(temporary, mode | (mode & 0o444) >> 2)
         present = self._present(file.path)
         if present and present.digest not in (file.digest, self._earlier.get(file.path)):
             self._keep_aside(file.path, functools.partial(shutil.copy2, follow_symlinks=False))

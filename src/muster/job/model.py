@@ -53,7 +53,7 @@ class ShippedFile(NamedTuple):
     path: str  # below the shipment's root; empty if the root is itself the file
     digest: str  # for a link, its target
     size: int = 0
-    kind: Literal["file", "executable", "link"] = "file"
+    mode: int | None = None  # its permissions; a link has none
 
 
 class Shipment(NamedTuple):

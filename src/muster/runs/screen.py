@@ -1,7 +1,9 @@
 """The live screen. It reads a job's events as they happen, and decides nothing."""
 
 import bisect
+import collections
 import os
+import re
 
 from muster import words
 from muster.agent import events
@@ -25,6 +27,7 @@ class Screen:
         self._routes: dict[tuple[int, int], plan.Route] = {}
         self._errors: dict[int, events.Error] = {}
         self._shown_errors: set[object] = set()
+        self._tracebacks: collections.deque[bytes] = collections.deque(maxlen=16)
         self._said: set[str] = set()
         self._names = [host.name for host in job.hosts]
         self._from_hosts = 0
@@ -97,8 +100,20 @@ class Screen:
             local_rank = rank - self._first_ranks[bisect.bisect_right(self._first_ranks, rank) - 1]
             self._routes[key] = plan.route(self._job, rank, local_rank, stream)
         route = self._routes[key]
+        if route.shown and stream != STDOUT and self._repeats_a_traceback(data):
+            return
         if route.shown and not (is_traceback and self._adds_nothing(self._errors.get(rank))):
             self.lines.write(key, stream, os.fsencode(route.prefix), data)
+
+    def _repeats_a_traceback(self, data: bytes) -> bool:
+        """A rank may print the error and then be too slow to report it, or be stopped first, even in mid-line."""
+        if b"Traceback (most recent call last):" not in data[:64]:
+            return False
+        text = re.sub(rb"(?m)^\[rank\d+\]: ", b"", data)
+        if self._errors and any(earlier.startswith(text) for earlier in self._tracebacks):
+            return True
+        self._tracebacks.append(text)
+        return False
 
     def _adds_nothing(self, error: events.Error | None) -> bool:
         """An error is shown once, and a lost connection not at all. The rank's log keeps both."""
