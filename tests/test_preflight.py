@@ -46,8 +46,8 @@ def test_all_findings_come_at_once_and_nothing_runs(ws):
     ws.write("train.py", RAN + "import sklearn\nimport model.layers\nimport broken\n")
     ws.write("model/__init__.py", RAN)
     ws.write("model/layers.py", "from . import attention\n")
-    ws.write("model/attention.py", "\nfrom absent_kernel.ops import fused\n")
-    ws.write("broken.py", "\n\ndef step(:\n")
+    ws.write("model/attention.py", "import os\nfrom absent_kernel.ops import fused\n")
+    ws.write("broken.py", "a = 1\nb = 2\ndef step(:\n")
     for name in ("ast", "hashlib", "pathlib", "packaging"):  # the checker's own imports must not find these
         ws.write(f"{name}.py", RAN)
     ws.write("requirements.txt", "numpy>=1\n")
