@@ -31,7 +31,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from muster.agent.rank import checks, imports
-from muster.agent.rank.modules import Finder
+from muster.agent.rank.leading import finder_for
 from muster.agent.rank.places import first_path_entry
 
 INSTALLED = """
@@ -125,7 +125,9 @@ def modules_by_package(folder: Path) -> dict[tuple[str, str], list[tuple[str, Pa
     for root, editable in roots.items():
         for file in sorted(root.glob("*/**/*.py")):
             parts = file.relative_to(root).with_suffix("").parts
-            if all(map(str.isidentifier, parts)) and parts[-1] != "__init__":
+            # A source file beside its compiled form is never run, and -m cannot run the compiled one.
+            compiled = file.with_suffix(sysconfig.get_config_var("EXT_SUFFIX")).exists()
+            if all(map(str.isidentifier, parts)) and parts[-1] != "__init__" and not compiled:
                 regular = (root / parts[0] / "__init__.py").exists()
                 group = "editable" if editable else "installed" if regular else "namespace"
                 found[group, parts[0]].append((".".join(parts), file))
@@ -207,7 +209,7 @@ def check(case: Case, trees: Trees) -> Result:
             imports.PATIENCE_FOR_FUNCTIONS = 0  # what they import is never refused
             vars(ast)["parse"] = trees.parse
             sys.modules["_hider"].hide(case.hidden)
-            finder = Finder(own_package=case.target.partition(".")[0] if case.kind == "module" else "")
+            finder = finder_for(case.kind, case.target)
             sys.path.insert(0, first_path_entry(case.kind, case.target))
             findings = list(checks.code_findings(finder, finder.program(case.kind, case.target), case.target))
             os.write(writing, json.dumps([findings, trees.parsed]).encode())
@@ -287,7 +289,7 @@ def measure(folder: Path, options: Any) -> bool:
 
 
 def time_launches() -> None:
-    """With -m the whole package is the user's code, which is preflight's worst case."""
+    """With -m there is the most code to read, which is preflight's worst case."""
     print(f"\n{'seconds, best of 3':32} {'check':>8} {'run':>8} {'--no-check':>11}")
     for module in filter(lambda name: importlib.util.find_spec(name.partition(".")[0]), LARGE):
         commands = (["check"], ["run"], ["run", "--no-check"])
@@ -299,7 +301,7 @@ def time_launches() -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", type=Path, help="keep the environment here, for the next run")
-    parser.add_argument("--cases", type=int, default=500, help="programs with an import to hide")
+    parser.add_argument("--cases", type=int, default=540, help="programs with an import to hide")
     parser.add_argument("--sample", type=int, default=20, help="checks to repeat through `muster check`")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--part", type=int, nargs=2, default=(1, 1), metavar=("K", "N"), help="the Kth of N parts")

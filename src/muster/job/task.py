@@ -1,6 +1,7 @@
 """SkyPilot task files. Every value is taken as the text that was written: `12:30:00` is not 45000, nor `no` false."""
 
 import difflib
+import os
 import re
 from typing import NamedTuple
 
@@ -112,7 +113,7 @@ class _Reader:
             return None
         if not isinstance(node, yaml.ScalarNode) or "\0" in node.value:
             raise self._error(node, f"{what} must be text", "put it in quotes, or start a block of lines with |")
-        return str(node.value)
+        return os.fsdecode(node.value.encode(errors="replace"))  # in any locale, it reaches the hosts as UTF-8
 
     def _variables(self, node: yaml.Node | None, what: str) -> dict[str, str | None]:
         entries = self._mapping(node, what)

@@ -9,7 +9,7 @@ from . import packages
 from .describe import installer
 from .imports import IN_TRY, ImportCheck, Problem
 from .modules import Finder, Module
-from .places import display
+from .places import display, is_installed
 from .survey import Survey
 
 TYPE_CHECKING = False
@@ -22,7 +22,7 @@ _ALWAYS_COMPARED = ("torch", "numpy", "transformers", "deepspeed", "nvidia-nccl"
 
 
 def code_findings(finder: Finder, modules: list[Module | None], target: str) -> Iterator[Finding]:
-    problems = ImportCheck(finder, modules).problems
+    problems = _problems(finder, modules)
     if None in modules:  # `-m` names a module that is not there
         doubt = "unless its package makes it" if any(module and module.file for module in modules) else None
         missing = target.partition(".")[0] if not any(modules) else target
@@ -44,6 +44,20 @@ def code_findings(finder: Finder, modules: list[Module | None], target: str) -> 
         names = ", ".join(map(repr, optional[:8])) + ", and more" * (len(optional) > 8)
         text = f"no module named {names} in {sys.executable}, but the import is inside try"
         yield {"severity": "warning", "text": text, "foretells": "\n".join(map(_error_text, optional))}
+
+
+def _problems(finder: Finder, modules: list[Module | None]) -> list[Problem]:
+    main = modules[-1]
+    if main and main.package and main.file and is_installed(main.file):
+        # The rest of an installed package is first trusted as any library is. Read as the user's own code, a large
+        # one nearly always holds something that casts doubt on the module's own imports.
+        path, plain = list(sys.path), Finder()
+        problems = ImportCheck(plain, plain.program("module", main.name)).problems
+        if any(not problem.doubt for problem in problems):
+            return problems
+        sys.path[:] = path
+        return problems + ImportCheck(finder, modules).problems
+    return ImportCheck(finder, modules).problems
 
 
 def _error_text(module: str) -> str:

@@ -95,7 +95,7 @@ def library_reaches_out(library: Module, missing: str) -> bool:
         tree = library.tree()
     except Unreadable:
         return False
-    for node in ast.walk(tree):
+    for node in _run_on_import(tree):
         state = dotted(node)
         if state in ("sys.meta_path", "sys.path_hooks", "site.addsitedir") or state.startswith("sys.path."):
             return True
@@ -104,6 +104,19 @@ def library_reaches_out(library: Module, missing: str) -> bool:
             if isinstance(node.ctx, ast.Store) and (not named or getattr(node.slice, "value", "") == missing):
                 return True
     return False
+
+
+def _run_on_import(tree: ast.Module) -> list[ast.AST]:
+    """The top level, and whatever function or class it mentions by name, and so on."""
+    kinds = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+    idle = {node.name: node for node in tree.body if isinstance(node, kinds) and not node.decorator_list}
+    idle.update({node.name: node for node in tree.body if isinstance(node, ast.ClassDef)})
+    reached: list[ast.AST] = [node for node in tree.body if node not in idle.values()]
+    for node in reached:
+        reached += ast.iter_child_nodes(node)
+        if isinstance(node, ast.Name) and node.id in idle:
+            reached.append(idle.pop(node.id))
+    return reached
 
 
 def library_may_provide(library: Module) -> bool:

@@ -45,6 +45,8 @@ class ImportCheck:
         for module in filter(None, roots):
             if module.home == "user":
                 self._enter(module, None)
+            else:
+                self._history.load(module)
         self._deadline = min(self._deadline, time.process_time() + PATIENCE_FOR_FUNCTIONS)
         for module, body in self._functions:  # it grows as we go
             self._statements(module, body, IN_FUNCTION, {})

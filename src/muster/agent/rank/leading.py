@@ -43,6 +43,12 @@ _INERT_MODULES = ("abc.", "collections.", "dataclasses.", "enum.", "functools.",
 _INERT_METHODS = frozenset(["absolute", "format", "join", "lower", "resolve", "setter", "split", "strip", "upper"])
 
 
+def finder_for(kind: str, target: str) -> Finder:
+    """A package that is run with -m is the user's wherever it is installed, unless it is a library that we know."""
+    package = target.partition(".")[0]
+    return Finder(package if kind == "module" and package not in LIBRARIES else "")
+
+
 class _Stop(Exception):
     pass
 
@@ -57,7 +63,10 @@ def leading_imports(finder: Finder, modules: list[Module | None]) -> tuple[list[
             if module.home == "user":
                 walk.enter(module)
             else:
-                walk.steps.append((f"import {module.name}", None, "site", "site", 1))
+                library = module.name.partition(".")[0]
+                walk.steps.append(
+                    (f"import {module.name}", library if library in LIBRARIES else None, "site", "site", 1)
+                )
     except _Stop as stop:
         return walk.steps, str(stop)
     return walk.steps, "the script makes its imports inside functions"

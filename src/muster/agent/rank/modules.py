@@ -82,7 +82,7 @@ class Finder:
             if modules[-1] and modules[-1].folders is not None:
                 modules.append(self.find(f"{target}.__main__"))
         if modules[-1]:
-            modules[-1].is_main = True
+            modules[-1].is_main, modules[-1].home = True, "user"
         return modules
 
     def _search(self, name: str) -> Module | None:

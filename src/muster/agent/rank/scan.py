@@ -9,8 +9,8 @@ import sys
 import warnings
 
 from . import checks, packets
-from .leading import LIBRARIES, leading_imports
-from .modules import Finder, Module, Unreadable
+from .leading import LIBRARIES, finder_for, leading_imports
+from .modules import Module, Unreadable
 from .places import display, first_path_entry
 from .survey import ANY, Survey, written_variables
 
@@ -32,7 +32,7 @@ def main(order: dict[str, Any], plans: int, findings: int) -> None:
     warnings.simplefilter("ignore")  # the ranks will show what the compiler has to say
     gc.disable()  # syntax trees are many objects and no garbage: looking for it doubles the time
     kind, target = order["kind"], order["target"]
-    finder = Finder(own_package=target.partition(".")[0] if kind == "module" else "")
+    finder = finder_for(kind, target)
     customizers = [finder.find("sitecustomize"), finder.find("usercustomize") if site.ENABLE_USER_SITE else None]
     own_path = list(sys.path)
     sys.path.insert(0, script_folder := first_path_entry(kind, target))
