@@ -293,7 +293,7 @@ def time_launches() -> None:
     print(f"\n{'seconds, best of 3':32} {'check':>8} {'run':>8} {'--no-check':>11}")
     for module in filter(lambda name: importlib.util.find_spec(name.partition(".")[0]), LARGE):
         commands = (["check"], ["run"], ["run", "--no-check"])
-        rounds = [[muster(*command, "-m", module, "--help")[1] for command in commands] for _ in range(3)]
+        rounds = [[muster(*command, "-m", module, "--version")[1] for command in commands] for _ in range(3)]
         alone, checked, unchecked = map(min, zip(*rounds, strict=True))
         print(f"-m {module:29} {alone:8.2f} {checked:8.2f} {unchecked:11.2f}")
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from muster.agent import codec
 from muster.agent.assignment import Assignment
+from muster.agent.capture import Pace
 from muster.agent.events import Broke, Cleared, Error, Exited, Frame, Raised, Stack, Started, Terminal
 from muster.agent.hooks import Hooks
 from muster.agent.loop import Loop
@@ -33,8 +34,10 @@ class Attempt:
         self._on_cleared = on_cleared
         self._hooks = Hooks(loop, self._on_report)
         folder = assignment.folders.make(place.restarts, assignment.share.ranks)
+        # Someone may be typing at a lone rank, and wants each key echoed.
+        pace = None if place.world_size == 1 and assignment.terminal.streams else Pace(loop)
         self._ranks = [
-            Rank(loop, uplink, assignment, place, local_rank, folder, self._hooks.address)
+            Rank(loop, uplink, assignment, place, local_rank, folder, self._hooks.address, pace)
             for local_rank in range(assignment.share.ranks)
         ]
         self._forking = False
@@ -127,7 +130,8 @@ class Attempt:
         own_failure = status != 0 and not (rank.signalled and status < 0)
         tail = rank.sinks[STDERR].tail if own_failure and not (rank.dying and status == 1) else ""
         memory = self._memory.recent_kill() if status else None
-        self._uplink.send(Exited(rank.number, status, rank.signalled, tail, peak, memory, command, inner, rank.went_on))
+        exited = Exited(rank.number, status, rank.signalled, tail, peak, memory, command, inner)
+        self._uplink.send(exited._replace(went_on=rank.went_on, old_tail=rank.tail_is_old))
 
     def stop(self, number: int | None, grace: float) -> None:
         self.stopping = True

@@ -6,6 +6,7 @@ import os
 import re
 import struct
 import termios
+import time
 
 from muster.agent import processes
 from muster.agent.events import Output, Terminal
@@ -20,6 +21,7 @@ _TAIL = 32 << 10
 _TRACEBACK = b"Traceback (most recent call last):"
 # A syntax error in the script itself has no heading.
 _START = rb"(\[rank\d+\]: )?" + re.escape(_TRACEBACK) + rb'|(?m:^  File ".*", line \d+$)'
+_BURST, _READS_PER_SECOND, _REST, _TRICKLE = 50.0, 2, 0.25, 8 << 10
 _TRACEBACK_WAIT = 3.0  # on an overloaded host, the report can be this far behind the text
 
 
@@ -34,6 +36,7 @@ class Sink:
         self._loop, self._uplink = loop, uplink
         self._rank, self._stream = rank, stream
         self._files = RoutedFiles(route, uplink.notify)
+        self.written_at = 0.0
         self._tail = b""
         self._held = b""
         self._unsure = b""  # could be the start of a secret
@@ -49,6 +52,7 @@ class Sink:
 
     def _take(self, data: bytes) -> None:
         self._files.write(data)
+        self.written_at = time.monotonic() if data else self.written_at
         if self._stream == STDERR:
             self._tail = (self._tail + data)[-_TAIL:]
             if not self._timer and (b'  File "' in data or _TRACEBACK in data) and (found := re.search(_START, data)):
@@ -87,11 +91,55 @@ def _last_report(text: bytes) -> int:
     return max((found.start() for found in headings if not found[1]), default=0)
 
 
+class Pace:
+    """Reads steady chatter in batches. Each read wakes three processes: 4% of a core at a line per 30 ms step.
+
+    Only a small trickle is ever left waiting, which fits in the pipe many times over, so no rank is held up.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._allowance = _BURST
+        self._counted_at = time.monotonic()
+        self._resting: list[Tap] = []
+
+    def before_read(self) -> None:
+        """What has waited was written first, so it goes first."""
+        for tap in self._resting:
+            tap.drain()
+
+    def after_read(self, tap: "Tap", size: int) -> bool:
+        """Whether the tap is to rest."""
+        now = time.monotonic()
+        self._allowance = min(self._allowance + (now - self._counted_at) * _READS_PER_SECOND, _BURST) - 1
+        self._counted_at = now
+        self.note(size)
+        if self._allowance > 0:
+            return False
+        self._allowance = 0
+        if not self._resting:
+            self._loop.after(_REST, self._wake)
+        self._resting.append(tap)
+        return True
+
+    def note(self, size: int) -> None:
+        if size > _TRICKLE:
+            self._allowance = _BURST
+
+    def _wake(self) -> None:
+        resting, self._resting = self._resting, []
+        for tap in resting:
+            if size := tap.drain():
+                self.note(size)
+            if not (size and self.after_read(tap, size)):
+                tap.listen()
+
+
 class Tap:
     """A pipe for a process to write to, or a terminal if the screen is one: scripts choose colour and width by it."""
 
-    def __init__(self, loop: Loop, uplink: Uplink, terminal: Terminal | None) -> None:
-        self._loop, self._uplink = loop, uplink
+    def __init__(self, loop: Loop, uplink: Uplink, terminal: Terminal | None, pace: Pace | None = None) -> None:
+        self._loop, self._uplink, self._pace = loop, uplink, pace
         self._sink: Sink | None = None
         self._closed = False
         self._reading, self.writing = (terminal and _open_terminal()) or os.pipe()
@@ -101,17 +149,18 @@ class Tap:
 
     def pour_into(self, sink: Sink) -> None:
         self._sink = sink
-        self._listen()
+        self.listen()
 
     def resize(self, terminal: Terminal) -> None:
         if not self._closed and os.isatty(self._reading):
             fcntl.ioctl(self._reading, termios.TIOCSWINSZ, struct.pack("HHHH", terminal.rows, terminal.columns, 0, 0))
 
-    def drain(self) -> None:
+    def drain(self) -> int:
         """Read what has been written so far. The bound keeps a flood from holding the agent here."""
-        left = 1 << 20
-        while left > 0 and (size := self._read()):
-            left -= size
+        total = 0
+        while total < 1 << 20 and (size := self._read()):
+            total += size
+        return total
 
     def abandon(self) -> None:
         """Its writers are to outlive the job, and would die of SIGPIPE with nobody reading."""
@@ -128,14 +177,18 @@ class Tap:
             self._loop.on_readable(self._reading, None)
             os.close(self._reading)
 
-    def _listen(self) -> None:
+    def listen(self) -> None:
         if not self._closed:
             self._loop.on_readable(self._reading, self._on_readable)
 
     def _on_readable(self) -> None:
         if self._uplink.congested:
             self._loop.on_readable(self._reading, None)
-            self._uplink.when_clear(self._listen)
+            self._uplink.when_clear(self.listen)
+        elif self._pace:
+            self._pace.before_read()
+            if self._pace.after_read(self, self._read()) and not self._closed:
+                self._loop.on_readable(self._reading, None)
         else:
             self._read()
 

@@ -43,6 +43,7 @@ class Reach(NamedTuple):
     host: int
     address: str
     source: str  # the address that the connection came from
+    resolved: str = ""  # the address, if it was given as a name
 
 
 class Frame(NamedTuple):
@@ -214,6 +215,7 @@ class Exited(NamedTuple):
     command: Frame | None = None  # in a task, the one that failed
     inner: Verdict | None = None  # in a task, the failed job that it launched
     went_on: bool = False  # its wrapper started another program after the last exception
+    old_tail: bool = False  # it went on working after it wrote the tail
 
 
 class Stack(NamedTuple):

@@ -61,7 +61,9 @@ class _Round:
             self._loop.on_readable(connection.fileno(), None)
             with connection, contextlib.suppress(OSError):
                 if connection.recv(64) == target.nonce.encode():
-                    self._reached.append(Reach(target.host, name, network.plain_address(connection.getsockname())))
+                    self._reached.append(
+                        Reach(target.host, name, network.plain_address(connection.getsockname()), address)
+                    )
                     self._unreached.discard(target.host)
             if not self._unreached:
                 self._loop.after(_STRAGGLER_WAIT, self._finish)

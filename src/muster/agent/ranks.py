@@ -1,11 +1,12 @@
 """One rank, as its agent sees it."""
 
 import os
+import time
 from typing import Any
 
 from muster.agent import processes
 from muster.agent.assignment import Assignment, with_hook
-from muster.agent.capture import Sink, Tap
+from muster.agent.capture import Pace, Sink, Tap
 from muster.agent.loop import Loop
 from muster.agent.uplink import Uplink
 from muster.job import plan
@@ -22,6 +23,7 @@ class Rank:
         local_rank: int,
         folder: str | None,
         hook_address: str,
+        pace: Pace | None,
     ) -> None:
         job = assignment.job
         self.number = place.first_rank + local_rank
@@ -42,7 +44,7 @@ class Rank:
         for stream in (STDOUT, STDERR):
             route = plan.route(job, self.number, local_rank, stream, folder, assignment.folders.stamp)
             self.sinks[stream] = Sink(loop, uplink, self.number, stream, route)
-            self.taps[stream] = Tap(loop, uplink, assignment.terminal_for(local_rank, stream))
+            self.taps[stream] = Tap(loop, uplink, assignment.terminal_for(local_rank, stream), pace)
             self.taps[stream].pour_into(self.sinks[stream])
         self._fds = {stream: tap.writing for stream, tap in self.taps.items()}
 
@@ -59,6 +61,12 @@ class Rank:
         self.pid = pid
         while self._fds:
             os.close(self._fds.popitem()[1])
+
+    @property
+    def tail_is_old(self) -> bool:
+        """Whether it went on working after its last words on standard error."""
+        said = self.sinks[STDERR].written_at
+        return self.sinks[STDOUT].written_at > said + 0.5 or time.monotonic() > said + 10
 
     def drain(self) -> None:
         for tap in self.taps.values():

@@ -10,7 +10,7 @@ __muster_pipelines=()
 for __muster_line in $2; do __muster_pipelines[${__muster_line%:*}]=${__muster_line#*:}; done
 __muster_script=${BASH_SOURCE[1]}
 __muster_shell=$BASHPID
-__muster_command= __muster_line=0 __muster_failure= __muster_seen= __muster_ignore= __muster_job=
+__muster_command= __muster_line=0 __muster_failure= __muster_seen= __muster_ignore= __muster_lenient= __muster_job=
 __muster_jobs=()
 
 # These are exported, and a function wins over PATH, so they hold in called scripts and in a virtual environment.
@@ -41,21 +41,37 @@ wait() {
   return "$status"
 }
 
-__muster_end() { return "$?"; }
+# The script's own ERR trap runs after ours, and sees the same `$?`.
+trap() {
+  builtin trap "$@" || return
+  [[ $1 != -- ]] || shift
+  [[ " ${*:2} " != *" ERR "* ]] || builtin trap "$__muster_err && :; ${1#-}" ERR
+}
+
+# `[ "$RANK" = 0 ] && train` as the last line is no failure on the other hosts.
+__muster_end() {
+  local status=$?
+  case $__muster_command in '['* | 'test '* | '(('* | 'let '* | 'read '*) return 0 ;; esac
+  return "$status"
+}
 
 __muster_record() { echo "$1 $2" >>"$MUSTER_TASK/failed"; }
 
 # Arguments: the status, the line, the file, and PIPESTATUS as one word.
 __muster_on_error() {
-  [[ $3 == "$__muster_script" && ! $__muster_ignore && ! $__muster_failure ]] || return 0
-  [[ $1 == 141 && $4 == *' '* ]] || __muster_failure="$1 $2"
+  # These give 1 for a value of 0, or at the end of their input.
+  case $BASH_COMMAND in '(('*++* | '(('*--* | '(('*[-+]=* | 'let '* | 'read '*) return "$1" ;; esac
+  if [[ $3 == "$__muster_script" && ! $__muster_ignore$__muster_failure$__muster_lenient ]]; then
+    [[ $1 == 141 && $4 == *' '* ]] || __muster_failure="$1 $2"
+  fi
+  return "$1"
 }
 
 # Looks for a failure on the left of the pipeline that has just ended. Arguments: PIPESTATUS as one word, and the line
 # that is about to run. This also runs between the parts of a pipeline, while PIPESTATUS is still the one before's.
 __muster_review() {
   local code IFS=' ' statement=${__muster_pipelines[__muster_line]-}
-  [[ $statement && ! $__muster_failure && $1 == *' 0' ]] || return 0
+  [[ $statement && ! $__muster_failure$__muster_lenient && $1 == *' 0' ]] || return 0
   [[ $1 != "$__muster_seen" || ${__muster_pipelines[$2]-} != "$statement" ]] || return 0
   for code in $1; do
     if ((code != 0 && code != 141)); then __muster_failure="$code $statement"; fi
@@ -75,11 +91,13 @@ __muster_before_command() {
   if [[ $BASHPID != "$__muster_shell" ]]; then
     __muster_shell=$BASHPID
     # What a substitution's insides do is for the command around it to judge.
-    if [[ $__muster_command == *'$('* || $__muster_command == *'`'* ]]; then
+    local breaks=${__muster_command//[!$'\n']/}
+    if [[ $__muster_command == *'$('*"${BASH_COMMAND%% *}"* || $__muster_command == *'`'*"${BASH_COMMAND%% *}"* ]] &&
+      (($1 <= __muster_line + ${#breaks})); then
       __muster_ignore=1
       return 0
     fi
-    trap '{ __muster_on_exit "$?" "${PIPESTATUS[*]}"; } 2>/dev/null' EXIT
+    builtin trap '{ __muster_on_exit "$?" "${PIPESTATUS[*]}"; } 2>/dev/null' EXIT
   fi
   # bash runs this trap for the commands of other traps too, under the name of the command before.
   [[ $BASH_COMMAND != "$__muster_command" || $3 == 0 || $__muster_failure ]] || return 0
@@ -92,6 +110,10 @@ __muster_before_command() {
     return | "$__muster_command") __muster_command=$BASH_COMMAND __muster_line=$1 && return ;;
   esac
   [[ ! $__muster_failure ]] || __muster_fail
+  case $BASH_COMMAND in
+    'set +e'* | 'set +o errexit') __muster_lenient=1 ;;
+    'set -e'* | 'set -o errexit') __muster_lenient= ;;
+  esac
   [[ $BASH_COMMAND == __muster_end ]] || __muster_command=$BASH_COMMAND __muster_line=$1
 }
 
@@ -102,6 +124,7 @@ __muster_on_exit() {
 }
 
 set -E -T
-trap '{ __muster_on_exit "$?" "${PIPESTATUS[*]}"; } 2>/dev/null' EXIT
-trap '{ __muster_on_error "$?" "$LINENO" "${BASH_SOURCE-}" "${PIPESTATUS[*]}"; } 2>/dev/null' ERR
-trap '{ __muster_before_command "$LINENO" "${BASH_SOURCE-}" "$?" "${!-}" "${PIPESTATUS[*]}" "$_"; } 2>/dev/null' DEBUG
+builtin trap '{ __muster_on_exit "$?" "${PIPESTATUS[*]}"; } 2>/dev/null' EXIT
+__muster_err='{ __muster_on_error "$?" "$LINENO" "${BASH_SOURCE-}" "${PIPESTATUS[*]}"; } 2>/dev/null'
+builtin trap "$__muster_err && :" ERR
+builtin trap '{ __muster_before_command "$LINENO" "${BASH_SOURCE-}" "$?" "${!-}" "${PIPESTATUS[*]}" "$_"; } 2>/dev/null' DEBUG

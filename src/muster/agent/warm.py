@@ -69,7 +69,9 @@ class WarmParent:
         self._findings = Inbox(loop, findings, on_findings)
         self._control = Inbox(loop, control, self._on_packet)
         order = {"kind": job.program.kind, "target": job.program.target, "warm": job.warm}
-        order |= {"check": job.check != "never", "compare": assignment.expected.host_count > 1}
+        # A script may well print its help, and exit, before it comes to its imports.
+        checked = job.check != "never" and {"-h", "--help"}.isdisjoint(job.program.args)
+        order |= {"check": checked, "compare": assignment.expected.host_count > 1}
         self._send({**order, "late": plan.late_variables(job), "late_flags": job.late_flags})
         if not job.warm:
             self._close("as --cold asks")

@@ -3,6 +3,7 @@
 import argparse
 import importlib.machinery
 import os
+import re
 import sys
 
 from muster.agent import processes
@@ -46,6 +47,13 @@ def add_own_flags(parser: LaunchParser) -> None:
 def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
     if options.module and options.no_python:
         raise UsageError("a module cannot be run without Python", hint="drop either -m (--module) or --no-python")
+    if not options.no_python and not os.path.exists(options.script):
+        if re.fullmatch(r"python[\d.]*|torchrun|deepspeed", options.script) and not options.module:
+            raise UsageError(
+                f"{options.script} is not a script", hint="leave that word out: Muster starts Python itself"
+            )
+    elif options.module and options.script.endswith(".py"):
+        raise UsageError(f"-m takes a module, and {options.script} is a file", hint="leave out -m")
     try:
         folder = os.getcwd()
     except OSError:

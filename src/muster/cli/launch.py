@@ -1,6 +1,7 @@
 """The process that the user started. It forks the coordinator, and from then on is only the screen and the keyboard."""
 
 import contextlib
+import gc
 import os
 import select
 import signal
@@ -18,6 +19,7 @@ from muster.runs.screen import Screen
 
 def launch(job: Job, reopened: Reopened | None = None) -> events.Verdict:
     began = time.monotonic()
+    gc.freeze()  # the forked processes then share these pages, and this one exits sooner
     ours, theirs = socket.socketpair()
     terminal = _terminal()
     nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
@@ -46,9 +48,18 @@ def launch(job: Job, reopened: Reopened | None = None) -> events.Verdict:
     folder = os.environ.get("MUSTER_TASK")  # of a task that launched this job, and takes its verdict
     screen.finish(verdict, in_task=bool(folder))
     if folder:
-        with contextlib.suppress(OSError), open(os.path.join(folder, "verdict"), "wb") as file:
-            file.write(codec.encode(verdict))
+        _tell_task(os.path.join(folder, "verdict"), verdict, since=time.time() - (time.monotonic() - began))
     return verdict
+
+
+def _tell_task(path: str, verdict: events.Verdict, since: float) -> None:
+    """A success makes up for an earlier failure, as a retry does, but not for one that ran beside it."""
+    with contextlib.suppress(OSError):
+        if verdict.cause:
+            with open(path, "wb") as file:
+                file.write(codec.encode(verdict))
+        elif verdict.attempts and os.stat(path).st_mtime < since:
+            os.unlink(path)
 
 
 def _watch(coordinator: socket.socket, screen: Screen) -> None:

@@ -1,6 +1,8 @@
 """Lists the files to ship: the working folder for `--sync`, and a task's `file_mounts`."""
 
+import itertools
 import os
+import subprocess
 from collections.abc import Iterator
 from typing import Any
 
@@ -29,7 +31,8 @@ def shipment(source: str, target: str, *, filtered: bool) -> Shipment:
     try:
         paths, size = [], 0
         rules = _rules_above(source) if filtered else None
-        for path in _walk(source, rules) if os.path.isdir(source) else [source]:
+        found = _walk(source, rules) if os.path.isdir(source) else iter([source])
+        for path in itertools.chain(found, _tracked_though_ignored(source) if filtered else ()):
             paths.append(path[len(source) :].lstrip(os.sep))
             size += os.lstat(path).st_size
             if len(paths) > MOST_FILES or size > MOST_BYTES:
@@ -38,9 +41,19 @@ def shipment(source: str, target: str, *, filtered: bool) -> Shipment:
                     evidence=f"the limit was passed at {path}",
                     hint="list data and checkpoints in .gitignore, and keep them on a shared disk",
                 )
+        paths = list(dict.fromkeys(paths))
         return Shipment(source, target, identity(source, paths), tuple(describe(source, path) for path in paths))
     except OSError as error:
         raise UsageError(f"cannot ship {error.filename}: {error.strerror}", hint="check the path") from None
+
+
+def _tracked_though_ignored(folder: str) -> list[str]:
+    argv = ["git", "ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]
+    try:
+        listed = subprocess.run(argv, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True).stdout
+    except FileNotFoundError:
+        return []
+    return list(filter(os.path.isfile, (os.path.join(folder, name) for name in os.fsdecode(listed).split("\0"))))
 
 
 def _walk(folder: str, rules: Rules | None) -> Iterator[str]:

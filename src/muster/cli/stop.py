@@ -30,5 +30,7 @@ def main(argv: list[str]) -> int:
                 with contextlib.suppress(OSError):
                     if not connection.recv(1):
                         time.sleep(0.05)
+    else:
+        print(f"muster: {run.name} is not running; it had already ended", file=sys.stderr)
     print(render.verdict(Run(run.folder).verdict()), file=sys.stderr)
     return 0

@@ -7,6 +7,7 @@ import argparse
 import os
 import re
 import string
+import subprocess
 
 from muster.cli import hosts, shipping
 from muster.cli.launch import launch
@@ -33,6 +34,8 @@ def run_task(job: Job, options: argparse.Namespace) -> int:
     gpus = options.ranks or task.gpus
     stages = [Script("setup", task.setup, gpus)] if task.setup and not options.no_setup else []
     stages.append(Script("run", task.run or "", gpus))
+    for stage in stages:
+        _check_syntax(stage, path)
     job = job._replace(
         dialect="task",
         program=Program("executable", path, python=job.program.python),
@@ -62,6 +65,17 @@ def run_task(job: Job, options: argparse.Namespace) -> int:
     folder = tuple(each._replace(files=None) for each in job.shipments if each.target == job.folder)
     job = job._replace(script=stages[1], shipments=folder, check="never")
     return launch(job, Reopened(verdict.run, 0)).exit_code or 0
+
+
+def _check_syntax(script: Script, path: str) -> None:
+    """bash reads as it runs, so it would find an unclosed `if` only after all that comes before."""
+    argv = ["bash", "-O", "extglob", "-n"]
+    try:
+        result = subprocess.run(argv, input=os.fsencode(script.text), capture_output=True, env={"PATH": os.defpath})
+    except FileNotFoundError:  # only the hosts need it
+        return
+    if found := re.search(r"line (\d+): (.*(?:syntax error|unexpected|end-of-file).*)", os.fsdecode(result.stderr)):
+        raise UsageError(f"{path}:{found[1]}: bash cannot read `{script.stage}`: {found[2]}", hint="correct the script")
 
 
 def _variables(task: Task, given: dict[str, str], path: str) -> dict[str, str]:

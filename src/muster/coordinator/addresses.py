@@ -49,7 +49,8 @@ def choose(
         chosen[host] = ([source for source in sources if source in tested] or tested or sources or _own(arrived[host]))[
             0
         ]
-    return chosen, problems
+    resolved = (reach.resolved for reaches in reached.values() for reach in reaches if reach[:2] == (0, chosen[0]))
+    return chosen | {0: next(resolved, "") or chosen[0]}, problems
 
 
 def _own(arrived: Arrived) -> list[str]:

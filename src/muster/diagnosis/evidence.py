@@ -112,7 +112,8 @@ class Evidence:
             self._fail(rank, Failure(None, exited))
         else:
             raised = None if exited.went_on else self._ranks.raised.get(rank)
-            self._fail(rank, Failure(raised.error if raised else tracebacks.parse_traceback(exited.tail), exited))
+            printed = None if exited.old_tail else tracebacks.parse_traceback(exited.tail)
+            self._fail(rank, Failure(raised.error if raised else printed, exited))
 
     def _fail(self, rank: int, failure: Failure) -> None:
         self._ranks.failures.setdefault(rank, failure)

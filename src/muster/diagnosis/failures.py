@@ -38,6 +38,8 @@ class Failure(NamedTuple):
             return None
         before, fatal, dump = self.exited.tail.rpartition("Fatal Python error:")
         text = before + fatal + dump.partition("\n")[0] if fatal else dump
+        if self.exited.old_tail and self.exited.status > 0:
+            return None
         return signatures.match("\n".join(tracebacks.lines_of(text)[-60 if self.exited.status < 0 else -8 :]))
 
     @property
@@ -125,6 +127,7 @@ def _in_task(cause: Cause, command: Frame, status: int, folder: str) -> Cause:
         headline=f"failed in `{command.function}`: {what}",
         summary=f"{what}: {command.source}{said}" if command.source else what + said,
         where=where,
+        hint=cause.hint or ("if this command may fail, add `|| true` to it" if cause.kind == "exit" else None),
         evidence=(*frame_lines(command, folder)[: 2 * bool(command.line)], *cause.evidence),
     )
 

@@ -62,6 +62,8 @@ def _hosts(entries: list[tuple[str, str]], source: str) -> tuple[Host, ...]:
 def _host(entry: str, where: str, source: str) -> Host:
     match = re.fullmatch(_ENTRY, entry, re.IGNORECASE) if len(entry) < 1000 else None
     if not match:
+        if re.search(r"\w\[\d", entry[:255]):
+            raise UsageError(f"{where}: {entry[:80]!r} is a range of hosts", hint="list them one by one")
         name = re.match(_NAME, entry[:255], re.IGNORECASE)
         slots = re.search(r"[\s=:](\d{1,4})\b", entry)
         raise UsageError(

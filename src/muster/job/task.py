@@ -160,6 +160,11 @@ class _Reader:
                 f"warning: {self._path}:{line}: the shell reads {word} as a redirection, so the version is ignored"
                 f"\n  hint: put it in quotes: '{word}'"
             )
+        for line in shell.background_pipelines(text):
+            self._notices.append(
+                f"warning: {self._path}:{line}: a failure on the left of a pipeline in the background cannot be seen"
+                "\n  hint: write it as ( a | b ) &"
+            )
         return text
 
     def _pass_over(self, keys: list[str]) -> None:

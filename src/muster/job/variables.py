@@ -71,6 +71,7 @@ def read_deepspeed_env(path: str) -> dict[str, str]:
         if not found:  # the line itself is not shown: it may be part of a secret
             raise UsageError(f"{path}:{number} is not a variable", hint="write it as KEY=VALUE, in a UTF-8 file")
         name, value = found.groups()
+        value = re.sub(r"""^("[^"]*"|'[^']*'|[^\s'"]*)\s+#.*""", r"\1", value)
         quote = value[0] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else ""
         value = value[1:-1] if quote else value
         templates[name] = (

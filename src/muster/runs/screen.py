@@ -41,6 +41,10 @@ class Screen:
 
     def finish(self, verdict: events.Verdict, *, in_task: bool) -> None:
         self.lines.release_all()
+        if self.lines.failure:
+            self.lines.say(
+                f"muster: some output could not be shown ({self.lines.failure.strerror}); `muster logs` has it"
+            )
         script = self._job.script
         if verdict.cause and in_task:  # the task will end with this verdict, and show it whole
             verdict = verdict._replace(cause=events.Cause(*verdict.cause[:3]))

@@ -83,7 +83,9 @@ def _syntax(problem: Problem) -> Finding:
         "severity": "warning" if problem.doubt else "fatal",
         "text": f"{where}: {type(problem.error).__name__}: {problem.error.msg}",
         "evidence": f"    {problem.error.text.strip()[:200]}" if problem.error.text else "",
-        "hint": f"correct it; {sys.executable} is Python {sys.version.split()[0]}",
+        "hint": f"correct it; {sys.executable} is Python {sys.version.split()[0]}"
+        if (problem.module.file or "").endswith(".py")
+        else "if it is not Python, run it with --no-python",
         "where": where,
         "foretells": str(problem.error.msg).lower(),
     }

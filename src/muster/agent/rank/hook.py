@@ -10,7 +10,9 @@ import _socket
 import _thread
 import atexit
 import faulthandler
+import fcntl
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -45,7 +47,9 @@ class _Hook:
             credentials = memoryview(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast("I")
             if credentials[1] != os.geteuid():
                 raise PermissionError  # the agent will hang up, and that must not be taken for its death
-            self._fd = connection.detach()
+            # Out of the way of the script's own descriptors, even if it closes them all and opens others.
+            high = min(os.sysconf("SC_OPEN_MAX") * 3 // 4, 900)
+            self._fd = fcntl.fcntl(connection.fileno(), fcntl.F_DUPFD_CLOEXEC, high)
         finally:
             connection.close()
         self._inode = os.fstat(self._fd).st_ino
@@ -62,7 +66,10 @@ class _Hook:
         # With every signal blocked, it cannot take one that the script has blocked in order to wait for it.
         previous = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         try:
-            _thread.start_new_thread(any, (map(self._answer, questions),))
+            with self._lock:
+                started: Any = iter(self._lock.release, None)
+                _thread.start_new_thread(any, (itertools.chain(started, map(self._answer, questions)),))
+                self._lock.acquire()
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, previous)
 

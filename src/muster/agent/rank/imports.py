@@ -60,7 +60,7 @@ class ImportCheck:
             tree = module.tree()
         except Unreadable as unreadable:
             error = unreadable.__cause__
-            if isinstance(error, SyntaxError) and (module.file or "").endswith(".py"):
+            if isinstance(error, SyntaxError) and (module.file or "").endswith((".py", ".sh")):
                 self.problems.append(Problem(module, error.lineno or 1, doubt or self._history.doubt(), error=error))
             elif not is_inert_extension(module):
                 self._history.add(module, None)

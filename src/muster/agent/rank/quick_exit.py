@@ -1,13 +1,16 @@
-"""Spares a warm rank the destructors of torch's native libraries.
+"""Spares a warm rank the dismantling of its preloaded libraries.
 
-They take apart some thousands of operator registrations: 0.2 s of CPU on each rank, with nothing to show for it. All
-of Python's own shutdown still happens, and C's streams are flushed. If anything else native is in the process, such
-as CUDA, a profiler or the user's own extension, it may have work to do at exit, and the rank exits in the usual way.
+At exit, torch unregisters some thousands of operators, in Python and again in C++, and Python empties a thousand
+modules. In a forked rank each page so touched is first copied: 0.35 s of CPU in all, with nothing to show for it.
+`atexit` handlers still run, the script's own modules are still cleared, and C's streams are flushed. Whenever anything
+might have work to do at exit, the rank exits in the usual way: see the two conditions below.
 """
 
 from __future__ import annotations
 
 import atexit
+import gc
+import io
 import os
 import sys
 
@@ -18,8 +21,41 @@ _SYSTEM = ("libnss_", "libgcc_s", "libresolv")
 
 def prepare() -> None:
     """Call in the warm parent, after the preload."""
-    if "torch" in sys.modules and "ctypes" in sys.modules and not os.environ.get("LD_PRELOAD"):
-        atexit.register(_skip_destructors, _shared_objects())
+    if "torch" not in sys.modules or "ctypes" not in sys.modules or os.environ.get("LD_PRELOAD"):
+        return
+    for finalizer, entry in list(sys.modules["weakref"].finalize._registry.items()):
+        if getattr(entry.func, "__module__", "") == "torch.library":
+            finalizer.atexit = False
+    # atexit lets go of its arguments only when every handler has run.
+    atexit.register(id, _AfterHandlers())
+
+
+class _AfterHandlers:
+    def __init__(self) -> None:
+        self._shared_objects = _shared_objects()
+        self._modules = set(sys.modules) - {"__main__", "sys", "builtins"}
+
+    def __del__(self) -> None:
+        try:
+            # Other native code, such as CUDA, a profiler or the user's own extension, may have its own destructors.
+            loaded = _shared_objects()
+            new = loaded - self._shared_objects
+            on_gpu = any("libcuda.so" in path or "libamdhip" in path for path in loaded)
+            if on_gpu or not all(is_standard(path) or os.path.basename(path).startswith(_SYSTEM) for path in new):
+                return
+            ctypes = sys.modules["ctypes"]
+            libc = ctypes.CDLL(None)
+            # Handlers run last first, and on_exit passes its handler the exit status.
+            on_exit, at_exit = libc.on_exit, libc["__cxa_atexit"]
+            on_exit(libc._exit, None)
+            at_exit(libc.fflush, None, None)
+            # A library's module may hold the last reference to something of the rank's, such as an unflushed file.
+            if not _anything_to_finalize():
+                kept: list[object] = []
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+                kept.extend(map(sys.modules.pop, self._modules.intersection(sys.modules)))
+        except Exception:  # not glibc
+            pass
 
 
 def _shared_objects() -> set[str]:
@@ -27,16 +63,8 @@ def _shared_objects() -> set[str]:
         return {line.split(None, 5)[5].strip() for line in maps if ".so" in line}
 
 
-def _skip_destructors(preloaded: set[str]) -> None:
-    try:
-        loaded = _shared_objects()
-        if any("libcuda.so" in path or "libamdhip" in path for path in loaded):
-            return
-        if all(is_standard(path) or os.path.basename(path).startswith(_SYSTEM) for path in loaded - preloaded):
-            libc = sys.modules["ctypes"].CDLL(None)
-            # Handlers run last first, and on_exit passes its handler the exit status.
-            on_exit, at_exit = libc.on_exit, libc["__cxa_atexit"]
-            on_exit(libc._exit, None)
-            at_exit(libc.fflush, None, None)
-    except (OSError, AttributeError):  # not glibc
-        pass
+def _anything_to_finalize() -> bool:
+    """Among the objects made since the fork, which are all that the collector now lists."""
+    objects = gc.get_objects()
+    kinds = {kind for kind in set(map(type, objects)) if hasattr(kind, "__del__")} - {_AfterHandlers}
+    return any(type(each) in kinds and not (isinstance(each, io.IOBase) and each.closed) for each in objects)
