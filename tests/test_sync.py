@@ -7,6 +7,7 @@ import uuid
 
 import pytest
 
+from muster.cli.shipping import shipment
 from tests.hosts import Rig, muster_on
 
 
@@ -173,3 +174,11 @@ def test_a_slow_link_is_no_loss(ws):
         write(project.here, {f"{number:0200}": "" for number in range(4000)})
         rig.shell("n1", "tc qdisc add dev eth0 root tbf rate 1500kbit burst 16k latency 100ms")
         assert project.sync("--host-timeout", "3") == 4001
+
+
+def test_a_tracked_file_is_shipped_though_gitignore_matches_it(ws):
+    for name, text in {".gitignore": "*.json", "config.json": "{}", "results.json": "{}"}.items():
+        ws.write(name, text)
+    assert ws.run("sh", "-c", "git init -q && git add -f config.json").returncode == 0
+    files = shipment(str(ws.path), str(ws.path), filtered=True).files
+    assert {file.path for file in files} == {".gitignore", "config.json"}

@@ -72,7 +72,16 @@ BASH = [
     ("echo false > l.sh\nsource l.sh\necho", 1, 2),
     ("mkdir -p dd\ncd $_", 0, 0),
     ("! true\necho", 0, 0),
-    ("[ a = b ] && echo x", 1, 1),
+    ("[ a = b ] && echo x", 0, 0),
+    ("[ a = b ]", 1, 1),
+    ("[ a = a ] && false", 1, 1),
+    ("R=$(date)\nfor s in 1; do false; echo no; done | cat", 1, 2),
+    ("x=$(\nfalse | cat\necho a\n)\necho", 0, 0),
+    ("false | cat || exit 1", 1, 1),
+    ("trap 'echo err $?' ERR\nfalse\necho no", 1, 2),
+    ("set +e\nfalse\nfalse | cat\nset -e\necho", 0, 0),
+    ("set +e\nset -e\nfalse\necho no", 1, 3),
+    ("i=0\n((i++))\nread -r -d '' X <<E\na\nE\necho", 0, 0),
     ("i=0\nwhile [ $i -lt 2 ]; do i=$((i+1)); done", 0, 0),
     ("false | cat && echo ok\necho", 1, 1),
     ("{ false; echo no; } | tee /dev/null\necho", 1, 1),
@@ -343,3 +352,24 @@ def test_one_host_launches_deepspeed_on_all(ws, rig):
     (run,) = (ws.home / "runs").glob("*second*")
     cause = ws.why(run.name)["cause"]
     assert (cause["kind"], cause["hosts"]) == ("exception", ["n3"])
+
+
+def test_a_script_that_bash_cannot_read_starts_nothing(ws):
+    ws.write("task.yaml", "setup: touch began\nrun: |\n  echo a\n  fi\n")
+    assert "task.yaml:4" in ws.muster("run", "task.yaml", code=2).stderr
+    assert not (ws.path / "began").exists()
+
+
+def test_a_success_does_not_erase_a_failure_that_ran_beside_it(ws):
+    ws.write("bad.py", "raise SystemExit(4)\n")
+    ws.write("good.py", "import os, time\nopen('began', 'w')\nwhile not os.path.exists('failed'): time.sleep(0.01)\n")
+    script = "torchrun good.py &\n  until [ -e began ]; do sleep 0.01; done\n  torchrun bad.py || touch failed\n  wait"
+    ws.write("task.yaml", f"run: |\n  {script}\n")
+    ws.muster("run", "task.yaml", code=4)
+
+
+def test_a_pipeline_in_the_background_is_warned_of(ws):
+    ws.write("task.yaml", "run: |\n  true | cat &\n  ( true | cat ) &\n  wait\n")
+    stderr = ws.muster("run", "task.yaml").stderr
+    assert "task.yaml:2" in stderr
+    assert "task.yaml:3" not in stderr

@@ -577,3 +577,19 @@ def test_a_child_killed_for_memory_does_not_explain_an_unrelated_exception(limit
     script(ws, "RANK or idle()\nassert subprocess.call([sys.executable, 'hog.py']) == -9\nraise KeyError('lr')")
     assert ws.run(*limited, "muster", "run", "-n", "2", "train.py").returncode == 1
     assert ws.why()["cause"]["summary"] == "KeyError: 'lr'"
+
+
+def test_a_traceback_from_long_before_the_exit_is_not_the_cause(ws):
+    body = """
+        import traceback
+        try:
+            raise OSError("passing")
+        except OSError:
+            traceback.print_exc()
+        time.sleep(2)
+        print("step 2")
+        sys.exit(7)
+    """
+    script(ws, body)
+    ws.muster("run", "train.py", code=7)
+    assert ws.why()["cause"]["kind"] == "exit"
