@@ -9,7 +9,7 @@ import os
 import socket
 from collections.abc import Callable
 
-from muster.agent import network
+from muster.agent import network, tcp
 from muster.agent.events import Probed, Reach, Target
 from muster.agent.loop import Loop
 
@@ -20,7 +20,7 @@ _STRAGGLER_WAIT = 0.1  # once one address has answered; the rest may be dead end
 class Prober:
     def __init__(self, loop: Loop, host_index: int, addresses: tuple[str, ...]) -> None:
         self._loop = loop
-        self._listener = network.listen(0)
+        self._listener = tcp.listen(0)
         self.target = Target(host_index, addresses, self._listener.getsockname()[1], os.urandom(8).hex())
         loop.on_readable(self._listener.fileno(), self._answer)
 
@@ -61,16 +61,14 @@ class _Round:
             self._loop.on_readable(connection.fileno(), None)
             with connection, contextlib.suppress(OSError):
                 if connection.recv(64) == target.nonce.encode():
-                    self._reached.append(
-                        Reach(target.host, name, network.plain_address(connection.getsockname()), address)
-                    )
+                    self._reached.append(Reach(target.host, name, tcp.plain_address(connection.getsockname()), address))
                     self._unreached.discard(target.host)
             if not self._unreached:
                 self._loop.after(_STRAGGLER_WAIT, self._finish)
             self._count_off()
 
         self._open += 1
-        network.dial(self._loop, address, target.port, PATIENCE, on_connected)
+        tcp.dial(self._loop, address, target.port, PATIENCE, on_connected)
 
     def _count_off(self) -> None:
         self._open -= 1

@@ -17,8 +17,6 @@ from muster.agent.uplink import Uplink
 from muster.job import plan
 from muster.job.model import STDERR, STDOUT
 
-_CONTROL, _FINDINGS = 3, 4  # as in rank/parent.py, which must not be imported here
-
 
 class WarmParent:
     """It also reads the user's code, under the ranks' Python. So it is started for a cold job too, and soon exits."""
@@ -54,7 +52,7 @@ class WarmParent:
             self.taps[stream] = Tap(loop, uplink, assignment.terminal_for(0, stream))
         (control, their_control), (findings, their_findings) = socket.socketpair(), socket.socketpair()
         fds = {stream: tap.writing for stream, tap in self.taps.items()}
-        fds |= {_CONTROL: their_control.detach(), _FINDINGS: their_findings.detach()}
+        fds |= {packets.CONTROL: their_control.detach(), packets.FINDINGS: their_findings.detach()}
         early_env = {name: value for name, value in env.items() if name not in plan.late_variables(job)}
         argv = plan.command(job, None) if job.warm else [job.program.python, "-c", ""]
         self.pid = self._group = processes.spawn(argv, with_hook(early_env, "parent"), fds)

@@ -8,11 +8,9 @@ import signal
 import socket
 import time
 
-from muster import words
 from muster.agent import codec, events, processes, wire
 from muster.coordinator.machine import STOP_MARGIN
 from muster.coordinator.serve import Coordinator, Reopened
-from muster.errors import MusterError
 from muster.job.model import STDERR, STDOUT, Job
 from muster.runs.screen import Screen
 
@@ -42,9 +40,12 @@ def launch(job: Job, reopened: Reopened | None = None) -> events.Verdict:
     with ours:
         _watch(ours, screen)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    if status:
-        _await_clean_up(job.grace(failed=True) + STOP_MARGIN)
-    verdict = screen.verdict or _record_loss(screen, status, time.monotonic() - began)
+    verdict = screen.verdict
+    if status or verdict is None:
+        from muster.cli import loss
+
+        loss.await_clean_up(job.grace(failed=True) + STOP_MARGIN)
+        verdict = verdict or loss.record_loss(screen, status, time.monotonic() - began)
     folder = os.environ.get("MUSTER_TASK")  # of a task that launched this job, and takes its verdict
     screen.finish(verdict, in_task=bool(folder))
     if folder:
@@ -104,28 +105,3 @@ def _terminal() -> events.Terminal:
     streams = tuple(filter(os.isatty, (STDOUT, STDERR)))
     columns, rows = os.get_terminal_size(streams[0]) if streams else (0, 0)
     return events.Terminal(streams, rows, columns)
-
-
-def _await_clean_up(patience: float) -> None:
-    """A dead coordinator's keeper and ssh clients fall to us. Whoever retries at once must find the GPUs free."""
-    deadline = time.monotonic() + patience
-    while time.monotonic() < deadline:
-        list(processes.reap())
-        if not any(processes.describe(pid).startswith(("muster-", "ssh ")) for pid in processes.descendants()):
-            return
-        time.sleep(0.02)
-
-
-def _record_loss(screen: Screen, status: int, seconds: float) -> events.Verdict:
-    """The coordinator died. Its agents see that and end their ranks; the verdict falls to us."""
-    from muster.runs import layout, reader, writer
-
-    name = screen.opened.run if screen.opened else "unnamed"
-    folder = os.path.join(layout.runs_folder(), name)
-    with contextlib.suppress(MusterError):
-        if recorded := reader.Run(folder).recorded:  # it was still queued behind output
-            return recorded
-    verdict = reader.unexplained_end(name, screen.attempt, seconds, f"Muster's coordinator {words.ending(status)}")
-    run = writer.RunWriter(folder, lambda _: None, screen.attempt)
-    run.write(events.Entry(time.time(), None, verdict))
-    return verdict

@@ -10,7 +10,7 @@ import socket
 from collections.abc import Callable
 
 from muster import words
-from muster.agent import events, network, wire
+from muster.agent import events, network, tcp, wire
 from muster.agent.events import Finding, Greeting, Hello, Rejected, Welcome
 from muster.agent.loop import Loop
 from muster.job.model import Job, Join
@@ -52,7 +52,7 @@ def claim_lead(job: Job, join: Join) -> socket.socket | None:
     else:
         leads = join.node_rank == 0
     try:
-        return network.listen(join.port) if leads else None
+        return tcp.listen(join.port) if leads else None
     except OSError:  # perhaps a leader on this same machine has it
         return None
 
@@ -86,14 +86,14 @@ class Lobby:
         try:
             connection, peer = self._listener.accept()
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            ours = network.plain_address(connection.getsockname())
+            ours = tcp.plain_address(connection.getsockname())
         except OSError:
             return
         if len(self._strangers) >= _MOST_STRANGERS:
             self._drop(next(iter(self._strangers)))
         channel, nonce = _channel(self._loop, connection), os.urandom(16).hex()
         self._strangers[channel] = None
-        channel.on_message = lambda hello: self._on_hello(channel, nonce, hello, network.plain_address(peer), ours)
+        channel.on_message = lambda hello: self._on_hello(channel, nonce, hello, tcp.plain_address(peer), ours)
         channel.on_close = lambda: self._drop(channel)
         channel.send(Greeting(PROTOCOL, nonce, self.instance))
         self._loop.after(_HANDSHAKE_WAIT, lambda: self._drop(channel))
@@ -227,7 +227,7 @@ class Dialer:
         addresses = network.resolve(self._job.meeting.address or "")
         self._tries += 1
         if addresses:
-            network.dial(self._loop, addresses[self._tries % len(addresses)], self._join.port, 3, self._on_connected)
+            tcp.dial(self._loop, addresses[self._tries % len(addresses)], self._join.port, 3, self._on_connected)
         else:
             self._retry("that name does not resolve", 1)
 

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 HEADER = 4
+CONTROL, FINDINGS = 3, 4  # the descriptors of the warm parent's two sockets to the agent
 
 
 def pack(value: Any) -> bytes:

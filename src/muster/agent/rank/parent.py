@@ -17,14 +17,13 @@ import sys
 
 from . import hook, packets, quick_exit  # noqa: F401  (the hook is imported here so that the ranks share it)
 from .individual import make_individual, take_temporary_folders
+from .packets import CONTROL, FINDINGS
 from .preload import Preloader
 from .safety import fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
-
-CONTROL, FINDINGS = 3, 4
 
 
 def serve() -> str:
