@@ -94,11 +94,11 @@ BASH = [
     ("f() { false; return; }\nf || true", 0, 0),
     ("f() { false; }\nf\necho", 1, 1),
     ("seq 3 | while read a; do echo $a; done", 0, 0),
-    ("true\nsleep 0 &\necho", 0, 0),
+    ("true\nsleep 0 &\necho\nwait", 0, 0),
     ("false\nf() { :; }\necho", 1, 1),
     ("echo 1 | cat\nfalse | cat | cat", 1, 2),
     ("if false | cat; then\n :\nfi\nfalse | cat\necho", 1, 4),
-    ("false | cat || true\nsleep 0 &\necho", 0, 0),
+    ("false | cat || true\nsleep 0 &\necho\nwait", 0, 0),
 ]
 
 

@@ -124,6 +124,8 @@ class Attempt:
         self._hooks.drain()
         rank.drain()
         rank.pid = None
+        if rank.signalled:  # it may have printed an exception, and been stopped before it could report that
+            rank.sinks[STDERR].release(fatal=True)
         command, inner = rank.task.ending(status) if rank.task else (None, None)
         if inner and not rank.signalled:
             status = status or inner.exit_code or 1

@@ -246,7 +246,7 @@ class Output(NamedTuple):
     rank: int
     stream: int
     data: bytes
-    traceback: bool = False  # this is the text of the exception that the rank has just reported
+    traceback: bool = False  # this is the text of the exception that ended the rank
 
 
 # Events from the coordinator

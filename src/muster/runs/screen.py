@@ -62,6 +62,7 @@ class Screen:
                     self._banner(self.opened, event)
                 self._names = [host.name for host in hosts]
                 self._routes.clear()
+                self._errors.clear()
                 self.attempt, self._first_ranks = attempt, [host.first_rank for host in hosts]
                 self.lines.alone = sum(host.ranks for host in hosts) == 1
             case events.Started() if not self._job.quiet and not self._job.script:
@@ -106,7 +107,7 @@ class Screen:
         route = self._routes[key]
         if route.shown and stream != STDOUT and self._repeats_a_traceback(data):
             return
-        if route.shown and not (is_traceback and self._adds_nothing(self._errors.get(rank))):
+        if route.shown and not (is_traceback and self._adds_nothing(rank, data)):
             self.lines.write(key, stream, os.fsencode(route.prefix), data)
 
     def _repeats_a_traceback(self, data: bytes) -> bool:
@@ -119,8 +120,9 @@ class Screen:
         self._tracebacks.append(text)
         return False
 
-    def _adds_nothing(self, error: events.Error | None) -> bool:
+    def _adds_nothing(self, rank: int, text: bytes) -> bool:
         """An error is shown once, and a lost connection not at all. The rank's log keeps both."""
+        error = self._errors.get(rank) or tracebacks.parse_traceback(text.decode(errors="replace"))
         if error is None:
             return False
         if tracebacks.is_symptom(error) and not self.lines.alone:

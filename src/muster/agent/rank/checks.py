@@ -24,8 +24,9 @@ _ALWAYS_COMPARED = ("torch", "numpy", "transformers", "deepspeed", "nvidia-nccl"
 def code_findings(finder: Finder, modules: list[Module | None], target: str) -> Iterator[Finding]:
     problems = _problems(finder, modules)
     if None in modules:  # `-m` names a module that is not there
-        doubt = "unless its package makes it" if any(module and module.file for module in modules) else None
-        missing = target.partition(".")[0] if not any(modules) else target
+        packages_above = list(filter(None, finder.chain(target)))
+        doubt = "unless its package makes it" if any(package.file for package in packages_above) else None
+        missing = target if packages_above else target.partition(".")[0]
         yield _missing(Problem(Module("", None, None, "user"), 0, doubt, missing=missing))
     told = set()
     optional = []

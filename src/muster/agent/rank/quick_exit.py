@@ -21,7 +21,7 @@ _SYSTEM = ("libnss_", "libgcc_s", "libresolv")
 
 def prepare() -> None:
     """Call in the warm parent, after the preload."""
-    if "torch" not in sys.modules or "ctypes" not in sys.modules or os.environ.get("LD_PRELOAD"):
+    if not {"torch", "ctypes", "weakref"} <= sys.modules.keys() or os.environ.get("LD_PRELOAD"):
         return
     for finalizer, entry in list(sys.modules["weakref"].finalize._registry.items()):
         if getattr(entry.func, "__module__", "") == "torch.library":
