@@ -1,6 +1,6 @@
 """Muster beside torchrun, deepspeed and accelerate, on one machine. Run it on an idle one.
 
-    python benchmarks/launch.py [--runs 3] [--only nothing,memory]
+    python benchmarks/launch.py [--runs 2] [--only nothing,memory]
 
 Each launcher runs the same script, in turn, round after round. The table gives medians.
 """
@@ -62,7 +62,8 @@ dist.barrier()
 STEPS = """
 for _ in range(20):
     step()
-print("STAMP", time.time(), flush=True)
+if dist.get_rank() == 0:
+    print("STAMP", time.time(), flush=True)
 began = time.perf_counter()
 for number in range(400):
     step()
@@ -104,7 +105,7 @@ class Launch:
         assert self.process.stdout
         for line in self.process.stdout:
             if word in line:
-                return float(line.partition(word)[2].split()[0].partition(word)[0])
+                return float(line.partition(word)[2].split()[0])
         raise SystemExit(f"{self.process.args!r} ended without printing {word}")
 
     def finish(self, *, fails: bool = False) -> float:
@@ -200,7 +201,7 @@ WORKS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=2)
     parser.add_argument("--only", default=",".join(WORKS), help="of: %(default)s")
     parser.add_argument("--peers", default=",".join(PEERS), help="of: %(default)s")
     args = parser.parse_args()
