@@ -11,9 +11,8 @@ import _thread
 import atexit
 import faulthandler
 import fcntl
-import functools
-import itertools
 import os
+import select
 import sys
 import threading
 import time
@@ -62,14 +61,13 @@ class _Hook:
         self._before_shutdown(self._report_exception)
 
         # Made of builtins, the thread has no Python frame while it waits, and so appears in nobody's stack dump.
-        questions = iter(functools.partial(os.read, self._fd, 1), None)
+        # It waits in poll, which neither fails nor takes a byte if the script has closed or reused the descriptor.
+        waiter = select.poll()
+        waiter.register(self._fd, select.POLLIN)
         # With every signal blocked, it cannot take one that the script has blocked in order to wait for it.
         previous = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         try:
-            with self._lock:
-                started: Any = iter(self._lock.release, None)
-                _thread.start_new_thread(any, (itertools.chain(started, map(self._answer, questions)),))
-                self._lock.acquire()
+            _thread.start_new_thread(any, (map(self._answer, iter(waiter.poll, None)),))
         finally:
             _signal.pthread_sigmask(_signal.SIG_SETMASK, previous)
 
@@ -97,18 +95,24 @@ class _Hook:
         except Exception:
             pass
 
-    def _answer(self, question: bytes) -> bool:
+    def _answer(self, _: object) -> bool:
         """Returns whether to stop listening."""
+        try:
+            if not self._connected():
+                return True
+            question = os.read(self._fd, 1)
+        except OSError:
+            return True
         try:
             if question:
                 self._send(("stack", *describe.stack(sys._current_frames().get(self._main_thread), self._size)))
-            elif self._connected():
+            else:
                 # The agent is dead, and the keeper will end this rank. If both were killed, nobody else is left to.
                 time.sleep(self._grace + 2)
                 os.killpg(0, _signal.SIGKILL)
         except Exception:
             pass
-        return not question or not self._connected()
+        return not question
 
     def _connected(self) -> bool:
         """A script may have closed every descriptor, and this number may now be one of its files."""
