@@ -45,8 +45,7 @@ class Agent:
 
     def run(self) -> None:
         processes.become_subreaper()
-        # An ignored SIGHUP stays ignored, for the ranks to inherit: that is how nohup works.
-        stops = [n for n in processes.STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
+        stops = processes.heeded(processes.STOP_SIGNALS)
         self._loop.on_signals([signal.SIGCHLD, *stops], self._on_signal)
         self._loop.on_readable(self._keeper, self._on_keeper_lost)
         self._loop.every(memory.SAMPLE_INTERVAL, self._memory.sample)

@@ -18,6 +18,11 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 KILL_WAIT = 3.0  # a process that outlasts SIGKILL this long is stuck in the kernel
 
 
+def heeded(numbers: Iterable[int]) -> set[int]:
+    """Those to handle. An ignored SIGHUP stays ignored, for the ranks to inherit: that is how nohup works."""
+    return {number for number in numbers if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN}
+
+
 def become_subreaper() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 

@@ -20,8 +20,7 @@ def launch(job: Job, reopened: Reopened | None = None) -> events.Verdict:
     gc.freeze()  # the forked processes then share these pages, and this one exits sooner
     ours, theirs = socket.socketpair()
     terminal = _terminal()
-    nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    stops = {number for number in job.stop_signals if not (nohup and number == signal.SIGHUP)}
+    stops = processes.heeded(job.stop_signals)
 
     def coordinator() -> None:
         # Whoever reads our output waits for every writer to close it. Errors of our own may still be told.

@@ -64,8 +64,7 @@ class Coordinator:
     def run(self) -> None:
         """Returns when the job has ended, every host is clean, and the screen has been told all."""
         loop, job = self._loop, self._job
-        stops = {*job.stop_signals, *processes.STOP_SIGNALS}
-        stops -= {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
+        stops = processes.heeded([*job.stop_signals, *processes.STOP_SIGNALS])
         loop.on_signals([*stops, signal.SIGCHLD], self._on_signal)
         self._start_agents()
         loop.every(layout.HEARTBEAT, self._run.beat)
