@@ -27,6 +27,7 @@ CAUSES = [
     ("RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized", "fabric"),
     ("AssertionError: Torch not compiled with CUDA enabled", "CPU build"),
     ("RuntimeError: No CUDA GPUs are available", "CUDA_VISIBLE_DEVICES"),
+    ("ERROR: Failed to compile the C++ dataset helper functions", "--megatron-helpers"),
     ("RuntimeError: Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing", "--cold"),
     (f"{NCCL}Duplicate GPU detected : rank 1 and rank 0 both on CUDA device 1000", "set_device"),
     (f"{NCCL}Bootstrap : no socket interface found", "NCCL_SOCKET_IFNAME"),

@@ -11,6 +11,7 @@ from muster.agent.loop import Loop
 from muster.agent.uplink import Uplink
 from muster.job import plan
 from muster.job.model import STDERR, STDOUT
+from muster.job.variables import MEGATRON_HELPERS
 
 
 class Rank:
@@ -54,7 +55,10 @@ class Rank:
         return {**spec, "hook": self._hook, "fds": list(self._fds.values())}
 
     def spawn(self, env: dict[str, str]) -> None:
-        env = env if self.task else with_hook(env | self._env, "rank", self._hook)
+        if not self.task:
+            env = with_hook(env | self._env, "rank", self._hook)
+        elif env.get(MEGATRON_HELPERS) == "1":  # for a Python that the task starts itself, which is no rank
+            env = with_hook(env, "")
         self.started(processes.spawn(self._argv, env, self._fds, self._cpus))
 
     def started(self, pid: int | None) -> None:

@@ -13,6 +13,7 @@ from muster.cli.parser import LaunchParser, notice, notice_unused, seconds, whol
 from muster.errors import UsageError
 from muster.job import hostfile, plan
 from muster.job.model import HOST_TIMEOUT, Dialect, Job, Meeting, Program
+from muster.job.variables import MEGATRON_HELPERS
 
 
 def add_own_flags(parser: LaunchParser) -> None:
@@ -31,6 +32,7 @@ def add_own_flags(parser: LaunchParser) -> None:
     flag("--sync", action="store_true", help="ship this folder to hosts that do not share it")
     flag("--env", action="append", default=[], metavar="KEY[=VALUE]", help="set a variable, or carry this shell's")
     flag("--cold", action="store_true", help="no warm start: each rank imports its own libraries")
+    flag("--megatron-helpers", action="store_true", help="serve Megatron's dataset helper, with no compiler")
     flag("--max-restarts", type=whole(0), default=0, metavar="N", help="start all ranks again after a failure")
     flag("--shutdown-timeout", type=seconds, metavar="SECONDS", help="the grace between stopping and killing ranks")
     flag("--no-check", action="store_true", help="no preflight")
@@ -71,7 +73,7 @@ def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
         folder,
         hosts.listed_hosts(options),
         options.ranks,
-        env=_variables(options.env),
+        env=_variables(options.env) | ({MEGATRON_HELPERS: "1"} if options.megatron_helpers else {}),
         meeting=Meeting(run_id=new_run_id()),
         name=options.name,
         warm=not options.cold,

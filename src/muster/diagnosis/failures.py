@@ -65,7 +65,7 @@ def explain(failure: Failure, folder: str) -> Cause:
         assert exited
         cause = _signal(exited, folder) if exited.status < 0 else _exit(exited, folder)
     if (found := failure.signature) and found.role == "cause":
-        cause = cause._replace(kind=found.kind or cause.kind, hint=cause.hint or found.hint)
+        cause = cause._replace(kind=found.kind or cause.kind, hint=found.hint or cause.hint)
     if not exited:
         return cause
     last = _last_lines(exited.tail, 1)

@@ -19,6 +19,18 @@ class Signature(NamedTuple):
 _LESS_MEMORY = "use a smaller batch, activation checkpointing or sharding"
 _BAD_GPU = "this is a hardware fault: take the host out of service, and run on another"
 
+NO_MEGATRON_HELPERS = Signature(
+    (
+        "failed to compile the c++ dataset helper",
+        "c++ dataset helpers module failed",
+        "no module named 'megatron.core.datasets.helpers",
+        "cannot import name 'helpers' from 'megatron",
+        "helpers_cpp.cpython-",  # as make's target, or as a file that will not load
+        ": helpers.cpython-",
+    ),
+    "Megatron's C++ dataset helper could not be built or loaded: add --megatron-helpers, and it needs no compiler",
+)
+
 SIGNATURES = (
     Signature(
         ("cuda out of memory", "hip out of memory", "cuda error: out of memory", "outofmemoryerror"),
@@ -103,6 +115,7 @@ SIGNATURES = (
         ("offset must be non-negative and no greater than buffer length",),
         "the .bin file is shorter than its index says: prepare the data again",
     ),
+    NO_MEGATRON_HELPERS,
     Signature(
         ("checkpoint being loaded used a dp world size of",),
         "resume on the original number of ranks, or convert the checkpoint",

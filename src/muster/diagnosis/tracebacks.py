@@ -70,6 +70,9 @@ def summary(error: Error) -> str:
 
 
 def signature(error: Error) -> signatures.Signature | None:
+    # That make is missing says nothing of who wanted it.
+    if any(frame.function.startswith("compile_helper") and "megatron/" in frame.file for frame in error.frames):
+        return None if error.type == "KeyboardInterrupt" else signatures.NO_MEGATRON_HELPERS
     # An older failure in the chain may have been handled, but a lost peer anywhere in it explains the rest.
     own = signatures.match(f"{error.type}: {error.message}")
     earlier = signatures.match("\n".join(error.causes))

@@ -7,13 +7,16 @@ from collections.abc import Mapping
 from muster.errors import UsageError
 from muster.job.model import Job
 
+# --megatron-helpers travels as a variable, and so reaches the jobs that a task launches too.
+MEGATRON_HELPERS = "MUSTER_MEGATRON_HELPERS"
+
 _CARRIED_PREFIXES = (
     "ACCELERATE_", "CUBLAS", "CUDA_", "CUDNN_", "DEEPSPEED_", "DS_", "FI_", "GLOO_", "HF_", "HUGGING", "MKL_", "MLFLOW",
     "MV2", "NCCL", "NVSHMEM_", "NVTE_", "OMP_", "OPENBLAS_NUM", "PYTHON", "PYTORCH_", "RCCL_", "TOKENIZERS_", "TORCH",
     "TRANSFORMERS_", "TRITON_", "UCX", "WANDB_",
 )  # fmt: skip
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
-_CARRIED_NAMES = (*_SEARCH_PATHS, "MUSTER_CACHE", "NO_COLOR", "TERM")
+_CARRIED_NAMES = (*_SEARCH_PATHS, "MUSTER_CACHE", MEGATRON_HELPERS, "NO_COLOR", "TERM")
 # These name one host's hardware, or one process's place in some other job.
 _LEFT_BEHIND = ("CUDA_VISIBLE_DEVICES", "CUDA_MPS_", "NCCL_HOSTID", "NCCL_COMM_ID", "TORCHELASTIC_", "WANDB_SERVICE")
 _LEFT_BEHIND_ON_AZURE = ("NCCL_IB_HCA", "UCX_NET_DEVICES")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 
-from . import packages
+from . import megatron_helpers, packages
 from .describe import installer
 from .imports import IN_TRY, ImportCheck, Problem
 from .modules import Finder, Module
@@ -67,12 +67,14 @@ def _error_text(module: str) -> str:
 
 def _missing(problem: Problem) -> Finding:
     where = f"{display(problem.module.file)}:{problem.line}" if problem.module.file else "-m"
-    command = f"{installer()} {packages.package_for(problem.missing)}"
+    hint = f"if it is a library, install it there: {installer()} {packages.package_for(problem.missing)}"
+    if problem.missing in megatron_helpers.COMPILED:
+        hint = "Megatron builds it with make and g++; with --megatron-helpers it needs neither"
     return {
         "severity": "warning" if problem.doubt else "fatal",
         "text": f"no module named '{problem.missing}' in {sys.executable}",
         "evidence": f"imported by {where}" + (f", {problem.doubt}" if problem.doubt else ""),
-        "hint": f"if it is a library, install it there: {command}",
+        "hint": hint,
         "where": where,
         "foretells": _error_text(problem.missing),
     }

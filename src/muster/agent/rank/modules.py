@@ -7,6 +7,7 @@ import importlib.machinery
 import os
 import sys
 
+from . import megatron_helpers
 from .places import is_installed, is_standard
 
 MAX_SOURCE_BYTES = 8 << 20
@@ -94,7 +95,8 @@ class Finder:
             specs = (finder.find_spec(name, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
             spec = next(filter(None, specs), None)
         if spec is None:
-            return Module(name, None, None, "standard") if name == "muster" else None  # the hook supplies it
+            supplied = name == "muster" or megatron_helpers.serves(name)  # by our own hooks
+            return Module(name, None, None, "standard") if supplied else None
         file = spec.origin if spec.has_location else None
         folders = None if spec.submodule_search_locations is None else list(spec.submodule_search_locations)
         place = file or (folders[0] + os.sep if folders else None)

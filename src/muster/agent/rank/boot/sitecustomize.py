@@ -16,6 +16,8 @@ def _enter() -> None:
 
     package = sys.modules["_muster_rank"] = type(sys)("_muster_rank")
     package.__path__ = [os.path.dirname(here)]
+    if os.environ.get("MUSTER_MEGATRON_HELPERS") == "1":
+        __import__("_muster_rank.megatron_helpers").megatron_helpers.install()
     if role == "parent":
         try:
             settings = __import__("_muster_rank.parent").parent.serve()

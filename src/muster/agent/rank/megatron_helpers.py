@@ -1,0 +1,87 @@
+"""`--megatron-helpers`: an import hook that gives Megatron our index builders in place of its C++ module.
+
+It acts as Megatron's modules are imported, so `from ... import compile_helpers` gets the replacement too. It is in
+place before the warm parent preloads anything, because other libraries import Megatron where they find it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# The module that runs make, and the function that does. Releases have moved both, and the module that make builds.
+_COMPILERS = {"megatron.core.datasets.utils": "compile_helpers", "megatron.data.dataset_utils": "compile_helper"}
+COMPILED = ("megatron.core.datasets.helpers_cpp", "megatron.core.datasets.helpers", "megatron.data.helpers")
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+    for name in _COMPILERS.keys() & sys.modules.keys():  # a .pth file runs even before this
+        _disarm(sys.modules[name])
+
+
+def serves(name: str) -> bool:
+    return name in COMPILED and any(isinstance(finder, _Finder) for finder in sys.meta_path)
+
+
+class _Finder:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in _COMPILERS and name not in COMPILED:
+            return None
+        others = (each for each in sys.meta_path if not isinstance(each, _Finder) and hasattr(each, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if name in _COMPILERS:
+            if spec and spec.loader:
+                spec.loader = _Disarming(spec.loader)  # type: ignore[assignment]
+            return spec
+        if spec and (spec.origin or "").endswith((".py", ".pyc")):
+            return spec  # in newer releases `helpers` is Python, around `helpers_cpp`
+        from importlib.machinery import ModuleSpec
+
+        return ModuleSpec(name, _Serving(spec), origin="muster --megatron-helpers")  # type: ignore[arg-type]
+
+
+class _Disarming:
+    """Loads a module as its own loader does, and then replaces the function that runs make."""
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _disarm(module)
+
+
+def _disarm(module: Any) -> None:
+    setattr(module, _COMPILERS[module.__name__], _nothing_to_compile)
+
+
+def _nothing_to_compile() -> None:
+    """Muster serves the dataset helpers."""
+
+
+class _Serving:
+    """Fills the compiled module's stand-in. `compiled` is the spec of a real one, if that is there."""
+
+    def __init__(self, compiled: Any) -> None:
+        self._compiled = compiled
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: Any) -> None:
+        import importlib.util
+
+        if sys.version_info < (3, 10):  # noqa: UP036  (ranks may run Python 3.8)
+            raise ImportError(f"--megatron-helpers needs Python 3.10 or newer, which {sys.executable} is not")
+        if importlib.util.find_spec("muster") is None:  # in a rank, the hook has seen to this
+            sys.path.append(os.path.join(os.path.dirname(__file__), "importable"))
+        vars(module).update(importlib.import_module("muster.data.megatron").helpers(self._compiled))
