@@ -1,0 +1,84 @@
+"""From the inputs as typed to files on disk."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from muster import words
+from muster.data.errors import DataError, notice
+from muster.data.sources import disk, names, streams
+from muster.data.sources.identify import identify
+from muster.data.sources.model import FORMATS, Entry, Source, Splits
+
+_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]*://")
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
+_WITH_SPLIT = re.compile(r"([^?]+):([A-Za-z][\w.-]*)")
+
+
+def find(inputs: Sequence[str], *, format: str | None = None) -> list[Source]:
+    """The files of all inputs, in order. A set with splits gives its train split, and `LOCATION:split` another."""
+    if format is not None and format not in FORMATS:
+        raise DataError(f"there is no format {format!r}", hint=f"choose from {', '.join(FORMATS)}")
+    if not inputs:
+        raise DataError("no input was given", hint="name a file, a folder, a URL or a set on the hub")
+    sources = []
+    for typed in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
+        location, split = _parse(os.fspath(typed))
+        shown, splits = _look(location, any_ending=format is not None)
+        sources += [identify(entry.name, entry.fetch(), format) for entry in _choose(splits, split, shown)]
+    return sources
+
+
+def find_splits(location: str) -> dict[str, list[Source]]:
+    """Every split of a folder or a set, by its name in lower case. Files that name none are "train"."""
+    _, splits = _look(os.fspath(location), any_ending=False)
+    return {
+        split: [identify(entry.name, entry.fetch(), None) for entry in entries] for split, entries in splits.items()
+    }
+
+
+def _parse(typed: str) -> tuple[str, str]:
+    match = _WITH_SPLIT.fullmatch(typed)
+    return (match[1], match[2].lower()) if match and not disk.exists(typed) else (typed, "")
+
+
+def _look(location: str, any_ending: bool) -> tuple[str, Splits]:
+    """The location as messages may show it, and what is there."""
+    if location == "-":
+        raise streams.not_a_file("standard input")
+    if not location or "\0" in location:
+        raise DataError(f"{location!r} is not the name of an input", hint="check for a variable that is not set")
+    location = location.removeprefix("file://")
+    if disk.exists(location) or not (_URL.match(location) or _is_hub_name(location)):
+        return location, disk.splits(location, any_ending)
+
+    from muster.data.sources import downloads, hub, remote
+
+    is_hub = location.startswith(hub.PREFIX) or not _URL.match(location)
+    return downloads.public(location), (hub if is_hub else remote).splits(location, any_ending)
+
+
+def _is_hub_name(location: str) -> bool:
+    match = _HUB_NAME.fullmatch(location)
+    if not match or names.format_of(location) or names.compression_of(location):
+        return False
+    return not os.path.lexists(match[1])
+
+
+def _choose(splits: Splits, wanted: str, location: str) -> list[Entry]:
+    if not wanted and len(splits) == 1:
+        return next(iter(splits.values()))
+    split = wanted or ("training" if "training" in splits and "train" not in splits else "train")
+    others = [name for name in splits if name != split]
+    if split not in splits:
+        raise DataError(
+            f"{location} has no split {split!r}",
+            evidence=f"its splits: {words.listing(others, 20)}",
+            hint=f"name one, as in {location}:{others[0]}",
+        )
+    if not wanted:
+        notice(
+            f"{location}: reading the {split} split and not {words.listing(others)}; "
+            f"{location}:{others[0]} names another"
+        )
+    return splits[split]

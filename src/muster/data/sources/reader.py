@@ -1,0 +1,85 @@
+"""What the readers of all formats share: matching column names, and what becomes of a malformed row."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from muster import words
+from muster.data.errors import DataError
+from muster.data.sources.model import Piece, Source
+
+Row = tuple[int, dict[str, Any]]
+
+
+def whole(source: Source) -> Piece:
+    return Piece(source, 0, source.size, False, source.size)
+
+
+def fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def quoted(columns: Sequence[str]) -> str:
+    return words.listing([repr(words.shorten(column, 40)) for column in columns], 40) or "none"
+
+
+class Reader(ABC):
+    def __init__(
+        self,
+        piece: Piece,
+        required: Sequence[str] = (),
+        optional: Sequence[str] = (),
+        skip: Callable[[str], None] | None = None,
+    ) -> None:
+        self.piece, self.source = piece, piece.source
+        self.required = tuple(required)
+        self.names = tuple(dict.fromkeys([*required, *optional]))
+        self.skip = skip
+        self.done = 0
+
+    @classmethod
+    def pieces(cls, source: Source, target: int) -> list[Piece]:
+        return [whole(source)]
+
+    @abstractmethod
+    def columns(self) -> list[str]: ...
+
+    @abstractmethod
+    def rows(self) -> Iterator[Row]: ...
+
+    def where(self, mark: int) -> str:
+        return f"{self.source.name}:{mark}"
+
+    def malformed(self, mark: int, reason: str, evidence: str = "", mend: str = "mend the row") -> None:
+        if self.skip is None:
+            raise DataError(
+                f"{self.where(mark)}: {reason}",
+                evidence=words.printable(evidence),
+                hint=f"{mend}, or leave out such rows with --skip-malformed (skip_malformed=True)",
+            ) from None
+        self.skip(reason)
+
+    def position(self, name: str, columns: Sequence[str]) -> int | None:
+        found = [index for index, column in enumerate(columns) if column == name]
+        found = found or [index for index, column in enumerate(columns) if fold(column) == fold(name)]
+        if len(found) > 1:
+            raise DataError(
+                f"{self.source.name} has more than one column that could be {name!r}",
+                evidence=quoted([columns[index] for index in found]),
+                hint="rename all but one, or ask for one by its exact name",
+            )
+        return found[0] if found else None
+
+    def positions(self, columns: Sequence[str]) -> dict[str, int | None]:
+        found = {name: self.position(name, columns) for name in self.names}
+        for name in self.required:
+            if found[name] is None:
+                raise self.no_column(name, columns)
+        return found
+
+    def no_column(self, name: str, columns: Sequence[str], hint: str = "") -> DataError:
+        return DataError(
+            f"{self.source.name} has no column {name!r}",
+            evidence=f"its columns: {quoted([column for column in columns if column])}",
+            hint=hint or "ask for one of those, or rename the column in the file",
+        )
