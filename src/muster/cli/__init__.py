@@ -15,6 +15,7 @@ _COMMANDS = {
     "why": "say how a run ended, and why",
     "logs": "print a run's output",
     "stop": "stop a running job",
+    "data": "prepare and inspect training data",
 }
 
 _EXAMPLES = """\

@@ -70,7 +70,7 @@ class Corpus:
 
     @property
     def tokenizer_digest(self) -> str | None:
-        return ((self.manifest or {}).get("tokenizer") or {}).get("digest")
+        return ((self.manifest or {}).get("tokenizer") or {}).get("vocabulary")
 
     @property
     def dropped(self) -> dict[str, int]:

@@ -1,0 +1,36 @@
+"""`muster data`"""
+
+import importlib
+import sys
+
+from muster.errors import UsageError
+
+_COMMANDS = {
+    "prepare": "tokenise files into a corpus",
+    "info": "describe a corpus, or list those in the cache",
+    "show": "print documents, decoded",
+    "verify": "read a whole corpus, and test its checksums",
+    "merge": "join corpora into one",
+    "clean": "free the space of the cache, or of a corpus",
+}
+
+_EXAMPLES = """\
+  muster data prepare web/*.jsonl --tokenizer openai-community/gpt2 --output-prefix web --append-eod
+  muster data show web_text_document 7"""
+
+
+def main(argv: list[str]) -> int:
+    command = argv[0] if argv else ""
+    if command in _COMMANDS:
+        try:
+            module = importlib.import_module(f"{__name__}.{command}")
+        except ModuleNotFoundError as error:
+            raise UsageError(f"muster data needs {error.name}", hint="pip install 'muster-train[data]'") from None
+        code: int = module.main(argv[1:])
+        return code
+    if command not in ("", "-h", "--help"):
+        raise UsageError(f"unknown command 'data {command}'", hint=f"the commands are: {', '.join(_COMMANDS)}")
+    commands = "\n".join(f"  {name:<9}{text}" for name, text in _COMMANDS.items())
+    text = f"usage: muster data COMMAND [--help] ...\n\ncommands:\n{commands}\n\nexamples:\n{_EXAMPLES}"
+    print(text, file=sys.stdout if command else sys.stderr)
+    return 0 if command else 2

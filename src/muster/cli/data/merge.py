@@ -1,0 +1,33 @@
+"""`muster data merge`"""
+
+import os
+from pathlib import Path
+
+from muster.cli.parser import Parser, notice
+from muster.data import upkeep
+from muster.data.corpus import Corpus, prefix_of
+from muster.errors import UsageError
+
+
+def main(argv: list[str]) -> int:
+    example = "  muster data merge a_text_document b_text_document --output-prefix all_text_document"
+    parser = Parser("data merge", "Join corpora into one, in the order given.", examples=example)
+    parser.add_argument("prefixes", nargs="*", metavar="PREFIX", help="a corpus, or a folder of them")
+    parser.add_argument("--input", action="append", default=[], metavar="FOLDER", help="as in Megatron's tool")
+    parser.add_argument("--output-prefix", required=True, metavar="P", help="write P.bin and P.idx")
+    options = parser.parse_intermixed_args(argv)
+    output = prefix_of(options.output_prefix)
+    names: list[str] = []
+    for name in [*options.prefixes, *options.input]:
+        if os.path.isdir(name) and not os.path.exists(f"{name}.idx"):
+            names += [each for each in map(prefix_of, sorted(Path(name).glob("*.idx"))) if each != output]
+        elif name.endswith((".bin", ".idx", ".json")) and prefix_of(name) in names:
+            continue  # a shell's `a*` names each corpus once for each of its files
+        else:
+            names.append(prefix_of(name))
+    if not names:
+        raise UsageError("there is no corpus to merge", hint="name each by the prefix of its .bin and .idx files")
+    merged = upkeep.merge([Corpus(name) for name in names], output)
+    notice(f"merged {len(names)}: {len(merged.documents) - 1:,} documents, {len(merged.tokens):,} tokens")
+    print(merged.prefix)
+    return 0

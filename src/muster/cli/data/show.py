@@ -1,0 +1,43 @@
+"""`muster data show`"""
+
+import sys
+
+from muster import words
+from muster.cli.parser import Parser, notice, whole
+from muster.data.corpus import Corpus
+from muster.data.tokens import encoders, spec
+from muster.errors import UsageError
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("data show", "Print documents, decoded.", examples="  muster data show web_text_document 7 8")
+    parser.add_argument("prefix", metavar="PREFIX")
+    parser.add_argument("numbers", nargs="*", type=whole(0, 1 << 62), metavar="N", help="from 0 (the first three)")
+    parser.add_argument("--tokenizer", metavar="NAME_OR_PATH", help="in place of the one in the manifest")
+    parser.add_argument("--ids", action="store_true", help="print the ids")
+    options = parser.parse_intermixed_args(argv)
+    corpus = Corpus(options.prefix)
+    count = len(corpus.documents) - 1
+    if beyond := [number for number in options.numbers if number >= count]:
+        raise UsageError(f"there is no document {beyond[0]}: {corpus.prefix} has {count:,}, counted from 0")
+    encoder = None if options.ids else _encoder(corpus, options.tokenizer)
+    for number in options.numbers or range(min(count, 3)):
+        ids = corpus.document(number).tolist()
+        if encoder and (corpus.dtype.kind == "f" or not all(0 <= each < encoder.size for each in ids)):
+            raise UsageError(f"document {number} has ids that {encoder.spec.name} lacks", hint="see them with --ids")
+        notice(f"document {number}: {words.count(len(ids), 'token')}")
+        text = encoder.decode(ids) if encoder else " ".join(map(str, ids))
+        sys.stdout.buffer.write(f"{words.printable(text) if sys.stdout.isatty() else text}\n".encode())
+        sys.stdout.buffer.flush()
+    return 0
+
+
+def _encoder(corpus: Corpus, name: str | None) -> encoders.Encoder | None:
+    recorded = (corpus.manifest or {}).get("tokenizer", {})
+    if not (name or recorded.get("source")):
+        notice("showing ids, since no tokenizer is recorded; name one with --tokenizer")
+        return None
+    found = spec.find(name or recorded["source"])
+    if recorded and found.record()["vocabulary"] != recorded["vocabulary"]:
+        notice(f"{found.name} is not, or is no longer, the tokenizer that this corpus was made with")
+    return encoders.load(found)

@@ -1,0 +1,58 @@
+"""What a build is asked to do."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from muster.data import sources
+from muster.data.tokens.encoders import Encoder
+from muster.data.tokens.spec import Spec
+from muster.data.writer import Batch
+
+
+class Malformed(Exception):
+    """A row that is an error, unless the user asks to skip those. The reason must not quote the row: it is counted."""
+
+    def __init__(self, reason: str, evidence: str = "") -> None:
+        self.reason, self.evidence = reason, evidence
+
+
+class Converter(Protocol):
+    """One kind of data. It is pickled for the workers."""
+
+    @property
+    def columns(self) -> tuple[Sequence[str], Sequence[str]]:
+        """The required ones, and the optional."""
+
+    @property
+    def streams(self) -> Sequence[str]:
+        """A corpus is made for each."""
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides the result, besides the input and the tokenizer."""
+
+    def read(self, row: dict[str, Any]) -> tuple[Any, str]:
+        """An item for `encode`, and the reason if the row gives no tokens."""
+
+    def encode(self, items: list[Any], encoder: Encoder) -> Sequence[Batch]:
+        """One batch for each stream."""
+
+
+class Task(NamedTuple):
+    inputs: list[sources.Source]
+    tokenizer: Spec
+    converter: Converter
+    skip_malformed: bool
+
+    def size(self) -> int:
+        return sum(source.size for source in self.inputs)
+
+    def part_size(self) -> int:
+        """Small enough to share a small input out, and to bound a worker's memory on a large one."""
+        return min(max(self.size() // 32, 1 << 18), 1 << 23)
+
+
+def text_of(row: dict[str, Any], column: str) -> str | None:
+    value = row[column]
+    if value is not None and not isinstance(value, str):
+        raise Malformed(f"{column} is not text", f"it is {repr(value)[:60]}")
+    return value

@@ -1,0 +1,180 @@
+"""The process that tokenises. It takes parts until none is left."""
+
+import collections
+import contextlib
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from muster.data import digests, sources, writer
+from muster.data.building.parts import Parts
+from muster.data.building.task import Malformed, Task
+from muster.data.errors import DataError, notice, writing
+from muster.data.tokens import encoders, fast
+
+_WORTH_HASTE = 1 << 20  # bytes of input: less is done before fastokens has loaded
+_IN_FLIGHT = 2  # so that the next part is read while one is encoded
+
+
+class Order(NamedTuple):
+    task: Task
+    parts: Parts
+    stamps: dict[str, list[int]]  # of the inputs, as they were when they were given their digests
+    threads: int
+    start: float  # how far into the input to begin, so that workers seldom meet
+
+
+class _Read(NamedTuple):
+    items: list[Any]
+    dropped: collections.Counter[str]
+    size: int
+
+
+def main() -> None:
+    order: Order = pickle.load(sys.stdin.buffer)
+    answer = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()  # end with whoever started us
+    with contextlib.suppress(OSError, AttributeError):
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))  # a rank may be bound to a core
+    try:
+        with writing(order.parts.folder):
+            _work(order)
+    except DataError as error:
+        pickle.dump((error.message, error.evidence, error.hint), answer)
+    answer.close()
+    sys.stderr.flush()
+    os._exit(0)  # taking a tokenizer apart is slow
+
+
+def _work(order: Order) -> None:
+    exact = encoders.load(order.task.tokenizer, order.threads)
+    if order.task.size() >= _WORTH_HASTE and not order.parts.is_exact():
+        try:
+            _Worker(order, fast.hasten(exact)).run()
+        except fast.Disagreement:
+            if order.parts.distrust():
+                notice("fastokens disagrees with tokenizers on this text, so all of it goes through tokenizers")
+    _Worker(order, exact).run()
+
+
+class _Worker:
+    def __init__(self, order: Order, encoder: encoders.Encoder) -> None:
+        self._order, self._encoder = order, encoder
+        self._task, self._parts = order.task, order.parts
+        self._pending: collections.deque[Future[None]] = collections.deque()
+        self._pool = ThreadPoolExecutor(_IN_FLIGHT)
+
+    def run(self) -> None:
+        parts, count = self._parts, len(self._parts.pieces)
+        first = int(self._order.start * count)
+        left = [*range(first, count), *range(first)]
+        with self._pool:
+            # A stream has to be read from its start, so helping with another's pays only when nothing else is left.
+            for helping in (False, True):
+                for piece in left:
+                    self._visit(piece, helping=helping and not parts.pieces[piece].bounded)
+                self._settle(0)
+            while parts.folder.exists() and (left := [each for each in left if parts.first_missing(each) is not None]):
+                time.sleep(0.05)
+                for piece in left:
+                    self._visit(piece, helping=False)
+                self._settle(0)
+
+    def _visit(self, piece: int, *, helping: bool) -> None:
+        missing = self._parts.first_missing(piece)
+        if missing is None or not self._parts.folder.exists():
+            return
+        if not helping and self._parts.lease(piece, missing).is_held():
+            return
+        reads = self._read(self._parts.pieces[piece])
+        part = 0
+        while part != self._parts.count(piece):
+            lease = self._parts.lease(piece, part)
+            with contextlib.ExitStack() as claim:
+                held = not self._parts.has(piece, part) and claim.enter_context(lease.attempt())
+                mine = held and not self._parts.has(piece, part)
+                if not mine and self._parts.pieces[piece].bounded:
+                    return
+                if (read := next(reads, None)) is None:
+                    self._check_unchanged(piece)
+                    self._parts.set_count(piece, part)
+                    return
+                if mine:
+                    self._settle(_IN_FLIGHT - 1)
+                    self._pending.append(self._pool.submit(self._encode, piece, part, read, claim.pop_all()))
+            part += 1
+
+    def _settle(self, most: int) -> None:
+        while len(self._pending) > most:
+            self._pending.popleft().result()
+
+    def _read(self, piece: sources.Piece) -> Iterator[_Read]:
+        converter, limit = self._task.converter, self._task.part_size()
+        dropped: collections.Counter[str] = collections.Counter()
+        skip = (lambda reason: dropped.update([reason])) if self._task.skip_malformed else None
+        rows = sources.Rows(piece, *converter.columns, skip=skip)
+        items: list[Any] = []
+        weight = counted = 0
+        for mark, row in rows:
+            try:
+                item, reason = converter.read(row)
+            except Malformed as error:
+                if not skip:
+                    hint = "mend that row, or skip such rows with --skip-malformed (skip_malformed=True)"
+                    raise DataError(f"{rows.where(mark)}: {error.reason}", evidence=error.evidence, hint=hint) from None
+                skip(error.reason)
+                continue
+            items.append(item)
+            if reason:
+                dropped[reason] += 1
+            if not piece.bounded and (weight := weight + _weigh(row)) >= limit:
+                yield _Read(items, dropped.copy(), rows.done - counted)
+                items, weight, counted = [], 0, rows.done
+                dropped.clear()
+        yield _Read(items, dropped, max(piece.size - counted, 0))
+
+    def _encode(self, piece: int, part: int, read: _Read, claim: contextlib.ExitStack) -> None:
+        with claim:
+            encoder, shelf = self._encoder, self._shelf()
+            dtype = writer.dtype_for(encoder.size)
+            batches = self._task.converter.encode(read.items, encoder)
+            self._check_unchanged(piece)
+            facts = {"bytes": read.size, "dropped": read.dropped, "tokenizer": self._describe(dtype.str)}
+            batches = [batch._replace(tokens=batch.tokens.astype(dtype)) for batch in batches]
+            self._parts.save(shelf, piece, part, batches, facts)
+
+    def _shelf(self) -> Path:
+        shelf = self._parts.shelf()
+        if isinstance(self._encoder, fast.Fast) and shelf != self._parts.folder:
+            raise fast.Disagreement
+        return shelf
+
+    def _describe(self, dtype: str) -> dict[str, Any]:
+        encoder = self._encoder
+        return {
+            "dtype": dtype,
+            "vocab_size": encoder.size,
+            "eod_id": encoder.special_id("eos_token"),
+            "pad_id": encoder.special_id("pad_token"),
+            "suffix_length": len(encoder.affixes[1]),
+        }
+
+    def _check_unchanged(self, piece: int) -> None:
+        source = self._parts.pieces[piece].source
+        if digests.stamp(source.path) != self._order.stamps[source.path]:
+            raise digests.changed(source.name)
+
+
+def _weigh(value: Any) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict | list):
+        return 64 + sum(map(_weigh, value.values() if isinstance(value, dict) else value))
+    return 8

@@ -1,0 +1,30 @@
+"""This process's place in a job, under whichever launcher started it, or none."""
+
+import os
+import sys
+
+# The rank, the number of ranks, and the number on this host.
+_VARIABLES = (
+    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS_PER_NODE"),  # a batch script has SLURM_NTASKS, and is alone
+)
+
+
+def place() -> tuple[int, int, int]:
+    rank, ranks, here = 0, 1, 1
+    for names in _VARIABLES:
+        values = [os.environ.get(name, "") for name in names]
+        if values[0].isdecimal() and values[1].isdecimal():
+            rank, ranks, here = int(values[0]), int(values[1]), int(values[2]) if values[2].isdecimal() else 1
+            break
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    return rank, max(ranks, 1), max(here, 1)
+
+
+def speaks() -> bool:
+    """What every rank could say, one says."""
+    return place()[0] == 0

@@ -1,0 +1,169 @@
+"""Source and target pairs, for models with an encoder and a decoder. WikiHow's CSV files need no options."""
+
+import functools
+import hashlib
+import itertools
+import math
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from muster.data import cache, digests, rows, sources
+from muster.data.building import build
+from muster.data.building.task import Task, text_of
+from muster.data.corpus import Corpus
+from muster.data.documents import Paths, names
+from muster.data.errors import DataError, whole
+from muster.data.tokens import spec
+from muster.data.tokens.encoders import Encoder, with_affixes
+from muster.data.writer import Batch
+
+_SPLITS = ("train", "valid", "test")
+_TITLE_LISTS = ("all_train.txt", "all_val.txt", "all_test.txt")
+
+
+def pair_datasets(
+    inputs: Paths,
+    tokenizer: Any,
+    *,
+    source: str | None = None,
+    target: str | None = None,
+    group: str | None = None,
+    split: str = "90,5,5",
+    titles: Paths | None = None,
+    prefix: str = "",
+    max_source_len: int = 512,
+    max_target_len: int = 150,
+    skip_malformed: bool = False,
+) -> tuple["PairDataset | None", "PairDataset | None", "PairDataset | None"]:
+    """Train, valid and test. Rows with the same `group` (WikiHow's title, or else the source) stay in one of them."""
+    if (source is None) != (target is None):
+        raise DataError("name both the source and the target column, or neither for WikiHow's layout")
+    limits = whole("max_source_len", max_source_len, 1), whole("max_target_len", max_target_len, 1)
+    found = sources.find(names(inputs))
+    fields = (source, target, group or source) if source and target else ("text", "headline", group or "title")
+    lists = _title_lists(titles) if titles else ()
+    pairs = Pairs(fields, source is None, prefix, () if lists else _shares(split), lists)
+    corpora = build.corpora(Task(found, spec.find(tokenizer), pairs, skip_malformed))
+    build.report_dropped(build.name_of(found), corpora[0].dropped)
+    train, valid, test = (
+        PairDataset(corpora[2 * n], corpora[2 * n + 1], limits) if lists or pairs.shares[n] else None for n in range(3)
+    )
+    return train, valid, test
+
+
+class PairDataset(rows.Dataset):
+    def __init__(self, source: Corpus, target: Corpus, limits: tuple[int, int]) -> None:
+        self._sides = {"input_ids": (source, limits[0]), "labels": (target, limits[1])}
+        self._suffix = rows.fact(source, "suffix_length")
+        self.pad_id, self.dropped = rows.pad_id_of(source), source.dropped
+        self.fingerprint = cache.key_of(["pairs", source.fingerprint, target.fingerprint, limits])
+
+    def __len__(self) -> int:
+        return len(self._sides["labels"][0])
+
+    @property
+    def cut_off(self) -> int:
+        target, most = self._sides["labels"]
+        return int((target.lengths > most).sum())
+
+    def _item(self, index: int) -> dict[str, NDArray[np.int64]]:
+        return {
+            name: rows.within(corpus[index], most, self._suffix).astype(np.int64)
+            for name, (corpus, most) in self._sides.items()
+        }
+
+
+class Pairs(NamedTuple):
+    fields: tuple[str, str, str]  # source, target, group
+    wikihow: bool
+    prefix: str
+    shares: tuple[float, ...]
+    lists: tuple[str, ...]
+
+    @property
+    def columns(self) -> tuple[Sequence[str], Sequence[str]]:
+        return tuple(dict.fromkeys(self.fields)), ()
+
+    @property
+    def streams(self) -> Sequence[str]:
+        return [f"{split}_{side}" for split in _SPLITS for side in ("source", "target")]
+
+    def settings(self) -> dict[str, Any]:
+        listed = {"fields": list(self.fields), "shares": list(self.shares), "lists": digests.of_all(self.lists)}
+        return self._asdict() | listed
+
+    def read(self, row: dict[str, Any]) -> tuple[Any, str]:
+        source, target = ((text_of(row, field) or "").strip() for field in self.fields[:2])
+        if not (source and target):
+            return None, f"empty {self.fields[bool(source)]}"
+        if self.wikihow:
+            if len(target) >= 0.75 * len(source):
+                return None, "headline nearly as long as its text"
+            source, target = _tidy(re.sub(r"(?<!\.)\.+\n+,", ".\n", source)), _tidy(target.replace(".,", "."))
+        split = self._split_of(_title(str(row[self.fields[2]] or "")))
+        return (None, "title in none of the lists") if split is None else ((split, self.prefix + source, target), "")
+
+    def _split_of(self, title: str) -> int | None:
+        if self.lists:
+            return _listed(self.lists).get(title)
+        place = int.from_bytes(hashlib.sha256(title.encode()).digest()[:6], "big") / (1 << 48) * sum(self.shares)
+        return next(n for n, end in enumerate(itertools.accumulate(self.shares)) if place < end)
+
+    def encode(self, items: list[Any], encoder: Encoder) -> Sequence[Batch]:
+        return [
+            _batch([item[side] for item in items if item and item[0] == split], encoder)
+            for split in range(3)
+            for side in (1, 2)
+        ]
+
+
+def _batch(texts: list[str], encoder: Encoder) -> Batch:
+    tokens, lengths = with_affixes(encoder.encode(texts), encoder.affixes)
+    return Batch(tokens, lengths, np.ones(len(texts), np.int64), lengths[:0])
+
+
+def _tidy(text: str) -> str:
+    """What PyTorch's T5 example deletes."""
+    for clutter in ("Example of text:", "Example of Summary:", "\n", "``", '"'):
+        text = text.replace(clutter, "")
+    return text
+
+
+def _title(text: str) -> str:
+    return text.strip().replace(" ", "")
+
+
+@functools.cache
+def _listed(lists: tuple[str, ...]) -> dict[str, int]:
+    try:
+        texts = [Path(path).read_text("utf-8-sig") for path in lists]
+    except UnicodeDecodeError:
+        raise DataError(f"a list of titles is not UTF-8: {', '.join(lists)}", hint="save it as UTF-8") from None
+    return {_title(line): n for n, text in enumerate(texts) for line in text.split("\n") if line.strip()}
+
+
+def _title_lists(titles: Paths) -> tuple[str, ...]:
+    paths = [os.path.abspath(os.path.expanduser(each)) for each in names(titles)]
+    if len(paths) == 1 and os.path.isdir(paths[0]):
+        paths = [os.path.join(paths[0], name) for name in _TITLE_LISTS]
+    if len(paths) != 3:
+        raise DataError(
+            f"titles takes three files, for train, valid and test, or a folder with {', '.join(_TITLE_LISTS)}"
+        )
+    return tuple(paths)
+
+
+def _shares(split: str) -> tuple[float, ...]:
+    try:
+        shares = tuple(map(float, split.split(",")))
+    except (ValueError, AttributeError):
+        shares = ()
+    if not 1 <= len(shares) <= 3 or min(shares) < 0 or not 0 < sum(shares) < math.inf:
+        raise DataError(f"cannot read the split {split!r}", hint='give the shares of train, valid and test: "90,5,5"')
+    return (*shares, 0.0, 0.0)[:3]
