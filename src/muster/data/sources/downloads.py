@@ -23,6 +23,9 @@ from muster.data.sources.model import Entry, Splits
 ANSWER_SECONDS = 8.0
 BY_HAND = "download it by other means, and give the path of the file or folder in place of the address"
 
+# People paste passwords without escaping them, so after a colon that starts no port, anything goes up to the @.
+_CREDENTIALS = re.compile(r"://(?:[^/?#:\[]*:(?!\d*(?:[/?]|$))[^@]*@)?(?:[^/?#]*@)?")
+
 _Result = TypeVar("_Result")
 
 
@@ -46,7 +49,8 @@ class RemoteError(DataError):
 
 def public(address: str) -> str:
     """Without user, password, query or fragment."""
-    return "::".join(re.split(r"[?#]", re.sub(r"://[^/]*@", "://", part))[0] for part in address.split("::"))
+    links = re.split(r"::(?=\w+://)", address)
+    return "::".join(re.split(r"[?#]", _CREDENTIALS.sub("://", link, count=1))[0] for link in links)
 
 
 def _diagnose(error: BaseException) -> tuple[str, bool]:
@@ -124,7 +128,9 @@ def _entries(listing: Listing, fetch: Callable[[File], str]) -> Splits:
 
 
 def _copy(address: str, file: File) -> Path:
-    return cache.folder("downloads", cache.key_of([address, file.name, file.version])) / "file"
+    """A file is the same however it was reached, unless by a login or a query that its name leaves out."""
+    private = "" if address == public(address) else address
+    return cache.folder("downloads", cache.key_of([private, file.name, file.version])) / "file"
 
 
 def _fetch(address: str, download: Callable[[File, Path], None], file: File) -> str:

@@ -93,6 +93,10 @@ def _all(pattern: re.Pattern[str], row: Record) -> bool:
 
 
 def _is_title(row: Record) -> bool:
+    # Merged cells that head groups of columns leave gaps.
+    labels = sum(bool(cell.strip()) for cell in row.cells)
+    if width(row.cells) > 2 and 2 * labels <= width(row.cells) + 1 and not _all(_IDENTIFIER, row):
+        return True
     return any(_TITLE.search(cell[:200].strip()) and not cell.startswith("Unnamed: ") for cell in row.cells)
 
 
@@ -126,9 +130,16 @@ def uses_quotes(lines: Iterable[str], layout: Layout, name: str) -> bool:
     lines = sample(itertools.dropwhile(lambda line: '"' not in line, lines))
     quoted = list(records(lines, layout.dialect, name))
     plain = list(records(lines, layout.dialect._replace(quoted=False), name))
-    faults = [
-        sum(not row.blank and not fits(row.cells, layout.header.cells) for row in rows) for rows in (quoted, plain)
-    ]
+    faults = _faults(quoted, layout.header), _faults(plain, layout.header)
     if faults[0] != faults[1] or width(layout.header.cells) < 2:
         return faults[0] <= faults[1]
+    # Two stray quotes may enclose lines by chance, but then no quote between them is doubled.
+    if any('"' in cell and "\n" in cell for row in quoted for cell in row.cells):
+        return True
     return all(_QUOTED_CELL.fullmatch(cell) for row in plain for cell in row.cells if '"' in cell)
+
+
+def _faults(rows: list[Record], header: Record) -> tuple[int, int]:
+    """The rows that do not fit, then those that fit only with empty cells added or dropped."""
+    filled = [row.cells for row in rows if not row.blank]
+    return sum(not fits(row, header.cells) for row in filled), sum(len(row) != len(header.cells) for row in filled)

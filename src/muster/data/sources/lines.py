@@ -1,6 +1,7 @@
 """Formats with a row on each line. A line belongs to the piece in which its first byte lies."""
 
 import codecs
+import io
 from collections.abc import Iterator
 
 from muster.data.sources import streams
@@ -31,7 +32,7 @@ class Lines(Reader):
         return super().where(self._before + mark)
 
     def blocks(self) -> Iterator[tuple[int, list[bytes]]]:
-        """Runs of lines without their endings, each with the mark of its first."""
+        """Runs of lines, each with the mark of its first."""
         start, stop, mark = self.piece.start, self.piece.stop, 1
         with streams.binary(self.source) as (stream, tell):
             if start:
@@ -42,7 +43,9 @@ class Lines(Reader):
                 rest = b"" if block.endswith(b"\n") else stream.readline(MAX_ROW_BYTES + 1)
                 if len(rest) + len(block) - block.rfind(b"\n") - 1 > MAX_ROW_BYTES:
                     raise streams.too_long(self.where(mark + block.count(b"\n")))
-                lines = (block + rest).splitlines()
+                block += rest
+                # readlines is several times faster, but knows only one ending.
+                lines = block.splitlines() if b"\r" in block else io.BytesIO(block).readlines()
                 self.done = min(tell() - start, self.piece.size)
                 yield mark, lines
                 mark += len(lines)
@@ -50,7 +53,7 @@ class Lines(Reader):
     def decode(self, mark: int, line: bytes) -> str:
         """Blank for a line that is skipped. A BOM may begin any line, where files were joined with cat."""
         try:
-            return line.removeprefix(codecs.BOM_UTF8).decode()
+            return line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n").decode()
         except UnicodeDecodeError:
             # On the first line it speaks for the file, whose other lines might pass for text.
             if mark == 1 and not self.piece.start:

@@ -11,7 +11,7 @@ from muster.data.sources.identify import identify
 from muster.data.sources.model import FORMATS, Entry, Source, Splits
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]*://")
-_HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*")
+_HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(?:/\*\*)?")
 _WITH_SPLIT = re.compile(r"([^?]+):([A-Za-z][\w.-]*)")
 
 
@@ -79,6 +79,6 @@ def _choose(splits: Splits, wanted: str, location: str) -> list[Entry]:
     if not wanted:
         notice(
             f"{location}: reading the {split} split and not {words.listing(others)}; "
-            f"{location}:{others[0]} names another"
+            f"{location}:{others[0]} names another, and a pattern such as '{location.rstrip('/')}/**' takes all"
         )
     return splits[split]

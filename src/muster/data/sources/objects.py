@@ -18,6 +18,9 @@ Values = Generator[tuple[int, Any], None, None]
 
 
 class Objects(Reader):
+    # Whether the latest value came from the standard library's parser, which lets half a character pass.
+    unchecked = False
+
     @abstractmethod
     def values(self) -> Values: ...
 
@@ -43,15 +46,12 @@ class Objects(Reader):
                     self._lacks(mark, lacking, value)
                     continue
                 row = {name: value.get(key) for name, key in keys}
-            if self.is_whole_text(row):
+            if self._is_whole_text(row):
                 yield mark, row
             else:
                 self.malformed(mark, "half of a surrogate pair", "an escape from \\ud800 to \\udfff stands alone")
 
-    # Set by a subclass for a value that came from the standard library's parser, which lets half a character pass.
-    unchecked = False
-
-    def is_whole_text(self, row: dict[str, Any]) -> bool:
+    def _is_whole_text(self, row: dict[str, Any]) -> bool:
         try:
             if self.unchecked:
                 for value in row.values():
