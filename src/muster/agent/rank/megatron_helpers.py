@@ -16,6 +16,15 @@ if TYPE_CHECKING:
 # The module that runs make, and the function that does. Releases have moved both, and the module that make builds.
 _COMPILERS = {"megatron.core.datasets.utils": "compile_helpers", "megatron.data.dataset_utils": "compile_helper"}
 COMPILED = ("megatron.core.datasets.helpers_cpp", "megatron.core.datasets.helpers", "megatron.data.helpers")
+_FUNCTIONS = (
+    "build_blending_indices",
+    "build_blocks_mapping",
+    "build_exhaustive_blending_indices",
+    "build_mapping",
+    "build_sample_idx",
+    "build_sample_idx_int32",
+    "build_sample_idx_int64",
+)
 
 
 def install() -> None:
@@ -78,10 +87,18 @@ class _Serving:
         return None
 
     def exec_module(self, module: Any) -> None:
-        import importlib.util
+        vars(module).update({name: self._function(name) for name in _FUNCTIONS})
 
-        if sys.version_info < (3, 10):  # noqa: UP036  (ranks may run Python 3.8)
-            raise ImportError(f"--megatron-helpers needs Python 3.10 or newer, which {sys.executable} is not")
-        if importlib.util.find_spec("muster") is None:  # in a rank, the hook has seen to this
-            sys.path.append(os.path.join(os.path.dirname(__file__), "importable"))
-        vars(module).update(importlib.import_module("muster.data.megatron").helpers(self._compiled))
+    def _function(self, name: str) -> Any:
+        # Muster is imported on the first call: in the warm parent, a copy that is not installed would end the preload.
+        return lambda *args: _builders().helpers(self._compiled)[name](*args)
+
+
+def _builders() -> Any:
+    import importlib.util
+
+    if sys.version_info < (3, 10):  # noqa: UP036  (ranks may run Python 3.8)
+        raise RuntimeError(f"--megatron-helpers needs Python 3.10 or newer, which {sys.executable} is not")
+    if importlib.util.find_spec("muster") is None:  # in a rank, the hook has seen to this
+        sys.path.append(os.path.join(os.path.dirname(__file__), "importable"))
+    return importlib.import_module("muster.data.megatron")

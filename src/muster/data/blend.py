@@ -1,0 +1,194 @@
+"""Megatron's blend of several datasets, exactly, and without a loop over its positions.
+
+The rule: position i goes to the part that is furthest behind, the one with the largest `weight * max(i, 1) - count`,
+and ties go to the first. Rounding in float64 settles near-ties, so the order has no period and no closed form.
+
+But the rule forgets: two runs whose counts differ a little soon agree. So a window of positions is cut into stretches,
+which all advance together, one to a lane of each NumPy operation, from guessed counts. A stretch is right if the one
+before it is right and ends with the counts that it began with. Those that fail this test are run again.
+
+A part with a tiny weight is forgotten slowly, as it is drawn once in many stretches. So a new guess takes each part's
+count from the last stretch that drew it, which mends all the stretches between at once. Whatever is still wrong after
+a few rounds is walked one position at a time. Guesses therefore decide only the speed, and that has a floor.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_PARTS = 32766
+
+Floats = NDArray[np.float64]  # counts too: they are exact, and need no conversion at each step
+Column = NDArray[Any]
+
+_CELLS = 1 << 16  # values that one operation works on, so that they stay in the processor's cache
+_MOST_LANES = 12_000
+_FEWEST_LANES = 12  # with fewer, walking is quicker
+_FEW_PARTS = 5  # up to here, a pass for each part is quicker than going by index
+_MOST_PARTS_IN_LANES = 255  # a part's number fits a byte; with more, one position is work enough for an operation
+_ROUNDS = 10
+_TILE = 96  # steps that are gathered before they are written out, since lanes lie far apart in the output
+
+
+def normalized(weights: Sequence[float]) -> list[float]:
+    values = np.array(weights, np.float64)
+    return list(map(float, values / values.sum()))
+
+
+def fill(parts: Column, samples: Column, weights: Sequence[float]) -> NDArray[np.int64]:
+    """Write each position's part, and its sample in that part. Returns how many each part gave."""
+    _choose(parts, np.array(weights, np.float64))
+    return _number(parts, samples, len(weights))
+
+
+def fill_exhaustive(parts: Column, samples: Column, sizes: Sequence[int]) -> NDArray[np.int64]:
+    """As `fill`, with every sample of every part drawn once: a part that is used up leaves the contest."""
+    total, limits = sum(sizes), np.array(sizes, np.float64)
+    shares = limits / total
+    # With r positions left, a part that is used up is at least r / total ahead, so it loses anyway. Only close to the
+    # end can rounding, which is below total / 2**50, make up for that.
+    bulk = max(total - 1024 - (total * total >> 48), 0)
+    counts = _choose(parts[:bulk], shares)
+    for position in range(bulk, total):
+        parts[position] = part = np.where(counts < limits, shares * max(position, 1) - counts, -np.inf).argmax()
+        counts[part] += 1
+    return _number(parts[:total], samples[:total], len(sizes))
+
+
+def _choose(parts: Column, shares: Floats) -> Floats:
+    """Write each position's part, and return the counts at the end."""
+    counts = np.zeros(len(shares))
+    length = _TILE * max(11, len(shares) // 2)
+    done = 0
+    while len(shares) <= _MOST_PARTS_IN_LANES:
+        lanes = min((len(parts) - done) // length, _CELLS // len(shares), _MOST_LANES)
+        if lanes < _FEWEST_LANES:
+            break
+        counts = _Window(parts[done : done + lanes * length].reshape(lanes, length), shares, done).solve(counts)
+        done += lanes * length
+    return _walk(parts[done:], shares, counts, done)
+
+
+def _number(parts: Column, samples: Column, part_count: int) -> NDArray[np.int64]:
+    """Write how often each position's part came before it."""
+    counts = np.zeros(part_count, np.int64)
+    for start in range(0, len(parts), _CELLS):
+        chunk, numbers = parts[start : start + _CELLS], samples[start : start + _CELLS]
+        if part_count <= _FEW_PARTS:
+            for part in range(part_count):
+                places = np.flatnonzero(chunk == part)
+                numbers[places] = np.arange(counts[part], counts[part] + len(places))
+                counts[part] += len(places)
+        else:
+            drawn = np.bincount(chunk, minlength=part_count)
+            counts += drawn
+            numbers[chunk.argsort(kind="stable")] = np.repeat(counts - drawn.cumsum(), drawn) + np.arange(len(chunk))
+    return counts
+
+
+def _walk(parts: Column, shares: Floats, counts: Floats, first: int) -> Floats:
+    """The rule as it is stated, from position `first`."""
+    counts = counts.copy()
+    cells: Any = counts.data  # a single value is quicker to reach without NumPy
+    block = _CELLS // len(shares)
+    for start in range(0, len(parts), block):
+        stop = min(start + block, len(parts))
+        chosen = []
+        for behind in np.maximum(np.arange(first + start, first + stop), 1.0)[:, None] * shares:
+            behind -= counts
+            chosen.append(part := behind.argmax())
+            cells[part] += 1
+        parts[start:stop] = chosen
+    return counts
+
+
+class _Window:
+    """Stretches that follow each other, one to a row of `parts` and to a column of any table of counts."""
+
+    def __init__(self, parts: Column, shares: Floats, first: int) -> None:
+        self._parts, self._shares = parts, shares
+        self._length = parts.shape[1]
+        self._firsts = first + self._length * np.arange(len(parts), dtype=np.float64)
+
+    def solve(self, counts: Floats) -> Floats:
+        """From the true counts at the window's start to those at its end."""
+        starts = self._first_guess()
+        starts[:, 0] = counts
+        ends = self._run(np.arange(len(self._parts)), starts)
+        for _ in range(_ROUNDS):
+            guess = self._next_guess(starts, ends)
+            changed = np.flatnonzero((guess != starts).any(axis=0))
+            if not len(changed):
+                return ends[:, -1]
+            starts = guess
+            ends[:, changed] = self._run(changed, starts[:, changed])
+        for row in range(1, len(self._parts)):
+            if (starts[:, row] != ends[:, row - 1]).any():
+                ends[:, row] = self._walk(row, ends[:, row - 1])
+        return ends[:, -1]
+
+    def _first_guess(self) -> Floats:
+        """Deal out the positions by largest remainder a little before each stretch, and let the rule settle that."""
+        lead = self._length // 16
+        positions = np.maximum(self._firsts - lead, 0)
+        due = self._shares[:, None] * positions
+        counts = np.floor(due)
+        places = (counts - due).argsort(axis=0).argsort(axis=0)
+        counts += places < positions - counts.sum(axis=0)
+        lanes = _Lanes(self._shares, counts, positions)
+        for _ in range(lead):
+            lanes.step()
+        return lanes.counts
+
+    def _next_guess(self, starts: Floats, ends: Floats) -> Floats:
+        """It is true as far as the stretches are right, and for one more. So if it changes nothing, all are right."""
+        drawn = np.where(ends > starts, ends, 0)
+        guess = np.maximum.accumulate(np.hstack([starts[:, :1], drawn[:, :-1]]), axis=1)
+        guess[self._shares.argmax()] += self._firsts - guess.sum(axis=0)  # the heaviest part forgets soonest
+        return guess
+
+    def _run(self, rows: NDArray[np.intp], starts: Floats) -> Floats:
+        if len(rows) < _FEWEST_LANES:
+            return np.column_stack([self._walk(row, counts) for row, counts in zip(rows, starts.T, strict=True)])
+        lanes = _Lanes(self._shares, starts, self._firsts[rows])
+        tile = np.empty((_TILE, len(rows)), self._parts.dtype)
+        for column in range(0, self._length, _TILE):
+            for step in range(_TILE):
+                tile[step] = lanes.step()
+            self._parts[slice(None) if len(rows) == len(self._parts) else rows, column : column + _TILE] = tile.T
+        return lanes.counts
+
+    def _walk(self, row: int, counts: Floats) -> Floats:
+        return _walk(self._parts[row], self._shares, counts, int(self._firsts[row]))
+
+
+class _Lanes:
+    """Many runs of the rule, a column each."""
+
+    def __init__(self, shares: Floats, counts: Floats, positions: Floats) -> None:
+        self.counts = np.array(counts, order="C")
+        self._shares = shares[:, None]
+        self._positions = positions.copy()
+        self._factors = np.maximum(positions, 1)
+        self._behind = np.empty_like(self.counts)
+        self._columns = np.arange(len(positions))
+        self._priorities = np.arange(len(shares), 0, -1, dtype=np.uint8)[:, None].repeat(len(positions), axis=1)
+
+    def step(self) -> Column:
+        """Each lane's part."""
+        behind = np.multiply(self._shares, self._factors, out=self._behind)
+        behind -= self.counts
+        # argmax down a short axis takes several times as long as this.
+        leaders = (behind == np.maximum.reduce(behind)).view(np.uint8)
+        leaders *= self._priorities
+        winners = np.maximum.reduce(leaders)
+        parts: Column = len(behind) - winners
+        if len(behind) <= _FEW_PARTS:
+            self.counts += leaders == winners
+        else:
+            self.counts.reshape(-1)[parts.astype(np.intp) * len(parts) + self._columns] += 1
+        self._positions += 1
+        self._factors = self._positions
+        return parts
