@@ -55,11 +55,13 @@ def once(target: Path, build: Callable[[Path], None], what: str) -> Path:
             for path in filter(Path.is_file, scratch.rglob("*")):
                 files.sync(path)
             os.rename(scratch, target)
-        except OSError:
-            if not target.is_dir():
+        except (OSError, DataError):
+            if not target.is_dir():  # or else another builder finished first
                 raise
         finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+            # Once the entry is there, no other builder's folder is of use, whether that one was killed or is slow.
+            for unused in files.scratches_of(target) if target.is_dir() else [scratch]:
+                shutil.rmtree(unused, ignore_errors=True)
 
     with writing(target.parent):
         Lease(target.with_name(f".{target.name}.lease")).see_to(target.is_dir, work, waiting_for(what))

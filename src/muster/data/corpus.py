@@ -1,11 +1,13 @@
 """Megatron's `.bin` and `.idx`, memory-mapped. docs/formats.md has the layout."""
 
 import functools
+import glob
 import hashlib
 import operator
 import os
 import struct
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -60,6 +62,8 @@ class Corpus:
 
     def document(self, number: int) -> NDArray[Any]:
         """The tokens of all its sequences."""
+        if not 0 <= number < len(self.documents) - 1:
+            raise IndexError(f"no document {number}: {self.prefix} has {len(self.documents) - 1:,}")
         first, stop = self.documents[number : number + 2].tolist()
         start = self.pointers.item(first) // self.dtype.itemsize if first < stop else 0
         return self.tokens[start : start + int(self.lengths[first:stop].sum())]
@@ -70,7 +74,8 @@ class Corpus:
 
     @property
     def tokenizer_digest(self) -> str | None:
-        return ((self.manifest or {}).get("tokenizer") or {}).get("vocabulary")
+        """Equal for corpora whose ids mean the same."""
+        return (self.manifest or {}).get("vocabulary")
 
     @property
     def dropped(self) -> dict[str, int]:
@@ -110,11 +115,9 @@ class Corpus:
         try:
             return files.mapped(self.prefix + suffix)
         except OSError as error:
-            folder, name = os.path.split(self.prefix)
-            names = os.listdir(folder) if os.access(folder, os.R_OK) and os.path.isdir(folder) else []
-            near = sorted(each[:-4] for each in names if each.startswith(f"{name}_") and each.endswith(".idx"))
-            hint = f"did you mean {near[0]}?" if near else "a corpus is named by the prefix of its .bin and .idx files"
-            raise DataError(f"cannot read {self.prefix}{suffix}: {error.strerror}", hint=hint) from None
+            raise DataError(
+                f"cannot read {self.prefix}{suffix}: {error.strerror}", hint=naming_hint(self.prefix)
+            ) from None
 
     def _read_index(self) -> None:
         if len(self._index) < HEADER.size or self._index[: len(MAGIC)].tobytes() != MAGIC:
@@ -155,6 +158,18 @@ def prefix_of(name: str | os.PathLike[str]) -> str:
         for suffix in (".bin", ".idx", manifest.SUFFIX, "."):
             path = path.removesuffix(suffix)
     return path
+
+
+def workshop_of(prefix: str) -> Path:
+    """Holds the work on a corpus until it is whole."""
+    return Path(prefix).with_name(f".{Path(prefix).name}.building")
+
+
+def naming_hint(prefix: str) -> str:
+    """People give the `--output-prefix`, which is only the start of a corpus's name, or else its folder."""
+    start = glob.escape(prefix)
+    near = [each[:-4] for each in sorted(glob.glob(f"{start}_*.idx") + glob.glob(f"{start}/*.idx"))]
+    return f"did you mean {near[0]}?" if near else "a corpus is named by the prefix of its .bin and .idx files"
 
 
 def glance(content: NDArray[np.uint8]) -> str:

@@ -69,8 +69,11 @@ def _recall(path: str) -> str:
     now = stamp(path)
     if now[0] <= _SMALL:
         return compute(path)
-    note = files.recall(_note(path))
-    return str(note[1]) if note and note[0] == now else ""
+    place = _note(path)
+    if not isinstance(note := files.recall(place), list) or note[:-1] != [now]:
+        return ""
+    cache.mark_used(place)
+    return str(note[-1])
 
 
 _leases: dict[Path, Lease] = {}  # each has to watch its holder over several calls

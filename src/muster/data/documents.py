@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,13 +32,17 @@ def prepare(
     output_prefix: str | os.PathLike[str] | None = None,
 ) -> Corpus:
     """Tokenise the column `key` of `inputs`, unless that has been done. Call it on every rank: one does the work."""
+    if not isinstance(key, str):
+        raise DataError(f"key is the name of one column, not {key!r}", hint="call prepare once for each")
     found = sources.find(names(inputs), format=format)
-    documents = Documents((key,), append_eod, add_special_tokens)
-    return documents.prepare(found, spec.find(tokenizer), eod_token, skip_malformed, output_prefix, crew.Share())[0]
+    documents = Documents((key,), bool(append_eod), bool(add_special_tokens))
+    return documents.prepare(found, spec.find(tokenizer), eod_token, bool(skip_malformed), output_prefix, crew.Share())[
+        0
+    ]
 
 
 def names(inputs: Paths) -> list[str]:
-    listed = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    listed = list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
     if not listed or not all(isinstance(each, str | os.PathLike) for each in listed):
         raise DataError(f"expected a path or a list of paths, not {repr(inputs)[:80]}")
     return [os.fspath(each) for each in listed]
@@ -62,6 +66,9 @@ class Documents(NamedTuple):
     ) -> list[Corpus]:
         level = "sentence" if self.sentences else "document"
         base = output_prefix and os.path.expanduser(output_prefix)
+        if base and os.path.basename(base) in ("", ".", ".."):
+            example = os.path.join(base, "web")
+            raise DataError("the output prefix is the start of a file's name, not a folder", hint=f"write {example}")
         prefixes = [f"{base}_{key.replace(os.sep, '_')}_{level}" for key in self.streams] if base else []
         tokenizer = tokenizer.configured(eos_token=eod_token) if eod_token else tokenizer
         built = build.corpora(Task(inputs, tokenizer, self, skip_malformed), prefixes, share)

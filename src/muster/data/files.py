@@ -1,9 +1,12 @@
 """Files that appear whole or not at all, and that are read by mapping them."""
 
 import contextlib
+import glob
 import json
+import math
 import mmap
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -14,6 +17,10 @@ from numpy.typing import NDArray
 
 def scratch_name(target: Path) -> Path:
     return target.with_name(f".{target.name}.{os.urandom(6).hex()}.tmp")
+
+
+def scratches_of(target: Path) -> list[Path]:
+    return list(target.parent.glob(f".{glob.escape(target.name)}.*.tmp"))
 
 
 @contextlib.contextmanager
@@ -52,3 +59,11 @@ def mapped(path: str | Path) -> NDArray[np.uint8]:
     with open(path, "rb") as file:
         empty = not os.fstat(file.fileno()).st_size
         return np.frombuffer(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+
+
+def age(path: Path) -> float:
+    """Seconds since it changed."""
+    try:
+        return max(time.time() - path.lstat().st_mtime, 0)
+    except OSError:
+        return math.inf

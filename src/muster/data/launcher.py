@@ -1,14 +1,17 @@
 """This process's place in a job, under whichever launcher started it, or none."""
 
 import os
+import re
 import sys
+
+from muster.data.errors import notice
 
 # The rank, the number of ranks, and the number on this host.
 _VARIABLES = (
     ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS_PER_NODE"),  # a batch script has SLURM_NTASKS, and is alone
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),  # a batch script has no step, and is alone
 )
 
 
@@ -17,7 +20,8 @@ def place() -> tuple[int, int, int]:
     for names in _VARIABLES:
         values = [os.environ.get(name, "") for name in names]
         if values[0].isdecimal() and values[1].isdecimal():
-            rank, ranks, here = int(values[0]), int(values[1]), int(values[2]) if values[2].isdecimal() else 1
+            first = re.match(r"\d+", values[2])  # Slurm writes 8(x3),4
+            rank, ranks, here = int(values[0]), int(values[1]), int(first[0]) if first else 1
             break
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
@@ -26,5 +30,10 @@ def place() -> tuple[int, int, int]:
 
 
 def speaks() -> bool:
-    """What every rank could say, one says."""
     return place()[0] == 0
+
+
+def announce(text: str) -> None:
+    """What every rank could say, one says."""
+    if speaks():
+        notice(text)

@@ -14,6 +14,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Literal
 
 BEAT = 0.5
 SILENCE = 5.0
@@ -65,11 +66,16 @@ class Lease:
         return self._path.with_name(f"{self._path.name}.{number}")
 
     def _create(self, number: int) -> int | None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):  # made and cleared away just now, or a file, as `open` will say
+            self._path.parent.mkdir(parents=True, exist_ok=True)
         try:
             return os.open(self._file(number), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        except (FileExistsError, FileNotFoundError):  # the latter when the work has just been finished and cleared away
+        except FileExistsError:
             return None
+        except FileNotFoundError:
+            if any(folder.is_symlink() and not folder.exists() for folder in self._path.parents):
+                raise
+            return None  # the work has just been finished, and its folder cleared away
 
     def _next(self) -> int | None:
         """The number to create, unless the present holder lives."""
@@ -81,16 +87,30 @@ class Lease:
         return None if number and self._lives(content, number) else number
 
     def _lives(self, content: bytes, number: int) -> bool:
-        fields = content.decode(errors="replace").split()
-        if len(fields) == 4 and fields[0] == _host():
-            state, born = _process(fields[1])
-            if state in "ZX" or born != fields[2]:
-                return False
-            if state not in "Tt":
-                return True
+        if (state := _state_of_holder(content)) in ("dead", "running"):
+            return state == "running"
         if (mark := b"%d %b" % (number, content)) != self._seen[0]:
             self._seen = (mark, time.monotonic())
         return time.monotonic() - self._seen[1] < SILENCE
+
+
+def in_use(file: Path) -> bool:
+    """For one who cannot stay to watch, and so has to trust the clocks."""
+    try:
+        state = _state_of_holder(file.read_bytes())
+        return time.time() - file.stat().st_mtime < 12 * SILENCE if state == "elsewhere" else state != "dead"
+    except OSError:
+        return False
+
+
+def _state_of_holder(content: bytes) -> Literal["dead", "running", "stopped", "elsewhere"]:
+    fields = content.decode(errors="replace").split()
+    if len(fields) != 4 or fields[0] != _host():
+        return "elsewhere"
+    state, born = _process(fields[1])
+    if state in "ZX" or born != fields[2]:
+        return "dead"
+    return "stopped" if state in "Tt" else "running"
 
 
 def _beat(fd: int, finished: threading.Event) -> None:

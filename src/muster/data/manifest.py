@@ -9,6 +9,7 @@ from muster.data.errors import DataError
 
 VERSION = 1
 SUFFIX = ".manifest.json"
+_SECTIONS: dict[str, type] = {"tokenizer": dict, "settings": dict, "inputs": list, "dropped": dict}
 
 
 def path(prefix: str) -> Path:
@@ -23,6 +24,8 @@ def read(prefix: str) -> dict[str, Any] | None:
             raise DataError(f"{path(prefix)} was written by a later Muster", hint="upgrade muster-train")
         if not all({"size", "sha256", "glance"} <= record["files"][kind].keys() for kind in ("bin", "idx")):
             raise KeyError
+        if not all(isinstance(record.get(name, kind()), kind) for name, kind in _SECTIONS.items()):
+            raise TypeError
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
@@ -34,22 +37,32 @@ def read(prefix: str) -> dict[str, Any] | None:
 
 def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """Why what was made as `old` will not do for `new`."""
-    before, after = ({each["name"]: each["sha256"] for each in record.get("inputs", ())} for record in (old, new))
-    found = []
-    if [*before.values()] != [*after.values()]:
-        groups = {
-            "changed": [name for name in after if before.get(name, after[name]) != after[name]],
-            "was added": [name for name in after if name not in before],
-            "is gone": [name for name in before if name not in after],
-        }
-        found = [f"{words.listing(names, 3)} {what}" for what, names in groups.items() if names]
-        found = found or ["the order of the inputs changed"]
-    was, now = old.get("tokenizer") or {}, new["tokenizer"]
+    found = _changed_inputs(old.get("inputs", []), new["inputs"])
+    was, now = old.get("tokenizer", {}), new["tokenizer"]
     if was.get("digest") != now["digest"]:
         same = was.get("name") == now["name"]
-        found.append("the tokenizer changed" if same else f"the tokenizer is {now['name']}, not {was.get('name')}")
+        changed = "the tokenizer or its special tokens changed"
+        found.append(changed if same else f"the tokenizer is {now['name']}, not {was.get('name')}")
     for name, value in new["settings"].items():
         if (previous := old.get("settings", {}).get(name)) != value:
             short = len(repr((value, previous))) < 80
             found.append(f"{name} is {value!r}, not {previous!r}" if short else f"the {name} changed")
     return found
+
+
+def _changed_inputs(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> list[str]:
+    def content(entry: dict[str, Any]) -> tuple[str, str]:
+        return entry["sha256"], entry["format"]
+
+    if [*map(content, old)] == [*map(content, new)]:
+        return []
+    before, after = ({entry.get("place"): entry for entry in entries} for entries in (old, new))
+    both = [(before[place], entry) for place, entry in after.items() if place in before]
+    groups = {
+        "changed": [now for was, now in both if was["sha256"] != now["sha256"]],
+        "is read in another format": [now for was, now in both if was["format"] != now["format"]],
+        "was added": [entry for place, entry in after.items() if place not in before],
+        "is gone": [entry for place, entry in before.items() if place not in after],
+    }
+    found = [f"{words.listing([each['name'] for each in group], 3)} {what}" for what, group in groups.items() if group]
+    return found or ["the order of the inputs changed"]

@@ -11,11 +11,11 @@ _IN_LOGS = 10.0
 
 
 class Progress:
-    def __init__(self, doing: str, total: int, done: int = 0) -> None:
+    def __init__(self, doing: str, total: int) -> None:
         self._doing, self._total = doing, max(total, 1)
-        self._done = self._first = done
-        self._started = time.monotonic()
-        self._due = self._started + _QUIET
+        self._done = 0
+        self._first: tuple[float, int] | None = None  # the rate counts from here, and leaves out the time to start
+        self._due = time.monotonic() + _QUIET
         self._terminal = sys.stderr.isatty()
         self._drawn = self._abandoned = False
         self._lock = threading.Lock()
@@ -41,9 +41,10 @@ class Progress:
     def reach(self, done: int) -> None:
         self._done = done = min(done, self._total)
         now = time.monotonic()
-        if now < self._due or done <= self._first:
+        since, before = self._first = self._first or (now, done)
+        if now < max(self._due, since + _QUIET / 4) or done <= before:
             return
-        rate = (done - self._first) / (now - self._started)
+        rate = (done - before) / (now - since)
         line = (
             f"muster: {self._doing} {words.size(self._total)}: {done / self._total:.0%}, "
             f"{rate / 2**20:.1f} MiB/s, {words.duration((self._total - done) / rate)} left"

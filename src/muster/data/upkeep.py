@@ -1,23 +1,21 @@
-"""Verifying, merging and clearing away corpora, whoever wrote them."""
+"""Verifying and merging corpora, whoever wrote them."""
 
 import contextlib
 import os
-import shutil
-import time
+import shlex
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from muster.data import cache, digests, manifest
-from muster.data.corpus import Corpus, prefix_of
+from muster.data import cache, digests
+from muster.data.corpus import Corpus, prefix_of, workshop_of
 from muster.data.errors import DataError, writing
-from muster.data.lease import SILENCE
+from muster.data.lease import Lease
 from muster.data.progress import Progress
 from muster.data.writer import Batch, Writer
 
-_KINDS = ("corpora", "orders", "downloads", "tokenizers", "digests", "history")
+_FACTS = ("vocabulary", "vocab_size", "eod_id", "pad_id")
 _DOCUMENTS_AT_ONCE = 1 << 14
 
 
@@ -31,7 +29,10 @@ def verify(corpus: Corpus) -> None:
                 expected, found = corpus.manifest["files"][kind]["sha256"], digests.compute(path, progress.advance)
                 if found != expected:
                     evidence = f"SHA-256 when prepared: {expected}\nSHA-256 now:           {found}"
-                    raise DataError(f"{path} is damaged", evidence=evidence, hint="copy it again, or prepare it again")
+                    # `prepare` alone would not do: it looks at too little of a corpus to see this.
+                    delete = f"muster data clean --delete {shlex.quote(corpus.prefix)}"
+                    hint = f"copy it again; or run `{delete}`, and prepare it again"
+                    raise DataError(f"{path} is damaged", evidence=evidence, hint=hint)
         elif corpus.dtype.kind == "i":
             for start in range(0, len(corpus.tokens), 1 << 22):
                 if (block := corpus.tokens[start : start + (1 << 22)]).min() < 0:
@@ -44,21 +45,28 @@ def merge(corpora: Sequence[Corpus], prefix: str) -> Corpus:
     facts = _common_facts(corpora)
     if any(os.path.realpath(f"{each.prefix}.bin") == os.path.realpath(f"{prefix}.bin") for each in corpora):
         raise DataError(f"{prefix} is both an input and the output", hint="choose another --output-prefix")
-    dtype = np.result_type(*(corpus.dtype for corpus in corpora))
-    folder = Path(prefix).parent
     for corpus in corpora:
         verify(corpus)  # or the new checksums would vouch for old damage
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+    inputs = [{"name": corpus.prefix, "format": "corpus", "sha256": corpus.fingerprint} for corpus in corpora]
+    dtype = np.result_type(*(corpus.dtype for corpus in corpora))
+    workshop = workshop_of(prefix)
+
+    def write() -> None:
         total = sum(corpus.tokens.nbytes for corpus in corpora)
-        with Writer(prefix, dtype, folder) as writer, Progress("merging", total) as progress:
+        with Writer(prefix, dtype, workshop) as writer, Progress("merging", total) as progress:
             for corpus in corpora:
                 for batch in _batches(corpus):
                     writer.add(batch)
                     progress.advance(batch.tokens.nbytes)
-            inputs = [{"name": corpus.prefix, "format": "corpus", "sha256": corpus.fingerprint} for corpus in corpora]
             writer.seal(facts | {"inputs": inputs})
             writer.publish()
+
+    with writing(workshop.parent):
+        try:
+            Lease(workshop / "join.lease").see_to(lambda: False, write, cache.waiting_for(prefix))
+        finally:
+            with contextlib.suppress(OSError):
+                workshop.rmdir()
     return Corpus(prefix)
 
 
@@ -74,8 +82,9 @@ def _common_facts(corpora: Sequence[Corpus]) -> dict[str, Any]:
         )
     if len({corpus.modes is None for corpus in corpora if len(corpus)}) > 1:
         raise DataError("a multimodal corpus cannot be merged with a plain one")
-    first = (corpora[0].manifest or {}) if len(known) == len(corpora) else {}
-    return {name: first[name] for name in ("tokenizer", "vocab_size", "eod_id", "pad_id") if name in first}
+    first, *rest = (corpus.manifest or {} for corpus in corpora)
+    facts = {name: first[name] for name in _FACTS if name in first and all(first[name] == r.get(name) for r in rest)}
+    return facts | ({"tokenizer": first["tokenizer"]} if "vocabulary" in facts else {})
 
 
 def _batches(corpus: Corpus) -> Iterator[Batch]:
@@ -86,57 +95,3 @@ def _batches(corpus: Corpus) -> Iterator[Batch]:
         lengths = corpus.lengths[sequences]
         tokens = corpus.tokens[taken : (taken := taken + int(lengths.sum(dtype=np.int64)))]
         yield Batch(tokens, lengths, np.diff(edges), lengths[:0] if corpus.modes is None else corpus.modes[sequences])
-
-
-class Removable(NamedTuple):
-    path: Path
-    size: int
-    busy: bool
-
-
-def in_cache(unused_for: float) -> list[Removable]:
-    entries = [entry for kind in _KINDS for entry in sorted((cache.root() / kind).glob("*"))]
-    building = {entry.name.split(".")[1] for entry in entries if ".lease." in entry.name and _beats(entry)}
-    found = [_removable(entry) for entry in entries if _age(entry) >= unused_for]
-    return [each._replace(busy=each.busy or each.path.name.lstrip(".").split(".")[0] in building) for each in found]
-
-
-def of_corpus(name: str, *, itself: bool) -> list[Removable]:
-    """What interrupted builds left, the indices that Megatron cached beside it and, if asked, the corpus."""
-    prefix = Path(prefix_of(name))
-    own = [Path(f"{prefix}.idx"), Path(f"{prefix}.bin"), manifest.path(str(prefix))]
-    beside = prefix.parent.glob(".*.building")
-    paths = [each for each in beside if each.name.startswith((f".{prefix.name}_", f".{prefix.name}."))]
-    paths += prefix.glob("cache/*_indices")
-    if not paths and not any(map(os.path.exists, own)):
-        raise DataError(f"there is no corpus {prefix}", hint="name it by the prefix of its .bin and .idx files")
-    return [_removable(path) for path in paths + own * itself if path.exists()]
-
-
-def remove(path: Path) -> None:
-    """A folder is renamed first, so that nobody opens half of it."""
-    with writing(path.parent), contextlib.suppress(FileNotFoundError):
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path.rename(path.with_name(f".{os.urandom(6).hex()}.tmp")))
-        else:
-            path.unlink()
-
-
-def _removable(path: Path) -> Removable:
-    inside = [path, *path.rglob("*")]
-    size = 0
-    for each in inside:
-        with contextlib.suppress(OSError):
-            size += each.lstat().st_size * each.is_file()
-    return Removable(path, size, any("lease." in each.name and _beats(each) for each in inside))
-
-
-def _beats(lease: Path) -> bool:
-    return _age(lease) < SILENCE
-
-
-def _age(path: Path) -> float:
-    try:
-        return max(time.time() - path.lstat().st_mtime, 0)
-    except OSError:
-        return float("inf")

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from muster.data import corpus, digests, files, manifest
+from muster.data.errors import DataError
 
 
 class Batch(NamedTuple):
@@ -26,6 +27,18 @@ class Batch(NamedTuple):
 
 def dtype_for(vocabulary_size: int) -> np.dtype[Any]:
     return np.dtype("<u2" if vocabulary_size < 65500 else "<i4")  # Megatron's rule
+
+
+def narrowed(array: NDArray[Any], dtype: Any) -> NDArray[Any]:
+    """NumPy's own casts wrap around."""
+    if len(array) and not np.can_cast(array.dtype, dtype):
+        least, most, limits = int(array.min()), int(array.max()), np.iinfo(dtype)
+        if least < limits.min or most > limits.max:
+            raise DataError(
+                f"{most if most > limits.max else least:,} does not fit a corpus's {limits.dtype.name}",
+                hint="check that the tokenizer adds no id that its vocabulary lacks",
+            )
+    return np.ascontiguousarray(array, dtype)
 
 
 class Writer(contextlib.ExitStack):
@@ -75,18 +88,21 @@ class Writer(contextlib.ExitStack):
 
     def publish(self) -> None:
         """The index goes last, and an old one first: at no moment is there a pair that opens and does not match."""
-        old = files.recall(manifest.path(self._prefix))
-        if not isinstance(old, dict) or old.get("files") != files.recall(self._folder / "manifest")["files"]:
-            Path(f"{self._prefix}.idx").unlink(missing_ok=True)
+        index = Path(f"{self._prefix}.idx")
+        # Another builder's copy of the same corpus stays, since its readers may be opening it.
+        if index.exists():
+            old, new = files.recall(manifest.path(self._prefix)), json.loads((self._folder / "manifest").read_bytes())
+            if not isinstance(old, dict) or old.get("files") != new["files"]:
+                index.unlink(missing_ok=True)
         os.replace(self._folder / "bin", f"{self._prefix}.bin")
         os.replace(self._folder / "manifest", manifest.path(self._prefix))
-        os.replace(self._folder / "idx", f"{self._prefix}.idx")
+        os.replace(self._folder / "idx", index)
 
     def _entry(self, kind: str, digest: str) -> dict[str, Any]:
         content = files.mapped(self._folder / kind)
         return {"size": len(content), "sha256": digest, "glance": corpus.glance(content)}
 
     def _write(self, name: str, array: NDArray[Any], dtype: Any) -> memoryview:
-        content = np.ascontiguousarray(array, dtype).data
+        content = narrowed(array, dtype).data
         self._files[name].write(content)
         return content

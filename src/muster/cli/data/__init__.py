@@ -23,10 +23,9 @@ def main(argv: list[str]) -> int:
     command = argv[0] if argv else ""
     if command in _COMMANDS:
         try:
-            module = importlib.import_module(f"{__name__}.{command}")
+            code: int = importlib.import_module(f"{__name__}.{command}").main(argv[1:])
         except ModuleNotFoundError as error:
             raise UsageError(f"muster data needs {error.name}", hint="pip install 'muster-train[data]'") from None
-        code: int = module.main(argv[1:])
         return code
     if command not in ("", "-h", "--help"):
         raise UsageError(f"unknown command 'data {command}'", hint=f"the commands are: {', '.join(_COMMANDS)}")

@@ -1,16 +1,15 @@
 """`muster data prepare`, which also takes the command line of Megatron's `preprocess_data.py`."""
 
 import argparse
-import os
 import time
+from typing import TYPE_CHECKING
 
 from muster import words
 from muster.cli.parser import Parser, notice, whole
-from muster.data import launcher, sources
-from muster.data.building.crew import Share
-from muster.data.documents import Documents
-from muster.data.tokens import spec
 from muster.errors import UsageError
+
+if TYPE_CHECKING:
+    from muster.data.tokens.spec import Spec
 
 _EXAMPLES = """\
   muster data prepare web/*.jsonl --tokenizer openai-community/gpt2 --output-prefix web --append-eod
@@ -32,15 +31,19 @@ def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
     if not (inputs := [*options.inputs, *options.input]):
         raise UsageError("name the files to prepare", hint="see `muster data prepare --help`")
-    if options.output_prefix and os.path.basename(options.output_prefix) in ("", ".", ".."):
-        example = os.path.join(options.output_prefix, "web")
-        raise UsageError("--output-prefix is the start of a file's name, not a folder", hint=f"write {example}")
-    if options.partitions > 1 and not options.keep_sequential_samples and launcher.speaks():
-        notice("--partitions has no effect: documents keep their order, as with --keep-sequential-samples")
+    # Not before: --help should need no NumPy, nor the time to import it.
+    from muster.data import launcher, sources
+    from muster.data.building.crew import Share
+    from muster.data.documents import Documents
+
+    if options.partitions > 1 and not options.keep_sequential_samples:
+        launcher.announce("--partitions has no effect: documents keep their order, as with --keep-sequential-samples")
     started = time.monotonic()
     keys = tuple(dict.fromkeys(options.json_keys))
     language = options.lang if options.split_sentences else ""
-    documents = Documents(keys, options.append_eod, options.special, language, options.keep_newlines and bool(language))
+    documents = Documents(
+        keys, options.append_eod, _adds_special_tokens(options), language, options.keep_newlines and bool(language)
+    )
     found = sources.find(inputs, format=options.format)
     share = Share(options.workers, *launcher.place())
     corpora = documents.prepare(
@@ -68,9 +71,8 @@ def _parser() -> Parser:
     flag("--json-keys", nargs="+", default=["text"], metavar="KEY", help="the columns; each gives a corpus (text)")
     flag("--append-eod", action="store_true", help="end each document with the tokenizer's EOS")
     flag("--eod-token", metavar="TOKEN", help="the token that ends a document, in place of that")
-    special = ("--add-special-tokens", "--tokenizer-hf-include-special-tokens", "--legacy-tokenizer")
-    flag(special[0], dest="special", action="store_true", help="add the tokenizer's own BOS and EOS")
-    flag("--format", choices=sources.FORMATS, help="where the extension does not say")
+    flag("--add-special-tokens", action="store_true", help="add the tokenizer's own BOS and EOS")
+    flag("--format", help="jsonl, json, csv, tsv, parquet, arrow, text or document (by the extension)")
     flag("--skip-malformed", action="store_true", help="count malformed rows, and go on")
     flag("--workers", type=whole(1, 4096), default=0, metavar="N", help="cores to use (all)")
 
@@ -80,22 +82,39 @@ def _parser() -> Parser:
     flag("--vocab-file", metavar="FILE")
     flag("--merge-file", metavar="FILE")
     flag("--vocab-size", type=whole(1, (1 << 31) - 1), metavar="N")
-    flag(*special[1:], dest="special", action="store_true")
-    flag("--tokenizer-hf-no-include-special-tokens", dest="special", action="store_false", default=False)
+    flag("--legacy-tokenizer", action="store_true")
+    flag("--tokenizer-hf-include-special-tokens", dest="hf_special", action="store_true")
+    flag("--tokenizer-hf-no-include-special-tokens", dest="hf_special", action="store_false")
     flag("--split-sentences", action="store_true")
     flag("--keep-newlines", action="store_true")
     flag("--lang", default="english")
 
     flag = parser.add_argument_group("taken from Megatron, with no effect").add_argument
     flag("--partitions", type=whole(1), default=1, metavar="N")
-    flag("--log-interval", type=whole(0), metavar="N")
+    for name in ("log-interval", "padded-vocab-size", "vocab-extra-ids"):
+        flag(f"--{name}", type=whole(0), metavar="N")
     for name in ("keep-sequential-samples", "tokenizer-hf-use-fast", "tokenizer-hf-no-use-fast", "trust-remote-code"):
         flag(f"--{name}", action="store_true")
     return parser
 
 
-def _tokenizer(options: argparse.Namespace) -> spec.Spec:
-    kind = options.tokenizer_type or ("GPT2BPETokenizer" if options.vocab_file else "HuggingFaceTokenizer")
+def _type(options: argparse.Namespace) -> str:
+    return options.tokenizer_type or ("GPT2BPETokenizer" if options.vocab_file else "HuggingFaceTokenizer")
+
+
+def _adds_special_tokens(options: argparse.Namespace) -> bool:
+    """Each of Megatron's two flags holds for some of its tokenizers only."""
+    if options.add_special_tokens:
+        return True
+    if options.legacy_tokenizer:
+        return _type(options) in ("HuggingFaceTokenizer", "Llama2Tokenizer")
+    return options.hf_special and _type(options).startswith(("HuggingFace", "GPT2", "Bert"))
+
+
+def _tokenizer(options: argparse.Namespace) -> "Spec":
+    from muster.data.tokens import spec
+
+    kind = _type(options)
     if kind not in _TYPES:
         raise UsageError(f"--tokenizer-type {kind} is not supported", hint=f"these are: {', '.join(_TYPES)}")
     values = [getattr(options, name) for name in _TYPES[kind]]

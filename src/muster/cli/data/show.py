@@ -37,7 +37,11 @@ def _encoder(corpus: Corpus, name: str | None) -> encoders.Encoder | None:
     if not (name or recorded.get("source")):
         notice("showing ids, since no tokenizer is recorded; name one with --tokenizer")
         return None
-    found = spec.find(name or recorded["source"])
-    if recorded and found.record()["vocabulary"] != recorded["vocabulary"]:
-        notice(f"{found.name} is not, or is no longer, the tokenizer that this corpus was made with")
-    return encoders.load(found)
+    try:
+        encoder = encoders.load(spec.find(name or recorded["source"]))
+    except UsageError as error:
+        error.hint = error.hint if name else "name the corpus's tokenizer with --tokenizer, or see the ids with --ids"
+        raise
+    if corpus.tokenizer_digest not in (None, encoder.vocabulary_digest()):
+        notice(f"{encoder.spec.name} is not, or is no longer, the tokenizer that this corpus was made with")
+    return encoder

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -16,12 +17,14 @@ from muster.data import cache, digests, files, launcher, manifest, sources
 from muster.data.building import crew
 from muster.data.building.parts import Damaged, Parts
 from muster.data.building.task import Task
-from muster.data.corpus import Corpus
+from muster.data.corpus import Corpus, workshop_of
 from muster.data.errors import DataError, notice, writing
 from muster.data.lease import Lease
+from muster.data.progress import Progress
 from muster.data.writer import Writer
 
 _ALONE = crew.Share()
+_ROUNDS = 4  # one is enough, unless parts were damaged or set aside
 
 
 def corpora(task: Task, prefixes: Sequence[str] = (), share: crew.Share = _ALONE) -> list[Corpus]:
@@ -30,9 +33,9 @@ def corpora(task: Task, prefixes: Sequence[str] = (), share: crew.Share = _ALONE
 
 
 def report_dropped(what: str, dropped: Mapping[str, int]) -> None:
-    if dropped and launcher.speaks():
+    if dropped:
         reasons = ", ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
-        notice(f"{what}: left out {words.count(sum(dropped.values()), 'row')} ({reasons})")
+        launcher.announce(f"{what}: left out {words.count(sum(dropped.values()), 'row')} ({reasons})")
 
 
 def name_of(inputs: Sequence[sources.Source]) -> str:
@@ -42,23 +45,22 @@ def name_of(inputs: Sequence[sources.Source]) -> str:
 class _Build:
     def __init__(self, task: Task, prefixes: Sequence[str], share: crew.Share) -> None:
         self._task, self._share = task, share
-        self._stamps = {source.path: digests.stamp(source.path) for source in task.inputs}
-        sums = digests.of_all([source.path for source in task.inputs])
-        self._record: dict[str, Any] = {
-            "tokenizer": task.tokenizer.record(),
-            "settings": task.converter.settings() | {"skip_malformed": task.skip_malformed},
-            "inputs": [
-                {"name": source.name, "format": source.format, "size": source.size, "sha256": digest}
-                for source, digest in zip(task.inputs, sums, strict=True)
-            ],
-        }
+        paths = [source.path for source in task.inputs]
+        self._stamps = {path: digests.stamp(path) for path in (*paths, *task.tokenizer.paths)}
+        for source in task.inputs:
+            if self._stamps[source.path][0] != source.size:  # it would be cut into pieces by its old size
+                raise digests.changed(source.name)
+        self._record = _record_of(task, digests.of_all(paths))
         contents = [(each["format"], each["sha256"]) for each in self._record["inputs"]]
         self._key = cache.key_of([contents, self._record["tokenizer"]["digest"], self._record["settings"]])
         self._entry = None if prefixes else cache.folder("corpora", self._key)
         streams = [re.sub(r"\W", "_", stream) for stream in task.converter.streams]
         self._prefixes = [os.path.abspath(each) for each in prefixes] or [f"{self._entry}/{each}" for each in streams]
-        first = Path(self._prefixes[0])
-        self._workshop = first.with_name(f".{first.name}.building")
+        if len(set(self._prefixes)) < len(streams):
+            raise DataError(
+                f"{words.listing(task.converter.streams)} would share a file", hint="prepare each by itself"
+            )
+        self._workshop = workshop_of(self._prefixes[0])
         self._opened: list[Corpus] = []
 
     def run(self) -> list[Corpus]:
@@ -67,17 +69,14 @@ class _Build:
                 self._build()
         if self._entry:
             cache.mark_used(self._entry)
-        return self._opened or [Corpus(prefix) for prefix in self._prefixes]
+        return self._opened
 
     def _done(self) -> bool:
-        try:
-            opened = [Corpus(prefix) for prefix in self._prefixes if os.path.exists(f"{prefix}.idx")]
-        except DataError:
-            return False
-        if [(each.manifest or {}).get("key") for each in opened] != [self._key] * len(self._prefixes):
-            return False
-        self._opened = opened
-        return True
+        if not self._opened:
+            with contextlib.suppress(DataError):
+                if all((manifest.read(prefix) or {}).get("key") == self._key for prefix in self._prefixes):
+                    self._opened = [Corpus(prefix) for prefix in self._prefixes]
+        return bool(self._opened)
 
     def _build(self) -> None:
         size = self._task.part_size()
@@ -85,44 +84,53 @@ class _Build:
         parts = Parts(self._workshop / self._key, pieces)
         try:
             if self._share.ranks > 1:
+                if self._share.rank == 0:
+                    self._begin(parts)
                 self._tokenise(parts)
             waiting = cache.waiting_for(name_of(self._task.inputs))
-            Lease(self._workshop / "lease").see_to(self._done, lambda: self._lead(parts), waiting)
-        except (DataError, OSError, Damaged):
+            Lease(self._workshop / "join.lease").see_to(self._done, lambda: self._lead(parts), waiting)
+        except (DataError, OSError):
             if not self._done():  # or else another builder finished first, and cleared the folder under us
-                self._clear_if_empty(parts)
                 raise
-        parts.remove()
-        self._clear_if_empty(parts)
+        finally:
+            if self._opened:
+                parts.remove()
+            for folder in (parts.folder, self._workshop, self._entry or self._workshop):
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
 
-    def _clear_if_empty(self, parts: Parts) -> None:
-        for folder in (parts.folder, self._workshop, self._entry or self._workshop):
-            with contextlib.suppress(OSError):
-                folder.rmdir()
-
-    def _lead(self, parts: Parts) -> None:
+    def _begin(self, parts: Parts) -> None:
         self._say_what_changed()
-        for other in self._workshop.iterdir():
+        for other in self._workshop.glob("*"):
             if other.is_dir() and other != parts.folder:
                 shutil.rmtree(other, ignore_errors=True)  # an interrupted build of what the input used to be
-        while not self._done():
+
+    def _lead(self, parts: Parts) -> None:
+        if self._share.ranks == 1:
+            self._begin(parts)
+        for _ in range(_ROUNDS):
             self._tokenise(parts)
-            with contextlib.suppress(Damaged):
-                self._join(parts)
-                break
-        if self._entry:
-            files.remember(self._history(), self._record)
+            if not self._done():
+                with contextlib.suppress(Damaged, FileNotFoundError):
+                    self._join(parts)
+            if self._done():
+                return
+        raise DataError(
+            f"{self._prefixes[0]} keeps being changed or damaged while it is prepared",
+            hint="check that no other job writes a different corpus there, and that the disk is sound",
+        )
 
     def _tokenise(self, parts: Parts) -> None:
         parts.folder.mkdir(parents=True, exist_ok=True)
         if not parts.complete():
-            crew.tokenise(self._task, parts, self._stamps, self._share)
+            crew.tokenise(self._task, parts, self._stamps, self._share, lambda: not self._done())
 
     def _join(self, parts: Parts) -> None:
         dropped: collections.Counter[str] = collections.Counter()
         writers: list[Writer] = []
         facts: dict[str, Any] = {}
         with contextlib.ExitStack() as stack:
+            progress = stack.enter_context(Progress("writing the tokens of", self._task.size()))
             for batches, about in parts.load(len(self._prefixes)):
                 if not writers:
                     facts = about["tokenizer"]
@@ -131,6 +139,7 @@ class _Build:
                 dropped.update(about["dropped"])
                 for writer, batch in zip(writers, batches, strict=True):
                     writer.add(batch)
+                progress.advance(about["bytes"])
             if not any(writer.tokens for writer in writers):
                 parts.remove()
                 raise self._nothing_found(dropped)
@@ -149,19 +158,48 @@ class _Build:
             hint="check that this is the right file, and the right column",
         )
 
-    def _history(self) -> Path:
-        """The cache's last build of this kind from the same places."""
-        places = sorted({os.path.dirname(source.path) for source in self._task.inputs})
-        splits = [os.path.basename(source.path) for source in self._task.inputs[:1]]
-        return cache.folder("history", cache.key_of([places, splits, self._task.converter.streams]))
-
     def _say_what_changed(self) -> None:
         prefix = self._prefixes[0]
-        same = files.recall(manifest.path(prefix))
-        old = same or (files.recall(self._history()) if self._entry else None)
-        if isinstance(old, dict):
-            reasons = manifest.changes(old, self._record) or ["its files are damaged or missing"] * bool(same)
-            if reasons:
-                notice(f"preparing {name_of(self._task.inputs)} again: {'; '.join(reasons)}")
+        if old := _manifest_of(prefix) or self._predecessor():
+            reasons = manifest.changes(old, self._record) or ["its files are damaged or missing"]
+            notice(f"preparing {name_of(self._task.inputs)} again: {'; '.join(reasons)}")
         elif os.path.exists(f"{prefix}.idx"):
             notice(f"replacing {prefix}, which has no manifest to say what it was made from")
+
+    def _predecessor(self) -> dict[str, Any] | None:
+        """Of the cache's corpora of this kind, the one used last that shares an input."""
+        if not self._entry:
+            return None
+        places = {each["place"] for each in self._record["inputs"]}
+        for entry in sorted(self._entry.parent.iterdir(), key=files.age):
+            old = _manifest_of(str(entry / Path(self._prefixes[0]).name))
+            if old and places & {each.get("place") for each in old.get("inputs", ())}:
+                return old
+        return None
+
+
+def _manifest_of(prefix: str) -> dict[str, Any] | None:
+    try:
+        return manifest.read(prefix)
+    except DataError:
+        return None
+
+
+def _record_of(task: Task, sums: Sequence[str]) -> dict[str, Any]:
+    """In the types that it will have when it is read back from a manifest."""
+    downloads = f"{cache.root()}/downloads/"  # where each version of a remote file has another path
+    record = {
+        "tokenizer": task.tokenizer.record(),
+        "settings": task.converter.settings() | {"skip_malformed": task.skip_malformed},
+        "inputs": [
+            {
+                "name": source.name,
+                "place": source.name if source.path.startswith(downloads) else source.path,
+                "format": source.format,
+                "size": source.size,
+                "sha256": digest,
+            }
+            for source, digest in zip(task.inputs, sums, strict=True)
+        ],
+    }
+    return dict(json.loads(json.dumps(record, default=lambda number: number.item())))

@@ -10,6 +10,8 @@ import pickle
 import selectors
 import subprocess
 import sys
+from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from muster import words
@@ -21,6 +23,8 @@ from muster.data.progress import Progress
 
 _THREADS_EACH = 8  # about as many as one interpreter can keep fed
 _BYTES_EACH = 1 << 24
+# glibc would hand each part's memory back to the kernel, and then fault it in again page by page.
+_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 28), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
 _START = (
     "import sys; sys.path[:] = filter(None, sys.path); "  # or a signal.py in the user's folder would be found
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); import pickle, sys; "
@@ -37,11 +41,12 @@ class Share(NamedTuple):
     ranks_here: int = 1
 
 
-def tokenise(task: Task, parts: Parts, stamps: dict[str, list[int]], share: Share) -> None:
-    cores = share.cores or -(-_host_cores() // share.ranks_here)
+def tokenise(task: Task, parts: Parts, stamps: dict[str, list[int]], share: Share, needed: Callable[[], bool]) -> None:
+    """Returns when every part is there, or none is `needed` because others have finished the corpus."""
+    cores = share.cores or -(-min(_host_cores(), _quota()) // share.ranks_here)
     count = min(-(-cores // _THREADS_EACH), task.size() // _BYTES_EACH + 1)
     threads = -(-cores // count)
-    env = os.environ | {"RAYON_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "true"}
+    env = _ALLOCATOR | os.environ | {"RAYON_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "true"}
     env |= {"OPENBLAS_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
     done = parts.bytes_done()
     if done and share.ranks == 1:
@@ -58,11 +63,10 @@ def tokenise(task: Task, parts: Parts, stamps: dict[str, list[int]], share: Shar
             assert worker.stdin
             with contextlib.suppress(BrokenPipeError), open(worker.stdin.fileno(), "wb", closefd=False) as stream:
                 stream.write(pickle.dumps(sys.path) + pickle.dumps(order))
-        progress = stack.enter_context(Progress("tokenising", task.size(), done))
-        while workers:
-            workers = _still_working(workers)
-            if share.rank == 0:
-                progress.reach(parts.bytes_done())
+        progress = stack.enter_context(Progress("tokenising", task.size()))
+        while (workers := _still_working(workers)) and needed():
+            if share.rank == 0 and (now := parts.bytes_done()) > done:
+                progress.reach(now)
 
 
 def _still_working(workers: "list[subprocess.Popen[bytes]]") -> "list[subprocess.Popen[bytes]]":
@@ -94,3 +98,12 @@ def _host_cores() -> int:
     finally:
         with contextlib.suppress(OSError):
             os.sched_setaffinity(0, bound)
+
+
+def _quota() -> int:
+    """A container that sees all of a large host's cores may be allowed the time of only a few."""
+    try:
+        allowed, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):
+        return sys.maxsize
+    return -(-allowed // period)

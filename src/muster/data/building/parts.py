@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from muster.data import files
+from muster.data.errors import notice
 from muster.data.lease import Lease
 from muster.data.sources import Piece
 from muster.data.writer import Batch
 
 
 class Damaged(Exception):
-    """A part did not survive a crash of its host. It has been deleted."""
+    """Parts are gone, or did not survive a crash of their host and have been deleted."""
 
 
 class Parts:
@@ -30,13 +31,11 @@ class Parts:
     def is_exact(self) -> bool:
         return (self.folder / "exact").is_dir()
 
-    def distrust(self) -> bool:
-        """Set aside all parts so far, for every worker. Says whether this call was the one that did it."""
-        try:
+    def distrust(self) -> None:
+        """Set aside all parts so far, for every worker."""
+        with contextlib.suppress(FileExistsError):
             (self.folder / "exact").mkdir()
-        except FileExistsError:
-            return False
-        return True
+            notice("fastokens disagrees with tokenizers on this text, so all of it goes through tokenizers")
 
     def shelf(self) -> Path:
         """Where parts go now."""
@@ -63,7 +62,7 @@ class Parts:
         return all(self.first_missing(piece) is None for piece in range(len(self.pieces)))
 
     def lease(self, piece: int, part: int) -> Lease:
-        return self._leases.setdefault((piece, part), Lease(self.folder / f".{piece}-{part}.lease"))
+        return self._leases.setdefault((piece, part), Lease(self.folder / f"{piece}-{part}.lease"))
 
     def save(self, shelf: Path, piece: int, part: int, batches: Sequence[Batch], facts: dict[str, Any]) -> None:
         arrays: dict[str, Any] = {
@@ -85,9 +84,12 @@ class Parts:
         return sum(self._journal.values())
 
     def load(self, streams: int) -> Iterator[tuple[list[Batch], dict[str, Any]]]:
-        shelf = self.shelf()
+        """In order. After a damaged one the rest are only tested, so that one more round mends them all."""
+        shelf, sound = self.shelf(), True
         for piece in range(len(self.pieces)):
-            for part in range(self.count(piece) or 0):
+            if (count := self.count(piece)) is None:
+                raise Damaged
+            for part in range(count):
                 path = shelf / f"{piece}-{part}.npz"
                 try:
                     with path.open("rb") as file, np.load(file) as saved:
@@ -95,8 +97,11 @@ class Parts:
                         facts = json.loads(saved["facts"].tobytes())
                 except (zipfile.BadZipFile, ValueError, EOFError, KeyError, FileNotFoundError):
                     path.unlink(missing_ok=True)
-                    raise Damaged from None
-                yield batches, facts
+                    sound = False
+                if sound:
+                    yield batches, facts
+        if not sound or shelf != self.shelf():
+            raise Damaged
 
     def remove(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)

@@ -9,13 +9,12 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from muster.data import digests, sources, writer
 from muster.data.building.parts import Parts
 from muster.data.building.task import Malformed, Task
-from muster.data.errors import DataError, notice, writing
+from muster.data.errors import DataError, writing
 from muster.data.tokens import encoders, fast
 
 _WORTH_HASTE = 1 << 20  # bytes of input: less is done before fastokens has loaded
@@ -25,7 +24,7 @@ _IN_FLIGHT = 2  # so that the next part is read while one is encoded
 class Order(NamedTuple):
     task: Task
     parts: Parts
-    stamps: dict[str, list[int]]  # of the inputs, as they were when they were given their digests
+    stamps: dict[str, list[int]]  # of the inputs and the tokenizer's files, when they were given their digests
     threads: int
     start: float  # how far into the input to begin, so that workers seldom meet
 
@@ -33,6 +32,7 @@ class Order(NamedTuple):
 class _Read(NamedTuple):
     items: list[Any]
     dropped: collections.Counter[str]
+    empty: int  # how many of the items are among the dropped
     size: int
 
 
@@ -54,19 +54,32 @@ def main() -> None:
 
 
 def _work(order: Order) -> None:
-    exact = encoders.load(order.task.tokenizer, order.threads)
-    if order.task.size() >= _WORTH_HASTE and not order.parts.is_exact():
-        try:
-            _Worker(order, fast.hasten(exact)).run()
-        except fast.Disagreement:
-            if order.parts.distrust():
-                notice("fastokens disagrees with tokenizers on this text, so all of it goes through tokenizers")
-    _Worker(order, exact).run()
+    spec, hasty = order.task.tokenizer, order.task.size() >= _WORTH_HASTE and not order.parts.is_exact()
+    exact, quick = fast.load(spec, order.threads) if hasty else (encoders.load(spec, order.threads), None)
+    for path in spec.paths:
+        _check_unchanged(order, path, path)
+    about = {
+        "dtype": writer.dtype_for(exact.size).str,
+        "vocabulary": exact.vocabulary_digest(),
+        "vocab_size": exact.size,
+        "eod_id": exact.special_id("eos_token"),
+        "pad_id": exact.special_id("pad_token"),
+        "suffix_length": len(exact.affixes[1]),
+    }
+    if quick:
+        with contextlib.suppress(fast.Disagreement):
+            return _Worker(order, quick, about).run()
+    return _Worker(order, exact, about).run()
+
+
+def _check_unchanged(order: Order, path: str, name: str) -> None:
+    if digests.stamp(path) != order.stamps[path]:
+        raise digests.changed(name)
 
 
 class _Worker:
-    def __init__(self, order: Order, encoder: encoders.Encoder) -> None:
-        self._order, self._encoder = order, encoder
+    def __init__(self, order: Order, encoder: encoders.Encoder, about: dict[str, Any]) -> None:
+        self._order, self._encoder, self._about = order, encoder, about
         self._task, self._parts = order.task, order.parts
         self._pending: collections.deque[Future[None]] = collections.deque()
         self._pool = ThreadPoolExecutor(_IN_FLIGHT)
@@ -81,7 +94,7 @@ class _Worker:
                 for piece in left:
                     self._visit(piece, helping=helping and not parts.pieces[piece].bounded)
                 self._settle(0)
-            while parts.folder.exists() and (left := [each for each in left if parts.first_missing(each) is not None]):
+            while left := [each for each in left if parts.first_missing(each) is not None]:
                 time.sleep(0.05)
                 for piece in left:
                     self._visit(piece, helping=False)
@@ -89,11 +102,9 @@ class _Worker:
 
     def _visit(self, piece: int, *, helping: bool) -> None:
         missing = self._parts.first_missing(piece)
-        if missing is None or not self._parts.folder.exists():
+        if missing is None or (not helping and self._parts.lease(piece, missing).is_held()):
             return
-        if not helping and self._parts.lease(piece, missing).is_held():
-            return
-        reads = self._read(self._parts.pieces[piece])
+        source, reads = self._parts.pieces[piece].source, self._read(self._parts.pieces[piece])
         part = 0
         while part != self._parts.count(piece):
             lease = self._parts.lease(piece, part)
@@ -102,8 +113,11 @@ class _Worker:
                 mine = held and not self._parts.has(piece, part)
                 if not mine and self._parts.pieces[piece].bounded:
                     return
-                if (read := next(reads, None)) is None:
-                    self._check_unchanged(piece)
+                try:
+                    read = next(reads, None)
+                finally:  # also on a malformed row, which may only be one that is half written
+                    _check_unchanged(self._order, source.path, source.name)
+                if read is None:
                     self._parts.set_count(piece, part)
                     return
                 if mine:
@@ -121,7 +135,7 @@ class _Worker:
         skip = (lambda reason: dropped.update([reason])) if self._task.skip_malformed else None
         rows = sources.Rows(piece, *converter.columns, skip=skip)
         items: list[Any] = []
-        weight = counted = 0
+        weight = counted = empty = 0
         for mark, row in rows:
             try:
                 item, reason = converter.read(row)
@@ -134,42 +148,29 @@ class _Worker:
             items.append(item)
             if reason:
                 dropped[reason] += 1
+                empty += 1
             if not piece.bounded and (weight := weight + _weigh(row)) >= limit:
-                yield _Read(items, dropped.copy(), rows.done - counted)
-                items, weight, counted = [], 0, rows.done
+                yield _Read(items, dropped.copy(), empty, rows.done - counted)
+                items, weight, empty, counted = [], 0, 0, rows.done
                 dropped.clear()
-        yield _Read(items, dropped, max(piece.size - counted, 0))
+        yield _Read(items, dropped, empty, max(piece.size - counted, 0))
 
     def _encode(self, piece: int, part: int, read: _Read, claim: contextlib.ExitStack) -> None:
         with claim:
-            encoder, shelf = self._encoder, self._shelf()
-            dtype = writer.dtype_for(encoder.size)
-            batches = self._task.converter.encode(read.items, encoder)
-            self._check_unchanged(piece)
-            facts = {"bytes": read.size, "dropped": read.dropped, "tokenizer": self._describe(dtype.str)}
-            batches = [batch._replace(tokens=batch.tokens.astype(dtype)) for batch in batches]
+            shelf = self._parts.shelf()
+            if isinstance(self._encoder, fast.Fast) and self._parts.is_exact():
+                raise fast.Disagreement
+            try:
+                batches = self._task.converter.encode(read.items, self._encoder)
+            except fast.Disagreement:
+                self._parts.distrust()  # while the part is still ours, or the build might be finished without us
+                raise
+            batches = [batch._replace(tokens=writer.narrowed(batch.tokens, self._about["dtype"])) for batch in batches]
+            # Text can be there and still give nothing, as spaces do with some tokenizers.
+            if (more := min(int((batch.sizes == 0).sum()) for batch in batches) - read.empty) > 0:
+                read.dropped["no tokens"] += more
+            facts = {"bytes": read.size, "dropped": read.dropped, "tokenizer": self._about}
             self._parts.save(shelf, piece, part, batches, facts)
-
-    def _shelf(self) -> Path:
-        shelf = self._parts.shelf()
-        if isinstance(self._encoder, fast.Fast) and shelf != self._parts.folder:
-            raise fast.Disagreement
-        return shelf
-
-    def _describe(self, dtype: str) -> dict[str, Any]:
-        encoder = self._encoder
-        return {
-            "dtype": dtype,
-            "vocab_size": encoder.size,
-            "eod_id": encoder.special_id("eos_token"),
-            "pad_id": encoder.special_id("pad_token"),
-            "suffix_length": len(encoder.affixes[1]),
-        }
-
-    def _check_unchanged(self, piece: int) -> None:
-        source = self._parts.pieces[piece].source
-        if digests.stamp(source.path) != self._order.stamps[source.path]:
-            raise digests.changed(source.name)
 
 
 def _weigh(value: Any) -> int:

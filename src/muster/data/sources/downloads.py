@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from muster.data import cache, files
-from muster.data.errors import DataError, notice
+from muster.data.errors import DataError
+from muster.data.launcher import announce
 from muster.data.sources.model import Entry, Splits
 
 ANSWER_SECONDS = 8.0
@@ -117,7 +118,7 @@ def offer(
         recalled = {} if failure.refused else _recall(record)
         if not any(all(_copy(address, file).is_file() for file in split) for split in recalled.values()):
             raise
-        notice(f"{failure.message}; using the copy in the cache")
+        announce(f"{failure.message}; using the copy in the cache")
         return _entries(recalled, partial(_kept, address, failure))
     _remember(record, listing)
     return _entries(listing, partial(_fetch, address, download))

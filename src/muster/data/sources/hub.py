@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from muster import words
-from muster.data.errors import DataError, need, notice
+from muster.data.errors import DataError, need
+from muster.data.launcher import announce
 from muster.data.sources import downloads, names
 from muster.data.sources.downloads import File, Listing
 from muster.data.sources.model import Splits
@@ -104,7 +105,7 @@ class _Set:
         prefix = f"{folder}/" if folder else ""
         inside = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
         if any(path.startswith("partial-") for path in inside):
-            notice(f"{self.address}: the hub's Parquet copy holds only the first part of this set")
+            announce(f"{self.address}: the hub's Parquet copy holds only the first part of this set")
         found = names.by_split(inside, self.address, self._any_ending)
         # As in `datasets`: beside named splits other files are not data, and a second format repeats the first.
         if "train" in found:

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 
 from muster import words
-from muster.data.errors import DataError, notice
+from muster.data.errors import DataError
+from muster.data.launcher import announce
 from muster.data.sources import disk, names, streams
 from muster.data.sources.identify import identify
 from muster.data.sources.model import FORMATS, Entry, Source, Splits
@@ -77,7 +78,7 @@ def _choose(splits: Splits, wanted: str, location: str) -> list[Entry]:
             hint=f"name one, as in {location}:{others[0]}",
         )
     if not wanted:
-        notice(
+        announce(
             f"{location}: reading the {split} split and not {words.listing(others)}; "
             f"{location}:{others[0]} names another, and a pattern such as '{location.rstrip('/')}/**' takes all"
         )

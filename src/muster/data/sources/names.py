@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 
 from muster import words
-from muster.data.errors import DataError, notice
+from muster.data.errors import DataError
+from muster.data.launcher import announce
 
 _FORMATS = {
     ".jsonl": "jsonl",
@@ -64,7 +65,9 @@ def data_files(paths: Iterable[str], location: str, any_ending: bool) -> list[st
             hint=f"{KNOWN}; for another, name the format with --format (format=)",
         )
     if unknown:
-        notice(f"{location}: passing over {words.count(len(unknown), 'file')} of no known format, such as {unknown[0]}")
+        announce(
+            f"{location}: passing over {words.count(len(unknown), 'file')} of no known format, such as {unknown[0]}"
+        )
         return [path for path in files if format_of(path)]
     return files
 

@@ -1,5 +1,7 @@
 """Text to ids and back, for each kind of tokenizer. No encoder adds a token of its own: callers use `affixes`."""
 
+import functools
+import hashlib
 import itertools
 import os
 import pickle
@@ -29,7 +31,16 @@ class Encoder:
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         # A library's record of a batch is a hundred times the size of its text.
-        rows = [_flat(self._encode(batch)) for batch in _batches(texts, self.threads << 17)] or [_flat([])]
+        try:
+            rows = [_flat(self._encode(batch)) for batch in _batches(texts, self.threads << 17)] or [_flat([])]
+        except (DataError, MemoryError):
+            raise
+        except Exception as error:  # `tokenizers` raises this very class
+            raise DataError(
+                f"the tokenizer {self.spec.name} cannot encode this input",
+                evidence=str(error)[:300],
+                hint="use one that has a token for unknown text",
+            ) from None
         return np.concatenate([ids for ids, _ in rows]), np.concatenate([lengths for _, lengths in rows])
 
     def decode(self, ids: list[int]) -> str:
@@ -41,17 +52,30 @@ class Encoder:
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         raise NotImplementedError
 
+    def _vocabulary(self) -> dict[str, int]:
+        raise NotImplementedError
+
+    def vocabulary_digest(self) -> str:
+        """Names what the ids mean, in whichever files the tokenizer came."""
+        vocabulary = self._vocabulary()
+        tokens = sorted(vocabulary, key=vocabulary.__getitem__)
+        return hashlib.sha256("\0".join([str(self.size), *tokens]).encode()).hexdigest()[:32]
+
     def eos(self) -> str | None:
-        """What transformers would report. Where no file names it, that is a default of the tokenizer's class."""
-        if "eos_token" in self.spec.config:
-            return self.spec.config["eos_token"] or None
+        """What transformers would report."""
+        return (self.spec.config["eos_token"] or None) if "eos_token" in self.spec.config else self._default_eos
+
+    @functools.cached_property
+    def _default_eos(self) -> str | None:
+        """Where no file names it, it is a default of the tokenizer's class. To ask for that takes seconds."""
         if len(usual := [token for token in _USUAL_EOS if self.id_of(token) is not None]) == 1:
             return usual[0]
+        folder = Path(self.spec.paths[0]).parent if self.spec.paths else None
+        like_bert = self.id_of("[CLS]") is not None and self.id_of("##s") is not None
+        if not folder or like_bert or not any(folder.glob("*config.json")):
+            return None
         try:
-            transformers = need("transformers") if self.spec.paths else None
-            return (
-                transformers and transformers.AutoTokenizer.from_pretrained(Path(self.spec.paths[0]).parent).eos_token
-            )
+            return need("transformers").AutoTokenizer.from_pretrained(folder, trust_remote_code=False).eos_token or None
         except Exception:
             return None
 
@@ -79,11 +103,17 @@ class Tokenizers(Encoder):
         backend.no_padding()
         if getattr(backend.model, "dropout", None):
             backend.model.dropout = None
-        self.size = max(backend.get_vocab().values()) + 1
         if spec.kind == "bpe":
+            named = [self.eos(), *map(spec.config.get, SPECIAL)]
+            backend.add_special_tokens([token for token in named if token and self.id_of(token) is not None])
             self._configured_affixes(self.special_id("bos_token"), self.special_id("eos_token"), (False, False))
         else:
-            self.affixes = _affixes_of(backend.encode("a").ids, backend.encode("a", add_special_tokens=False).ids)
+            self.affixes = _affixes_added_by(library, backend.post_processor)
+        self._ids: dict[str, int] = backend.get_vocab()
+        self.size = max(self._ids.values()) + 1
+
+    def _vocabulary(self) -> dict[str, int]:
+        return self._ids
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         encode = getattr(self.backend, "encode_batch_fast", self.backend.encode_batch)
@@ -97,8 +127,17 @@ class Tokenizers(Encoder):
         return number
 
 
+def _affixes_added_by(library: Any, processor: Any) -> tuple[list[int], list[int]]:
+    """Tried on a stand-in, since there is no text that every tokenizer has a token for."""
+    unused = (1 << 32) - 1
+    stand_in = library.Tokenizer(library.models.WordLevel({"a": unused}, "a"))
+    if processor:
+        stand_in.post_processor = processor
+    return _affixes_of(stand_in.encode("a").ids, [unused])
+
+
 def _from_json(library: Any, spec: Spec) -> Any:
-    return library.Tokenizer.from_str((spec.content or Path(spec.paths[0]).read_bytes()).decode("utf-8-sig"))
+    return library.Tokenizer.from_str(spec.definition())
 
 
 def _from_bpe(library: Any, spec: Spec) -> Any:
@@ -106,10 +145,6 @@ def _from_bpe(library: Any, spec: Spec) -> Any:
     space = bool(spec.config.get("add_prefix_space"))
     backend.pre_tokenizer = library.pre_tokenizers.ByteLevel(add_prefix_space=space)
     backend.decoder = library.decoders.ByteLevel()
-    named = [spec.config.get(role) for role in SPECIAL]
-    backend.add_special_tokens(
-        [token for token in (*named, *_USUAL_EOS) if token and backend.token_to_id(token) is not None]
-    )
     for token, number in sorted(spec.config["added"].items(), key=lambda added: added[1]):
         backend.add_special_tokens([token])
         if backend.token_to_id(token) != number:
@@ -133,6 +168,9 @@ class SentencePiece(Encoder):
         self.size = max(model.get_piece_size(), max(self._special.values(), default=0) + 1)
         bos = model.bos_id() if model.bos_id() >= 0 else None
         self._configured_affixes(bos, self.special_id("eos_token"), (True, bos is None))
+
+    def _vocabulary(self) -> dict[str, int]:
+        return {self._model.id_to_piece(n): n for n in range(self._model.get_piece_size())} | self._special
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         if not (self.spec.config.get("spelled") and self._special):
@@ -168,6 +206,9 @@ class Null(Encoder):
         super().__init__(spec, threads)
         self.size, self.affixes = spec.config["size"] + 1, ([], [])
 
+    def _vocabulary(self) -> dict[str, int]:
+        return {}
+
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         rows = [text.split() for text in texts]
         for word in itertools.chain.from_iterable(rows):
@@ -191,8 +232,8 @@ class Transformers(Encoder):
     def __init__(self, spec: Spec, threads: int) -> None:
         super().__init__(spec, threads)
         self._tokenizer = pickle.loads(spec.content)
-        self._vocabulary: dict[str, int] = self._tokenizer.get_vocab()
-        self.size = max(self._vocabulary.values()) + 1
+        self._ids: dict[str, int] = self._tokenizer.get_vocab()
+        self.size = max(self._ids.values()) + 1
         self.affixes = _affixes_of(self._tokenizer.encode("a"), self._encode(["a"])[0])
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -202,7 +243,10 @@ class Transformers(Encoder):
         return str(self._tokenizer.decode(ids))
 
     def id_of(self, token: str) -> int | None:
-        return self._vocabulary.get(token)
+        return self._ids.get(token)
+
+    def _vocabulary(self) -> dict[str, int]:
+        return self._ids
 
 
 def load(spec: Spec, threads: int = 0) -> Encoder:

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from muster.data import cache, digests
-from muster.data.errors import DataError, need
+from muster.data.errors import DataError
+from muster.data.tokens import hub
 
 SPECIAL = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _LAYOUTS = (
@@ -21,7 +22,13 @@ _LAYOUTS = (
     ("sentencepiece", ("spiece.model",)),
     ("wordpiece", ("vocab.txt",)),
 )
-_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_CONFIGS = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "config.json",
+)
 _SWITCHES = ("add_bos_token", "add_eos_token", "add_prefix_space", "do_lower_case")
 _KINDS = "name a model on the hub, a folder, a tokenizer.json, GPT-2's vocab.json or a sentencepiece .model"
 
@@ -35,15 +42,14 @@ class Spec(NamedTuple):
     content: bytes = b""  # in place of `paths`
 
     def record(self) -> dict[str, Any]:
-        """`digest` covers all that decides a corpus's ids, and `vocabulary` only what they mean."""
-        vocabulary = cache.key_of([self.kind, digests.of_all(self.paths), hashlib.sha256(self.content).hexdigest()])
+        """`digest` covers all that decides a corpus's ids, and `source` is what `find` takes to load it again."""
+        content = [self.kind, digests.of_all(self.paths), hashlib.sha256(self.content).hexdigest(), self.config]
         source = list(self.paths) if self.kind == "bpe" and os.path.isfile(self.name) else self.name
-        return {
-            "name": self.name,
-            "source": source if self.paths else None,
-            "vocabulary": vocabulary,
-            "digest": cache.key_of([vocabulary, self.config]),
-        }
+        return {"name": self.name, "source": source if self.paths else None, "digest": cache.key_of(content)}
+
+    def definition(self) -> str:
+        """The text of a `tokenizer.json`."""
+        return (self.content or Path(self.paths[0]).read_bytes()).decode("utf-8-sig")
 
     def configured(self, **changes: Any) -> "Spec":
         return self._replace(config=self.config | changes)
@@ -53,7 +59,7 @@ def find(tokenizer: Any) -> Spec:
     """From a name, a path, a pair of vocabulary and merges, or a tokenizer of `transformers` or `tokenizers`."""
     if isinstance(tokenizer, Spec):
         return tokenizer
-    if isinstance(tokenizer, tuple | list) and len(tokenizer) == 2:
+    if isinstance(tokenizer, tuple | list) and len(tokenizer) == 2 and all(tokenizer):
         vocabulary, merges = (Path(each).expanduser().absolute() for each in tokenizer)
         return _from_files(str(vocabulary), "bpe", [vocabulary, merges])
     if not isinstance(tokenizer, str | os.PathLike):
@@ -64,10 +70,10 @@ def find(tokenizer: Any) -> Spec:
         return _from_folder(str(path), path)
     if path.is_file():
         return _from_file(path)
-    local = name.endswith((".json", ".model", ".txt"))
+    local = name.endswith((".json", ".model", ".txt")) or os.path.lexists(path)
     if local or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", name):
         raise DataError(f"no such tokenizer: {name}", hint=_KINDS)
-    return _from_folder(name, _download(name))
+    return _from_folder(name, hub.fetch(name, [names for _, names in _LAYOUTS], _CONFIGS))
 
 
 def null(vocabulary_size: int) -> Spec:
@@ -103,16 +109,26 @@ def _from_files(name: str, kind: str, paths: list[Path]) -> Spec:
     # As in transformers, the older file has the last word only beside a config of its own age.
     older = {} if "added_tokens_decoder" in main else _read_json(folder / "special_tokens_map.json")
     merged = main | older
+    try:
+        return _configured(Spec(name, kind, tuple(map(str, paths)), {}), merged, folder)
+    except (AttributeError, KeyError, TypeError, ValueError):
+        raise DataError(
+            f"{folder / 'tokenizer_config.json'} is not as transformers writes it",
+            hint="mend it, or fetch the tokenizer again",
+        ) from None
+
+
+def _configured(spec: Spec, merged: dict[str, Any], folder: Path) -> Spec:
     config = {key: _content(merged[key]) for key in (*SPECIAL, *_SWITCHES) if key in merged}
-    if kind != "json":
-        added = {_content(token): int(number) for number, token in main.get("added_tokens_decoder", {}).items()}
+    if spec.kind != "json":
+        added = {_content(token): int(number) for number, token in merged.get("added_tokens_decoder", {}).items()}
         config["added"] = _read_json(folder / "added_tokens.json") | added
-    template = main.get("chat_template") or ""
+    template = merged.get("chat_template") or ""
     if isinstance(template, list):
         template = next((each["template"] for each in template if each["name"] == "default"), "")
     if (folder / "chat_template.jinja").is_file():
         template = (folder / "chat_template.jinja").read_text("utf-8-sig", "replace")
-    return Spec(name, kind, tuple(map(str, paths)), config, template)
+    return spec._replace(config=config, chat_template=template)
 
 
 def _from_object(tokenizer: Any) -> Spec:
@@ -141,52 +157,3 @@ def _read_json(path: Path) -> dict[str, Any]:
         return {}
     except (OSError, ValueError, TypeError) as error:
         raise DataError(f"cannot read {path}: {error}", hint="mend it, or fetch the tokenizer again") from None
-
-
-def _download(name: str) -> Path:
-    """Once per cache: the hub is not asked again, so a corpus reopens without the network and keeps its tokens."""
-
-    def fetch(folder: Path) -> None:
-        hub = need("huggingface_hub")
-        repository, _, revision = name.partition("@")
-        failures: list[Exception] = []
-
-        def get(file: str) -> bool:
-            try:
-                source = hub.hf_hub_download(repository, file, revision=revision or None)
-            except Exception as error:  # its errors come from whichever HTTP library this version uses
-                failures.append(error)
-                return False
-            (folder / file).write_bytes(Path(source).read_bytes())
-            return True
-
-        for _, names in _LAYOUTS:
-            if all(map(get, names)):
-                break
-            if _unreachable(failures[-1]):
-                break
-        if not any(folder.iterdir()):
-            raise _not_fetched(name, hub.constants.ENDPOINT, failures[0])
-        failures.clear()
-        for file in (*_CONFIGS, "config.json"):
-            # To go on without a config that does exist would change the EOD token, unnoticed.
-            if not get(file) and file == _CONFIGS[0] and _unreachable(failures[-1]):
-                raise _not_fetched(name, hub.constants.ENDPOINT, failures[-1])
-
-    return cache.once(cache.folder("tokenizers", cache.key_of(name)), fetch, f"the tokenizer {name}")
-
-
-def _unreachable(error: BaseException) -> bool:
-    """As against a file that is not there."""
-    cause = error.__cause__ or error
-    status = getattr(getattr(cause, "response", None), "status_code", None)
-    return status not in (403, 404) and type(cause).__name__ != "OfflineModeIsEnabled" and cause is not error
-
-
-def _not_fetched(name: str, endpoint: str, error: Exception) -> DataError:
-    address = re.sub(r"//[^/]*@", "//", endpoint)
-    return DataError(
-        f"cannot fetch the tokenizer {name} from {address}/{name.partition('@')[0]}",
-        evidence=type(error.__cause__ or error).__name__,
-        hint="check the name, and HF_TOKEN if it is gated; or copy its tokenizer files to a folder, and name that",
-    )
