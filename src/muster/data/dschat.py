@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from muster.data import cache, rows
+from muster.data import batches, cache, rows
 from muster.data.errors import DataError, need
 from muster.data.prompts import PromptDataset, prompt_datasets
 
@@ -26,7 +26,8 @@ def create_prompt_dataset(
 ) -> tuple["Padded", "Padded"]:
     """`local_rank`, `output_path` and `reload` have no effect: the cache picks a builder, and notices every change."""
     if getattr(tokenizer, "truncation_side", "right") != "right":
-        raise DataError("rows are cut on the right, and this tokenizer's truncation_side is left")
+        hint = 'set tokenizer.truncation_side = "right"'
+        raise DataError("rows are cut on the right, and this tokenizer's truncation_side is left", hint=hint)
     if getattr(tokenizer, "pad_token_id", 0) is None:
         raise DataError("the tokenizer has no pad token", hint="set tokenizer.pad_token = tokenizer.eos_token")
     train, valid = prompt_datasets(
@@ -58,9 +59,11 @@ class Padded(rows.Dataset):
             backwards = torch.from_numpy(item["input_ids"][::-1].copy())
             return backwards, torch.ones_like(backwards), self.pad_id
         if self._phase == 2:
-            return (*self._ids_and_mask(item["chosen_input_ids"]), *self._ids_and_mask(item["rejected_input_ids"]))
+            # Each is a batch of one, which DeepSpeed-Chat's collator joins with `cat`.
+            sides = item["chosen_input_ids"], item["rejected_input_ids"]
+            return tuple(tensor[None] for side in sides for tensor in self._ids_and_mask(side))
         ids, mask = self._ids_and_mask(item["input_ids"])
-        return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, rows.IGNORED)}
+        return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, batches.IGNORED)}
 
     def _ids_and_mask(self, row: NDArray[np.int64]) -> tuple[Any, Any]:
         ids, mask = np.full(self._length, self.pad_id, np.int64), np.zeros(self._length, np.int64)

@@ -1,7 +1,14 @@
-"""Telling one dataset from another, when it is not one of ours and has no fingerprint."""
+"""Whether a dataset is the one that a loader's state was saved with.
+
+Ours have a fingerprint of their whole content. Any other is known by a few of its items, and has the benefit of every
+doubt: to refuse the right data would stop a healthy job. So floats may differ by rounding, a file's folder does not
+count, and an item that cannot be read, or that differs from one reading to the next, proves nothing.
+"""
 
 import contextlib
+import dataclasses
 import hashlib
+import os
 import pickle
 import random
 from collections.abc import Iterator, Mapping
@@ -11,37 +18,68 @@ import numpy as np
 
 from muster.data.errors import need
 
+_PLACES = 8
+_VALUES_EACH = 4  # of an array of floats
+_VALUES = 16  # of an item
+_REREADINGS = 32
 
-class Identity(NamedTuple):
-    fingerprint: str  # empty where reading an item twice gives two results
-    draws: bool  # whether reading takes numbers from a global generator
+
+class _Mark(NamedTuple):
+    digest: str  # of all that must be equal
+    values: list[float]
+    tolerances: list[float]
+
+    def matches(self, digest: str, *values: float) -> bool:
+        near = (abs(a - b) <= most for a, b, most in zip(values, self.values, self.tolerances, strict=False))
+        return digest == self.digest and all(near)
 
 
-def identify(dataset: Any) -> Identity:
-    """By three of its items. They are read under fixed seeds, and the script's generators are left as they were."""
-    if isinstance(known := getattr(dataset, "fingerprint", None), str):
-        return Identity(known, False)
-    places = sorted({0, len(dataset) // 2, len(dataset) - 1}) if len(dataset) else []
-    found, draws = set(), False
-    for _ in range(2):
+class Identity:
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        known = getattr(dataset, "fingerprint", None)
+        self.fingerprint = known if isinstance(known, str) else None
+        self._marks, self.draws = self._read()  # `draws`: reading takes numbers from a global generator
+
+    def samples(self) -> list[list[Any] | None]:
+        return [mark and [mark.digest, *mark.values] for mark in self._marks]
+
+    def difference(self, fingerprint: str | None, samples: list[list[Any] | None]) -> str:
+        """From a dataset of the same length; empty unless there is proof of one."""
+        if fingerprint and self.fingerprint:
+            return "" if fingerprint == self.fingerprint else f"data: saved {fingerprint}, now {self.fingerprint}"
+        for place, saved, mark in zip(self._places(), samples, self._marks, strict=False):
+            if saved and mark and not mark.matches(*saved):
+                steady = all(self._read()[0] == self._marks for _ in range(_REREADINGS))
+                return f"sample {place:,}: saved {saved}, now {[mark.digest, *mark.values]}" if steady else ""
+        return ""
+
+    def _places(self) -> list[int]:
+        size = len(self._dataset)
+        return sorted({(size - 1) * number // (_PLACES - 1) for number in range(_PLACES)}) if size else []
+
+    def _read(self) -> tuple[list[_Mark | None], bool]:
         with _seeded():
-            before = pickle.dumps(_states(comparable=True))
-            digest = hashlib.sha256()
-            for place in places:
-                _feed(digest, dataset[place])
-            draws = before != pickle.dumps(_states(comparable=True))
-        found.add(digest.hexdigest()[:32])
-    return Identity(found.pop() if len(found) == 1 else "", draws)
+            before = _generators()
+            marks = [self._mark(place) for place in self._places()]
+            return marks, before != _generators()
+
+    def _mark(self, place: int) -> _Mark | None:
+        try:
+            return _mark_of(self._dataset[place])
+        except Exception:  # it is raised again when its batch is due
+            return None
 
 
-def _states(comparable: bool = False) -> tuple[Any, Any, Any]:
-    state = need("torch").get_rng_state()
-    return random.getstate(), np.random.get_state(), state.numpy().tobytes() if comparable else state
+def _generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state(), need("torch").get_rng_state().numpy()))
 
 
 @contextlib.contextmanager
 def _seeded() -> Iterator[None]:
-    torch, saved = need("torch"), _states()
+    """And afterwards the script's generators are as they were."""
+    torch = need("torch")
+    saved = random.getstate(), np.random.get_state(), torch.get_rng_state()
     random.seed(0)
     np.random.seed(0)
     torch.default_generator.manual_seed(0)
@@ -53,16 +91,44 @@ def _seeded() -> Iterator[None]:
         torch.set_rng_state(saved[2])
 
 
-def _feed(digest: Any, value: Any) -> None:
-    """Floats count by their shape alone: another CPU or library may round them differently."""
+def _mark_of(item: Any) -> _Mark:
+    digest = hashlib.sha256()
+    values: list[float] = []
+    tolerances: list[float] = []
+    for leaf in _leaves(item):
+        if isinstance(leaf, bytes):
+            digest.update(leaf + b"\0")
+            continue
+        digest.update(repr(leaf.shape).encode())
+        image = leaf.ndim >= 3 and (leaf.dtype.kind == "f" or leaf.itemsize == 1)  # decoders differ by a shade
+        if leaf.dtype.kind != "f" and not image:
+            digest.update(leaf.astype("<i8").tobytes())
+        elif leaf.size:
+            flat = np.nan_to_num(leaf.ravel().astype(np.float64), posinf=0, neginf=0)
+            chosen = flat[np.linspace(0, flat.size - 1, min(flat.size, _VALUES_EACH), dtype=int)].tolist()
+            values += chosen
+            tolerances += [(3e-2 if image or leaf.itemsize == 2 else 1e-4) * float(abs(flat).max()) + 1e-7] * len(
+                chosen
+            )
+    return _Mark(digest.hexdigest()[:16], values[:_VALUES], tolerances[:_VALUES])
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    """Bytes, and arrays of numbers. Other objects say nothing."""
+    if dataclasses.is_dataclass(value):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, Mapping):
-        _feed(digest, list(value.items()))
-    elif isinstance(value, list | tuple):
+        value = [(str(name), value[name]) for name in sorted(value, key=str)]
+    if isinstance(value, str):
+        yield (os.path.basename(value) if os.path.isabs(value) else value).encode(errors="replace")
+    elif isinstance(value, bytes):
+        yield value
+    elif isinstance(value, list | tuple) and not all(isinstance(each, int | float) for each in value):
         for each in value:
-            _feed(digest, each)
-    elif isinstance(value, str | bytes | int | np.integer):
-        digest.update(f"{value!s:.10000},".encode(errors="replace") if not isinstance(value, bytes) else value)
-    elif hasattr(value, "shape") and hasattr(value, "dtype"):
-        digest.update(repr(tuple(value.shape)).encode())
-        if "int" in str(value.dtype) or "bool" in str(value.dtype):
-            digest.update(np.asarray(value.cpu() if hasattr(value, "cpu") else value).tobytes())
+            yield from _leaves(each)
+    elif isinstance(value, need("torch").Tensor):
+        yield from _leaves((value.half() if "bfloat" in str(value.dtype) else value).detach().cpu().numpy())
+    elif isinstance(value, list | tuple | int | float) or hasattr(value, "__array_interface__"):
+        array = np.asarray(value)
+        if array.dtype.kind in "biuf":
+            yield array

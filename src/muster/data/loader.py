@@ -1,15 +1,18 @@
 """Batches whose order depends only on a seed and a position, so that they are the same on any number of ranks."""
 
-import collections
+import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
-from muster.data import identity, launcher, rows, shuffle
+from muster.data import batches, launcher, prefetch, rows, shuffle
+from muster.data.corpus import Corpus
 from muster.data.errors import DataError, need, whole
+from muster.data.identity import Identity
+
+Collate = Callable[[Sequence[Any]], Any]
 
 STATE_VERSION = 1
 
@@ -27,22 +30,22 @@ class Loader:
         drop_last: bool = True,
         rank: int | None = None,
         world_size: int | None = None,
-        collate: Callable[[Sequence[Any]], Any] | None = None,
+        collate: Collate | None = None,
         prefetch: int = 2,
         workers: int = 0,
     ) -> None:
         need("torch")
         if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
             raise DataError(f"a Loader needs a dataset with a length and items by number, not {type(dataset).__name__}")
-        usual = launcher.place() if rank is None or world_size is None else (0, 1)
+        usual = launcher.place() if world_size != 1 else (0, 1)
         self.world_size = whole("world_size", usual[1] if world_size is None else world_size, 1)
         self.rank = whole("rank", usual[0] if rank is None else rank, 0, self.world_size - 1)
         self.dataset, self.global_batch = dataset, whole("global_batch", global_batch, 1)
         self._seed, self._shuffle, self._drop_last = whole("seed", seed, 0, 1 << 64), bool(shuffle), drop_last
         self._size = len(dataset)
         self._check_sizes()
-        self._collate = collate or getattr(dataset, "collate", None) or rows.collate
-        self._identity = identity.identify(dataset)
+        self._collate = collate or _usual_collate(dataset)
+        self._identity = Identity(dataset)
         # Another thread's draws would fall among the model's in no fixed order.
         self._prefetch = 0 if self._identity.draws and not workers else whole("prefetch", prefetch, 0, 1024)
         self._workers = whole("workers", workers, 0, 1024)
@@ -63,31 +66,37 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Counts the batches that were handed out, not those fetched ahead."""
-        return {"version": STATE_VERSION, "epoch": self.epoch, "position": self._position, **self._order()}
+        return {
+            "version": STATE_VERSION,
+            "epoch": self.epoch,
+            "position": self._position,
+            "seed": self._seed if self._shuffle else None,
+            "size": self._size,
+            "data": self._identity.fingerprint,
+            "samples": self._identity.samples(),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if not isinstance(state, Mapping) or not self.state_dict().keys() <= state.keys():
-            raise DataError("this is not the state of a Loader", evidence=repr(state)[:200])
-        if state["version"] != STATE_VERSION:
-            raise DataError("this loader state was saved by a later Muster", hint="upgrade muster-train")
-        differing = [
-            name for name, value in self._order().items() if state[name] != value and "" not in (value, state[name])
-        ]
-        if differing:
-            other_data = {"size", "data"} & set(differing)
+        own = self.state_dict()
+        if isinstance(state, Mapping) and state.get("version", STATE_VERSION) != STATE_VERSION:
+            raise DataError(f"cannot read a loader state of version {state['version']!r}", hint="upgrade muster-train")
+        if not isinstance(state, Mapping) or not own.keys() <= state.keys() or not isinstance(state["samples"], list):
             raise DataError(
-                f"the saved loader state belongs to {'other data' if other_data else 'another order'}",
-                evidence="\n".join(f"{name}: saved {state[name]}, now {self._order()[name]}" for name in differing),
-                hint="use the data and settings that it was saved with, or start without it",
+                "this is not the state of a Loader", evidence=repr(state)[:200], hint="pass what state_dict() returned"
+            )
+        hint = "use the data and settings that it was saved with, or start without it"
+        resized = f"size: saved {state['size']}, now {self._size}" if state["size"] != self._size else ""
+        if difference := resized or self._identity.difference(state["data"], state["samples"]):
+            raise DataError("the saved loader state belongs to other data", evidence=difference, hint=hint)
+        if state["seed"] != own["seed"]:
+            was, now = ("no shuffle" if each["seed"] is None else f"seed {each['seed']}" for each in (state, own))
+            raise DataError(
+                "the saved loader state belongs to another order", evidence=f"saved {was}, now {now}", hint=hint
             )
         position = whole("the saved position", state["position"], 0, self._size)
         self.epoch, self._position = whole("the saved epoch", state["epoch"], 0, 1 << 62), position
         self._loaded = True
         self._pass += 1
-
-    def _order(self) -> dict[str, Any]:
-        seed = self._seed if self._shuffle else None
-        return {"seed": seed, "size": self._size, "data": self._identity.fingerprint}
 
     def _check_sizes(self) -> None:
         if self.global_batch % self.world_size:
@@ -108,17 +117,21 @@ class Loader:
         self.epoch, self._position = self.epoch + 1, 0
 
     def _run(self, this_pass: int) -> Iterator[Any]:
+        self._check_current(this_pass)
         starts = self._starts(self._position)
-        batches = self._batches(self._shares(starts, self.epoch))
-        try:
-            for start, batch in zip(starts, batches, strict=False):
+        with contextlib.closing(self._batches(self._shares(starts, self.epoch))) as fetched:
+            for start, batch in zip(starts, fetched, strict=True):
                 self._position = min(start + self.global_batch, self._size)
                 yield batch
-                if self._pass != this_pass:
-                    raise DataError("this pass over the loader is stale: a state was loaded, or another pass begun")
-        finally:
-            batches.close()
+                self._check_current(this_pass)
         self._next_epoch()
+
+    def _check_current(self, this_pass: int) -> None:
+        if self._pass != this_pass:
+            raise DataError(
+                "this pass over the loader is stale: a state was loaded, or another pass begun",
+                hint="iterate over the loader again; two passes at once need two loaders",
+            )
 
     def _shares(self, starts: range, epoch: int) -> Iterator[list[int]]:
         """Worked out for many batches at once, which costs little more than for one."""
@@ -146,45 +159,38 @@ class Loader:
             options = {"num_workers": self._workers, "prefetch_factor": self._prefetch or 1, "generator": generator}
             yield from torch.utils.data.DataLoader(fetch, None, sampler=shares, collate_fn=_as_is, **options)
         elif self._prefetch:
-            yield from _ahead((functools.partial(fetch.__getitem__, share) for share in shares), self._prefetch)
+            # Collating stays on this thread, since it may draw random numbers or use the current device.
+            with contextlib.closing(prefetch.ahead(fetch.items, shares, self._prefetch)) as fetched:
+                for items in fetched:
+                    yield fetch.batch(items)
         else:
-            yield from map(fetch.__getitem__, shares)
+            for share in shares:
+                yield fetch[share]
 
 
 class _Fetch:
-    def __init__(self, dataset: Any, collate: Callable[[Sequence[Any]], Any]) -> None:
+    def __init__(self, dataset: Any, collate: Collate) -> None:
         self._dataset, self._collate = dataset, collate
 
     def __getitem__(self, share: list[int]) -> Any:
-        if share:
-            return self._collate([self._dataset[index] for index in share])
-        return _emptied(self._collate([self._dataset[0]]))
+        return self.batch(self.items(share))
+
+    def items(self, share: list[int]) -> list[Any]:
+        return [self._dataset[index] for index in share]
+
+    def batch(self, items: list[Any]) -> Any:
+        return self._collate(items) if items else batches.uncounted(self._collate([self._dataset[0]]))
+
+
+def _usual_collate(dataset: Any) -> Collate:
+    if isinstance(dataset, Corpus):
+        return functools.partial(_of_sequences, pad_id=rows.pad_id_of(dataset))
+    return getattr(dataset, "collate", None) or batches.collate
+
+
+def _of_sequences(items: Sequence[Any], pad_id: int) -> Any:
+    return batches.collate([{"input_ids": item} for item in items], pad_id, masks=True)
 
 
 def _as_is(batch: Any) -> Any:
     return batch
-
-
-def _emptied(batch: Any) -> Any:
-    """For a rank that the last batch does not reach: it keeps step with the others, and counts nothing."""
-    if isinstance(batch, Mapping):
-        return {name: _emptied(value) for name, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        return [
-            _emptied(value) for value in batch if isinstance(value, Mapping | list | tuple) or hasattr(value, "shape")
-        ]
-    return batch[:0] if getattr(batch, "ndim", 0) else batch
-
-
-def _ahead(calls: Iterator[Callable[[], Any]], depth: int) -> Iterator[Any]:
-    pool = ThreadPoolExecutor(1, "muster loader")
-    pending: collections.deque[Future[Any]] = collections.deque()
-    try:
-        for call in calls:
-            pending.append(pool.submit(call))
-            if len(pending) > depth:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from muster.data import cache, rows
+from muster.data import batches, cache, rows
 from muster.data.building.build import report_dropped
 from muster.data.corpus import Corpus
 from muster.data.errors import DataError, whole
@@ -32,19 +32,22 @@ def pack(dataset: Any, seq_len: int, *, drop_long: bool = False) -> "Packed":
 class Packed(rows.Dataset):
     def __init__(self, dataset: Any, seq_len: int, drop_long: bool) -> None:
         self._dataset, self._length = dataset, seq_len
+        if isinstance(dataset, str) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+            raise DataError(f"packing needs a dataset with a length and items by number, not {type(dataset).__name__}")
         if len(dataset):
             _ids_and_labels(dataset[0])
         lengths, self.fingerprint = _measure(dataset)
         self.fingerprint = cache.key_of(["packed", self.fingerprint, seq_len])
-        self.pad_id = rows.pad_id_of(dataset) if isinstance(dataset, Corpus) else getattr(dataset, "pad_id", 0)
+        self.pad_id = rows.pad_id_of(dataset) if isinstance(dataset, Corpus) else getattr(dataset, "pad_id", 0) or 0
         self._plan = cache.arrays({"packed": self.fingerprint}, lambda: plan(lengths, seq_len), "the packing")
-        long, tokens = self._plan["counts"].tolist()
+        long, empty, tokens = self._plan["counts"].tolist()
         if long and not drop_long:
             raise DataError(
                 f"{long:,} of {len(dataset):,} rows are longer than {seq_len} tokens, and packing splits none",
                 hint=f"raise seq_len to {int(lengths.max())}, cut the rows shorter, or pass drop_long=True",
             )
-        self.dropped = {f"longer than {seq_len} tokens": long} if long else {}
+        counts = {f"longer than {seq_len} tokens": long, "empty": empty}
+        self.dropped = {reason: count for reason, count in counts.items() if count}
         self.fill: float = tokens / max(len(self) * seq_len, 1)
 
     def __len__(self) -> int:
@@ -52,7 +55,7 @@ class Packed(rows.Dataset):
 
     def _item(self, index: int) -> dict[str, NDArray[Any]]:
         size = self._length
-        ids, labels = np.full(size, self.pad_id, np.int64), np.full(size, rows.IGNORED, np.int64)
+        ids, labels = np.full(size, self.pad_id, np.int64), np.full(size, batches.IGNORED, np.int64)
         positions, boundaries = np.arange(size), np.full(size + 1, size, np.int32)
         members = self._plan["members"][slice(*self._plan["starts"][index : index + 2].tolist())].tolist()
         start = 0
@@ -69,12 +72,18 @@ class Packed(rows.Dataset):
 
 
 def _ids_and_labels(item: Any) -> tuple[Any, Any]:
-    if not isinstance(item, Mapping):
-        return item, item
-    ids = item.get("input_ids")
-    if ids is None or len(labels := item.get("labels", ids)) != len(ids):
-        raise DataError("packing takes rows of input_ids, with labels of the same length or none")
-    return ids, labels
+    """Without the padding that an `attention_mask` marks."""
+    fields = item if isinstance(item, Mapping) else {"input_ids": item}
+    ids = np.asarray(fields.get("input_ids"))
+    labels = np.asarray(fields.get("labels", ids))
+    if ids.ndim != 1 or labels.shape != ids.shape or (ids.size and ids.dtype.kind not in "iu"):
+        raise DataError(
+            "packing takes rows of input_ids, with labels of the same length or none",
+            evidence="a row has " + ", ".join(f"{name} {np.shape(value)}" for name, value in fields.items()),
+            hint="pack a corpus, or the rows of phase 1; gpt_datasets are full already",
+        )
+    used = np.asarray(fields["attention_mask"], bool) if "attention_mask" in fields else slice(None)
+    return ids[used], labels[used]
 
 
 def _measure(dataset: Any) -> tuple[NDArray[Any], str]:
@@ -103,7 +112,7 @@ def plan(lengths: NDArray[Any], capacity: int) -> dict[str, NDArray[Any]]:
             following[size] += each * times
         members.append(np.hstack(columns).ravel())
         widths.append(np.full(times, sum(combination.values())))
-    totals = np.array([(lengths > capacity).sum(), tokens], np.int64)
+    totals = np.array([(lengths > capacity).sum(), (lengths == 0).sum(), tokens], np.int64)
     return {"members": np.concatenate(members), "starts": np.cumsum(np.concatenate(widths)), "counts": totals}
 
 

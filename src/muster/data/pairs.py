@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import itertools
-import math
 import os
 import re
 from collections.abc import Sequence
@@ -24,6 +23,7 @@ from muster.data.tokens.encoders import Encoder, with_affixes
 from muster.data.writer import Batch
 
 _SPLITS = ("train", "valid", "test")
+_ONLY_PUNCTUATION = ";, \t\n"  # the text of a step that has a heading and no body
 _TITLE_LISTS = ("all_train.txt", "all_val.txt", "all_test.txt")
 
 
@@ -34,22 +34,25 @@ def pair_datasets(
     source: str | None = None,
     target: str | None = None,
     group: str | None = None,
-    split: str = "90,5,5",
+    split: str | Sequence[float] = "90,5,5",
     titles: Paths | None = None,
     prefix: str = "",
     max_source_len: int = 512,
     max_target_len: int = 150,
-    skip_malformed: bool = False,
+    skip_malformed: bool | None = None,
 ) -> tuple["PairDataset | None", "PairDataset | None", "PairDataset | None"]:
     """Train, valid and test. Rows with the same `group` (WikiHow's title, or else the source) stay in one of them."""
-    if (source is None) != (target is None):
+    if (source, target) != (None, None) and not (source and target):
         raise DataError("name both the source and the target column, or neither for WikiHow's layout")
     limits = whole("max_source_len", max_source_len, 1), whole("max_target_len", max_target_len, 1)
     found = sources.find(names(inputs))
     fields = (source, target, group or source) if source and target else ("text", "headline", group or "title")
     lists = _title_lists(titles) if titles else ()
-    pairs = Pairs(fields, source is None, prefix, () if lists else _shares(split), lists)
-    corpora = build.corpora(Task(found, spec.find(tokenizer), pairs, skip_malformed))
+    shares = rows.shares_of(split, 1, 'give the shares of train, valid and test: "90,5,5"')
+    pairs = Pairs(fields, source is None, prefix, () if lists else shares, lists)
+    # WikiHow's files are published with incomplete rows, and its own loader passes over them.
+    skip = pairs.wikihow if skip_malformed is None else skip_malformed
+    corpora = build.corpora(Task(found, spec.find(tokenizer), pairs, skip))
     build.report_dropped(build.name_of(found), corpora[0].dropped)
     train, valid, test = (
         PairDataset(corpora[2 * n], corpora[2 * n + 1], limits) if lists or pairs.shares[n] else None for n in range(3)
@@ -99,14 +102,17 @@ class Pairs(NamedTuple):
         return self._asdict() | listed
 
     def read(self, row: dict[str, Any]) -> tuple[Any, str]:
-        source, target = ((text_of(row, field) or "").strip() for field in self.fields[:2])
-        if not (source and target):
-            return None, f"empty {self.fields[bool(source)]}"
+        source, target = ((text_of(row, field) or "").replace("\r\n", "\n").strip() for field in self.fields[:2])
+        if self.wikihow and source.strip(_ONLY_PUNCTUATION) and len(target) >= 0.75 * len(source):
+            return None, "headline nearly as long as its text"
         if self.wikihow:
-            if len(target) >= 0.75 * len(source):
-                return None, "headline nearly as long as its text"
             source, target = _tidy(re.sub(r"(?<!\.)\.+\n+,", ".\n", source)), _tidy(target.replace(".,", "."))
-        split = self._split_of(_title(str(row[self.fields[2]] or "")))
+        for field, text in zip(self.fields, (source, target), strict=False):
+            if not text.strip(_ONLY_PUNCTUATION if self.wikihow else None):
+                return None, f"empty {field}"
+        group = row[self.fields[2]]
+        # Rows with no title are no group, and would all fall in one split.
+        split = self._split_of(_title("" if group is None else str(group)) or source)
         return (None, "title in none of the lists") if split is None else ((split, self.prefix + source, target), "")
 
     def _split_of(self, title: str) -> int | None:
@@ -141,29 +147,25 @@ def _title(text: str) -> str:
 
 @functools.cache
 def _listed(lists: tuple[str, ...]) -> dict[str, int]:
+    """A title that is in two lists goes to the later, so that nothing held out is trained on."""
+    return {title: n for n, path in enumerate(lists) for title in map(_title, _text(path).split("\n")) if title}
+
+
+def _text(path: str) -> str:
     try:
-        texts = [Path(path).read_text("utf-8-sig") for path in lists]
+        return Path(path).read_text("utf-8-sig")
     except UnicodeDecodeError:
-        raise DataError(f"a list of titles is not UTF-8: {', '.join(lists)}", hint="save it as UTF-8") from None
-    return {_title(line): n for n, text in enumerate(texts) for line in text.split("\n") if line.strip()}
+        raise DataError(f"the list of titles {path} is not UTF-8", hint="save it as UTF-8") from None
 
 
 def _title_lists(titles: Paths) -> tuple[str, ...]:
     paths = [os.path.abspath(os.path.expanduser(each)) for each in names(titles)]
     if len(paths) == 1 and os.path.isdir(paths[0]):
         paths = [os.path.join(paths[0], name) for name in _TITLE_LISTS]
+    hint = f"give three files, for train, valid and test, or a folder with {', '.join(_TITLE_LISTS)}"
+    for path in paths:
+        if not os.path.isfile(path):
+            raise DataError(f"no such list of titles: {path}", hint=hint)
     if len(paths) != 3:
-        raise DataError(
-            f"titles takes three files, for train, valid and test, or a folder with {', '.join(_TITLE_LISTS)}"
-        )
+        raise DataError(f"titles takes three lists, not {len(paths)}", hint=hint)
     return tuple(paths)
-
-
-def _shares(split: str) -> tuple[float, ...]:
-    try:
-        shares = tuple(map(float, split.split(",")))
-    except (ValueError, AttributeError):
-        shares = ()
-    if not 1 <= len(shares) <= 3 or min(shares) < 0 or not 0 < sum(shares) < math.inf:
-        raise DataError(f"cannot read the split {split!r}", hint='give the shares of train, valid and test: "90,5,5"')
-    return (*shares, 0.0, 0.0)[:3]

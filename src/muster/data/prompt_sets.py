@@ -21,15 +21,16 @@ class Exchange(NamedTuple):
 class PromptSet(NamedTuple):
     columns: tuple[str, ...]
     read: Callable[[Row], Exchange]
-    evaluation: str = ""  # its split; with none, a tenth of train is held out
+    evaluation: tuple[str, ...] = ()  # the names of its split; with none, a tenth of train is held out
     hub: str = ""  # where that is not its name
+    file: str = ""  # the one with all rows, where the other configurations repeat them
 
 
 def _join(*texts: str | None) -> str | None:
     return None if None in texts else "".join(texts)  # type: ignore[arg-type]
 
 
-def spaced(prompt: str | None, chosen: str | None, rejected: str | None = None) -> Exchange:
+def spaced(prompt: str | None, chosen: str | None = None, rejected: str | None = None) -> Exchange:
     return Exchange(_join(" ", prompt), _join(" ", prompt), _join(" ", chosen), _join(" ", rejected))
 
 
@@ -78,31 +79,34 @@ def _mkqa(language: str) -> PromptSet:
     return PromptSet(("queries", "answers"), read, hub="apple/mkqa")
 
 
+_TEST, _VALIDATION = ("test",), ("validation", "dev")
 PREFERENCES = ("prompt", "chosen", "rejected")
 _PASSAGES = ("query", "positive_passages", "negative_passages")
 
 NAMED = {
-    "Dahoas/rm-static": PromptSet(PREFERENCES, _as_written, "test"),
-    "Dahoas/full-hh-rlhf": PromptSet(PREFERENCES, _as_written, "test"),
+    "Dahoas/rm-static": PromptSet(PREFERENCES, _as_written, _TEST),
+    "Dahoas/full-hh-rlhf": PromptSet(PREFERENCES, _as_written, _TEST),
     "Dahoas/synthetic-instruct-gptj-pairwise": PromptSet(PREFERENCES, lambda row: _asked(*map(row.get, PREFERENCES))),
-    "yitingxie/rlhf-reward-datasets": PromptSet(PREFERENCES, _yitingxie, "test"),
+    "yitingxie/rlhf-reward-datasets": PromptSet(PREFERENCES, _yitingxie, _TEST),
     "openai/webgpt_comparisons": PromptSet(("question", "answer_0", "answer_1", "score_0", "score_1"), _webgpt),
-    "stanfordnlp/SHP": PromptSet(("history", "human_ref_A", "human_ref_B", "labels"), _shp, "validation"),
-    "pvduy/sharegpt_alpaca_oa_vicuna_format": PromptSet(("prompt", "label"), _vicuna, "test"),
+    "stanfordnlp/SHP": PromptSet(("history", "human_ref_A", "human_ref_B", "labels"), _shp, _VALIDATION),
+    "pvduy/sharegpt_alpaca_oa_vicuna_format": PromptSet(("prompt", "label"), _vicuna, _TEST),
     "wangrui6/Zhihu-KOL": PromptSet(
         ("INSTRUCTION", "RESPONSE"), lambda row: _asked(row["INSTRUCTION"], row["RESPONSE"])
     ),
-    "Cohere/miracl-zh-queries-22-12": PromptSet(_PASSAGES, _miracl, "dev"),
-    "Cohere/miracl-ja-queries-22-12": PromptSet(_PASSAGES, _miracl, "dev"),
+    "Cohere/miracl-zh-queries-22-12": PromptSet(_PASSAGES, _miracl, _VALIDATION),
+    "Cohere/miracl-ja-queries-22-12": PromptSet(_PASSAGES, _miracl, _VALIDATION),
     "Hello-SimpleAI/HC3-Chinese": PromptSet(
-        ("question", "human_answers"), lambda row: _asked(row["question"], _first(row["human_answers"]))
+        ("question", "human_answers"),
+        lambda row: _asked(row["question"], _first(row["human_answers"])),
+        file="all.jsonl",
     ),
     "mkqa-Chinese": _mkqa("zh_cn"),
     "mkqa-Japanese": _mkqa("ja"),
     "lmqg/qg_jaquad": PromptSet(
-        ("question", "sentence"), lambda row: _asked(row["question"], row["sentence"]), "validation"
+        ("question", "sentence"), lambda row: _asked(row["question"], row["sentence"]), _VALIDATION
     ),
     "lmqg/qag_jaquad": PromptSet(
-        ("questions", "paragraph"), lambda row: _asked(_first(row["questions"]), row["paragraph"]), "validation"
+        ("questions", "paragraph"), lambda row: _asked(_first(row["questions"]), row["paragraph"]), _VALIDATION
     ),
 }

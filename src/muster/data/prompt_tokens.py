@@ -1,15 +1,18 @@
 """How prompt data is stored: one document for each row of the input, whole and unpadded.
 
 A row that lacks a field is an empty document, so that rows keep the numbers that DeepSpeed-Chat splits by. A document's
-sequences are its stretches of prompt (mode 0) and of answer (mode 1). Length, seed and split are applied on reading,
-and changing them tokenises nothing again.
+sequences are its stretches of prompt (mode 0) and answer (mode 1), in turn. Length, seed and split are applied on
+reading, and changing them tokenises nothing again.
 """
 
+import contextlib
 import itertools
-from collections.abc import Sequence
+import json
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from muster.data import prompt_sets
 from muster.data.building.task import Malformed, text_of
@@ -21,6 +24,8 @@ from muster.data.writer import Batch
 
 STREAMS = {1: ("chosen",), 2: ("chosen", "rejected"), 3: ("prompt",)}
 MOST_MESSAGES = 2000
+# A build refuses to give no tokens at all, yet an eval file may be empty, and many sets have no rejected answers.
+_SPARE, _ONE_TOKEN = "spare", Batch(*(np.ones(size, np.int64) for size in (1, 1, 1, 0)))
 
 # A text, and the places in it where prompt gives way to answer or answer to prompt.
 Marked = tuple[str, list[int]]
@@ -31,22 +36,22 @@ class Exchanges(NamedTuple):
     fields: tuple[str, ...]
     phase: int
     end_token: str | None  # None: the tokenizer's EOS
+    sparse: bool  # a row may leave out a field that is null, as in JSON
 
     @property
     def columns(self) -> tuple[Sequence[str], Sequence[str]]:
-        needed = self.fields if self.named else self.fields[:1]
-        return needed, self.fields[len(needed) :]
+        return ((), self.fields) if self.sparse else (self.fields, ())
 
     @property
     def streams(self) -> Sequence[str]:
-        return STREAMS[self.phase]
+        return *STREAMS[self.phase], _SPARE
 
     def settings(self) -> dict[str, Any]:
-        return self._asdict() | {"fields": list(self.fields)}
+        return {"set": self.named, "columns": list(self.fields), "phase": self.phase, "end token": self.end_token}
 
     def read(self, row: dict[str, Any]) -> tuple[Any, str]:
         if not self.named:
-            exchange = prompt_sets.spaced(*(text_of(row, field) for field in self.fields), *[None] * (self.phase == 3))
+            exchange = prompt_sets.spaced(*(text_of(row, field) for field in self.fields))
         else:
             try:
                 exchange = prompt_sets.NAMED[self.named].read(row)
@@ -54,20 +59,20 @@ class Exchanges(NamedTuple):
                     raise TypeError("a field is not text")
             except (TypeError, LookupError, ValueError, AttributeError) as error:
                 raise Malformed(f"not a row of {self.named}", f"{type(error).__name__}: {error}") from None
-        if lacking := [name for name in ("prompt", *self.streams) if getattr(exchange, name) is None]:
+        if lacking := [name for name in ("prompt", *STREAMS[self.phase]) if getattr(exchange, name) is None]:
             return None, f"no {lacking[0]}"
         return exchange, ""
 
     def encode(self, items: list[Any], encoder: Encoder) -> Sequence[Batch]:
         if self.phase == 3:
-            return [_batch([item and (item.prompt, []) for item in items], encoder, encoder.affixes)]
+            return [_batch([item and (item.prompt, []) for item in items], encoder, encoder.affixes), _ONE_TOKEN]
         if (end := encoder.eos() if self.end_token is None else self.end_token) is None:
             raise DataError(f"the tokenizer {encoder.spec.name} has no end-of-text token", hint="give an end_token=")
-        texts = [
-            [item and (item.lead + getattr(item, stream) + end, [len(item.lead)]) for item in items]
-            for stream in self.streams
-        ]
-        return [_batch(each, encoder, encoder.affixes) for each in texts]
+        batches = []
+        for answer in STREAMS[self.phase]:
+            texts = [item and (item.lead + getattr(item, answer) + end, [len(item.lead)]) for item in items]
+            batches.append(_batch(texts, encoder, encoder.affixes))
+        return [*batches, _ONE_TOKEN]
 
 
 class Chats(NamedTuple):
@@ -78,36 +83,48 @@ class Chats(NamedTuple):
 
     @property
     def columns(self) -> tuple[Sequence[str], Sequence[str]]:
-        return ("messages",), ()
+        return (), ("messages", "tools")
 
     @property
     def streams(self) -> Sequence[str]:
-        return STREAMS[self.phase]
+        return *STREAMS[self.phase], _SPARE
 
     def settings(self) -> dict[str, Any]:
         return {"chat template": self.tokenizer.chat_template, "phase": self.phase}
 
     def read(self, row: dict[str, Any]) -> tuple[Any, str]:
-        if not (messages := row["messages"]):
+        if not (messages := _list_in(row, "messages")):
             return None, "no messages"
-        if not isinstance(messages, list) or not all(map(_is_message, messages)):
+        if not all(map(_is_message, messages)):
             raise Malformed("messages is not a list of objects with a role and content", repr(messages)[:100])
         if len(messages) > MOST_MESSAGES:
             raise Malformed(f"more than {MOST_MESSAGES:,} messages")
-        # Parquet gives every message the fields of all.
-        messages = [{name: value for name, value in each.items() if value is not None} for each in messages]
+        # As transformers does. Parquet gives every message the fields of all.
+        messages = [{k: v for k, v in each.items() if v is not None} for each in messages]
+        talk = chat.Chat(messages, _list_in(row, "tools") or None)
         try:
             if self.phase == 3:
-                asked = messages[:-1] if messages[-1]["role"] == "assistant" else messages
-                return ((chat.render(self.tokenizer, asked, prompt=True), []), "") if asked else (None, "no prompt")
-            whole = chat.render(self.tokenizer, messages)
-            cuts = chat.answers(self.tokenizer, messages, whole)
+                asked = talk.first(len(messages) - (messages[-1]["role"] == "assistant"))
+                if not asked.messages:
+                    return None, "no prompt"
+                return (chat.render(self.tokenizer, asked, prompt=True), []), ""
+            whole, cuts = chat.with_answers(self.tokenizer, talk)
         except chat.Refused as error:
             raise Malformed("the chat template refuses these messages", str(error)[:200]) from None
         return ((whole, cuts), "") if cuts else (None, "no answer from the assistant")
 
     def encode(self, items: list[Any], encoder: Encoder) -> Sequence[Batch]:
-        return [_batch(items, encoder, ([], []))]
+        return [_batch(items, encoder, ([], [])), _ONE_TOKEN]
+
+
+def _list_in(row: dict[str, Any], column: str) -> list[Any]:
+    """A table may hold it as JSON text."""
+    value: Any = row[column] or []
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        value = json.loads(value)
+    if not isinstance(value, list):
+        raise Malformed(f"{column} is not a list", repr(value)[:100])
+    return value
 
 
 def _is_message(message: Any) -> bool:
@@ -121,7 +138,8 @@ def _batch(rows: list[Marked | None], encoder: Encoder, affixes: tuple[list[int]
     tokens, lengths, sizes, modes = [before[:0]], [], [], []
     for row, (ids, cuts) in zip(rows, _cut_tokens(rows, encoder), strict=True):
         edges = [0, *(cut + len(before) for cut in cuts), len(before) + len(ids) + len(after)] if row else []
-        stretches = [(stop - start, n % 2) for n, (start, stop) in enumerate(itertools.pairwise(edges)) if stop > start]
+        found = [(n % 2, stop - start) for n, (start, stop) in enumerate(itertools.pairwise(edges)) if stop > start]
+        stretches = [(sum(size for _, size in run), mode) for mode, run in itertools.groupby(found, lambda s: s[0])]
         tokens += [before, ids, after] if row else []
         lengths += [length for length, _ in stretches]
         modes += [mode for _, mode in stretches]
@@ -129,7 +147,7 @@ def _batch(rows: list[Marked | None], encoder: Encoder, affixes: tuple[list[int]
     return Batch(np.concatenate(tokens), *(np.array(each, np.int64) for each in (lengths, sizes, modes)))
 
 
-def _cut_tokens(rows: list[Marked | None], encoder: Encoder) -> Any:
+def _cut_tokens(rows: list[Marked | None], encoder: Encoder) -> Iterator[tuple[NDArray[Any], list[int]]]:
     """Each text's tokens, and its cuts as token counts. A token that straddles a cut belongs to what follows."""
     start = 0
     while start < len(rows):
@@ -139,7 +157,7 @@ def _cut_tokens(rows: list[Marked | None], encoder: Encoder) -> Any:
         while stop < len(rows) and characters < 1 << 20:  # a long chat is encoded once for each of its turns
             text, cuts = rows[stop] or ("", [])
             texts += [text, *(text[:cut] for cut in cuts)]
-            characters += len(text) + sum(cuts)
+            characters += len(text) + sum(cuts) + 1
             stop += 1
         ids, lengths = encoder.encode(texts)
         encoded = iter(np.split(ids, np.cumsum(lengths)[:-1]))
