@@ -4,7 +4,7 @@
 
 SAMPLE has the fields prompt, chosen and rejected; its rows are repeated, each with its number. CHECKOUT is the folder
 applications/DeepSpeed-Chat of DeepSpeedExamples, which runs at the first size only. Both sides are called as step 1
-calls them, with all rows in that step and an empty cache. Then every rank reads every row.
+calls them, with all rows in that step and an empty cache. Then the ranks read one epoch between them.
 
 A figure is the PSS of all ranks and their children, less what the ranks held after their imports. "Held" is memory
 that the kernel cannot take back. "With files" adds the pages of mapped files, which it can: they are the page cache.
@@ -42,7 +42,7 @@ tokenizer.pad_token = tokenizer.eos_token
 create = importlib.import_module(module).create_prompt_dataset
 pause()
 train, valid = create(rank, ["local/jsonfile"], "10,0,0", f"{folder}/out", 1, 1234, tokenizer, int(length))
-for index in range(len(train)):
+for index in range(rank, len(train), ranks):
     train[index]
 pause()
 os._exit(0)

@@ -20,6 +20,7 @@ from muster.data.corpus import Corpus
 from muster.data.errors import DataError, whole
 
 _TRIED = 512  # documents in one search; with this many, some sum fits all but exactly
+_SPREAD = 32
 
 
 def pack(dataset: Any, seq_len: int, *, drop_long: bool = False) -> "Packed":
@@ -132,15 +133,15 @@ def _best_fit(sizes: list[int], stock: dict[int, int], capacity: int) -> Counter
     """Long documents are tried first, since short ones are what fills the gaps in later rows."""
     longest = sizes[-1]
     combination = Counter({longest: 1})
-    room = capacity - longest
-    while True:
+    room, slack = capacity - longest, capacity >> 12  # in a long row, the last few tokens are not worth the search
+    while room > slack:
         # Bit `n` of a sum is set when the documents tried so far can make exactly `n` tokens.
         tried: list[tuple[int, int]] = []
         sums, possible = 1, (2 << room) - 1
         for size in _candidates(sizes, stock, combination, room):
             tried.append((size, sums))
             sums = (sums | sums << size) & possible
-            if sums >> room or len(tried) == _TRIED:
+            if sums.bit_length() > room - slack or len(tried) == _TRIED:
                 break
         total = sums.bit_length() - 1
         room -= total
@@ -148,11 +149,14 @@ def _best_fit(sizes: list[int], stock: dict[int, int], capacity: int) -> Counter
             if not before >> total & 1:
                 combination[size] += 1
                 total -= size
-        if not room or len(tried) < _TRIED:
-            return combination
+        if not tried:
+            break
+    return combination
 
 
 def _candidates(sizes: list[int], stock: dict[int, int], taken: Counter[int], room: int) -> Iterator[int]:
-    for place in range(bisect.bisect_right(sizes, room) - 1, -1, -1):
+    """Of very many lengths, a spread is enough: neighbours make nearly the same sums."""
+    fitting = bisect.bisect_right(sizes, room)
+    for place in range(fitting - 1, -1, -(fitting // _SPREAD if fitting > _TRIED else 1)):
         size = sizes[place]
         yield from [size] * min(stock[size] - taken[size], room // size, _TRIED)

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from muster.data import prompt_sets
-from muster.data.building.task import Malformed, text_of
+from muster.data.building.task import Malformed, Task, text_of
 from muster.data.errors import DataError
 from muster.data.tokens import chat
 from muster.data.tokens.encoders import Encoder
@@ -29,6 +29,12 @@ _SPARE, _ONE_TOKEN = "spare", Batch(*(np.ones(size, np.int64) for size in (1, 1,
 
 # A text, and the places in it where prompt gives way to answer or answer to prompt.
 Marked = tuple[str, list[int]]
+
+
+class PromptTask(Task):
+    def part_size(self) -> int:
+        """A short row takes many times its size while it is encoded, and the builder shares its host with the ranks."""
+        return min(super().part_size(), 1 << 19)
 
 
 class Exchanges(NamedTuple):

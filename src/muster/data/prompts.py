@@ -8,12 +8,11 @@ from numpy.typing import NDArray
 
 from muster.data import batches, cache, launcher, prompt_files, prompt_order, rows, sources
 from muster.data.building import build
-from muster.data.building.task import Task
 from muster.data.corpus import Corpus
 from muster.data.documents import Paths, names
 from muster.data.errors import notice, whole
 from muster.data.prompt_order import Part, Rules
-from muster.data.prompt_tokens import STREAMS, Chats
+from muster.data.prompt_tokens import STREAMS, Chats, PromptTask
 from muster.data.tokens import spec
 
 _HELD_OUT = (9.0, 1.0)
@@ -50,7 +49,7 @@ def prompt_datasets(
         converter = prompt_files.converter(files, columns, found, phase, end_token)
 
         def prepared(inputs: list[sources.Source]) -> list[Corpus]:
-            corpora = build.corpora(Task(inputs, found, converter, skip_malformed))[: len(STREAMS[phase])]
+            corpora = build.corpora(PromptTask(inputs, found, converter, skip_malformed))[: len(STREAMS[phase])]
             build.report_dropped(build.name_of(inputs), corpora[0].dropped)
             return corpora
 
