@@ -45,7 +45,7 @@ class _Repository:
         self._name, _, revision = name.partition("@")
         self._revision = revision or None
         self._found: dict[str, str | None] = {}
-        self.address = downloads.public(f"{hub.constants.ENDPOINT}/{self._name}")
+        self.address = downloads.public(f"{need('huggingface_hub.constants').ENDPOINT}/{self._name}")
         self.failure: DataError | None = None
         try:
             url = hub.hf_hub_url(self._name, config, revision=self._revision)
