@@ -25,3 +25,10 @@ def golden():
 @pytest.fixture(scope="session")
 def real():
     return _shared("real")
+
+
+@pytest.fixture
+def site(ws):
+    from tests.data.corpora import Site
+
+    return Site(ws)

@@ -1,0 +1,188 @@
+"""Muster's data layer beside its peers, on one machine. Run it on an idle one.
+
+    python benchmarks/data.py CORPUS.jsonl [--megatron CHECKOUT] [--peers FOLDER] [--times 10] [--only gpt2,reopen]
+
+FOLDER holds what only peers need: pip install --no-deps --target FOLDER datatrove humanize loguru orjson six
+Tokenising is timed as a whole command, with the tokenizer on disk and an empty cache. The sides take turns, round
+after round, and the table gives medians. Memory is the peak of the resident sizes of a command's processes, summed.
+"""
+
+import argparse
+import contextlib
+import filecmp
+import importlib.machinery
+import json
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import data_orderings
+import psutil
+
+from muster import data
+from muster.data.tokens import spec
+
+HERE = Path(__file__).parent
+WORKERS = str(len(os.sched_getaffinity(0)))
+MODELS = {"gpt2": "openai-community/gpt2", "t5": "google-t5/t5-small", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+ROWS = (*MODELS, "sentencepiece", "peak", "reopen", "orderings", "memory")
+
+REOPEN = """
+import sys, time
+from muster.data import open, prepare
+began = time.perf_counter()
+open(sys.argv[2]) if sys.argv[1] == "open" else prepare(sys.argv[2], sys.argv[3])
+print(time.perf_counter() - began)
+"""
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace, folder: Path) -> None:
+        self.args, self.folder = args, folder
+        self.env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+        self.corpus = self.repeated(args.times)
+
+    def repeated(self, times: int) -> Path:
+        path = self.args.corpus.absolute() if times == 1 else self.folder / f"times-{times}.jsonl"
+        if not path.exists():
+            with path.open("wb") as file:
+                file.writelines([self.args.corpus.read_bytes()] * times)
+        return path
+
+    def slice(self) -> Path:
+        with self.args.corpus.open("rb") as file:
+            (path := self.folder / "slice.jsonl").write_bytes(b"".join(file.readlines(self.args.slice * 10**6)))
+        return path
+
+    def tokenizer(self, name: str) -> str:
+        if name in MODELS:
+            return os.path.dirname(spec.find(MODELS[name]).paths[0])
+        import sentencepiece
+
+        documents = (json.loads(line)["text"] for line in self.slice().read_bytes().splitlines()[:1000])
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=(line for document in documents for line in document.splitlines()),
+            model_prefix=self.folder / name,
+            model_type="bpe",
+            vocab_size=8000,
+            hard_vocab_limit=False,
+            minloglevel=2,
+        )
+        return f"{self.folder / name}.model"
+
+    def commands(self, source: Path, tokenizer: str) -> dict[str, list[str]]:
+        """Each writes into its working folder."""
+        kind = "SentencePieceTokenizer" if tokenizer.endswith(".model") else "HuggingFaceTokenizer"
+        flags = ["--input", str(source), "--tokenizer-type", kind, "--tokenizer-model", tokenizer]
+        flags += ["--output-prefix", "out", "--append-eod", "--workers", WORKERS]
+        commands = {"Muster": ["-m", "muster", "data", "prepare", *flags]}
+        peers = {"datasets.map": "datasets", "datatrove": "datatrove"}
+        if self.args.megatron:
+            fast = ["--tokenizer-hf-use-fast"]
+            commands["Megatron"] = [str(self.args.megatron.absolute() / "tools/preprocess_data.py"), *flags, *fast]
+        else:
+            peers["a loop through megatron-core's builder"] = "builder"
+        if not importlib.machinery.PathFinder.find_spec("datatrove", [*sys.path, self.args.peers]):
+            print("datatrove is not installed, and is left out", file=sys.stderr)
+            del peers["datatrove"]
+        for title, peer in peers.items() if kind == "HuggingFaceTokenizer" else ():
+            commands[title] = [str(HERE.absolute() / "data_peers.py"), peer, str(source), tokenizer, ".", WORKERS]
+        return commands
+
+    def run(self, side: str, command: list[str], *, watch: bool = False) -> tuple[float, int]:
+        """Seconds and, if watched, peak bytes. Watching takes CPU time, so a timed run goes without."""
+        shutil.rmtree(output := self.folder / side, ignore_errors=True)
+        output.mkdir()
+        env = self.env | {"MUSTER_CACHE": str(output / "cache"), "HF_HUB_OFFLINE": "1"}
+        env |= {"PYTHONPATH": self.args.peers} if side != "Muster" and self.args.peers else {}
+        sizes, ended = [0], threading.Event()
+
+        def sample() -> None:
+            while watch and not ended.wait(0.05):
+                with contextlib.suppress(psutil.Error):
+                    sizes.append(sum(each.memory_info().rss for each in psutil.Process().children(recursive=True)))
+
+        threading.Thread(target=sample, daemon=True).start()
+        began = time.perf_counter()
+        result = subprocess.run([sys.executable, *command], cwd=output, env=env, capture_output=True, text=True)
+        ended.set()
+        if result.returncode:
+            raise SystemExit(f"{side} failed:\n{result.stderr[-2000:]}")
+        return time.perf_counter() - began, max(sizes)
+
+    def prepare(self, name: str) -> None:
+        source = self.corpus if name == "gpt2" else self.slice()
+        commands = self.commands(source, self.tokenizer(name))
+        rounds = [{side: self.run(side, each)[0] for side, each in commands.items()} for _ in range(self.args.runs)]
+        peers = {side: statistics.median(each[side] for each in rounds) for side in commands}
+        ours = peers.pop("Muster")
+        title = f"prepare {source.stat().st_size / 1e6:.0f} MB, {name}"
+        if "Megatron" in peers:
+            tokens = (self.folder / side / "out_text_document.bin" for side in ("Muster", "Megatron"))
+            title += ", same tokens as Megatron" if filecmp.cmp(*tokens, shallow=False) else ", tokens differ"
+        theirs = "; ".join(f"{side} {seconds:.1f} s" for side, seconds in peers.items())
+        row(title, f"{ours:.2f} s", theirs, f"{min(peers.values()) / ours:.1f}" if peers else "")
+
+    def peak(self) -> None:
+        for source in map(self.repeated, (1, 10)):
+            _, peak = self.run("Muster", self.commands(source, self.tokenizer("gpt2"))["Muster"], watch=True)
+            row(f"peak memory, prepare {source.stat().st_size / 1e6:.0f} MB", f"{peak / 1e6:.0f} MB")
+
+    def prepared(self) -> str:
+        return data.prepare(self.corpus, self.tokenizer("gpt2")).prefix
+
+    def reopen(self) -> None:
+        for call in (["open", self.prepared()], ["prepare", str(self.corpus), MODELS["gpt2"]]):
+            command = [sys.executable, "-c", REOPEN, *call]
+            times = [float(subprocess.check_output(command, env=self.env)) for _ in range(self.args.runs)]
+            row(f"reopen through data.{call[0]}, after imports", f"{statistics.median(times) * 1000:.0f} ms")
+
+    def orderings(self) -> None:
+        prefix, runs = self.prepared(), self.args.runs
+        print(data_orderings.sample_index(prefix, runs=runs), flush=True)
+        print(data_orderings.blend_index(runs=runs), flush=True)
+        print(data_orderings.items(prefix, runs=runs), flush=True)
+
+    def memory(self) -> None:
+        if not self.args.prompts:
+            print("the memory of prompt data is left out: it needs --prompts", file=sys.stderr)
+            return
+        import data_memory
+
+        print()
+        data_memory.main([self.args.prompts, "--tokenizer", self.tokenizer("gpt2")])
+
+
+def row(title: str, ours: str, peers: str = "", ratio: str = "") -> None:
+    print(f"| {title} | {ours} | {peers} | {ratio} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("corpus", type=Path, help="JSON Lines with a text column")
+    parser.add_argument("--megatron", type=Path, metavar="CHECKOUT", help="Megatron-LM at core_v0.16.1")
+    parser.add_argument("--peers", type=os.path.abspath, metavar="FOLDER", default="", help="packages for the peers")
+    parser.add_argument("--prompts", metavar="FILE", help="rows for benchmarks/data_memory.py")
+    parser.add_argument("--times", type=int, default=1, help="repeat the corpus")
+    parser.add_argument("--slice", type=int, default=20, metavar="MB", help="for tokenizers other than GPT-2's")
+    parser.add_argument("--only", default=",".join(ROWS), help="of %(default)s")
+    parser.add_argument("--runs", type=int, default=1)
+    args = parser.parse_args()
+    if unknown := set(args.only.split(",")) - set(ROWS):
+        parser.error(f"--only takes {', '.join(ROWS)}, not {', '.join(unknown)}")
+    print("| Work | Muster | Peers | Best peer / Muster |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["MUSTER_CACHE"] = os.path.join(folder, "cache")
+        bench = Bench(args, Path(folder))
+        for name in filter(args.only.split(",").__contains__, ROWS):
+            getattr(bench, name)() if hasattr(bench, name) else bench.prepare(name)
+
+
+if __name__ == "__main__":
+    main()
