@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import multiprocessing
 import os
 import random
 import subprocess
@@ -226,6 +227,7 @@ def test_an_error_of_the_dataset_comes_in_its_turn(options):
         for batch in loader:
             seen += batch.tolist()
     assert (seen, saved(loader)["position"]) == ([0, 1, 2, 3], 4)
+    assert not multiprocessing.active_children()
 
 
 def test_collating():

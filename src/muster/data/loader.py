@@ -157,7 +157,12 @@ class Loader:
             # With a generator of its own, starting a pass takes nothing from the script's.
             generator = torch.Generator().manual_seed(hash((self._seed, self.epoch, self.rank)) % (1 << 63))
             options = {"num_workers": self._workers, "prefetch_factor": self._prefetch or 1, "generator": generator}
-            yield from torch.utils.data.DataLoader(fetch, None, sampler=shares, collate_fn=_as_is, **options)
+            running = iter(torch.utils.data.DataLoader(fetch, None, sampler=shares, collate_fn=_as_is, **options))
+            try:
+                yield from running
+            finally:
+                # An error's traceback would keep them for the garbage collector, which then waits 5 s for each.
+                getattr(running, "_shutdown_workers", lambda: None)()
         elif self._prefetch:
             # Collating stays on this thread, since it may draw random numbers or use the current device.
             with contextlib.closing(prefetch.ahead(fetch.items, shares, self._prefetch)) as fetched:
