@@ -6,6 +6,7 @@ import errno
 import os
 import signal
 import socket
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal
 
 from muster.agent import events, memory, network, preflight, processes
@@ -79,8 +80,8 @@ class Agent:
                 self._stop(attempt, number, grace)
             case events.Stop():
                 self._uplink.queue(events.Cleared())
-            case events.AskStacks() if attempt:
-                attempt.ask_for_stacks()
+            case events.AskStacks() | events.Hold() | events.StopAt() | events.Warn() if attempt:
+                attempt.obey(command)
             case events.Resize(terminal) if self._assignment:
                 self._assignment.terminal = terminal
                 if attempt:
@@ -143,22 +144,42 @@ class Agent:
             return
         self._attempt = attempt
 
-        def start_from(parent: WarmParent) -> None:
+        job = assignment.job
+        last = place.restarts >= job.max_restarts and not job.takes_late_hosts
+
+        def new_parent(on_scanned: Callable[[object], object] = lambda _: None, *, preload: bool = True) -> WarmParent:
+            return WarmParent(self._loop, self._uplink, assignment, env, on_scanned, preload=preload)
+
+        def start_from(parent: WarmParent, *, current: bool = True) -> None:
             if attempt.stopping:
                 return
-            if parent.usable and not parent.suits(env):
+            if parent.usable and not (current and parent.suits(env)):
                 parent.kill()
-                use(WarmParent(self._loop, self._uplink, assignment, env, lambda _: None))
+                use(new_parent())
             else:
-                attempt.start(env, parent, self._store, last=place.restarts >= assignment.job.max_restarts)
+                attempt.start(env, parent, self._store, last=last)
 
         def use(parent: WarmParent) -> None:
             self._parent = parent
             attempt.adopt_output(parent)
             parent.when_settled(lambda: start_from(parent))
 
+        def read_again(parent: WarmParent) -> None:
+            def on_scanned(_: object) -> None:
+                scan.close_taps()
+                current = parent.renew(scan)
+                parent.when_settled(lambda: start_from(parent, current=current))
+
+            attempt.adopt_output(parent)
+            scan = new_parent(on_scanned, preload=False)
+
         assert self._parent
-        use(self._parent)
+        if place.attempt > 1 and job.warm and self._parent.was_lost:
+            use(new_parent())
+        elif place.attempt > 1 and self._parent.usable and self._parent.may_be_outdated():
+            read_again(self._parent)
+        else:
+            use(self._parent)
 
     def _stop(self, attempt: Attempt, number: int | None, grace: float) -> None:
         if self._parent and self._parent.taps:  # no rank has started, and its output now belongs to this attempt

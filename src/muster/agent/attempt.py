@@ -1,12 +1,14 @@
 """One start of this host's ranks."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
-from muster.agent import codec
+from muster import words
+from muster.agent import codec, events, processes, procfs
 from muster.agent.assignment import Assignment
 from muster.agent.capture import Pace
-from muster.agent.events import Broke, Cleared, Error, Exited, Frame, Raised, Stack, Started, Terminal
+from muster.agent.events import Broke, Cleared, Error, Exited, Raised, Started, Terminal
 from muster.agent.hooks import Hooks
 from muster.agent.loop import Loop
 from muster.agent.memory import MemoryWatch
@@ -14,7 +16,9 @@ from muster.agent.ranks import Rank
 from muster.agent.shutdown import Shutdown
 from muster.agent.store import Store
 from muster.agent.uplink import Uplink
+from muster.agent.vitals import Watcher
 from muster.agent.warm import WarmParent
+from muster.job import plan
 from muster.job.model import STDERR
 from muster.job.plan import Placement
 
@@ -40,6 +44,9 @@ class Attempt:
             Rank(loop, uplink, assignment, place, local_rank, folder, self._hooks.address, pace)
             for local_rank in range(assignment.share.ranks)
         ]
+        self._parent: WarmParent | None = None
+        period = plan.pulse_period(assignment.job, place.world_size)
+        self._watcher = Watcher(loop, uplink, assignment, self._ranks, self._hooks, period, self._preloader)
         self._forking = False
         self._deferred: list[tuple[int | None, float]] = []
         self._shutdown = Shutdown(loop, self._ranks, spared, uplink.notify, self._finish)
@@ -49,15 +56,16 @@ class Attempt:
 
     def adopt_output(self, parent: WarmParent) -> None:
         """What libraries print as they are preloaded is shown once, as the first rank's."""
+        self._parent = parent
         for stream, tap in parent.taps.items():
             tap.pour_into(self._ranks[0].sinks[stream])
 
+    def _preloader(self) -> int | None:
+        return self._parent.pid if self._parent else None
+
     def start(self, env: dict[str, str], parent: WarmParent, store: Store | None, *, last: bool) -> None:
         """`last` says that no later attempt will need the warm parent."""
-        while parent.taps:
-            _, tap = parent.taps.popitem()
-            tap.drain()
-            tap.close()
+        parent.close_taps()
         if not parent.usable:
             self._spawn(env, parent.reason)
             return
@@ -99,16 +107,42 @@ class Attempt:
             for tap in rank.taps.values():
                 tap.resize(terminal)
 
-    def ask_for_stacks(self) -> None:
-        self._hooks.ask_for_stacks()
+    def obey(self, command: events.AskStacks | events.Hold | events.StopAt | events.Warn) -> None:
+        boards = [rank.board for rank in self._ranks]
+        match command:
+            case events.AskStacks():
+                self._watcher.look(command)
+            case events.Hold():
+                for board in boards:
+                    board.hold()
+                time.sleep(0.001)  # a rank's count may still be on its way from its core to memory
+                self._uplink.send(events.Held(max(board.calls for board in boards)))
+            case events.StopAt(call):
+                for board in boards:
+                    board.stop_at(call)
+            case events.Warn(number):
+                self._warn(number)
+
+    def _warn(self, number: int) -> None:
+        table, caught = procfs.Table(), []
+        for local_rank, rank in enumerate(self._ranks):
+            if rank.pid:
+                link = self._hooks.link(local_rank)
+                # Of another kind of program, any process that a signal to its group would have reached.
+                group = [pid for pid in table.below(rank.pid) if table.statuses[pid].group == rank.pid]
+                pids = [link.pid] if link else [rank.pid, *group]
+                if catchers := [pid for pid in pids if procfs.catches(pid, number)]:
+                    processes.send(catchers, number)
+                    caught.append(rank.number)
+        self._uplink.send(events.Warned(tuple(caught)))
+        name = words.signal_name(number)
+        self._uplink.notify(f"passed {name} on to {words.ranks(caught)}" if caught else f"no rank here catches {name}")
 
     def _on_report(self, local_rank: int, pid: int, report: tuple[Any, ...]) -> None:
         rank = self._ranks[local_rank]
         rank.went_on = report[0] == "hello" or (rank.went_on and report[0] != "raised")
-        if report[0] == "hello":
-            return
-        if report[0] == "stack":
-            self._uplink.send(Stack(rank.number, codec.build(tuple[Frame, ...], report[1]), report[2]))
+        if report[0] != "raised":
+            self._watcher.on_report(local_rank, report)
             return
         final = pid == rank.pid and report[2]
         rank.dying |= final
@@ -133,7 +167,11 @@ class Attempt:
         tail = rank.sinks[STDERR].tail if own_failure and not (rank.dying and status == 1) else ""
         memory = self._memory.recent_kill() if status else None
         exited = Exited(rank.number, status, rank.signalled, tail, peak, memory, command, inner)
-        self._uplink.send(exited._replace(went_on=rank.went_on, old_tail=rank.tail_is_old))
+        self._uplink.send(
+            exited._replace(
+                went_on=rank.went_on, old_tail=rank.tail_is_old, step=rank.board.step, told=rank.board.was_told
+            )
+        )
 
     def stop(self, number: int | None, grace: float) -> None:
         self.stopping = True
@@ -156,6 +194,7 @@ class Attempt:
 
     def _finish(self) -> None:
         self.cleared = True
+        self._watcher.close()
         self._hooks.close()
         for rank in self._ranks:
             rank.close()

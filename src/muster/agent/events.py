@@ -63,6 +63,7 @@ class Error(NamedTuple):
     address: str | None = None  # what it was downloading, without credentials
     python: str | None = None
     installer: str | None = None  # the command that installs a package for that interpreter
+    elements: int | None = None  # of the tensor in the collective that raised it
 
 
 class Memory(NamedTuple):
@@ -79,6 +80,36 @@ class PlannedHost(NamedTuple):
     ranks: int
     devices: tuple[str, ...] = ()
     address: str = ""
+    stream: int | None = None  # its number in the run's entries, if that is not its place in the plan
+
+
+class Collective(NamedTuple):
+    number: int  # in its group's order, from 1
+    name: str
+    size: str = ""  # where every rank must give the same
+    unfinished: bool = False
+    on_device: bool = False
+
+
+class Group(NamedTuple):
+    """A process group, as one rank knows it."""
+
+    name: str
+    ranks: tuple[int, ...] = ()  # none stands for all
+    recent: tuple[Collective, ...] = ()  # oldest first
+
+
+class Vitals(NamedTuple):
+    """One rank, since the last pulse."""
+
+    rank: int
+    moves: int = 0  # changes with each collective and each report of progress
+    waiting: bool = False  # in torch.distributed, or for a collective to finish
+    busy: bool = False  # on CPU or GPU
+    samples: int = 0
+    waits: int = 0  # the samples that found it waiting
+    step: int | None = None
+    told: bool = False  # should_stop has returned true
 
 
 Kind = Literal[
@@ -100,6 +131,16 @@ class Cause(NamedTuple):
     logs: str | None = None  # the command that shows more
 
 
+class Setback(NamedTuple):
+    """An attempt that was followed by another."""
+
+    attempt: int
+    cause: Cause
+    seconds: float
+    step: int | None = None
+    cost: float = 0.0  # from its last work until the job was as far again
+
+
 class Verdict(NamedTuple):
     run: str
     status: Literal["running", "succeeded", "failed", "stopped"]
@@ -107,6 +148,8 @@ class Verdict(NamedTuple):
     attempts: int  # none for `muster check`
     seconds: float
     cause: Cause | None = None
+    earlier: tuple[Setback, ...] = ()
+    no_retry: str | None = None  # why restarts that were allowed did not save it
 
 
 # Commands
@@ -144,7 +187,22 @@ class Stop(NamedTuple):
 
 
 class AskStacks(NamedTuple):
-    pass
+    patience: float = 1.0
+    stalled: bool = False  # no rank is making progress, so one that cannot answer may be signalled
+
+
+class Hold(NamedTuple):
+    """Keep ranks from passing their next call of should_stop, and say how many they have made."""
+
+
+class StopAt(NamedTuple):
+    call: int
+
+
+class Warn(NamedTuple):
+    """Send this signal to the ranks that catch it."""
+
+    signal: int
 
 
 class Resize(NamedTuple):
@@ -216,12 +274,36 @@ class Exited(NamedTuple):
     inner: Verdict | None = None  # in a task, the failed job that it launched
     went_on: bool = False  # its wrapper started another program after the last exception
     old_tail: bool = False  # it went on working after it wrote the tail
+    step: int | None = None  # the last that it reported
+    told: bool = False  # should_stop had returned true
 
 
 class Stack(NamedTuple):
     rank: int
     frames: tuple[Frame, ...]
     joining: bool = False  # it waits in init_process_group for every rank of the job
+    groups: tuple[Group, ...] = ()
+    stage: Literal["starting", "running", "exiting", "exited"] = "running"
+    state: str = "S"  # the kernel's letter
+    busy: bool = False
+    silent: bool = False  # its hook did not answer
+    age: float | None = None  # of the frames, if they are only its last known position
+    alone: bool = False  # it has no other thread that might make a collective call
+    gave_up: bool = False  # the frames are those of torch's timeout
+    step: int | None = None
+    metrics: dict[str, str] = {}  # noqa: RUF012
+
+
+class Pulse(NamedTuple):
+    ranks: tuple[Vitals, ...]
+
+
+class Held(NamedTuple):
+    calls: int  # the most that a rank here has made
+
+
+class Warned(NamedTuple):
+    ranks: tuple[int, ...]
 
 
 class Broke(NamedTuple):
@@ -267,6 +349,7 @@ class Opened(NamedTuple):
 class Planned(NamedTuple):
     attempt: int
     hosts: tuple[PlannedHost, ...]
+    spares: tuple[str, ...] = ()
 
 
 class Interrupted(NamedTuple):
@@ -298,6 +381,22 @@ class Retrying(NamedTuple):
     restarts_left: int
 
 
+class Stalled(NamedTuple):
+    seconds: float
+    lines: tuple[str, ...]
+    ranks: tuple[int, ...] = ()  # those that the others wait for
+
+
+class Moving(NamedTuple):
+    seconds: float  # for which it stood still
+
+
+class Straggling(NamedTuple):
+    ranks: tuple[int, ...]
+    hosts: tuple[str, ...]
+    cost: float  # the share of their time that the other ranks wait for these
+
+
 # The handshake of hosts that join
 
 
@@ -327,10 +426,12 @@ class Rejected(NamedTuple):
     hint: str = ""
 
 
-Command = Assign | Piece | Probe | OpenStore | Start | Stop | AskStacks | Resize | Received
-RankEvent = Raised | Exited | Stack
+Command = Assign | Piece | Probe | OpenStore | Start | Stop | AskStacks | Hold | StopAt | Warn | Resize | Received
+Passing = Stack | Pulse | Held  # too many, or of no later use: a run does not record these
+RankEvent = Raised | Exited | Warned | Passing
 AgentEvent = RankEvent | Arrived | Probed | Checked | StoreOpened | Started | Broke | Cleared | Notice | Interrupted
-Event = AgentEvent | Opened | Joined | Gathered | Planned | Lost | Retrying | Verdict
+News = Notice | Retrying | Stalled | Moving | Straggling  # for every screen of a job
+Event = AgentEvent | News | Opened | Joined | Gathered | Planned | Lost | Verdict
 
 
 class Entry(NamedTuple):

@@ -55,7 +55,7 @@ class LogFolders:
         try:
             os.makedirs(self._root, mode=0o700, exist_ok=True)
             for local_rank in range(ranks):
-                os.makedirs(os.path.join(folder, str(local_rank)))
+                os.makedirs(os.path.join(folder, str(local_rank)), exist_ok=True)
         except OSError:
             return None  # a full disk is no reason to refuse a job
         return folder

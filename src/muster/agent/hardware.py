@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from muster.errors import MusterError, UsageError
 from muster.job import devices
@@ -29,6 +29,28 @@ class Hardware:
             return [""] * int(self._ask_torch("torch.cuda.device_count()", unmasked=True))
         except MusterError:
             return []
+
+    def any_at_work(self, gpus: Sequence[str]) -> bool:
+        """Whether one of these ran a kernel just now. A GPU that cannot be asked is taken to have."""
+        if not gpus:
+            return False
+        handle, rates = ctypes.c_void_p(), (ctypes.c_uint * 2)()
+        try:
+            nvml = self._nvml
+            for gpu in gpus:
+                if uuid := self._gpus[int(devices.physical(gpu, self.gpus))]:
+                    failed = nvml.nvmlDeviceGetHandleByUUID(uuid.encode(), ctypes.byref(handle))
+                if not uuid or failed or nvml.nvmlDeviceGetUtilizationRates(handle, rates) or rates[0]:
+                    return True
+        except (OSError, AttributeError, ValueError, IndexError):
+            return True
+        return False
+
+    @functools.cached_property
+    def _nvml(self) -> ctypes.CDLL:
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        nvml.nvmlInit_v2()
+        return nvml
 
     def count(self, kind: str) -> int:
         """torchrun's `--nproc-per-node KIND`."""

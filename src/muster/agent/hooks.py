@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import struct
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,29 @@ from muster.agent.loop import Loop
 OnReport = Callable[[int, int, tuple[Any, ...]], object]
 
 
+class Link:
+    """The connection to one Python process of a rank."""
+
+    def __init__(self, connection: socket.socket, pid: int) -> None:
+        self.pid = pid
+        self.thread = 0  # the hook's own
+        self._connection = connection
+        self._asked_at: float | None = None
+
+    @property
+    def silence(self) -> float:
+        """For how long a question has gone unanswered."""
+        return 0 if self._asked_at is None else time.monotonic() - self._asked_at
+
+    def ask(self, question: bytes) -> None:
+        self._asked_at = self._asked_at or time.monotonic()
+        with contextlib.suppress(OSError):
+            self._connection.send(question, socket.MSG_DONTWAIT)
+
+    def heard(self) -> None:
+        self._asked_at = None
+
+
 class Hooks:
     """Hooks connect by name, because a descriptor would not survive every wrapper script."""
 
@@ -21,6 +45,7 @@ class Hooks:
         self.address = f"muster-hook-{os.urandom(8).hex()}"
         self._loop, self._on_report = loop, on_report
         self._inboxes: dict[Inbox, None] = {}  # in order, so that one program's last report precedes the next's first
+        self._links: dict[int, list[Link]] = {}
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(f"\0{self.address}")
         self._listener.listen(socket.SOMAXCONN)
@@ -33,10 +58,9 @@ class Hooks:
         for inbox in list(self._inboxes):
             inbox.drain()
 
-    def ask_for_stacks(self) -> None:
-        for inbox in self._inboxes:
-            with contextlib.suppress(OSError):
-                inbox.socket.send(b"?", socket.MSG_DONTWAIT)
+    def link(self, local_rank: int) -> Link | None:
+        """Behind a wrapper that runs several Pythons at once, the one that started last."""
+        return links[-1] if (links := self._links.get(local_rank)) else None
 
     def close(self) -> None:
         self._loop.on_readable(self._listener.fileno(), None)
@@ -50,16 +74,23 @@ class Hooks:
 
     def _serve(self, connection: socket.socket, pid: int) -> None:
         local_rank: int | None = None
+        link = Link(connection, pid)
 
         def on_packet(packet: Any) -> None:
             nonlocal local_rank
+            link.heard()
             if packet is None:
                 del self._inboxes[inbox]
-                return
-            if packet[0] == "hello":
-                local_rank = packet[1]
-            if local_rank is not None:
+                if local_rank is not None:
+                    self._links[local_rank].remove(link)
+            elif packet[0] == "thread":
+                link.thread = packet[1]
+            elif local_rank is not None:
                 self._on_report(local_rank, pid, packet)
+            elif packet[0] == "hello":
+                local_rank = packet[1]
+                self._links.setdefault(packet[1], []).append(link)
+                self._on_report(packet[1], pid, packet)
 
         inbox = Inbox(self._loop, connection, on_packet)
         self._inboxes[inbox] = None

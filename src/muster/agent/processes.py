@@ -3,7 +3,6 @@
 Under a subreaper no descendant can leave the tree, however it detaches, so ancestry alone says what is ours.
 """
 
-import collections
 import contextlib
 import ctypes
 import os
@@ -12,9 +11,11 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
+from muster.agent import procfs
+
 _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 KILL_WAIT = 3.0  # a process that outlasts SIGKILL this long is stuck in the kernel
 
 
@@ -97,15 +98,7 @@ def reap() -> Iterator[tuple[int, int, int]]:
 
 def descendants(spare: Iterable[int] = ()) -> list[int]:
     """Every process below this one, but for those in `spare` and below them."""
-    children = collections.defaultdict(list)
-    for name in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
-            children[int(stat.read().rpartition(b")")[2].split()[1])].append(int(name))
-    spared = set(spare)
-    found = [os.getpid()]
-    for pid in found:
-        found += [child for child in children.pop(pid, ()) if child not in spared]
-    return found[1:]
+    return procfs.Table().below(os.getpid(), spare)
 
 
 def send(pids: Iterable[int], number: int) -> None:
@@ -118,8 +111,4 @@ def send(pids: Iterable[int], number: int) -> None:
 
 def describe(pid: int) -> str:
     """The program's name alone: its arguments may hold secrets."""
-    try:
-        with open(f"/proc/{pid}/comm", errors="replace") as comm:
-            return f"{comm.read().strip()} (pid {pid})"
-    except OSError:
-        return f"pid {pid}"
+    return f"{name} (pid {pid})" if (name := procfs.name(pid)) else f"pid {pid}"

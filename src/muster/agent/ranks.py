@@ -6,6 +6,7 @@ from typing import Any
 
 from muster.agent import processes
 from muster.agent.assignment import Assignment, with_hook
+from muster.agent.boards import Board
 from muster.agent.capture import Pace, Sink, Tap
 from muster.agent.loop import Loop
 from muster.agent.uplink import Uplink
@@ -29,6 +30,8 @@ class Rank:
         job = assignment.job
         self.number = place.first_rank + local_rank
         self.pid: int | None = None  # while it lives
+        self.has_started = False
+        self.board = Board()
         self.signalled = False
         self.dying = False  # an exception has reached the top, so it is on its way out
         self.went_on = False  # behind a wrapper, another Python has started since the last exception
@@ -41,7 +44,7 @@ class Rank:
         if self.task:
             self._argv, self._env = self.task.begin(place), {}
         self._cpus = assignment.cpus[local_rank]
-        self._hook = f"{hook_address}:{local_rank}:{job.grace(failed=True)}"
+        self._hook = f"{hook_address}:{local_rank}:{job.grace(failed=True)}:{place.attempt}:{self.board.path}"
         for stream in (STDOUT, STDERR):
             route = plan.route(job, self.number, local_rank, stream, folder, assignment.folders.stamp)
             self.sinks[stream] = Sink(loop, uplink, self.number, stream, route)
@@ -62,7 +65,7 @@ class Rank:
         self.started(processes.spawn(self._argv, env, self._fds, self._cpus))
 
     def started(self, pid: int | None) -> None:
-        self.pid = pid
+        self.pid, self.has_started = pid, True
         while self._fds:
             os.close(self._fds.popitem()[1])
 
@@ -78,6 +81,7 @@ class Rank:
 
     def close(self) -> None:
         self.started(None)
+        self.board.close()
         self.drain()
         for stream, tap in self.taps.items():
             tap.close()

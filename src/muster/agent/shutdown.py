@@ -59,6 +59,10 @@ class Shutdown:
         for rank in self._ranks:
             if rank.pid and (not rank.dying or number == signal.SIGKILL):
                 rank.signalled = True
+                # Where the handler is only should_stop's, the process would have died of this signal.
+                relaying = number in (signal.SIGTERM, signal.SIGUSR1) and rank.board.relaying_pid
+                if relaying and (relaying == rank.pid or relaying in self._left()):
+                    processes.send([relaying], signal.SIGKILL)
                 processes.send([-rank.pid], number)
 
     def _name_leftovers(self, grace: float) -> None:

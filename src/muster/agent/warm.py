@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -28,12 +29,18 @@ class WarmParent:
         assignment: Assignment,
         env: dict[str, str],
         on_scanned: Callable[[Checked | None], object],
+        *,
+        preload: bool = True,
     ) -> None:
         job = assignment.job
+        warm = job.warm and preload
+        self._born = time.time_ns()
+        self._basis: dict[str, list[str]] | None = None  # what the scan found, on which the preload rests
         self.pid: int | None = None
         self.taps: dict[int, Tap] = {}
         self.libraries: tuple[str, ...] = ()
         self.has_torch = False
+        self.was_lost = False  # it was killed, and nothing speaks against another
         self.temporary_folders: list[str] = []  # libraries made these as they were preloaded
         self.seconds = 0.0
         self.reason = _obstacle(assignment)
@@ -54,7 +61,7 @@ class WarmParent:
         fds = {stream: tap.writing for stream, tap in self.taps.items()}
         fds |= {packets.CONTROL: their_control.detach(), packets.FINDINGS: their_findings.detach()}
         early_env = {name: value for name, value in env.items() if name not in plan.late_variables(job)}
-        argv = plan.command(job, None) if job.warm else [job.program.python, "-c", ""]
+        argv = plan.command(job, None) if warm else [job.program.python, "-c", ""]
         self.pid = self._group = processes.spawn(argv, with_hook(early_env, "parent"), fds)
         for fd in fds.values():
             os.close(fd)
@@ -62,16 +69,17 @@ class WarmParent:
         def on_findings(packet: Any) -> None:
             if self._findings:
                 self._findings.close()
+            self._basis = packet and packet["basis"]
             on_scanned(None if packet is None else codec.build(Checked, packet))
 
         self._findings = Inbox(loop, findings, on_findings)
         self._control = Inbox(loop, control, self._on_packet)
-        order = {"kind": job.program.kind, "target": job.program.target, "warm": job.warm}
+        order = {"kind": job.program.kind, "target": job.program.target, "warm": warm, "plan": job.warm}
         # A script may well print its help, and exit, before it comes to its imports.
-        checked = job.check != "never" and {"-h", "--help"}.isdisjoint(job.program.args)
+        checked = preload and job.check != "never" and {"-h", "--help"}.isdisjoint(job.program.args)
         order |= {"check": checked, "compare": assignment.expected.host_count > 1}
         self._send({**order, "late": plan.late_variables(job), "late_flags": job.late_flags})
-        if not job.warm:
+        if not warm:
             self._close("as --cold asks")
 
     @property
@@ -81,6 +89,27 @@ class WarmParent:
     def suits(self, env: dict[str, str]) -> bool:
         """Whether the preload read only what ranks with these variables would have read."""
         return all(env.get(name) == self._env.get(name) for name in self._asked)
+
+    def may_be_outdated(self) -> bool:
+        """Whether a file of the user's has changed since it was read. A second's slack covers a file server's clock."""
+        try:
+            return any(os.stat(file).st_ctime_ns > self._born - 10**9 for file in (self._basis or {}).get("files", ()))
+        except OSError:
+            return True
+
+    def renew(self, fresh: "WarmParent") -> bool:
+        """Take a later scan, if the program still begins with the same imports, and sets no other variables."""
+        old, new = self._basis, fresh._basis
+        if not (old and new and new["statements"][: len(old["statements"])] == old["statements"]):
+            return False
+        self._born, old["files"] = fresh._born, new["files"]
+        return set(new["written"]) <= set(old["written"])
+
+    def close_taps(self) -> None:
+        while self.taps:
+            _, tap = self.taps.popitem()
+            tap.drain()
+            tap.close()
 
     def changes(self, env: dict[str, str]) -> dict[str, str]:
         return {name: value for name, value in env.items() if self._env.get(name) != value}
@@ -107,7 +136,7 @@ class WarmParent:
 
     def kill(self) -> None:
         if self.usable and not self._on_forked:
-            self._on_ready = None
+            self._on_ready, self.was_lost = None, True
             processes.send([-self._group], signal.SIGKILL)
             self.release()
 
@@ -122,6 +151,7 @@ class WarmParent:
 
     def _on_packet(self, packet: Any) -> None:
         if packet is None:
+            self.was_lost = self._ready
             self._close("the warm parent ended unexpectedly")
         elif not self._ready:
             self._ready = True

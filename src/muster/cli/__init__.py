@@ -14,6 +14,7 @@ _COMMANDS = {
     "check": "check a job on its hosts, and print the plan",
     "why": "say how a run ended, and why",
     "logs": "print a run's output",
+    "stacks": "say where a running job's ranks are",
     "stop": "stop a running job",
     "data": "prepare and inspect training data",
 }

@@ -9,10 +9,10 @@ import sys
 from muster.agent import processes
 from muster.cli import hosts
 from muster.cli.launch import launch
-from muster.cli.parser import LaunchParser, notice, notice_unused, seconds, whole
+from muster.cli.parser import LaunchParser, host_range, notice, notice_unused, seconds, whole
 from muster.errors import UsageError
 from muster.job import hostfile, plan
-from muster.job.model import HOST_TIMEOUT, Dialect, Job, Meeting, Program
+from muster.job.model import HANG_WARN, HOST_TIMEOUT, Dialect, Job, Meeting, Program
 from muster.job.variables import MEGATRON_HELPERS
 
 
@@ -33,7 +33,11 @@ def add_own_flags(parser: LaunchParser) -> None:
     flag("--env", action="append", default=[], metavar="KEY[=VALUE]", help="set a variable, or carry this shell's")
     flag("--cold", action="store_true", help="no warm start: each rank imports its own libraries")
     flag("--megatron-helpers", action="store_true", help="serve Megatron's dataset helper, with no compiler")
-    flag("--max-restarts", type=whole(0), default=0, metavar="N", help="start all ranks again after a failure")
+    flag("--max-restarts", type=whole(0), metavar="N", help="start all ranks again after a failure")
+    flag("--spares", type=whole(0), default=0, metavar="N", help="keep the last N hosts warm, to replace others")
+    flag("--nnodes", type=host_range, metavar="MIN:MAX", help="how many of the hosts to use, and how few will do")
+    flag("--hang-warn", type=seconds, default=HANG_WARN, metavar="SECONDS", help="report a stall this long (60)")
+    flag("--hang-timeout", type=seconds, metavar="SECONDS", help="end the attempt after a stall this long (never)")
     flag("--shutdown-timeout", type=seconds, metavar="SECONDS", help="the grace between stopping and killing ranks")
     flag("--no-check", action="store_true", help="no preflight")
     flag(
@@ -67,7 +71,7 @@ def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
     program = Program("script", options.script, tuple(options.args), python)
     if options.module or options.no_python:
         program = program._replace(kind="module" if options.module else "executable")
-    return Job(
+    job = Job(
         dialect,
         program,
         folder,
@@ -77,13 +81,32 @@ def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
         meeting=Meeting(run_id=new_run_id()),
         name=options.name,
         warm=not options.cold,
-        max_restarts=options.max_restarts,
         shutdown_timeout=options.shutdown_timeout,
         late_flags=options.late_flags,
         check="never" if options.no_check else "first",
         secrets=tuple(os.environ.get("MUSTER_TASK_SECRETS", "").split()),
         host_timeout=options.host_timeout,
+        hang_warn=options.hang_warn,
+        hang_timeout=options.hang_timeout or None,
+        spares=options.spares,
     )
+    return _with_recovery(job, options)
+
+
+def _with_recovery(job: Job, options: argparse.Namespace) -> Job:
+    if job.spares >= len(job.hosts):
+        raise UsageError(
+            f"--spares {job.spares} leaves no host to run on",
+            hint="list the spares last in --hosts or --hostfile; hosts that join by themselves take --nnodes MIN:MAX",
+        )
+    # Without a list of hosts, torchrun's --nnodes says how many will join.
+    if "nnodes" in options.given and (job.hosts[0].source or job.dialect != "torchrun"):
+        job = hosts.first_hosts(job, options.nnodes[0], options.nnodes[1], "--nnodes")
+        job = job._replace(least_hosts=options.nnodes[0])
+    least, most = job.host_range
+    # Asking for spares or a range is asking for the restarts that use them. torchrun's range asks for none.
+    implied = job.spares + (most - least) * (job.dialect != "torchrun")
+    return job._replace(max_restarts=implied if options.max_restarts is None else options.max_restarts)
 
 
 def new_run_id() -> str:

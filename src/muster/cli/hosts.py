@@ -38,14 +38,14 @@ def is_per_host(python_setting: str) -> bool:
 
 
 def first_hosts(job: Job, least: int, most: int, flag: str) -> Job:
-    if least > len(job.hosts):
+    active, spares = job.hosts[: len(job.hosts) - job.spares], job.hosts[len(job.hosts) - job.spares :]
+    if least > len(active):
         source = job.hosts[0].source
+        given = f"{source} gives {len(active)}{' besides the spares' * bool(spares)}" if source else "none are named"
         raise UsageError(
-            f"{flag} asks for {least} hosts, and "
-            + (f"{source} gives {len(job.hosts)}" if source else "none are named"),
-            hint="name that many with --hosts or --hostfile",
+            f"{flag} asks for {least} hosts, and {given}", hint="name that many with --hosts or --hostfile"
         )
-    return job._replace(hosts=job.hosts[:most])
+    return job._replace(hosts=active[:most] + spares)
 
 
 def locate(job: Job) -> Job:

@@ -20,7 +20,7 @@ def launch(job: Job, reopened: Reopened | None = None) -> events.Verdict:
     gc.freeze()  # the forked processes then share these pages, and this one exits sooner
     ours, theirs = socket.socketpair()
     terminal = _terminal()
-    stops = processes.heeded(job.stop_signals)
+    stops = processes.heeded([*job.stop_signals, signal.SIGUSR1])
 
     def coordinator() -> None:
         # Whoever reads our output waits for every writer to close it. Errors of our own may still be told.
@@ -84,7 +84,7 @@ def _forward_signals(coordinator: socket.socket, stops: set[int], patience: floa
 
     def interrupt(number: int, _: object) -> None:
         send(events.Interrupted(number))
-        if not signal.getitimer(signal.ITIMER_REAL)[0]:
+        if number != signal.SIGUSR1 and not signal.getitimer(signal.ITIMER_REAL)[0]:
             signal.setitimer(signal.ITIMER_REAL, patience)
 
     def abandon_output(*_: object) -> None:

@@ -109,6 +109,11 @@ def whole(least: int, most: int = 1 << 31) -> Callable[[str], int]:
     return convert
 
 
+def host_range(text: str) -> tuple[int, int]:
+    least, colon, most = text.partition(":")
+    return whole(1)(least), whole(whole(1)(least))(most if colon else least)
+
+
 def seconds(text: str) -> float:
     try:
         value = float(text)

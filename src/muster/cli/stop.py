@@ -7,8 +7,7 @@ import time
 
 from muster.agent import events, wire
 from muster.cli.parser import Parser
-from muster.errors import MusterError
-from muster.runs import endpoint, render
+from muster.runs import render
 from muster.runs.reader import Run, find_run
 
 
@@ -19,10 +18,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("run", nargs="?", metavar="RUN", help="a run, its name or its folder (the newest live one)")
     run = find_run(parser.parse_args(argv).run, prefer_live=True)
     if run.is_alive():
-        connection = run.opened and endpoint.connect(run.opened.endpoint, run.opened.pid)
-        if not connection:
-            raise MusterError(f"{run.name} was started on another machine", hint="run `muster stop` there")
-        with connection:
+        with run.connect("stop") as connection:
             connection.sendall(wire.frame(events.Interrupted(signal.SIGTERM, "command")))
             # It hangs up as it exits, but may first have to wait for a suspended screen.
             connection.settimeout(0.5)

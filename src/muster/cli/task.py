@@ -58,7 +58,7 @@ def run_task(job: Job, options: argparse.Namespace) -> int:
 
     if len(stages) == 1 or job.check == "only":
         return launch(job).exit_code or 0
-    verdict = launch(job._replace(max_restarts=0))
+    verdict = launch(job._replace(max_restarts=0, spares=0, least_hosts=None, hang_timeout=None))
     if verdict.cause:
         return verdict.exit_code or 1
     # Shipping again would undo what `setup` did to the files. The bare folder still says where each host keeps it.

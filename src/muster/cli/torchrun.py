@@ -6,8 +6,8 @@ import re
 import signal
 from typing import Any
 
-from muster.cli import common, hosts
-from muster.cli.parser import LaunchParser, notice, notice_unused, seconds, whole
+from muster.cli import common
+from muster.cli.parser import LaunchParser, host_range, notice, notice_unused, seconds, whole
 from muster.errors import UsageError
 from muster.job.hostfile import MAX_SLOTS
 from muster.job.model import Binding, Job, Join, Logs, Meeting, Streams
@@ -45,7 +45,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
                 faults[destination] = f"{variable}: {error}"
         parser.flag(*names, original=True, **options)
 
-    flag("--nnodes", type=_node_range, default="1:1", metavar="N", help="hosts, or MIN:MAX")
+    flag("--nnodes", type=host_range, default="1:1", metavar="N", help="hosts, or MIN:MAX")
     flag("--nproc-per-node", type=_ranks, metavar="N", help="ranks per host: a number, auto, cpu, gpu or xpu (1)")
     flag("--rdzv-backend", default="static", metavar="NAME", help="static or c10d")
     flag("--rdzv-endpoint", default="", metavar="HOST:PORT", help="where hosts meet")
@@ -63,7 +63,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     flag("--role", default="default", help="the ranks' ROLE_NAME")
     flag("--virtual-local-rank", action="store_true", help="each rank sees one GPU, and LOCAL_RANK=0")
     flag("--numa-binding", choices=["node", "socket", "exclusive", "core-complex"], help="bind ranks near their GPUs")
-    flag("--max-restarts", type=whole(0), default=0, metavar="N", help="start all ranks again after a failure")
+    flag("--max-restarts", type=whole(0), metavar="N", help="start all ranks again after a failure")
     flag("--monitor-interval", type=seconds, metavar="SECONDS", help="no effect")
     flag("--signals-to-handle", default="SIGTERM,SIGINT,SIGHUP,SIGQUIT", metavar="LIST", help="what stops the job")
     flag("--shutdown-timeout", type=seconds, metavar="SECONDS", help="the grace between stopping and killing ranks")
@@ -105,8 +105,6 @@ def _job(options: argparse.Namespace) -> Job:
     except argparse.ArgumentTypeError as error:
         raise UsageError(f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT: {error}") from None
     if job.hosts[0].source:
-        if "nnodes" in options.given:
-            job = hosts.first_hosts(job, options.nnodes[0], options.nnodes[1], "--nnodes")
         meeting, join = _meeting(options, alone=len(job.hosts) == 1), None
     elif options.nnodes == (1, 1) or (options.standalone and options.nnodes[0] == 1):
         meeting, join = _meeting(options, alone=True), None
@@ -223,11 +221,6 @@ def _signals(text: str) -> tuple[int, ...]:
         else:
             notice(f"--signals-to-handle: {name} is not a signal that can be handled")
     return tuple(numbers)
-
-
-def _node_range(text: str) -> tuple[int, int]:
-    least, colon, most = text.partition(":")
-    return whole(1)(least), whole(whole(1)(least))(most if colon else least)
 
 
 def _ranks(text: str) -> int | str:

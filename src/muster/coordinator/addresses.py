@@ -13,44 +13,51 @@ Problem = tuple[int, Finding]  # with the host that met it
 
 def probes(targets: dict[int, Target], master: str | None) -> dict[int, Probe]:
     """`master` is the address that the user gave for the first host, if any."""
-    first = targets[0]._replace(addresses=(master,)) if master else targets[0]
     ring = sorted(targets)
+    first = targets[0]._replace(addresses=(master,)) if master and 0 in targets else targets[ring[0]]
     plans = {}
     for position, host in enumerate(ring):
         before = ring[position - 1]
-        plans[host] = Probe((first,) * (host != 0) + (targets[before],) * (before not in (0, host)))
+        plans[host] = Probe((first,) * (host != ring[0]) + (targets[before],) * (before not in (ring[0], host)))
     return plans
 
 
 def choose(
     arrived: dict[int, Arrived], sent: dict[int, Probe], reached: dict[int, tuple[Reach, ...]], names: list[str]
 ) -> tuple[dict[int, str], list[Problem]]:
+    first = min(sent)
     problems: list[Problem] = []
     options: dict[int, list[str]] = {}  # what worked for everyone who tried it
     votes: collections.Counter[str] = collections.Counter()
     for host, reaches in reached.items():
-        votes.update(reach.address for reach in reaches if reach.host == 0)
+        votes.update(reach.address for reach in reaches if reach.host == first)
         for target in sent[host].targets:
             worked = {reach.address for reach in reaches if reach.host == target.host}
             if worked:
                 options[target.host] = [a for a in options.get(target.host, target.addresses) if a in worked]
             else:
                 problems.append((host, _unreachable(names[target.host], target, arrived[target.host].pinned)))
-    if votes and not options[0]:
-        text = f"no one address of {names[0]} was reached by all the other hosts"
+    if votes and not options[first]:
+        text = f"no one address of {names[first]} was reached by all the other hosts"
         problems.append(
-            (0, Finding("warning", text, "name the network with GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME"))
+            (first, Finding("warning", text, "name the network with GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME"))
         )
-    chosen = {0: (options.get(0) or [address for address, _ in votes.most_common(1)] or _own(arrived[0]))[0]}
-    for host in arrived.keys() - {0}:
+    chosen = {
+        first: (options.get(first) or [address for address, _ in votes.most_common(1)] or _own(arrived[first]))[0]
+    }
+    for host in arrived.keys() - {first}:
         # Keep to one network: prefer the address from which this host reached the first.
-        sources = [reach.source for reach in reached.get(host, ()) if (reach.host, reach.address) == (0, chosen[0])]
+        sources = [
+            reach.source for reach in reached.get(host, ()) if (reach.host, reach.address) == (first, chosen[first])
+        ]
         tested = options.get(host, [])
         chosen[host] = ([source for source in sources if source in tested] or tested or sources or _own(arrived[host]))[
             0
         ]
-    resolved = (reach.resolved for reaches in reached.values() for reach in reaches if reach[:2] == (0, chosen[0]))
-    return chosen | {0: next(resolved, "") or chosen[0]}, problems
+    resolved = (
+        reach.resolved for reaches in reached.values() for reach in reaches if reach[:2] == (first, chosen[first])
+    )
+    return chosen | {first: next(resolved, "") or chosen[first]}, problems
 
 
 def _own(arrived: Arrived) -> list[str]:

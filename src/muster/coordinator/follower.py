@@ -28,7 +28,7 @@ class Follower:
         self.phase: Literal["dialling", "following", "stopping", "done"] = "dialling"
         self.deadline: float | None = None
         self._job, self._run, self._began = job, run, now
-        self._evidence = Evidence(job.folder, [job.meeting.address or ""])
+        self._evidence = Evidence(job.folder, (events.PlannedHost(job.meeting.address or "", 0, 0),))
         self._attempts = 1
         self._ranks = 0
         self._planned = False
@@ -54,7 +54,10 @@ class Follower:
         if self.phase == "dialling" and isinstance(
             message, events.Interrupted if host == 0 else events.Interrupted | events.Broke
         ):
-            self._evidence.add(None, message, now)
+            if isinstance(message, events.Interrupted):
+                self._evidence.interrupt(message, now)
+            else:
+                self._evidence.add(None, message, now)
             return self._stop(now)
         actions: list[Action] = [] if isinstance(message, events.Notice) else [Send(LEADER, message)]
         if isinstance(message, events.Checked) and self.phase == "dialling":
@@ -75,12 +78,14 @@ class Follower:
                 return [Send(0, events.Start(place._replace(address=address, addresses=())))]
             case events.Stop(number, grace) if number in (None, *signal.valid_signals()) and grace >= 0:
                 return [Send(0, message)]
-            case events.AskStacks():
+            case events.AskStacks() | events.Hold() | events.Warn(signal.SIGUSR1):
+                return [Send(0, message)]
+            case events.StopAt(call) if 0 < call < 1 << 62:
                 return [Send(0, message)]
             case events.Planned(attempt, hosts) if attempt > 0 and _is_whole(hosts):
                 self._attempts, self._planned = attempt, True
                 return [Record(message)]
-            case events.Notice() | events.Retrying():
+            case _ if isinstance(message, events.News):
                 return [Record(message)]
             case events.Verdict() if message.exit_code is not None and 0 <= message.exit_code < 256:
                 self.phase = "done"

@@ -3,6 +3,8 @@
 It goes on until every host has been heard, even when one has already failed, so that all findings are told at once.
 """
 
+from typing import Literal
+
 from muster import words
 from muster.agent import events
 from muster.agent.events import Finding
@@ -31,10 +33,33 @@ class Gathering:
         self._reached: dict[int, tuple[events.Reach, ...]] = {}
         self._unprobed: set[int] = set()
         self._conflict = False
+        self._lost: dict[int, Finding] = {}
+        self._late: set[int] = set()
 
     @property
     def complete(self) -> bool:
         return self._conflict or not (self._open or self._unchecked or self._unprobed)
+
+    @property
+    def usable(self) -> set[int]:
+        return self.arrived.keys() - self._lost.keys()
+
+    def add_late(self, host: int, event: events.Event) -> findings.Outcome | Literal[False] | None:
+        """For a host that joins a job under way: None until it is checked, and then what is wrong, if anything."""
+        match event:
+            case events.Joined(name, run, address):
+                self.names += [""] * (host + 1 - len(self.names))
+                self.names[host], self.runs[host], self.addresses[host] = name, run, address
+                self._late.add(host)
+            case events.Arrived() if host in self._late and 0 < event.ranks <= MAX_SLOTS:
+                self.arrived[host] = event
+            case events.Checked(found) if host in self._late:
+                self._late.remove(host)
+                refusal = findings.refusal({finding: [host] for finding in found}, self.names)
+                return refusal or (False if host in self.arrived else None)
+            case events.Lost():
+                self._late.discard(host)
+        return None
 
     def add(self, host: int | None, event: events.Event) -> list[Action]:
         actions: list[Action] = []
@@ -48,6 +73,10 @@ class Gathering:
                 del self.names[count:]
                 self._unarrived -= absent
                 self._unchecked -= absent
+            case events.Joined() | events.Arrived() | events.Checked() | events.Lost() if host is not None and (
+                host in self._late or (isinstance(event, events.Joined) and not self._open)
+            ):
+                self.add_late(host, event)
             case events.Joined(name, run, address, our_address) if host is not None:
                 self.names[host], self.runs[host], self.addresses[host] = name, run, address
                 if not our_address.startswith("127."):
@@ -67,13 +96,18 @@ class Gathering:
                 self._reached[host] = reached
             case events.Lost(text) if host is not None:
                 lone = len(self.names) == 1 and not self._job.hosts[0].local
-                actions += self._close(host, (findings.unreachable(text, self.names[host], lone=lone),))
+                self._lost[host] = finding = findings.unreachable(text, self.names[host], lone=lone)
+                actions += self._close(host, () if self._can_do_without() else (finding,))
                 self._unprobed.discard(host)
         if not self._unarrived and self._probes is None:
             actions += self._probe()
         if self.complete and not self._conflict:
             self._conclude()
         return actions
+
+    def _can_do_without(self) -> bool:
+        """The hosts that have been lost so far. `muster check` is asked about all of them."""
+        return len(self.names) - len(self._lost) >= self._job.host_range[0] and self._job.check != "only"
 
     def _close(self, host: int, found: tuple[Finding, ...]) -> list[Action]:
         self._unchecked.discard(host)
@@ -87,9 +121,11 @@ class Gathering:
         return [Record(events.Notice(words.printable(text)))]
 
     def _probe(self) -> list[Action]:
-        targets = {host: arrived.target for host, arrived in self.arrived.items() if arrived.target}
+        targets = {
+            host: arrived.target for host, arrived in self.arrived.items() if arrived.target and host not in self._lost
+        }
         machines = {arrived.machine for arrived in self.arrived.values()}
-        if self._job.join or 0 not in targets or len(machines) == 1:
+        if self._job.join or len(targets) < 2 or len(machines) == 1:
             self._probes = {}
         else:
             self._probes = addresses.probes(targets, self._job.meeting.address)
@@ -97,6 +133,11 @@ class Gathering:
         return [Send(host, probe) for host, probe in self._probes.items()]
 
     def _conclude(self) -> None:
+        for host, finding in self._lost.items():
+            if self._can_do_without():
+                finding = finding._replace(severity="warning", text=f"{finding.text}; going on without it")
+            if host not in self.findings.setdefault(finding, []):
+                self.findings[finding].append(host)
         if self._probes:
             self.addresses, problems = addresses.choose(self.arrived, self._probes, self._reached, self.names)
             for host, finding in problems:

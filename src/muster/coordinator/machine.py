@@ -2,14 +2,19 @@
 
     gathering ─► opening ─► running ─► settling ─► stopping ─► done
                     ▲                                  │
-                    └─────────── a restart ────────────┘
+                    └────────── regrouping ◄───────────┘
 
-Gathering waits for each host's findings, and opening for the store's port. Settling is a short wait after the first
-sign of failure: for the cause, if only symptoms have been seen, and otherwise for other ranks to hit the same error.
-Any phase can go straight to stopping, which ends when every host is clear or lost, or at a deadline.
+Gathering waits for each host's findings, and opening for the store's port. While running, `Watch` looks for stalls and
+`Saving` sees a preemption through. Settling is a short wait after the first sign of failure: for the cause, if only
+symptoms have been seen, and otherwise for other ranks to hit the same error. Any phase can go straight to stopping,
+which ends when every host is clear or lost, or at a deadline. Regrouping waits, if it must, for a lost host to have
+ended its ranks, or for enough hosts.
+
+Hosts are known here by the numbers of their streams, and to an attempt's evidence by their places in its plan.
 """
 
 import signal
+from collections.abc import Iterable
 from typing import Literal
 
 from muster import words
@@ -17,6 +22,10 @@ from muster.agent import events
 from muster.agent.events import Command, Event
 from muster.coordinator.actions import Action, Record, Send
 from muster.coordinator.gathering import Gathering
+from muster.coordinator.recovery import Failed, Recovery
+from muster.coordinator.roster import Roster
+from muster.coordinator.saving import Saving
+from muster.coordinator.watch import Watch
 from muster.diagnosis import findings
 from muster.diagnosis.evidence import Evidence
 from muster.job.model import Job
@@ -24,173 +33,364 @@ from muster.job.plan import Placement
 
 SAME_ERROR_WAIT = 0.3
 CAUSE_WAIT = 3.0
+OPEN_WAIT = 120.0
 STOP_MARGIN = 10.0  # beyond the grace, for an agent to kill, reap and send its last output
 REPEAT_INTERVAL = 0.2  # wrappers such as `uv run` pass on a Ctrl-C that we also got ourselves
-STACK_INTERVAL = 1.0
+ECHO_INTERVAL = 2.0  # a scheduler's signal reaches us through every process that it was sent to
+
+Phase = Literal["gathering", "opening", "running", "settling", "stopping", "regrouping", "done"]
 
 
 class Machine:
     def __init__(self, job: Job, run: str, now: float, earlier_attempts: int = 0) -> None:
-        self.phase: Literal["gathering", "opening", "running", "settling", "stopping", "done"] = "gathering"
-        self.deadline: float | None = None  # when `tick` is due
+        self.phase: Phase = "gathering"
+        self._due: float | None = None  # the end of this phase
         self._job, self._run, self._began = job, run, now
         # A task's setup comes before the first attempt, and so has the number 0.
-        self._earlier_attempts = -1 if job.script and job.script.stage == "setup" else earlier_attempts
-        self._restarts = 0
+        self._attempt = -1 if job.script and job.script.stage == "setup" else earlier_attempts
         self._gathering = Gathering(job)
         self._names = self._gathering.names
+        self._roster = Roster(job, ())
+        self._recovery = Recovery(job)
         self._connected = set(range(len(job.hosts)))
         self._uncleared: set[int] = set()
-        self._evidence = Evidence(job.folder, self._names)
+        self._plan = events.Planned(0, ())
+        self._places: dict[int, int] = {}
+        self._evidence = Evidence(job.folder)
+        self._watch: Watch | None = None
+        self._saving: Saving | None = None
+        self._started_at = self._failed_at = now
+        self._fence = now  # by then, the ranks of every lost host have ended themselves
+        self._growing = False  # this attempt is being ended to make room for a host
         self._interrupted_at: float | None = None
+        self._warned: tuple[events.Interrupted, float] | None = None
         self._actions: list[Action] = []
+
+    @property
+    def deadline(self) -> float | None:
+        """When `tick` is due."""
+        if self.phase != "running":
+            return self._due
+        return min(part.due for part in (self._watch, self._saving) if part and part.due is not None)
 
     def handle(self, host: int | None, event: events.Message, now: float) -> list[Action]:
         """`host` is None for what did not come from an agent."""
         if self.phase == "done" or not isinstance(event, Event):
             return []
-        gathering = self.phase == "gathering"
-        if not gathering or not isinstance(event, events.Lost):  # until the start, a loss is one more finding
-            self._evidence.add(host, event, now)
-        if gathering:
+        if isinstance(event, events.Interrupted):
+            self._on_interrupt(event, now, from_agent=host is not None and not self._job.join)
+        elif self.phase == "gathering":
             self._gather(host, event, now)
-        match event:
-            case events.Joined() if host is not None:
-                self._connected.add(host)
-            case events.StoreOpened(address, port) if self.phase == "opening" and host == 0:
-                self._start(address, port)
-            case events.Interrupted():
-                self._on_interrupt(event, now, from_agent=host is not None and not self._job.join)
-            case events.Cleared() if host is not None:
-                self._uncleared.discard(host)
-            case events.Lost() if host is not None:
-                self._connected.discard(host)
-                self._uncleared.discard(host)
+        elif host is None or host in self._places:
+            self._on_members_event(host, event, now)
+        else:
+            self._on_bystanders_event(host, event, now)
+        if host is not None and isinstance(event, events.Joined):
+            self._connected.add(host)
+        elif host is not None and isinstance(event, events.Lost):
+            self._lose(host, now)
+        elif host is not None and isinstance(event, events.Cleared):
+            self._uncleared.discard(host)
         return self._advance(event, now)
 
     def tick(self, now: float) -> list[Action]:
         if self.deadline is None or now < self.deadline:
             return []
-        self.deadline = None
+        self._due = None
         if self.phase == "running":
-            self._broadcast(events.AskStacks())
+            assert self._watch
+            if self._saving and self._saving.due is not None and now >= self._saving.due:
+                self._carry_out(self._saving.tick(self._watch, now), now)
+            if self.phase == "running" and now >= self._watch.due:
+                self._carry_out(self._watch.review(now), now)
         elif self.phase == "settling":
             self._stop(signal.SIGTERM, self._job.grace(failed=True), now)
+        elif self.phase == "opening":
+            self._give_up_on([self._roster.members[0]], "it did not open the store", now)
         elif self.phase == "stopping":
-            for host in sorted(self._uncleared):
-                lost = events.Lost("it did not answer when told to stop")
-                self._evidence.add(host, lost, now)
-                self._actions.append(Record(events.Notice(f"gave up on {self._names[host]}: {lost.text}")))
-            self._connected -= self._uncleared
-            self._uncleared.clear()
+            self._give_up_on(sorted(self._uncleared), "it did not answer when told to stop", now)
+        elif self.phase == "regrouping" and not self._roster.enough:
+            self._conclude(now, self._shortage())
         return self._advance(None, now)
 
-    def _advance(self, event: Event | None, now: float) -> list[Action]:
-        evidence = self._evidence
-        if self.phase not in ("stopping", "done"):
-            if evidence.succeeded:
-                self._stop(None, self._job.grace(failed=False), now)
-            elif evidence.has_cause or evidence.has_symptom:
-                self._settle(event, now)
-            elif evidence.has_finished_rank and self.deadline is None:
-                # The others may be waiting, for half an hour, to meet a rank that has gone.
-                self.deadline = now + STACK_INTERVAL
-        if self.phase == "stopping" and not self._uncleared:
-            self._end_attempt(now)
-        actions, self._actions = self._actions, []
-        return actions
-
-    def _settle(self, event: Event | None, now: float) -> None:
-        evidence = self._evidence
-        if not evidence.has_cause:
-            wait = CAUSE_WAIT
-        elif isinstance(event, events.Exited) and event.status < 0:
-            wait = SAME_ERROR_WAIT if self.phase == "settling" and not evidence.has_symptom else 0
-        else:
-            wait = SAME_ERROR_WAIT if evidence.blames_a_rank else 0
-        if not wait or evidence.all_heard:
-            self._stop(signal.SIGTERM, self._job.grace(failed=True), now)
-        elif self.phase != "settling" or self.deadline is None or now + wait < self.deadline:
-            self.phase, self.deadline = "settling", now + wait
+    # Events
 
     def _gather(self, host: int | None, event: Event, now: float) -> None:
         gathering = self._gathering
+        if isinstance(event, events.Broke):
+            self._evidence.add(None, event, now)
         self._actions += gathering.add(host, event)
         if not gathering.complete:
             return
         warnings = [Record(events.Notice(text)) for text in findings.warnings(gathering.findings, self._names)]
+        self._roster = Roster(self._job, gathering.usable)
         if refusal := findings.refusal(gathering.findings, self._names):
             self._evidence.refuse(refusal)
             self._actions += warnings
         elif self._job.check == "only":
-            self._actions += [Record(self._planned()), *warnings]
+            self._actions += [Record(self._planned(self._attempt + 1)), *warnings]
             self._finish(events.Verdict(self._run, "succeeded", 0, 0, now - self._began))
         else:
-            self._open()
+            self._open(now)
             self._actions += warnings
 
-    def _planned(self) -> events.Planned:
-        hosts, first_rank = [], 0
-        for index, name in enumerate(self._names):
-            arrived, address = self._gathering.arrived[index], self._gathering.addresses.get(index, "")
-            hosts.append(events.PlannedHost(name, first_rank, arrived.ranks, arrived.devices, address))
-            first_rank += arrived.ranks
-        return events.Planned(self._attempt, tuple(hosts))
+    def _on_members_event(self, host: int | None, event: Event, now: float) -> None:
+        place = None if host is None else self._places[host]
+        if self.phase != "regrouping":
+            self._evidence.add(place, event, now)
+        match event:
+            case events.StoreOpened(address, port) if self.phase == "opening" and place == 0:
+                self._start(address, port, now)
+            case events.Started():
+                self._recovery.on_start(now)
+            case events.Held(calls) if self._saving and host is not None and self.phase == "running":
+                self._carry_out(self._saving.heard(host, calls, now), now)
+        if self._watch and place is not None and self.phase == "running":
+            self._carry_out(self._watch.add(place, event, now), now)
+            if isinstance(event, events.Pulse) and self._watch.has_moved and self._watch.moved_at == now:
+                self._recovery.on_movement(self._evidence.step, now)
 
-    def _open(self) -> None:
-        self._evidence.add(None, planned := self._planned(), 0)
-        self._actions += [Record(planned), Send(0, events.OpenStore())]
-        self.phase, self.deadline = "opening", None
+    def _on_bystanders_event(self, host: int, event: Event, now: float) -> None:
+        """A spare, or a host that has come late."""
+        if isinstance(event, events.Lost | events.Broke) and host in self._roster.reserve:
+            self._roster.drop(host)
+            self._say(f"the spare {self._names[host]} is gone: {event.text}")
+        elif (problem := self._gathering.add_late(host, event)) is not None:
+            if problem:
+                self._say(f"{self._names[host]} cannot join: {problem.cause.summary}")
+                verdict = events.Verdict(self._run, "failed", problem.exit_code, 1, 0, problem.cause)
+                self._actions.append(Send(host, verdict))
+            else:
+                self._roster.admit(host)
+                waits = not self._roster.has_room and self._roster.available > len(self._roster.members)
+                self._say(f"{self._names[host]} has joined" + ", and stands by" * waits)
 
-    def _start(self, store_address: str, port: int) -> None:
-        hosts = self._planned().hosts
-        size = hosts[-1].first_rank + hosts[-1].ranks
-        address = self._job.meeting.address or hosts[0].address or store_address
-        every = tuple(host.address or "127.0.0.1" for host in hosts) if self._job.script else ()
-        for index, host in enumerate(hosts):
-            numbers = self._attempt, index, len(hosts), host.first_rank, size
-            place = Placement(*numbers, address, port, self._restarts, host.address, every)
-            self._actions.append(Send(index, events.Start(place)))
-        self.phase = "running"
+    def _lose(self, host: int, now: float) -> None:
+        self._connected.discard(host)
+        self._uncleared.discard(host)
+        self._roster.drop(host)
+        if host in self._places and self.phase in ("running", "settling", "stopping"):
+            self._fence = now + self._job.grace(failed=True) + 1
+            if self._saving and self.phase == "running":
+                self._carry_out(self._saving.heard(host, 0, now), now)
+
+    def _give_up_on(self, hosts: list[int], why: str, now: float) -> None:
+        for host in hosts:
+            if host in self._places:
+                self._evidence.add(self._places[host], events.Lost(why), now)
+            self._say(f"gave up on {self._names[host]}: {why}")
+            self._lose(host, now)
 
     def _on_interrupt(self, event: events.Interrupted, now: float, *, from_agent: bool) -> None:
+        if event.signal == signal.SIGUSR1 and event.signal not in self._job.stop_signals:
+            self._on_warning(event, now)
+            return
         first = self._interrupted_at
         self._interrupted_at = now if first is None else first
+        if self.phase == "regrouping":
+            self._evidence = Evidence(self._job.folder)
+        succeeded = self._evidence.succeeded
+        self._evidence.interrupt(event, now)
         # Only a person insists: a scheduler's SIGTERM reaches us several times over.
         insists = event.signal == signal.SIGINT and not from_agent
-        if insists and ((first is not None and now - first > REPEAT_INTERVAL) or self._evidence.succeeded):
+        if insists and ((first is not None and now - first > REPEAT_INTERVAL) or succeeded):
             self._stop(signal.SIGKILL, 0, now)
+        elif event.by == "screen-lost" and self.phase != "stopping":
+            self._stop(signal.SIGTERM, self._job.grace(failed=False), now)
+        elif first is None and self.phase == "running" and event.signal in (signal.SIGTERM, signal.SIGUSR1):
+            self._ask_to_save(event.signal, now, firm=True)
         elif first is None:
             number = signal.SIGTERM if event.by == "screen-lost" else event.signal
             grace = self._job.grace(failed=False)
             if self.phase in ("running", "settling"):
                 text = f"stopping on {words.signal_name(number)}: ranks have {words.duration(grace)}"
-                self._actions.append(Record(events.Notice(text + "; a second Ctrl-C ends them now" * insists)))
+                self._say(text + "; a second Ctrl-C ends them now" * insists)
             self._stop(number, grace, now)
 
+    def _on_warning(self, event: events.Interrupted, now: float) -> None:
+        if (self._warned and now - self._warned[1] < ECHO_INTERVAL) or (self._saving and self._saving.firm):
+            return
+        self._warned = event, now
+        if self.phase == "running":
+            self._evidence.warn(event, now)
+            self._ask_to_save(event.signal, now, firm=False)
+        else:
+            self._say("got SIGUSR1 while no rank runs; should_stop() will be true from its first call")
+
+    def _ask_to_save(self, number: int, now: float, *, firm: bool) -> None:
+        self._saving = Saving(self._job, number, self._connected.intersection(self._places), now, firm=firm)
+        self._broadcast(events.Hold())
+
+    def _carry_out(self, conclusions: Iterable[object], now: float) -> None:
+        for each in conclusions:
+            if isinstance(each, events.Cause):
+                self._evidence.refuse(findings.Outcome(each, 1))
+            elif isinstance(each, events.Stop):
+                self._stop(each.signal, each.grace, now)
+            elif isinstance(each, Command):
+                self._evidence.cooperative |= bool(self._saving and self._saving.cooperative)
+                self._broadcast(each)
+            elif isinstance(each, Event):
+                self._actions.append(Record(each))
+
+    # Phases
+
+    def _advance(self, event: Event | None, now: float) -> list[Action]:
+        evidence = self._evidence
+        if self.phase in ("gathering", "opening", "running", "settling"):
+            if evidence.all_finished:
+                self._stop(None, self._job.grace(failed=False), now)
+            elif evidence.has_cause or evidence.has_symptom:
+                self._settle(event, now)
+            elif self.phase == "running" and self._roster.has_room and self._roster.reserve and not self._saving:
+                self._grow(now)
+        if self.phase == "stopping" and not self._uncleared:
+            self._end_attempt(now)
+        if self.phase == "regrouping":
+            self._regroup(now)
+        actions, self._actions = self._actions, []
+        return actions
+
+    def _settle(self, event: Event | None, now: float) -> None:
+        evidence = self._evidence
+        if self._others_may_be_saving():
+            return
+        if not evidence.has_cause or (evidence.wants_stacks and evidence.blames_a_rank):
+            wait = CAUSE_WAIT if not evidence.has_cause else 1.0
+        elif isinstance(event, events.Exited) and event.status < 0:
+            wait = SAME_ERROR_WAIT if self.phase == "settling" and not evidence.has_symptom else 0
+        else:
+            wait = SAME_ERROR_WAIT if evidence.blames_a_rank else 0
+        if self.phase != "settling":
+            self._failed_at = now
+        if not wait or (evidence.all_heard and not evidence.awaits_stacks):
+            self._stop(signal.SIGTERM, self._job.grace(failed=True), now)
+        elif self.phase != "settling" or self._due is None or now + wait < self._due:
+            if self.phase == "running" and evidence.wants_stacks:
+                self._broadcast(events.AskStacks(min(wait, 2.5) - 0.1, stalled=True))
+            self.phase, self._due = "settling", now + wait
+
+    def _others_may_be_saving(self) -> bool:
+        """One of them that needs the rank which has left will soon say so, or run out of time."""
+        evidence, saving = self._evidence, self._saving
+        if self.phase != "running" or not (saving and saving.firm) or evidence.all_heard or evidence.has_symptom:
+            return False
+        return saving.holding or not evidence.blocks_the_rest
+
+    def _grow(self, now: float) -> None:
+        """As under torchrun, a late host restarts the job, unless some rank has already finished."""
+        if not self._evidence.has_finished_rank:
+            self._growing = True
+            self._say(f"starting again, to take in {words.listing([self._names[n] for n in self._roster.reserve])}")
+            self._ask_to_save(signal.SIGTERM, now, firm=True)
+
+    def _planned(self, attempt: int) -> events.Planned:
+        hosts, first_rank = [], 0
+        for index in self._roster.members:
+            arrived, address = self._gathering.arrived[index], self._gathering.addresses.get(index, "")
+            hosts.append(
+                events.PlannedHost(self._names[index], first_rank, arrived.ranks, arrived.devices, address, index)
+            )
+            first_rank += arrived.ranks
+        return events.Planned(attempt, tuple(hosts), tuple(self._names[index] for index in self._roster.reserve))
+
+    def _open(self, now: float) -> None:
+        self._attempt += 1
+        self._plan = self._planned(self._attempt)
+        self._places = {host: place for place, host in enumerate(self._roster.members)}
+        self._evidence = Evidence(self._job.folder, self._plan.hosts)
+        self._watch, self._saving, self._growing = None, None, False
+        self._actions += [Record(self._plan), Send(self._roster.members[0], events.OpenStore())]
+        self.phase, self._due, self._started_at = "opening", now + OPEN_WAIT, now
+
+    def _start(self, store_address: str, port: int, now: float) -> None:
+        hosts = self._plan.hosts
+        given = self._job.meeting.address if self._roster.members[0] == 0 else None
+        address = given or hosts[0].address or store_address
+        every = tuple(host.address or "127.0.0.1" for host in hosts) if self._job.script else ()
+        for index, place in self._places.items():
+            numbers = self._attempt, place, len(hosts), hosts[place].first_rank, self._evidence.ranks.size
+            placement = Placement(*numbers, address, port, self._recovery.restarts, hosts[place].address, every)
+            self._actions.append(Send(index, events.Start(placement)))
+        if self._warned:
+            self._evidence.warn(*self._warned)
+            self._broadcast(events.StopAt(1))
+        self.phase, self._watch = "running", Watch(self._job, self._evidence.ranks, now)
+
     def _stop(self, number: int | None, grace: float, now: float) -> None:
-        deadline = now + grace + STOP_MARGIN
+        due = now + grace + STOP_MARGIN
         if self.phase != "stopping":
-            self.phase, self.deadline, self._uncleared = "stopping", deadline, set(self._connected)
-        elif self.deadline is not None:
-            self.deadline = min(self.deadline, deadline)
+            self._failed_at = self._failed_at if self.phase == "settling" else now
+            busy = self._connected.intersection(self._places) if self._places else set(self._connected)
+            self.phase, self._due, self._uncleared = "stopping", due, busy
+        elif self._due is not None:
+            self._due = min(self._due, due)
         self._actions += [Send(host, events.Stop(number, grace)) for host in sorted(self._uncleared)]
 
     def _end_attempt(self, now: float) -> None:
-        outcome = self._evidence.outcome()
-        restarts_left = self._job.max_restarts - self._restarts
-        whole = len(self._connected) == len(self._names) and self._interrupted_at is None
-        if outcome and restarts_left > 0 and whole and self._evidence.blames_a_rank:
-            self._restarts += 1
-            self._actions.append(Record(events.Retrying(outcome.cause, restarts_left - 1)))
-            self._evidence = Evidence(self._job.folder, self._names)
-            self._open()
-            return
+        evidence, recovery = self._evidence, self._recovery
+        outcome = evidence.outcome()
+        preempted = outcome is not None and outcome.cause.kind == "preempted"
+        if self._interrupted_at is not None or preempted or not self._places:
+            self._conclude(now)
+        elif self._growing and evidence.was_cut_short:
+            text = "it was ended to take in another host"
+            self._set_back(events.Cause("interrupted", text, text), now)
+        elif outcome is None:
+            self._conclude(now)
+        else:
+            blamed = {self._roster.members[place] for place in evidence.ranks.places_of(outcome.cause.ranks)}
+            lone = blamed.pop() if len(blamed) == 1 and not self._job.join else None
+            failed = Failed(outcome.cause, evidence.error, evidence.step, lone if lone in self._connected else None)
+            decision = recovery.decide(failed, has_spare=self._roster.available > len(self._roster.members))
+            if decision.refusal is not None or evidence.is_broken:
+                self._conclude(now, decision.refusal)
+            elif not self._roster.enough and not self._job.takes_late_hosts:
+                self._conclude(now, self._shortage())
+            else:
+                if decision.retire is not None:
+                    self._roster.drop(decision.retire)
+                recovery.restarts += 1
+                self._actions.append(Record(events.Retrying(outcome.cause, recovery.left)))
+                self._set_back(outcome.cause, now)
+
+    def _set_back(self, cause: events.Cause, now: float) -> None:
+        stood_still = self._watch and cause.kind in ("hang", "mismatch", "host-lost")
+        stopped_at = self._watch.moved_at if self._watch and stood_still else self._failed_at
+        setback = events.Setback(
+            self._attempt, cause._replace(evidence=()), now - self._started_at, self._evidence.step
+        )
+        self._recovery.note(setback, stopped_at, self._evidence.step, now)
+        self.phase, self._due = "regrouping", None
+        if self._roster.enough and now < self._fence:
+            self._say(f"waiting {words.duration(self._fence - now)}, for the lost host to have ended its ranks")
+
+    def _regroup(self, now: float) -> None:
+        if not self._roster.enough:
+            if not (self._job.join and self._job.takes_late_hosts):
+                self._conclude(now, self._shortage())
+            elif self._due is None:
+                self._due = now + self._job.join.timeout
+                self._say(f"{self._shortage()}; waiting up to {words.duration(self._job.join.timeout)} for more")
+        elif now < self._fence:
+            self._due = self._fence
+        else:
+            for left, came in self._roster.regroup():
+                if left is not None:
+                    name = self._names[left] + ", which keeps failing" * (left in self._connected)
+                    self._say(f"going on without {name}" if came is None else f"{self._names[came]} replaces {name}")
+            self._open(now)
+
+    def _shortage(self) -> str:
+        return f"the job needs {words.count(self._roster.least, 'host')}, and has {self._roster.available} left"
+
+    def _conclude(self, now: float, refusal: str | None = None) -> None:
         verdict = self._evidence.verdict(self._run, max(self._attempt, 1), now - self._began)
         if cause := verdict.cause:
             cause = findings.recall(cause, self._gathering.findings, self._names)
             verdict = verdict._replace(cause=cause._replace(logs=cause.logs or self._logs(cause)))
-        self._finish(verdict)
+        earlier = [each for each in self._recovery.setbacks if each.attempt < self._attempt or self._interrupted_at]
+        self._finish(verdict._replace(earlier=tuple(earlier), no_retry=refusal or None))
 
     def _logs(self, cause: events.Cause) -> str | None:
         if not cause.ranks or cause.kind == "check":
@@ -198,18 +398,16 @@ class Machine:
         if not self._job.join:
             return f"muster logs {self._run} --rank {cause.ranks[0]}"
         # Each joined host keeps its own ranks' logs.
-        index, host = next(
-            (i, h) for i, h in enumerate(self._planned().hosts) if cause.ranks[0] < h.first_rank + h.ranks
-        )
-        return f"muster logs {self._gathering.runs.get(index, self._run)} --rank {cause.ranks[0]} (on {host.name})"
+        host = self._plan.hosts[self._evidence.ranks.places_of(cause.ranks[:1])[0]]
+        run = self._gathering.runs.get(host.stream or 0, self._run)
+        return f"muster logs {run} --rank {cause.ranks[0]} (on {host.name})"
 
     def _finish(self, verdict: events.Verdict) -> None:
         self._actions.append(Record(verdict))
-        self.phase, self.deadline = "done", None
+        self.phase, self._due = "done", None
+
+    def _say(self, text: str) -> None:
+        self._actions.append(Record(events.Notice(words.printable(text))))
 
     def _broadcast(self, command: Command) -> None:
-        self._actions += [Send(host, command) for host in sorted(self._connected)]
-
-    @property
-    def _attempt(self) -> int:
-        return self._earlier_attempts + self._restarts + 1
+        self._actions += [Send(host, command) for host in self._places if host in self._connected]

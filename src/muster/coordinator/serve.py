@@ -22,7 +22,7 @@ from muster.runs import endpoint, layout
 from muster.runs.writer import RunWriter
 
 # What the leader of a joined job tells its followers, for their own screens and runs.
-_SHARED = (events.Planned, events.Notice, events.Retrying, events.Verdict)
+_SHARED = events.Planned | events.News | events.Verdict
 
 
 class Reopened(NamedTuple):
@@ -39,6 +39,8 @@ def _is_possible(message: events.Message) -> bool:
             return 0 < message.signal < signal.NSIG
         case events.Broke():
             return 0 < message.status < 256
+        case events.Held():
+            return 0 <= message.calls < 1 << 61
     return True
 
 
@@ -57,6 +59,7 @@ class Coordinator:
         self._machine: Machine | Follower = Machine(job, self._run.name, time.monotonic(), self._run.attempts)
         self._hosts: dict[int, HostStream] = {}
         self._followers: list[HostStream] = []
+        self._askers: list[wire.Channel] = []  # of `muster stacks`
         self._present = 0  # hosts that are not yet gone
         self._timer: tuple[float, Timer] | None = None
         self._on_wind_up: list[Callable[[], object]] = []
@@ -68,7 +71,7 @@ class Coordinator:
         loop.on_signals([*stops, signal.SIGCHLD], self._on_signal)
         self._start_agents()
         loop.every(layout.HEARTBEAT, self._run.beat)
-        where = network.machine(), os.getpid(), endpoint.serve(loop, self._on_request)
+        where = network.machine(), os.getpid(), endpoint.serve(loop, self._on_visitor)
         self._record(None, events.Opened(layout.FORMAT, self._run.name, job.program.target, job.folder, *where))
         if job.join:
             self._meet(job.join)
@@ -98,7 +101,7 @@ class Coordinator:
         loop, job, run = self._loop, self._job, self._run.name
 
         def on_member(index: int, channel: wire.Channel, joined: events.Joined) -> None:
-            if self._machine.phase != "gathering":
+            if self._machine.phase == "done" or not (self._machine.phase == "gathering" or job.takes_late_hosts):
                 channel.close()
                 return
             self._followers.append(stream := self._add_host(index, local=False))
@@ -151,6 +154,15 @@ class Coordinator:
             if callback := self._loop.on_exit.pop(pid, None):
                 callback(status)
 
+    def _on_visitor(self, request: events.Message, channel: wire.Channel) -> None:
+        if isinstance(request, events.AskStacks):
+            self._askers.append(channel)
+            for index, host in self._hosts.items():
+                if index != LEADER and host.is_connected:
+                    host.send(request._replace(stalled=False))
+        else:
+            self._on_request(request)
+
     def _on_request(self, request: events.Message) -> None:
         if isinstance(request, events.Interrupted):
             self._on_event(None, request)
@@ -175,7 +187,11 @@ class Coordinator:
     def _on_event(self, host: int | None, event: events.Event) -> None:
         if self._machine.phase == "done":
             return
-        if not isinstance(event, events.Stack):  # asked for every second, for as long as one rank outlives another
+        if isinstance(event, events.Stack):
+            self._askers = [channel for channel in self._askers if not channel.closed]
+            for channel in self._askers:
+                channel.send(event)
+        if not isinstance(event, events.Passing):
             self._record(host, event)
         self._act(self._machine.handle(host, event, time.monotonic()))
 

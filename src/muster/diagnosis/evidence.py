@@ -5,75 +5,134 @@ rank after Muster signalled it, and symptoms, such as a lost connection, which p
 the order in which the coordinator heard; no host's clock is used.
 """
 
+import signal
+
 from muster import words
 from muster.agent import events
-from muster.agent.events import Cause, Exited, Raised, Stack
+from muster.agent.events import Cause, Exited, PlannedHost, Raised, Stack
 from muster.diagnosis import tracebacks
 from muster.diagnosis.failures import Failure
 from muster.diagnosis.findings import Outcome
+from muster.diagnosis.preemption import Request
 from muster.diagnosis.ranks import Ranks
-
-# How long a rank must go on waiting to meet one that has exited, before we are sure that they never will.
-JOIN_PATIENCE = 3.0
 
 
 class Evidence:
-    def __init__(self, folder: str, names: list[str]) -> None:
-        self._folder = folder
-        self._names = names
-        self._ranks = Ranks(folder)
-        self._joining_since: dict[int, float] = {}
+    """Hosts are known by their places in `hosts`."""
+
+    def __init__(self, folder: str, hosts: tuple[PlannedHost, ...] = ()) -> None:
+        self.ranks = Ranks(folder, hosts)
+        self.step: int | None = None  # the highest that a rank has reported
+        self.cooperative = False  # ranks were asked to stop through should_stop
+        self.is_broken = False  # a part of Muster failed
         self._first: int | Outcome | None = None  # a rank, or something that befell the job
+        self._request: Request | None = None
+
+    @property
+    def all_finished(self) -> bool:
+        return 0 < self.ranks.size == len(self.ranks.finished) and self._first is None
 
     @property
     def succeeded(self) -> bool:
-        return 0 < self._ranks.size == len(self._ranks.finished) and self._first is None
+        return self.all_finished and not self._preempted()
 
     @property
     def has_cause(self) -> bool:
-        return self._first is not None or bool(self._ranks.stranded)
+        return self._first is not None
 
     @property
     def has_symptom(self) -> bool:
-        return bool(self._ranks.symptoms)
+        return bool(self.ranks.symptoms)
 
     @property
     def has_finished_rank(self) -> bool:
-        return bool(self._ranks.finished)
+        return bool(self.ranks.finished)
 
     @property
     def all_heard(self) -> bool:
         """Every rank has finished or failed, so waiting would teach nothing more."""
-        return len(self._ranks.finished) + len(self._ranks.failures) >= self._ranks.size
+        return len(self.ranks.finished) + len(self.ranks.failures) >= self.ranks.size
 
     @property
     def blames_a_rank(self) -> bool:
         return not isinstance(self._first, Outcome)
 
+    @property
+    def blocks_the_rest(self) -> bool:
+        """Whether the cause is more than a rank that left with a code of its own, once it had been told to."""
+        exited = self.ranks.exited.get(self._first) if isinstance(self._first, int) else None
+        return not (exited and exited.told and self.error is None)
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether ranks ended because they were asked to, and for no other reason."""
+        asked = any(exited.signalled or exited.told for exited in self.ranks.exited.values())
+        return asked and (self._first is None or not self.blocks_the_rest)
+
+    @property
+    def error(self) -> events.Error | None:
+        return self.ranks.failures[self._first].error if isinstance(self._first, int) else None
+
+    @property
+    def wants_stacks(self) -> bool:
+        """A timeout or a mismatch is only half of the story: where the other ranks are is the rest."""
+        first = next(iter(self.ranks.failures.values()), None)
+        found = first and first.signature
+        return bool(found and self.ranks.size > 1 and (found.role == "timeout" or found.kind == "mismatch"))
+
+    @property
+    def awaits_stacks(self) -> bool:
+        """A rank that timed out sends its collectives after its exception."""
+        ranks = self.ranks
+        return ranks.timed_out() and not all(rank in ranks.stacks or rank in ranks.exited for rank in ranks.failures)
+
     def add(self, host: int | None, event: events.Event, now: float) -> None:
+        ranks = self.ranks
         match event:
-            case events.Planned(_, hosts):
-                self._ranks = Ranks(self._folder, hosts)
-            case Raised(rank) | Exited(rank) | Stack(rank) if rank not in self._ranks.on(host):
+            case Raised(rank) | Exited(rank) | Stack(rank) if rank not in ranks.on(host):
                 pass  # a host speaks only for its own ranks
             case Raised():
-                self._ranks.raised[event.rank] = event
+                ranks.raised[event.rank] = event
                 if event.final and not event.signalled:
                     self._fail(event.rank, Failure(event.error, None))
-            case Exited() if event.rank not in self._ranks.exited:
+            case Exited() if event.rank not in ranks.exited:
+                self._reach(event.step)
                 self._on_exit(event)
-            case Stack(rank, _, True) if self._ranks.finished:
-                if now - self._joining_since.setdefault(rank, now) >= JOIN_PATIENCE and self._first is None:
-                    self._ranks.stranded[rank] = event
-            case Stack(rank):
-                self._joining_since.pop(rank, None)
-            case events.Interrupted():
-                self._on_interrupt(event)
+                if self._request:
+                    self._request.on_exit(now)
+            case Stack(rank) if event.gave_up or (ranks.failures and rank not in ranks.failures):
+                ranks.stacks[rank] = event
+            case events.Pulse(vitals):
+                for each in vitals:
+                    self._reach(each.step)
+            case events.Warned(caught) if self._request:
+                self._request.catchers.update(rank for rank in caught if rank in ranks.on(host))
             case events.Broke(text, hint, status):
+                self.is_broken = True
                 self._befall(host, Cause("setup", text, text, hint=hint or None), status)
             case events.Lost(text) if host is not None and not self._is_spent(host):
-                text = f"lost {self._names[host]}: {text}"
+                text = f"lost {ranks.hosts[host].name}: {text}"
                 self._befall(host, Cause("host-lost", text, text), 1)
+
+    def interrupt(self, event: events.Interrupted, now: float) -> None:
+        # A scheduler signals every process of a job at once, and a rank may be seen to die of that first.
+        if isinstance(self._first, int) and event.by == "signal":
+            error, exited = self.ranks.failures[self._first]
+            if error is None and exited and exited.status == -event.signal:
+                self._first = None
+        if self.has_cause or self.succeeded or (self._request and self._request.firm):
+            return
+        if event.signal in (signal.SIGTERM, signal.SIGUSR1):
+            self._request = Request(event, now, firm=True)
+            return
+        name = words.signal_name(event.signal)
+        text = "interrupted by Ctrl-C (SIGINT)" if name == "SIGINT" else f"received {name}"
+        text = "the muster command itself was killed" if event.by == "screen-lost" else text
+        self._request, self._first = None, Outcome(Cause("interrupted", text, text), 128 + event.signal)
+
+    def warn(self, event: events.Interrupted, now: float) -> None:
+        if not self.has_cause:
+            self._request = Request(event, now, firm=False)
 
     def refuse(self, outcome: Outcome | None) -> None:
         self._first = outcome if self._first is None else self._first
@@ -81,72 +140,69 @@ class Evidence:
     def verdict(self, run: str, attempts: int, seconds: float) -> events.Verdict:
         if (outcome := self.outcome()) is None:
             return events.Verdict(run, "succeeded", 0, attempts, seconds)
-        stopped = outcome.cause.kind == "interrupted"
+        stopped = outcome.cause.kind in ("interrupted", "preempted")
         return events.Verdict(
             run, "stopped" if stopped else "failed", outcome.exit_code, attempts, seconds, outcome.cause
         )
 
     def outcome(self) -> Outcome | None:
         """None for a success."""
-        if self.succeeded:
+        ranks = self.ranks
+        if self._request and self._preempted():
+            return self._request.outcome(ranks, self._first if isinstance(self._first, Outcome) else None)
+        if self.all_finished:
             return None
         if isinstance(self._first, Outcome):
             return self._first
         if self._first is not None:
-            return self._ranks.blame(self._first)
-        ranks = self._ranks
+            outcome = ranks.blame(self._first)
+            return self._request.spoiled_by(outcome) if self._request and self.cooperative else outcome
         # A rank that has left breaks its connections. A wait that runs out points at one that is still there.
-        needed = ranks.stranded or (ranks.symptoms and not (ranks.timed_out() and ranks.silent()))
+        needed = ranks.symptoms and not (ranks.timed_out() and ranks.silent())
         return ranks.early_exit() if ranks.finished and needed else ranks.unexplained()
+
+    def _preempted(self) -> bool:
+        culprit = self.ranks.failures[self._first] if isinstance(self._first, int) else None
+        return bool(self._request and self._request.explains(self.ranks, culprit, cooperative=self.cooperative))
+
+    def _reach(self, step: int | None) -> None:
+        if step is not None:
+            self.step = step if self.step is None else max(self.step, step)
 
     def _on_exit(self, exited: Exited) -> None:
         rank = exited.rank
-        self._ranks.exited[rank] = exited
-        if rank in self._ranks.failures:
-            self._ranks.failures[rank] = self._ranks.failures[rank]._replace(exited=exited)
+        self.ranks.exited[rank] = exited
+        if rank in self.ranks.failures:
+            self.ranks.failures[rank] = self.ranks.failures[rank]._replace(exited=exited)
         elif exited.signalled:
             return
         elif exited.status == 0:
-            self._ranks.finished.append(rank)
+            self.ranks.finished.append(rank)
         elif exited.status < 0 or exited.status > 128:
             self._fail(rank, Failure(None, exited))
         else:
-            raised = None if exited.went_on else self._ranks.raised.get(rank)
+            raised = None if exited.went_on else self.ranks.raised.get(rank)
             printed = None if exited.old_tail else tracebacks.parse_traceback(exited.tail)
             self._fail(rank, Failure(raised.error if raised else printed, exited))
 
     def _fail(self, rank: int, failure: Failure) -> None:
-        self._ranks.failures.setdefault(rank, failure)
-        if self._ranks.size > 1 and failure.is_symptom:
-            self._ranks.symptoms.add(rank)
-        elif self._first is None and not self._ranks.stranded:
+        self.ranks.failures.setdefault(rank, failure)
+        if self.ranks.size > 1 and failure.is_symptom:
+            self.ranks.symptoms.add(rank)
+        elif self._first is None:
             self._first = rank
 
-    def _on_interrupt(self, event: events.Interrupted) -> None:
-        # A scheduler signals every process of a job at once, and a rank may be seen to die of that first.
-        if isinstance(self._first, int):
-            error, exited = self._ranks.failures[self._first]
-            if error is None and exited and exited.status == -event.signal and event.by == "signal":
-                self._first = None
-        name = words.signal_name(event.signal)
-        text = {
-            "signal": "interrupted by Ctrl-C (SIGINT)" if name == "SIGINT" else f"received {name}",
-            "command": "`muster stop` asked for it",
-            "screen-lost": "the muster command itself was killed",
-        }[event.by]
-        self._befall(None, Cause("interrupted", text, text), 128 + event.signal)
-
     def _befall(self, host: int | None, cause: Cause, exit_code: int) -> None:
-        if not self.has_cause and not self.succeeded:
+        if not self.has_cause and not self.all_finished:
             if host is not None:
-                cause = cause._replace(hosts=(self._names[host],), ranks=tuple(self._ranks.on(host)))
+                cause = cause._replace(hosts=(self.ranks.hosts[host].name,), ranks=tuple(self.ranks.on(host)))
             self._first = Outcome(cause, exit_code)
 
     def _is_spent(self, host: int) -> bool:
         """Its ranks have all finished, and it holds nothing that the others need."""
-        ranks = self._ranks.on(host)
+        ranks = self.ranks.on(host)
         return (
             host > 0
             and bool(ranks)
-            and all(rank in self._ranks.exited and rank not in self._ranks.failures for rank in ranks)
+            and all(rank in self.ranks.exited and rank not in self.ranks.failures for rank in ranks)
         )

@@ -2,12 +2,15 @@
 
 import bisect
 import re
+from collections.abc import Iterable
 
 from muster import words
-from muster.agent.events import Cause, Exited, PlannedHost, Raised, Stack
+from muster.agent.events import Cause, Exited, Frame, PlannedHost, Raised, Stack
 from muster.diagnosis import failures, tracebacks
 from muster.diagnosis.failures import Failure
 from muster.diagnosis.findings import Outcome
+from muster.diagnosis.stalls import Telling
+from muster.diagnosis.waits import Waits, call_of, wait_of
 
 
 class Ranks:
@@ -19,7 +22,7 @@ class Ranks:
         self.failures: dict[int, Failure] = {}  # in order of arrival
         self.symptoms: set[int] = set()  # those of the failures that point at another rank
         self.finished: list[int] = []
-        self.stranded: dict[int, Stack] = {}  # waiting to meet a rank that has finished
+        self.stacks: dict[int, Stack] = {}  # as they were after the first failure
 
     def on(self, host: int | None) -> range:
         if host is None or not 0 <= host < len(self.hosts):
@@ -43,11 +46,13 @@ class Ranks:
         alike = {rank for rank, other in self.failures.items() if other.identity == identity}
         alike |= {rank for rank, raised in self.raised.items() if tracebacks.identity(raised.error) == identity}
         cause = self._about(sorted(alike), failures.explain(failure, self.folder))
+        if cause.kind == "mismatch":
+            cause = self._with_each_side(cause)
         return Outcome(cause, failure.exit_code)
 
     def _adopt(self, rank: int, exited: Exited, cause: Cause, exit_code: int) -> Outcome:
         """The verdict of a job that a task launched is the task's."""
-        host, command = self._hosts_of([rank])[0], exited.command
+        host, command = self.hosts_of([rank])[0], exited.command
         where = f" by {failures.place(command, self.folder)}" if command and command.line else ""
         note = f"That job was launched{where} on {host}."
         # It knew its hosts by the addresses that the task was given.
@@ -63,23 +68,65 @@ class Ranks:
         return Outcome(cause._replace(aftermath=" ".join(filter(None, [cause.aftermath, note])), logs=logs), exit_code)
 
     def early_exit(self) -> Outcome:
-        if self.stranded:
-            rank, stack = next(iter(self.stranded.items()))
-            frames, what = stack.frames, "was still waiting in init_process_group"
-            detail = []
-        else:
-            rank = next(rank for rank in self.failures if rank in self.symptoms)
-            error = self.failures[rank].error
-            frames, what = error.frames if error else (), "then failed"
-            detail = [words.shorten(tracebacks.summary(error), 300)] if error else []
+        rank = next(rank for rank in self.failures if rank in self.symptoms)
+        error = self.failures[rank].error
+        detail = [words.shorten(tracebacks.summary(error), 300)] if error else []
+        return Outcome(self._left(self.finished, f"Rank {rank} then failed:", error.frames if error else (), detail), 1)
+
+    def left_waiting(self, waits: Waits, rank: int) -> Cause:
+        wait = waits.of[rank]
+        gone = [each for each in waits.members(wait) if each in waits.finished]
+        return self._left(gone, f"Rank {rank} was still waiting in {wait.name}:", waits.stacks[rank].frames, [])
+
+    def _left(self, gone: list[int], opening: str, frames: tuple[Frame, ...], detail: list[str]) -> Cause:
         frame = tracebacks.own_frame(frames)
         lines = failures.frame_lines(frame, self.folder) if frame else []
-        text = "exited with code 0 while other ranks still needed " + ("it" if len(self.finished) == 1 else "them")
+        text = "exited with code 0 while other ranks still needed " + ("it" if len(gone) == 1 else "them")
         hint = "every rank must make the same collective calls: look for an early exit, or fewer batches on one rank"
-        evidence = (f"Rank {rank} {what}:", *lines, *detail)
-        return Outcome(
-            self._about(sorted(self.finished), Cause("early-exit", text, text, hint=hint, evidence=evidence)), 1
+        return self._about(
+            sorted(gone), Cause("early-exit", text, text, hint=hint, evidence=(opening, *lines, *detail))
         )
+
+    def _last_stacks(self) -> dict[int, Stack]:
+        """A rank that has failed is where its exception was raised, or where it crashed."""
+        stacks = {}
+        for rank, (error, exited) in self.failures.items():
+            frames = error.frames if error else tracebacks.parse_crash(exited.tail if exited else "")
+            stacks[rank] = Stack(rank, frames, gave_up=self.timed_out())
+        return self.stacks | stacks | {rank: stack for rank, stack in self.stacks.items() if stack.gave_up}
+
+    def _with_each_side(self, cause: Cause) -> Cause:
+        """The rank that notices a mismatch need not be the one that differs."""
+        sides: dict[tuple[str, str, str], list[int]] = {}
+        for rank, stack in sorted(self._last_stacks().items()):
+            if frame := tracebacks.own_frame(stack.frames):
+                side = call_of(stack) or frame.function, failures.place(frame, self.folder), self._elements(rank, stack)
+                sides.setdefault(side, []).append(rank)
+        ordered = sorted(sides.items(), key=lambda side: len(side[1]))
+        lines = [
+            f"{words.ranks(ranks).capitalize()} {'was' if len(ranks) == 1 else 'were'} in {call} at {where}"
+            + (f", with a tensor of size {elements}." if elements else ".")
+            for (call, where, elements), ranks in ordered[:6]
+        ]
+        cause = cause._replace(evidence=(*cause.evidence, *lines))
+        known = [side for side in ordered if side[0][2]]
+        if len(known) < 2 or len(known[-1][1]) == len(known[-2][1]):
+            return cause
+        odd = sorted(rank for side, ranks in known if side[2] != known[-1][0][2] for rank in ranks)
+        if not odd:
+            return cause
+        hosts = self.hosts_of(odd)
+        text = f"{words.ranks(odd)} on {words.listing(hosts, 3)} gave a collective another size than the other ranks"
+        where = next(side[1] for side, ranks in known if odd[0] in ranks)
+        evidence = (*lines, f"Then {cause.headline}:", *cause.evidence[: -len(lines)])
+        return Cause("mismatch", text, text, tuple(odd), hosts, where, cause.hint, evidence)
+
+    def _elements(self, rank: int, stack: Stack) -> str:
+        if rank in self.failures:
+            error = self.failures[rank].error
+            return str(error.elements) if error and error.elements is not None else ""
+        wait = wait_of(stack)
+        return wait.size.partition(" ")[0] if wait else ""
 
     def unexplained(self) -> Outcome:
         if not self.failures:
@@ -88,6 +135,10 @@ class Ranks:
         rank, failure = next(iter(self.failures.items()))
         symptom = failures.explain(failure, self.folder)
         timed_out = self.timed_out()
+        waits = Waits(self._last_stacks(), self.size, set(self.finished))
+        if timed_out and self.stacks and waits.of:
+            cause = Telling(waits, self.folder, self.hosts_of).hang("torch's timeout ran out")
+            return Outcome(cause._replace(evidence=(*cause.evidence, f"Rank {rank}: {symptom.summary[:300]}")), 1)
         silent = self.silent()
         waiting = words.ranks(sorted(self.symptoms))
         text = f"{waiting} {'timed out waiting for' if timed_out else 'lost the connection to'} another rank"
@@ -98,14 +149,14 @@ class Ranks:
             headline=text,
             summary=text,
             ranks=tuple(suspects),
-            hosts=self._hosts_of(suspects),
+            hosts=self.hosts_of(suspects),
             where=None,
             evidence=(f"Rank {rank} {symptom.headline}:", *symptom.evidence),
         )
         return Outcome(cause, 1)
 
     def _about(self, ranks: list[int], cause: Cause) -> Cause:
-        hosts = self._hosts_of(ranks)
+        hosts = self.hosts_of(ranks)
         predicate = cause.headline.replace("was killed", "were killed") if len(ranks) > 1 else cause.headline
         in_task = any(exited.command for exited in self.exited.values())  # where each host is one "rank"
         headline = f"{'' if in_task else f'{words.ranks(ranks)} on '}{words.listing(hosts, 3)} {predicate}"
@@ -127,7 +178,9 @@ class Ranks:
             sentences.append(f"{words.ranks(stopped)} {'was' if len(stopped) == 1 else 'were'} stopped")
         return " ".join(f"{sentence[0].upper()}{sentence[1:]}." for sentence in sentences) or None
 
-    def _hosts_of(self, ranks: list[int]) -> tuple[str, ...]:
+    def places_of(self, ranks: Iterable[int]) -> list[int]:
         first_ranks = [host.first_rank for host in self.hosts]
-        indices = sorted({bisect.bisect_right(first_ranks, rank) - 1 for rank in ranks})
-        return tuple(self.hosts[index].name for index in indices)
+        return sorted({bisect.bisect_right(first_ranks, rank) - 1 for rank in ranks})
+
+    def hosts_of(self, ranks: Iterable[int]) -> tuple[str, ...]:
+        return tuple(self.hosts[place].name for place in self.places_of(ranks))

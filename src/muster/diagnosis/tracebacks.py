@@ -58,9 +58,13 @@ def unwrap(error: Error) -> tuple[Error, str | None]:
     return error._replace(type=inner.type, message=inner.message, frames=error.frames + inner.frames), found[1]
 
 
+def is_own(frame: Frame) -> bool:
+    return not re.search(r"^<|/(site|dist)-packages/|/lib(64)?/python3", frame.file)
+
+
 def own_frame(frames: tuple[Frame, ...]) -> Frame | None:
     """The innermost frame in the user's own code, else the innermost."""
-    own = [frame for frame in frames if not re.search(r"^<|/(site|dist)-packages/|/lib(64)?/python3", frame.file)]
+    own = list(filter(is_own, frames))
     return (own or frames)[-1] if frames else None
 
 

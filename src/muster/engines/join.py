@@ -15,13 +15,14 @@ from muster.agent.events import Finding, Greeting, Hello, Rejected, Welcome
 from muster.agent.loop import Loop
 from muster.job.model import Job, Join
 
-PROTOCOL = 1
+PROTOCOL = 2
 TOKEN = "MUSTER_TOKEN"
 
 _STRANGER_FRAME = 2 << 10
 _MEMBER_FRAME = 1 << 20
 _HANDSHAKE_WAIT = 10.0
 _MOST_STRANGERS = 1024
+_MOST_EVER = 100_000  # hosts that join one job, over its whole life
 
 
 def _proof(side: str, leader_nonce: str, follower_nonce: str) -> str:
@@ -113,15 +114,20 @@ class Lobby:
             self._turn_away(channel, address, f"it has another {TOKEN}, or none", f"set the same {TOKEN} everywhere")
         elif hello.run_id != self._job.meeting.run_id:
             self._turn_away(channel, address, "it belongs to another job", "give one job's hosts the same --rdzv-id")
-        elif self._gathered:
+        elif self._gathered and not (self._job.takes_late_hosts and len(self._members) < _MOST_EVER):
             self._turn_away(channel, address, "the job has already started", "check --nnodes")
         elif conflict := self._conflict(hello, name):
+            if self._gathered:
+                self._turn_away(channel, address, conflict.text, conflict.hint)
+                return
             if hello.program != os.path.basename(self._job.program.target)[:255]:
                 self._turn_away(channel, address, f"it runs another program, and {conflict.text}", "use another port")
                 return
             channel.send(conflict)
             self._drop(channel)
             self._on_event(events.Checked((Finding("wrong", conflict.text, conflict.hint),)))
+        elif self._gathered and hello.program != os.path.basename(self._job.program.target)[:255]:
+            self._turn_away(channel, address, "it runs another program", "use another port, or another --rdzv-id")
         else:
             del self._strangers[channel]
             index = len(self._members) if hello.node_rank is None else hello.node_rank

@@ -10,6 +10,7 @@ STDOUT, STDERR = 1, 2
 FAILURE_GRACE = 5.0
 PATIENT_GRACE = 30.0
 HOST_TIMEOUT = 20.0
+HANG_WARN = 60.0
 
 
 class Program(NamedTuple):
@@ -134,6 +135,24 @@ class Job(NamedTuple):
     ssh_port: int | None = None
     host_timeout: float = HOST_TIMEOUT
     script: Script | None = None
+    hang_warn: float = HANG_WARN  # 0 for never
+    hang_timeout: float | None = None
+    spares: int = 0  # so many of the last hosts stand by
+    least_hosts: int | None = None  # if it may go on with fewer than it has
+
+    @property
+    def host_range(self) -> tuple[int, int]:
+        """How few and how many hosts an attempt may have."""
+        if self.join:
+            return self.join.least, self.join.most
+        most = len(self.hosts) - self.spares
+        return self.least_hosts or most, most
+
+    @property
+    def takes_late_hosts(self) -> bool:
+        """With static ranks the hosts' meeting place becomes the store's, and nobody else can come."""
+        join = self.join
+        return join is not None and join.node_rank is None and (join.least < join.most or self.max_restarts > 0)
 
     @property
     def serves_store(self) -> bool:

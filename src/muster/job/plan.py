@@ -60,8 +60,16 @@ def seats(job: Job) -> list[Seat]:
     if job.join:
         return [Seat(job.join.node_rank or 0, job.join.most, 0, job.join.most - 1)]
     sizes = [0 if job.ranks_per_host else len(host.include) or host.slots or 0 for host in job.hosts]
-    counted, alike = sum(sizes), sizes.count(0)
-    return [Seat(index, len(sizes), counted - size, alike - (not size)) for index, size in enumerate(sizes)]
+    active = sizes[: job.host_range[1]]
+    counted, alike = sum(active), active.count(0)
+    own = active + active[-1:] * job.spares  # a spare expects to take the last host's place
+    return [Seat(index, len(sizes), counted - size, alike - (not size)) for index, size in enumerate(own)]
+
+
+def pulse_period(job: Job, world_size: int) -> float:
+    """How often agents report on their ranks: often enough for the limits, and not too often for one coordinator."""
+    limits = [limit / 4 for limit in (job.hang_warn, job.hang_timeout) if limit]
+    return max(min([1.0, *limits]), 0.25, world_size / 1000)
 
 
 def command(job: Job, local_rank: int | None) -> list[str]:

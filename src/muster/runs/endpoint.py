@@ -10,7 +10,7 @@ from muster.agent.hooks import accept_own, peer
 from muster.agent.loop import Loop
 
 
-def serve(loop: Loop, on_request: Callable[[Message], object]) -> str:
+def serve(loop: Loop, on_request: Callable[[Message, wire.Channel], object]) -> str:
     address = f"muster-run-{os.urandom(8).hex()}"
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(f"\0{address}")
@@ -19,8 +19,10 @@ def serve(loop: Loop, on_request: Callable[[Message], object]) -> str:
 
     def accept() -> None:
         while accepted := accept_own(listener):
-            fd = accepted[0].detach()
-            wire.Channel(loop, fd, fd, on_request, lambda: None)
+            welcome(accepted[0].detach())
+
+    def welcome(fd: int) -> None:
+        channel: wire.Channel = wire.Channel(loop, fd, fd, lambda request: on_request(request, channel), lambda: None)
 
     loop.on_readable(listener.fileno(), accept)
     return address

@@ -5,6 +5,7 @@ import glob
 import json
 import os
 import re
+import socket
 import time
 from collections.abc import Callable, Iterator
 from typing import BinaryIO
@@ -88,6 +89,12 @@ class Run:
             return time.time() - os.stat(os.path.join(self.folder, layout.ALIVE)).st_mtime < _HEARTBEAT_PATIENCE
         except OSError:
             return False
+
+    def connect(self, command: str) -> socket.socket:
+        """To the coordinator of a live run."""
+        if connection := self.opened and endpoint.connect(self.opened.endpoint, self.opened.pid):
+            return connection
+        raise MusterError(f"{self.name} was started on another machine", hint=f"run `muster {command}` there")
 
     def verdict(self) -> events.Verdict:
         attempts = max([1, *self.plans])

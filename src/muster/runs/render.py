@@ -3,9 +3,23 @@
 from typing import Any
 
 from muster import words
-from muster.agent.events import Opened, Planned, PlannedHost, Retrying, Started, Verdict
+from muster.agent.events import (
+    Cause,
+    Moving,
+    Opened,
+    Planned,
+    PlannedHost,
+    Retrying,
+    Setback,
+    Stalled,
+    Started,
+    Straggling,
+    Verdict,
+)
 from muster.job.model import Job
 from muster.job.plan import command
+
+_MOST_SETBACKS = 10
 
 
 def banner(opened: Opened, planned: Planned) -> str:
@@ -14,6 +28,7 @@ def banner(opened: Opened, planned: Planned) -> str:
     heading = f"muster: run {opened.run}: {opened.program} on {size}"
     places = [f"{host.name}: {_devices(host)}" for host in hosts[:3]]
     more = f"; and {words.count(len(hosts) - 3, 'more host')}" if len(hosts) > 3 else ""
+    more += f"; standing by: {words.listing(planned.spares, 3)}" * bool(planned.spares)
     return words.printable(f"{heading}\nmuster: {'; '.join(places)}{more}")
 
 
@@ -36,6 +51,8 @@ def plan(job: Job, planned: Planned) -> str:
         lines.append(f"{host.name}{address}: {'one shell' if job.script else _devices(host)}{python}")
     if len(planned.hosts) > 20:
         lines.append(f"and {words.count(len(planned.hosts) - 20, 'more host')}")
+    if planned.spares:
+        lines.append(f"spares: {words.listing(planned.spares)}")
     if names := sorted({*job.env, *job.carried, *job.templates}):
         lines.append(f"variables given to the hosts: {', '.join(names)}")
     return "\n".join(lines)
@@ -63,13 +80,41 @@ def start(started: Started) -> str:
     return f"{text}; no more, as {started.reason}" if started.reason else text
 
 
+def watched(event: Stalled | Moving | Straggling) -> str:
+    if isinstance(event, Moving):
+        return f"muster: the job is moving again, after {words.duration(event.seconds)}"
+    if isinstance(event, Stalled):
+        seconds = f"{event.seconds:g}s" if event.seconds < 120 else words.duration(event.seconds)
+        return words.printable(f"muster: no progress for {seconds}: " + "\n  ".join(event.lines))
+    verb, them = ("is", "it") if len(event.ranks) == 1 else ("are", "them")
+    return words.printable(
+        f"muster: {words.ranks(event.ranks)} on {words.listing(event.hosts, 3)} {verb} steadily the last to arrive at "
+        f"collectives: the others spend about {round(event.cost * 20) * 5}% of their time waiting for {them}"
+    )
+
+
 def retry(retrying: Retrying, attempt: int) -> str:
-    cause = retrying.cause
-    where = f" at {cause.where}" if cause.where else ""
     left = words.count(retrying.restarts_left, "restart")
     return words.printable(
-        f"muster: attempt {attempt} failed: {cause.headline}{where}; starting again, with {left} left"
+        f"muster: attempt {attempt} failed: {_in_a_line(retrying.cause)}; starting again, with {left} left"
     )
+
+
+def _in_a_line(cause: Cause) -> str:
+    return cause.headline + (f" at {cause.where}" if cause.where and cause.where not in cause.headline else "")
+
+
+def _history(earlier: tuple[Setback, ...]) -> list[str]:
+    lines = [
+        f"attempt {each.attempt} ended after {words.duration(each.seconds)}"
+        + (f", at step {each.step}" if each.step is not None else "")
+        + f", and cost {words.duration(each.cost)}: {words.shorten(_in_a_line(each.cause), 200)}"
+        for each in earlier
+    ]
+    if len(lines) > _MOST_SETBACKS:
+        lines[1 : -_MOST_SETBACKS + 2] = [f"{len(lines) - _MOST_SETBACKS + 1} more, which `muster why --json` lists"]
+    total = [f"restarts cost {words.duration(sum(each.cost for each in earlier))} in all"]
+    return lines + total * (len(earlier) > 1)
 
 
 def verdict(verdict: Verdict) -> str:
@@ -78,26 +123,46 @@ def verdict(verdict: Verdict) -> str:
     cause = verdict.cause
     if verdict.status == "running":
         return f"muster: run {verdict.run} is still running, after {took}"
+    if not verdict.attempts and cause is None:
+        return "muster: nothing stands in the job's way"
     if cause is None:
-        return f"muster: job succeeded after {took}" if verdict.attempts else "muster: nothing stands in the job's way"
+        return words.printable("\n  ".join([f"muster: job succeeded after {took}", *_history(verdict.earlier)]))
     notes = [cause.aftermath] if cause.aftermath else []
+    if verdict.no_retry:
+        notes.append(f"Not restarted: {verdict.no_retry}.")
     if cause.hint and cause.kind != "check":  # each finding comes with its own
         notes.append(f"hint: {cause.hint}")
     if cause.logs:
         notes.append(f"{'Full traceback and logs' if cause.kind == 'exception' else 'Logs'}: {cause.logs}")
     blocks = [f"muster: job {verdict.status} after {took}: {cause.headline}"]
-    blocks += ["\n".join(f"  {line}" for line in lines) for lines in (cause.evidence, notes) if lines]
+    blocks += [
+        "\n".join(f"  {line}" for line in lines)
+        for lines in (cause.evidence, _history(verdict.earlier), notes)
+        if lines
+    ]
     return words.printable("\n\n".join(blocks))
 
 
 def verdict_json(verdict: Verdict) -> dict[str, Any]:
-    cause = verdict.cause
-    keys = ("kind", "ranks", "hosts", "summary", "where", "hint")
+    def cause_json(cause: Cause) -> dict[str, Any]:
+        return {key: getattr(cause, key) for key in ("kind", "ranks", "hosts", "summary", "where", "hint")}
+
     return {
         "run": verdict.run,
         "status": verdict.status,
         "exit_code": verdict.exit_code,
         "attempts": verdict.attempts,
         "seconds": round(verdict.seconds, 3),
-        "cause": cause and {key: getattr(cause, key) for key in keys},
+        "cause": verdict.cause and cause_json(verdict.cause),
+        "not_restarted": verdict.no_retry,
+        "earlier_attempts": [
+            {
+                "attempt": each.attempt,
+                "cause": cause_json(each.cause),
+                "seconds": round(each.seconds, 3),
+                "step": each.step,
+                "cost_seconds": round(each.cost, 3),
+            }
+            for each in verdict.earlier
+        ],
     }

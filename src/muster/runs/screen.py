@@ -29,7 +29,7 @@ class Screen:
         self._shown_errors: set[object] = set()
         self._tracebacks: collections.deque[bytes] = collections.deque(maxlen=16)
         self._said: set[str] = set()
-        self._names = [host.name for host in job.hosts]
+        self._names = dict(enumerate(host.name for host in job.hosts))
         self._from_hosts = 0
         self._started = False
 
@@ -60,7 +60,7 @@ class Screen:
             case events.Planned(attempt, hosts):
                 if self.opened and not self._first_ranks:
                     self._banner(self.opened, event)
-                self._names = [host.name for host in hosts]
+                self._names |= {each.stream: each.name for each in hosts if each.stream is not None}
                 self._routes.clear()
                 self._errors.clear()
                 self.attempt, self._first_ranks = attempt, [host.first_rank for host in hosts]
@@ -70,6 +70,10 @@ class Screen:
                     render.start(event), host if self._started else None, key=repr((event.preloaded, event.reason))
                 )
                 self._started = True
+            case events.Notice(text) if host is None:
+                self.lines.say(words.printable(f"muster: {text}"))
+            case events.Stalled() | events.Moving() | events.Straggling():
+                self.lines.say(render.watched(event))
             case events.Notice(text):
                 self._say_once(f"muster: {text}", host, key=text)
             case events.Raised(rank, error):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 
 TYPE_CHECKING = False
@@ -33,36 +32,22 @@ def _reraising(frame: FrameType) -> bool:
 
 def error(exception: BaseException) -> dict[str, Any]:
     chain = _chain(exception)
-    frames = _frames(_walk(exception.__traceback__))
+    found = frames(_walk(exception.__traceback__))
     message = _text(exception)
     if isinstance(exception, SyntaxError) and exception.filename and exception.lineno:
         source = (exception.text or "").strip()[:300]
-        frames.append({"file": exception.filename, "line": exception.lineno, "function": "<module>", "source": source})
+        found.append({"file": exception.filename, "line": exception.lineno, "function": "<module>", "source": source})
         message = str(exception.msg)
     return {
         "type": type(exception).__name__,
         "message": message,
-        "frames": frames,
+        "frames": found,
         "causes": [f"{type(cause).__name__}: {_text(cause)[:2000]}" for cause in chain[1:]],
         "address": _address(chain),
+        "elements": _elements(exception),
         "python": sys.executable,
         "installer": installer() if any(isinstance(link, ImportError) for link in chain) else None,
     }
-
-
-def stack(frame: FrameType | None, size: str | None) -> tuple[list[dict[str, Any]], bool]:
-    """The frames, and whether they wait in `init_process_group` for the whole job."""
-    walked = []
-    while frame is not None:
-        walked.append((frame, frame.f_lineno))
-        frame = frame.f_back
-    joining = any(
-        frame.f_code.co_name == "init_process_group"
-        and frame.f_globals.get("__name__") == "torch.distributed.distributed_c10d"
-        and str(frame.f_locals.get("world_size")).replace("-1", os.environ.get("WORLD_SIZE", "")) == size
-        for frame, _ in walked
-    )
-    return _frames(walked[::-1]), joining
 
 
 def installer() -> str:
@@ -71,6 +56,14 @@ def installer() -> str:
 
     python = shlex.quote(sys.executable)
     return f"{python} -m pip install" if importlib.util.find_spec("pip") else f"uv pip install --python {python}"
+
+
+def _elements(exception: BaseException) -> int | None:
+    for frame, _ in _walk(exception.__traceback__)[-1:]:
+        if frame.f_code.co_filename.endswith("torch/distributed/distributed_c10d.py"):
+            count = getattr(frame.f_locals.get("tensor"), "numel", lambda: None)()
+            return count if isinstance(count, int) else None
+    return None
 
 
 def _chain(exception: BaseException) -> list[BaseException]:
@@ -101,7 +94,7 @@ def _walk(traceback: TracebackType | None) -> list[tuple[FrameType, int]]:
     return walked
 
 
-def _frames(walked: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
+def frames(walked: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
     import linecache
 
     if len(walked) > _MOST_FRAMES:
@@ -121,12 +114,12 @@ def _address(chain: list[BaseException]) -> str | None:
     """What a failed download was fetching. Many such errors do not say, but the frames that raised them know."""
     for exception in chain:
         networking = type(exception).__module__.startswith(_NETWORK_MODULES)
-        frames = [frame for frame, _ in _walk(exception.__traceback__)]
-        frames = [frame for frame in frames if str(frame.f_globals.get("__name__")).startswith(_NETWORK_MODULES)]
-        if not networking and not (frames and isinstance(exception, OSError)):
+        passed = [frame for frame, _ in _walk(exception.__traceback__)]
+        passed = [frame for frame in passed if str(frame.f_globals.get("__name__")).startswith(_NETWORK_MODULES)]
+        if not networking and not (passed and isinstance(exception, OSError)):
             continue
         candidates = [vars(exception).get("url")]
-        candidates += [frame.f_locals.get(name) for frame in frames for name in ("url", "fullurl", "request", "req")]
+        candidates += [frame.f_locals.get(name) for frame in passed for name in ("url", "fullurl", "request", "req")]
         for candidate in candidates:
             text = str(getattr(candidate, "full_url", None) or getattr(candidate, "url", candidate))
             scheme, _, rest = text.partition("://")

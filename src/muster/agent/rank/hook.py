@@ -1,4 +1,4 @@
-"""The hook in every rank: it reports the exception that ended the script, and says where the script is when asked.
+"""The hook in every rank: it reports the exception that ended the script, and says how the script is doing when asked.
 
 It replaces nothing that a script would look at or call. The exception is read from `sys.last_value` as the interpreter
 begins to shut down, so it makes no difference who owns `sys.excepthook`.
@@ -17,7 +17,7 @@ import sys
 import threading
 import time
 
-from . import describe, packets
+from . import board, describe, flight, packets, threads
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,28 +27,28 @@ _signal = sys.modules["_signal"]
 
 
 def install(settings: str) -> None:
-    address, local_rank, grace = settings.split(":")
+    address, local_rank, grace, attempt, board_path = settings.split(":")
+    board.own = board.Board(board_path, int(attempt))
+    flight.note_place()
     if not any(finder.find_spec("muster", None) for finder in sys.meta_path if hasattr(finder, "find_spec")):
         sys.path.append(os.path.join(os.path.dirname(__file__), "importable"))
     try:
         if not faulthandler.is_enabled():
             faulthandler.enable()
-        _Hook(address, int(local_rank), float(grace))
+        _Hook(address, int(local_rank), float(grace), board_path)
     except (OSError, RuntimeError):
         pass  # behind a wrapper that changed user or network: the agent still has the rank's standard error
 
 
 class _Hook:
-    def __init__(self, address: str, local_rank: int, grace: float) -> None:
+    def __init__(self, address: str, local_rank: int, grace: float, board_path: str) -> None:
         connection = _socket.socket(_socket.AF_UNIX)
         try:
             connection.connect(f"\0{address}")
             credentials = memoryview(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast("I")
             if credentials[1] != os.geteuid():
                 raise PermissionError  # the agent will hang up, and that must not be taken for its death
-            # Out of the way of the script's own descriptors, even if it closes them all and opens others.
-            high = min(os.sysconf("SC_OPEN_MAX") * 3 // 4, 900)
-            self._fd = fcntl.fcntl(connection.fileno(), fcntl.F_DUPFD_CLOEXEC, high)
+            self._fd = _out_of_the_way(connection.fileno())
         finally:
             connection.close()
         self._inode = os.fstat(self._fd).st_ino
@@ -57,7 +57,12 @@ class _Hook:
         self._size = os.environ.get("WORLD_SIZE")  # the script may change it, to form a smaller group
         self._lock = _thread.allocate_lock()
         self._reported = False
+        self._in_torch = _thread.allocate_lock()
+        self._exiting = self._dumps = False
+        self._counted, self._sequence = 0, 0
         self._send(("hello", local_rank))
+        atexit.register(self._leave_torch)
+        _dump_to(board_path)
         self._before_shutdown(self._report_exception)
 
         # Made of builtins, the thread has no Python frame while it waits, and so appears in nobody's stack dump.
@@ -91,7 +96,10 @@ class _Hook:
             # Debuggers and test runners set these too, for exceptions that never reached the top.
             if error is not None and (describe.reached_top(traceback) if traceback else isinstance(error, SyntaxError)):
                 final = traceback is not None and _only_prints(sys.excepthook)
-                self._send(("raised", describe.error(error), final))
+                described = describe.error(error)
+                self._send(("raised", described, final))
+                if isinstance(error, RuntimeError) and "Timed out waiting" in described["message"]:
+                    self._send(("timed-out", described["frames"], self._ask_torch(flight.groups_at_timeout, [])))
         except Exception:
             pass
 
@@ -104,8 +112,10 @@ class _Hook:
         except OSError:
             return True
         try:
-            if question:
-                self._send(("stack", *describe.stack(sys._current_frames().get(self._main_thread), self._size)))
+            if question == packets.LOOK:
+                self._look()
+            elif question:
+                self._sample(position=question == packets.POSITION)
             else:
                 # The agent is dead, and the keeper will end this rank. If both were killed, nobody else is left to.
                 time.sleep(self._grace + 2)
@@ -113,6 +123,46 @@ class _Hook:
         except Exception:
             pass
         return not question
+
+    def _sample(self, *, position: bool) -> None:
+        if not self._dumps:
+            self._dumps = True
+            _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [packets.DUMP_SIGNAL])
+            self._send(("thread", _thread.get_native_id()))
+        counted, unfinished = self._ask_torch(flight.counters, (self._counted, False))
+        if counted == self._counted:
+            self._sequence = self._ask_torch(flight.sequence, 0) or self._sequence
+        self._counted = counted
+        frame = threads.working_frame(self._main_thread)
+        walked = threads.walk(frame)[-100:] if position else ()
+        place = [(each.f_code.co_filename, line or 0, each.f_code.co_name) for each, line in walked]
+        self._send(("sample", counted + self._sequence, unfinished or threads.in_distributed(frame), place))
+
+    def _look(self) -> None:
+        """In two parts, since the first is quick and the second may not be."""
+        frame = threads.working_frame(self._main_thread)
+        walked, alone = threads.walk(frame), threads.is_alone(frame, _thread.get_ident())
+        self._send(("stack", describe.frames(walked), threads.joins_whole_job(walked, self._size), alone))
+        del frame, walked
+        self._send(("groups", self._ask_torch(flight.groups, [])))
+
+    def _ask_torch(self, question: Any, otherwise: Any) -> Any:
+        with self._in_torch:
+            try:
+                return otherwise if self._exiting else question()
+            except Exception:
+                return otherwise
+
+    def _leave_torch(self) -> None:
+        """A thread that is inside torch's native code as the interpreter ends makes the process abort."""
+        if os.getpid() == self._pid:
+            self._exiting = True
+            if self._in_torch.acquire(timeout=2):
+                self._in_torch.release()
+            try:
+                self._send(("exiting",))
+            except OSError:
+                pass
 
     def _connected(self) -> bool:
         """A script may have closed every descriptor, and this number may now be one of its files."""
@@ -125,6 +175,20 @@ class _Hook:
         with self._lock:
             if self._connected():
                 packets.send(self._fd, value)
+
+
+def _out_of_the_way(fd: int) -> int:
+    """A copy above the script's own descriptors, even if it closes them all and opens others."""
+    return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, min(os.sysconf("SC_OPEN_MAX") * 3 // 4, 900))
+
+
+def _dump_to(path: str) -> None:
+    """For when the GIL is held, and only faulthandler can say where."""
+    try:
+        with open(path, "ab", buffering=0) as file:
+            faulthandler.register(packets.DUMP_SIGNAL, _out_of_the_way(file.fileno()), all_threads=True)
+    except (OSError, RuntimeError, ValueError):
+        pass
 
 
 def _only_prints(excepthook: Any) -> bool:

@@ -34,6 +34,8 @@ def make_individual(temporary_folders: list[Any]) -> None:
         if generator := getattr(sys.modules.get("sympy.core.random"), name, None):
             generator.seed()
 
+    if "linecache" in sys.modules:  # it may hold the script as it was before an edit
+        sys.modules["linecache"].clearcache()
     vars(threading.main_thread())["_native_id"] = threading.get_native_id()
 
     # Each rank gets a copy. The original stays until the job ends, for whoever has noted its name.

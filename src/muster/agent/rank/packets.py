@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 HEADER = 4
 CONTROL, FINDINGS = 3, 4  # the descriptors of the warm parent's two sockets to the agent
+SAMPLE, POSITION, LOOK = b".", b":", b"?"  # what an agent asks of a hook, from the cheapest to the dearest
+DUMP_SIGNAL = 61  # SIGRTMAX - 3, which nobody else is known to use
 
 
 def pack(value: Any) -> bytes:

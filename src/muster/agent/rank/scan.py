@@ -40,8 +40,9 @@ def main(order: dict[str, Any], plans: int, findings: int) -> None:
     modules = [*filter(None, customizers), *finder.program(kind, target)]
 
     # The plan goes first: the rest of the reading then overlaps the imports.
+    steps, stop = leading_imports(finder, modules) if order["plan"] else ([], None)
     if order["warm"]:
-        packets.send(plans, leading_imports(finder, modules))
+        packets.send(plans, (steps, stop))
     found: list[dict[str, str]] = []
     if order["check"]:
         # First, as it follows the program's edits of sys.path, which the survey then has the benefit of.
@@ -52,10 +53,16 @@ def main(order: dict[str, Any], plans: int, findings: int) -> None:
     if order["check"]:
         facts = checks.facts(survey) if order["compare"] else {}
         found += checks.requirement_findings(script_folder)
-    packets.send(findings, {"findings": found, "facts": facts})
+    written = _written(survey) if order["plan"] else []
+    extra = _extra_steps(survey, written)
+    basis = {
+        "files": [module.file for module in survey.modules if module.file],
+        "statements": [step[0] for step in steps],
+        "written": written,
+    }
+    packets.send(findings, {"findings": found, "facts": facts, "basis": basis})
     if order["warm"]:
-        written = _written(survey)
-        packets.send(plans, (sorted(LIBRARIES & survey.libraries.keys()), _extra_steps(survey, written), written))
+        packets.send(plans, (sorted(LIBRARIES & survey.libraries.keys()), extra, written))
 
 
 def _import_only_from(path: list[str]) -> None:

@@ -1,0 +1,75 @@
+"""The agent's side of `rank/board.py`."""
+
+import contextlib
+import os
+import re
+import sys
+
+from muster.agent.events import Frame
+from muster.agent.rank import board
+from muster.agent.rank.board import CALLS, HOLD, RELAYS, REPORTS, STEP, STOP_AT
+
+
+class Board:
+    def __init__(self) -> None:
+        self._fd = os.memfd_create("muster-board")
+        with contextlib.suppress(OSError):  # under `ulimit -f`; the rank then does without
+            os.ftruncate(self._fd, board.SIZE)
+        self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    @property
+    def reports(self) -> int:
+        return self._get(REPORTS)
+
+    @property
+    def step(self) -> int | None:
+        return self._get(STEP) if self.reports else None
+
+    @property
+    def metrics(self) -> dict[str, str]:
+        text = os.pread(self._fd, board.METRICS.stop, 0)[board.METRICS].partition(b"\0")[0].decode(errors="replace")
+        return dict(re.findall(r"(.+)=([-+.\w]+)\n", text))
+
+    @property
+    def calls(self) -> int:
+        return self._get(CALLS)
+
+    @property
+    def was_told(self) -> bool:
+        """Whether `should_stop` has returned true."""
+        return 0 < self._get(STOP_AT) <= self.calls
+
+    @property
+    def relaying_pid(self) -> int:
+        """The process, if any, that survives SIGTERM only because `should_stop` took that signal."""
+        return self._get(RELAYS)
+
+    def hold(self) -> None:
+        self._set(HOLD, 1)
+
+    def stop_at(self, call: int) -> None:
+        """The first decision stands, since ranks may have acted on it."""
+        self._set(STOP_AT, self._get(STOP_AT) or call)
+        self._set(HOLD, 0)
+
+    def clear_dump(self) -> None:
+        with contextlib.suppress(OSError):
+            os.ftruncate(self._fd, board.SIZE)
+
+    def dumped_stack(self) -> tuple[Frame, ...]:
+        """The main thread's, which faulthandler writes last."""
+        main = (
+            os.pread(self._fd, 1 << 20, board.SIZE).decode(errors="replace").rpartition("(most recent call first):")[2]
+        )
+        found = re.findall(r'File "(.*)", line (\d{1,9}) in (.*)', main)
+        return tuple(Frame(file, int(line), function) for file, line, function in reversed(found))
+
+    def _get(self, slot: int) -> int:
+        return int.from_bytes(os.pread(self._fd, 8, 8 * slot), sys.byteorder, signed=True)
+
+    def _set(self, slot: int, value: int) -> None:
+        with contextlib.suppress(OSError):
+            os.pwrite(self._fd, value.to_bytes(8, sys.byteorder), 8 * slot)

@@ -1,0 +1,66 @@
+"""What the kernel says of processes, which needs no help from them."""
+
+import collections
+import contextlib
+import os
+import signal
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_TICK = 1 / os.sysconf("SC_CLK_TCK")
+
+
+class Status(NamedTuple):
+    state: str  # R runs, S sleeps, D waits in the kernel, T is stopped
+    parent: int
+    group: int
+    cpu: float  # seconds, with those of children that it has reaped
+
+
+def status(pid: int | str) -> Status | None:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+            fields = stat.read(1024).rpartition(b")")[2].split()
+        return Status(fields[0].decode(), int(fields[1]), int(fields[2]), sum(map(int, fields[11:15])) * _TICK)
+    except (OSError, IndexError):
+        return None
+
+
+class Table:
+    """Every process, at one moment."""
+
+    def __init__(self) -> None:
+        self.statuses = {
+            int(name): found for name in os.listdir("/proc") if name.isdecimal() and (found := status(name))
+        }
+        self._children = collections.defaultdict(list)
+        for pid, each in self.statuses.items():
+            self._children[each.parent].append(pid)
+
+    def below(self, root: int, spare: Iterable[int] = ()) -> list[int]:
+        seen, found = {root, *spare}, [root]
+        for pid in found:
+            children = [child for child in self._children.get(pid, ()) if child not in seen]
+            seen.update(children)
+            found += children
+        return found[1:]
+
+
+def name(pid: int) -> str:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as comm:
+        return comm.read().strip()
+    return ""
+
+
+def catches(pid: int, number: int) -> bool:
+    """Whether it has a handler, and so would not die of that signal."""
+    with contextlib.suppress(OSError, StopIteration), open(f"/proc/{pid}/status", errors="replace") as lines:
+        caught = int(next(line for line in lines if line.startswith("SigCgt:")).split()[1], 16)
+        # With a trap on EXIT, bash catches every deadly signal, only to run the trap and die.
+        blanket = caught >> (signal.SIGVTALRM - 1) & 1 and (name(pid) in ("bash", "sh") or _runs_bash(pid))
+        return bool(caught >> (number - 1) & 1 and not blanket)
+    return False
+
+
+def _runs_bash(pid: int) -> bool:
+    return os.path.basename(os.readlink(f"/proc/{pid}/exe")) == "bash"

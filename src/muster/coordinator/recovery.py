@@ -1,0 +1,99 @@
+"""Whether another attempt is worth making, and what each failed one cost."""
+
+import re
+from typing import NamedTuple
+
+from muster.agent.events import Cause, Error, Setback
+from muster.job.model import Job
+
+_CERTAIN = ("ModuleNotFoundError", "SyntaxError", "IndentationError", "TabError")
+# These come and go with the world outside, wherever they are raised.
+_PASSING = re.compile(
+    r"Connection|Timeout|URLError|HTTPError|DistNetwork|DistStore|gaierror|\(fetching |Errno (5|116)\]"
+)
+
+
+class Failed(NamedTuple):
+    cause: Cause
+    error: Error | None
+    step: int | None  # the highest that any rank reported
+    host: int | None  # if the culprits were all on one
+
+
+class Decision(NamedTuple):
+    refusal: str | None = None  # why there is no next attempt; empty where that needs no saying
+    retire: int | None = None
+
+
+class Recovery:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.restarts = 0
+        self.setbacks: list[Setback] = []
+        self._last: Failed | None = None
+        self._behind: tuple[float, int | None] | None = None  # when work stopped, and the step to get back to
+
+    @property
+    def left(self) -> int:
+        return self._job.max_restarts - self.restarts
+
+    def decide(self, failed: Failed, *, has_spare: bool) -> Decision:
+        last, self._last = self._last, failed
+        if failed.cause.kind in ("check", "interrupted", "preempted") or not self._job.max_restarts:
+            return Decision("")
+        if self.left <= 0:
+            return Decision("no restart was left")
+        again = last is not None and last.host == failed.host
+        # Under torchrun, --max-restarts is a number of tries, whatever the error.
+        hopeless = None if self._job.dialect == "torchrun" else _why_hopeless(failed, last)
+        if has_spare and failed.host is not None and (again or (hopeless and not (last and _repeats(failed, last)))):
+            return Decision(retire=failed.host)
+        return Decision(hopeless)
+
+    def note(self, setback: Setback, stopped_at: float, step: int | None, now: float) -> None:
+        """An attempt has failed, and the time runs from its last work."""
+        if self._behind:
+            self._charge(stopped_at)
+        self.setbacks.append(setback)
+        self._behind = stopped_at, step
+        self._charge(now)
+
+    def on_start(self, now: float) -> None:
+        if self._behind:
+            self._charge(now)
+
+    def on_movement(self, step: int | None, now: float) -> None:
+        """The cost is paid once the job moves again or, if it reports steps, is back where it was."""
+        if self._behind:
+            self._charge(now)
+            if self._behind[1] is None or (step is not None and step >= self._behind[1]):
+                self._behind = None
+
+    def _charge(self, now: float) -> None:
+        assert self._behind
+        last = self.setbacks[-1]
+        self.setbacks[-1] = last._replace(cost=max(last.cost, now - self._behind[0]))
+
+
+def _why_hopeless(failed: Failed, last: Failed | None) -> str | None:
+    error = failed.error
+    # A SyntaxError about `<unknown>` or `<string>` is about data, which may be different next time.
+    if error and error.type in _CERTAIN and not (error.frames and error.frames[-1].file.startswith(("<unk", "<str"))):
+        return f"a {'missing module' if error.type == _CERTAIN[0] else 'syntax error'} would stop the next attempt too"
+    if (
+        last
+        and _repeats(failed, last)
+        and (failed.step is None or (last.step is not None and failed.step <= last.step))
+    ):
+        steps = "with no step reported" if failed.step is None else f"and got no further than step {last.step}"
+        return f"it failed twice with the same error at {failed.cause.where}, {steps}"
+    return None
+
+
+def _repeats(failed: Failed, last: Failed) -> bool:
+    def essence(cause: Cause) -> object:
+        return cause.kind, cause.where, re.sub(r"0x[0-9a-f]+", "", cause.summary)
+
+    cause = failed.cause
+    placed = cause.where is not None and cause.kind != "hang" and not _PASSING.search(cause.summary)
+    return placed and essence(cause) == essence(last.cause)

@@ -1,0 +1,174 @@
+"""Whether an attempt is moving, and when to take a close look at it. No I/O: pulses, stacks and the time go in.
+
+A rank moves when its collective counters change or it reports progress. A job that has never done either moves while
+it uses CPU or GPU, unless some rank waits in torch.distributed. Standing still earns a warning, and ends the attempt
+only at `--hang-timeout`. Before that, it ends only when two looks in a row show that it can never go on.
+"""
+
+import math
+from typing import NamedTuple
+
+from muster import words
+from muster.agent import events
+from muster.agent.events import AskStacks, Cause, Pulse, Stack, Vitals
+from muster.diagnosis.ranks import Ranks
+from muster.diagnosis.stalls import Telling
+from muster.diagnosis.stragglers import Arrivals
+from muster.diagnosis.waits import Waits
+from muster.job import plan
+from muster.job.model import Job
+
+LOOK_PATIENCE = 2.5
+SUSPICION = 1.5  # of stillness, before a look that may find a deadlock
+CONFIRMATION = 2.0
+
+
+class _Look(NamedTuple):
+    due: float
+    stacks: dict[int, Stack]
+    moved_at: float  # of the job, as it was when the look began
+
+
+Conclusion = AskStacks | events.Stalled | events.Moving | events.Straggling | Cause
+
+
+class Watch:
+    def __init__(self, job: Job, ranks: Ranks, now: float) -> None:
+        self._job, self._ranks = job, ranks
+        self._period = plan.pulse_period(job, ranks.size)
+        self._vitals: dict[int, Vitals] = {}
+        self._moved = dict.fromkeys(range(ranks.size), now)  # of the ranks that have not exited
+        self.moved_at = self._reviewed = now
+        self.has_moved = False  # by counters or reports, and not only by using CPU
+        self._arrivals = Arrivals(ranks.size, now)
+        self._look: _Look | None = None
+        self._suspicion = SUSPICION
+        self._looked_at = now
+        self._doomed: object = None  # what the last look found, if it found no way on
+        self._stalled: tuple[float, set[int]] | None = None  # since when, and which ranks, if that has been said
+        self._excused: dict[int, float] = {}  # ranks that were found to wait for one that moves, and when
+
+    @property
+    def due(self) -> float:
+        tick = self._reviewed + self._period
+        return min(tick, self._look.due) if self._look else tick
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether `should_stop` has returned true on some rank, and so the save is under way."""
+        return any(vitals.told for vitals in self._vitals.values())
+
+    def add(self, host: int, event: events.Event | Pulse, now: float) -> list[Conclusion]:
+        own = self._ranks.on(host)
+        if isinstance(event, Pulse):
+            ours = [vitals for vitals in event.ranks if vitals.rank in own and vitals.rank in self._moved]
+            return self._resumed([vitals.rank for vitals in ours if self._on_vitals(vitals, now)], now)
+        if isinstance(event, events.Exited) and event.rank in own and self._moved.pop(event.rank, None) is not None:
+            self._vitals.pop(event.rank, None)
+            self.moved_at = now
+            if len(self._ranks.finished) == self._ranks.size:
+                return self._resumed([event.rank], now)
+        elif isinstance(event, Stack) and event.rank in own and self._look:
+            self._look.stacks[event.rank] = event
+            if len(self._look.stacks) >= len(self._moved) and self._look.stacks.keys() >= self._moved.keys():
+                return self._conclude(now)
+        return []
+
+    def review(self, now: float) -> list[Conclusion]:
+        if (gap := now - self._reviewed) > 2 + 3 * self._period:  # we were suspended, and perhaps the job with us
+            self._moved = {rank: at + gap for rank, at in self._moved.items()}
+            self.moved_at = min(self.moved_at + gap, now)
+        self._reviewed = now
+        found: list[Conclusion] = []
+        if not self.has_moved and not self._waiting() and any(vitals.busy for vitals in self._vitals.values()):
+            self._moved, self.moved_at = dict.fromkeys(self._moved, now), now
+            found += self._resumed(list(self._moved), now)
+        if self._look:
+            return found + (self._conclude(now) if now >= self._look.due else [])
+        if slow := self._arrivals.review(now):
+            found.append(events.Straggling(tuple(slow.ranks), self._ranks.hosts_of(slow.ranks), slow.cost))
+        stalled = bool(self._still(self._job.hang_timeout, now) or self._newly_stalled(now))
+        if stalled or self._is_suspect(now):
+            self._look = _Look(now + LOOK_PATIENCE + 0.5, {}, self.moved_at)
+            found.append(AskStacks(LOOK_PATIENCE, stalled))
+        return found
+
+    def _on_vitals(self, vitals: Vitals, now: float) -> bool:
+        before = self._vitals.get(vitals.rank)
+        moved = vitals.moves != (before.moves if before else 0)
+        self._vitals[vitals.rank] = vitals
+        self._arrivals.add(vitals, moved=moved)
+        if moved:
+            self._moved[vitals.rank] = self.moved_at = now
+            self.has_moved = True
+            self._excused.pop(vitals.rank, None)
+        return moved
+
+    def _waiting(self) -> list[int]:
+        return [rank for rank, vitals in self._vitals.items() if vitals.waiting]
+
+    def _resumed(self, ranks: list[int], now: float) -> list[Conclusion]:
+        if not self._stalled or self._stalled[1].isdisjoint(ranks):
+            return []
+        since, self._stalled = self._stalled[0], None
+        return [events.Moving(now - since)]
+
+    def _still(self, limit: float | None, now: float) -> set[int]:
+        """All ranks, or those that have stood still for so long while the rest of the job goes on without them."""
+        if not limit:
+            return set()
+        if now - self.moved_at >= limit:
+            return set(self._moved)
+        still = {rank for rank, at in self._moved.items() if now - at >= limit + 2 * self._period}
+        waiting = still.intersection(self._waiting())
+        unexplained = any(now - self._excused.get(rank, -math.inf) > max(limit, 30) for rank in waiting)
+        return still if unexplained and len(still) > 1 else set()
+
+    def _newly_stalled(self, now: float) -> set[int]:
+        # The jobs that a task launches give their own warnings.
+        return set() if self._stalled or self._job.script else self._still(self._job.hang_warn, now)
+
+    def _is_suspect(self, now: float) -> bool:
+        waiting = self._waiting()
+        if self._doomed:
+            return now - self._looked_at >= CONFIRMATION
+        if not waiting or (len(waiting) < len(self._moved) and not self._ranks.finished):
+            return False
+        since = max(
+            self._looked_at, min(self._moved[rank] for rank in waiting) if self._ranks.finished else self.moved_at
+        )
+        return now - since >= self._suspicion
+
+    def _conclude(self, now: float) -> list[Conclusion]:
+        assert self._look
+        look, self._look, self._looked_at = self._look, None, now
+        waits = Waits(look.stacks, self._ranks.size, set(self._ranks.finished))
+        abandoned = waits.abandoned()
+        stuck = abandoned or (list(waits.of) if waits.deadlocked() and look.moved_at == self.moved_at else [])
+        doomed = [(rank, waits.of[rank], look.stacks[rank].frames, self._moved.get(rank)) for rank in stuck]
+        confirmed, self._doomed = doomed and doomed == self._doomed, doomed
+        if confirmed:
+            telling = Telling(waits, self._job.folder, self._ranks.hosts_of)
+            return [self._ranks.left_waiting(waits, abandoned[0]) if abandoned else telling.mismatch()]
+        if not doomed:
+            self._suspicion = min(2 * self._suspicion, 60)
+        timeout = self._job.hang_timeout or 0
+        if told := self._explain(self._still(timeout, now), waits, now):
+            return [told.hang(f"no progress for {words.duration(timeout)}")]
+        if told := self._explain(still := self._newly_stalled(now), waits, now):
+            self._stalled = max(self._moved[rank] for rank in still), still
+            return [events.Stalled(self._job.hang_warn, tuple(told.lines()), tuple(told.culprits))]
+        return []
+
+    def _explain(self, still: set[int], waits: Waits, now: float) -> Telling | None:
+        """None if these ranks only wait for one that is moving, such as one that evaluates and says so."""
+        if not still:
+            return None
+        waits = Waits(
+            {rank: stack for rank, stack in waits.stacks.items() if rank in still}, waits.size, waits.finished
+        )
+        telling = Telling(waits, self._job.folder, self._ranks.hosts_of)
+        if len(still) == len(self._moved) or (waits.of and still.issuperset(telling.culprits)):
+            return telling
+        self._excused |= dict.fromkeys(still, now)
+        return None

@@ -1,0 +1,76 @@
+"""A request to stop, and whether it is why the attempt ended."""
+
+from muster import words
+from muster.agent.events import Cause, Interrupted
+from muster.diagnosis import tracebacks
+from muster.diagnosis.failures import Failure
+from muster.diagnosis.findings import Outcome
+from muster.diagnosis.ranks import Ranks
+
+# A script may catch a warning, save, and train on to its end. One that is still there after this long has done that.
+_SOON = 120.0
+
+
+class Request:
+    """A `firm` one ends the attempt. Any other is a warning."""
+
+    def __init__(self, event: Interrupted, now: float, *, firm: bool) -> None:
+        self.firm = firm
+        self.catchers: set[int] = set()
+        self._event, self._at = event, now
+        self._ended_soon = True
+
+    def on_exit(self, now: float) -> None:
+        self._ended_soon = now - self._at < _SOON
+
+    def explains(self, ranks: Ranks, culprit: Failure | None, *, cooperative: bool) -> bool:
+        if self.firm and not cooperative:
+            return True
+        if culprit and not self._is_obedience(culprit):
+            return False
+        if any(exited.told for exited in ranks.exited.values()):
+            return True
+        if len(ranks.finished) == ranks.size:  # without having been told, unless by the signal itself
+            return len(self.catchers) == ranks.size and self._ended_soon
+        return self.firm or (self._ended_soon and not self.catchers.isdisjoint([*ranks.finished, *ranks.failures]))
+
+    def outcome(self, ranks: Ranks, mishap: Outcome | None) -> Outcome:
+        by_command = self._event.by == "command"
+        text = "`muster stop` asked for it" if by_command else f"received {words.signal_name(self._event.signal)}"
+        cause = Cause(
+            "interrupted" if by_command else "preempted",
+            text if by_command else f"preempted: {text}",
+            text,
+            aftermath=_aftermath(ranks, mishap),
+        )
+        return Outcome(cause, 128 + self._event.signal)
+
+    def spoiled_by(self, outcome: Outcome) -> Outcome:
+        name = words.signal_name(self._event.signal)
+        note = f"This came after {name} had asked ranks to save: the save may not be whole."
+        aftermath = " ".join(filter(None, [note, outcome.cause.aftermath]))
+        return outcome._replace(cause=outcome.cause._replace(aftermath=aftermath))
+
+    def _is_obedience(self, failure: Failure) -> bool:
+        """Leaving with a code of its own, or by the signal itself, is a way of doing as asked."""
+        exited = failure.exited
+        if failure.error or exited is None:
+            return False
+        asked = exited.told or exited.rank in self.catchers
+        return exited.status == -self._event.signal or (asked and exited.status > 0)
+
+
+def _aftermath(ranks: Ranks, mishap: Outcome | None) -> str | None:
+    exits = ranks.exited.values()
+    raised = {rank: each.error for rank, each in ranks.raised.items() if not tracebacks.is_symptom(each.error)}
+    left = [each for each in exits if each.status >= 0 and each.rank not in ranks.raised]
+    told, killed = [each.rank for each in left if each.told], [each.rank for each in exits if each.status == -9]
+    others = [each.rank for each in left if not each.told and each.signalled]
+    sentences = [f"{words.ranks(told)} stopped through should_stop()"] * bool(told)
+    sentences += [f"{words.ranks(others)} handled the signal and exited"] * bool(others)
+    if raised:
+        summary = words.shorten(tracebacks.summary(next(iter(raised.values()))), 120)
+        sentences.append(f"{words.ranks(list(raised))} then raised {summary}")
+    sentences += [f"{words.ranks(killed)} had to be killed, so a save may not be whole"] * bool(killed)
+    sentences += [f"then {mishap.cause.headline}"] if mishap else []
+    return " ".join(f"{sentence[0].upper()}{sentence[1:]}." for sentence in sentences) or None

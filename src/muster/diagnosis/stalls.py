@@ -1,0 +1,170 @@
+"""The words for a look at every rank: in a warning, in a verdict, and for `muster stacks`."""
+
+import collections
+from collections.abc import Callable, Iterable
+
+from muster import words
+from muster.agent.events import Cause, Stack
+from muster.diagnosis import failures, tracebacks
+from muster.diagnosis.waits import Wait, Waits
+
+_MOST_LINES = 8
+_MOST_FRAMES = 12
+_PLURAL = {
+    "is": "are", "has": "have", "does": "do", "runs": "run", "sleeps": "sleep", "waits": "wait", "holds": "hold",
+    "its": "their",
+}  # fmt: skip
+
+
+class Telling:
+    def __init__(self, waits: Waits, folder: str, hosts_of: Callable[[list[int]], tuple[str, ...]]) -> None:
+        self._waits, self._folder, self._hosts_of = waits, folder, hosts_of
+        self._clusters = waits.clusters()
+        self.culprits = waits.culprits()
+
+    def lines(self) -> list[str]:
+        """What most ranks do, and then the others, the odd ones first."""
+        groups = self._grouped(self._waits.stacks.keys() | set(self.culprits), self._doing)
+        main = max((ranks for ranks in groups if ranks[0] in self._waits.of), key=len, default=None)
+        if main is None and len(groups) == 1:
+            return [self._sentence(groups[0])]
+        head = self._sentence(main, hosts=False) if main else "no rank waits in a collective"
+        rest = [self._sentence(ranks) for ranks in groups if ranks is not main]
+        if len(rest) > _MOST_LINES:
+            rest[_MOST_LINES - 1 :] = [f"and {len(rest) - _MOST_LINES + 1} more groups of ranks: see `muster stacks`"]
+        return [head, *rest, *self._remarks()]
+
+    def hang(self, opening: str) -> Cause:
+        lines = self.lines()
+        if self._waits.mismatched() or self._waits.deadlocked():
+            return self.mismatch()
+        blamed = lines[1] if len(lines) > 1 and self._clusters else lines[0]
+        hint = "if it is only slow, raise the timeout; `muster stacks` shows a live job's whole stacks"
+        return self._cause(Cause("hang", f"{opening}: {blamed}", f"{opening}: {blamed}", hint=hint), lines)
+
+    def mismatch(self) -> Cause:
+        lines = self.lines()
+        subject = f"{words.ranks(self.culprits)} on {words.listing(self._hosts_of(self.culprits), 3)}"
+        text = f"{subject} made {'collective calls' if self.culprits[1:] else 'a collective call'} that cannot match"
+        hint = "every rank of a group must make the same calls, in the same order, with tensors of the same size"
+        return self._cause(Cause("mismatch", text, "; ".join([text, *lines[:3]]), hint=hint), lines)
+
+    def stacks(self) -> list[str]:
+        """A block for each group of ranks with the same stack."""
+        stacks = self._waits.stacks
+        groups = self._grouped(stacks, lambda rank: (self._doing(rank), [frame[:3] for frame in stacks[rank].frames]))
+        return ["\n  ".join([self._sentence(ranks), *self._frames(ranks)]) for ranks in groups] + self._remarks()
+
+    def _cause(self, cause: Cause, lines: list[str]) -> Cause:
+        stack = self._waits.stacks.get(self.culprits[0]) if self.culprits else None
+        frame = stack and tracebacks.own_frame(stack.frames)
+        return cause._replace(
+            ranks=tuple(self.culprits),
+            hosts=self._hosts_of(self.culprits),
+            where=failures.place(frame, self._folder) if frame else None,
+            evidence=tuple(lines),
+        )
+
+    def _grouped(self, ranks: Iterable[int], key: Callable[[int], object]) -> list[list[int]]:
+        groups, blamed = collections.defaultdict(list), set(self.culprits)
+        for rank in sorted(ranks):
+            groups[rank in blamed, repr(key(rank))].append(rank)
+        return sorted(groups.values(), key=lambda each: (each[0] not in blamed, len(each), each[0]))
+
+    def _sentence(self, ranks: list[int], *, hosts: bool = True) -> str:
+        where = f" on {words.listing(self._hosts_of(ranks), 3)}" * hosts
+        doing, stack = self._doing(ranks[0]), self._waits.stacks.get(ranks[0])
+        if stack and stack.age is not None:
+            doing = doing.replace("last known position", f"last known position, {words.duration(stack.age)} ago", 1)
+        parts = doing.split("*")  # the words between stars agree with the subject
+        parts[1::2] = [_PLURAL.get(word, word) if len(ranks) > 1 else word for word in parts[1::2]]
+        return f"{words.ranks(ranks)}{where} {''.join(parts)}"
+
+    def _doing(self, rank: int) -> str:
+        waits, stack = self._waits, self._waits.stacks.get(rank)
+        if stack is None or stack.stage == "exited":
+            return "*has* exited" if stack or rank in waits.finished else "*has* not been heard from"
+        if wait := waits.of.get(rank):
+            verb = "timed out" if stack.gave_up else "*waits*"
+            return f"{verb} in {self._name(wait)} ({self._place(stack, function=False)})"
+        missed = next((wait for wait, _ in self._clusters if self._never_entered(rank, wait)), None)
+        if missed is None:
+            return self._activity(stack)
+        what = "it" if missed == self._clusters[0][0] else self._name(missed)
+        return f"never entered {what}, and {self._activity(stack)}"
+
+    def _never_entered(self, rank: int, wait: Wait) -> bool:
+        return self._waits.entered(rank, wait) is False and rank in self._waits.members(wait)
+
+    def _name(self, wait: Wait) -> str:
+        name = f"{wait.name} #{wait.number}" if wait.group else wait.name
+        if wait.size and len({size for kind, size in self._waits.sides(wait) if kind == wait.name}) > 1:
+            name += f" of {wait.size}"
+        if wait.group and wait.group.ranks:
+            name += f" in the group of {words.ranks(wait.group.ranks)}"
+        if wait.group and (wait.group.ranks, wait.name, wait.number) in self._twins():
+            name += f" (group {words.shorten(wait.group.name, 12)})"
+        return name
+
+    def _twins(self) -> set[object]:
+        """Collectives that would read the same, though they are in different groups."""
+        names = collections.defaultdict(set)
+        for wait, _ in self._clusters:
+            if wait.group:
+                names[wait.group.ranks, wait.name, wait.number].add(wait.group.name)
+        return {key for key, groups in names.items() if len(groups) > 1}
+
+    def _activity(self, stack: Stack) -> str:
+        place = self._place(stack)
+        known = f"; last known position: {place}" if place else ""
+        if stack.stage == "starting":
+            return "*has* not started: libraries are still being imported"
+        if stack.state in ("T", "t"):
+            return f"*is* stopped (state {stack.state}){known}"
+        if stack.stage == "exiting":
+            return f"*has* finished the script, but not exited (state {stack.state})"
+        if stack.silent and (stack.age is not None or not place):
+            return f"*does* not answer, as when native code holds the GIL (state {stack.state}){known}"
+        verb = "*is* blocked in the kernel (state D)" if stack.state == "D" else "*runs*" if stack.busy else "*sleeps*"
+        if stack.silent:
+            return f"*holds* the GIL (state {stack.state}) and {verb} in {place}"
+        return f"{verb} in {place}" if place else f"{verb}, with no Python stack to show"
+
+    def _place(self, stack: Stack, *, function: bool = True) -> str:
+        if (frame := tracebacks.own_frame(stack.frames)) is None:
+            return ""
+        return (failures.place(frame, self._folder) + f" in {frame.function}" * function).replace("*", "?")
+
+    def _remarks(self) -> list[str]:
+        waits = self._waits
+        for wait, _ in self._clusters:
+            if len(sides := waits.sides(wait)) > 1:
+                told = [
+                    f"{words.ranks(ranks)} called {name}{f' of {size}' * bool(size)}"
+                    for (name, size), ranks in sorted(sides.items(), key=lambda side: len(side[1]))
+                ]
+                return [f"collective #{wait.number} cannot match: {'; '.join(told[:4])}"]
+        if waits.deadlocked():
+            return [
+                "each waits for another that is in a different group's collective: they call them in a different order"
+            ]
+        return []
+
+    def _frames(self, ranks: list[int]) -> list[str]:
+        stack = self._waits.stacks[ranks[0]]
+        frames = stack.frames
+        lines = [line for frame in frames[-_MOST_FRAMES:] for line in failures.frame_lines(frame, self._folder)]
+        if len(frames) > _MOST_FRAMES:
+            outer = [frame for frame in frames[:-_MOST_FRAMES] if tracebacks.is_own(frame)][-_MOST_FRAMES:]
+            lines[:0] = [*(line for frame in outer for line in failures.frame_lines(frame, self._folder)), "..."]
+        if stack.step is not None:
+            metrics = "".join(f", {name} {_brief(value)}" for name, value in stack.metrics.items())
+            lines.insert(0, f"rank {ranks[0]} last reported step {stack.step}{metrics}")
+        return lines
+
+
+def _brief(number: str) -> str:
+    try:
+        return f"{float(number):.4g}"
+    except ValueError:
+        return number
