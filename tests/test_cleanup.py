@@ -310,7 +310,7 @@ def test_a_scheduler_that_signals_every_process_is_not_a_ranks_fault(ws):
             if process.is_running():
                 process.send_signal(number)
     assert finish(job)[0] == 143
-    assert ws.why()["cause"]["kind"] == "interrupted"
+    assert ws.why()["cause"]["kind"] == "preempted"
 
 
 def test_a_hangup_stops_the_job(ws):

@@ -292,7 +292,7 @@ def lead(port):
 
         def lead():
             peer = Peer(stack.enter_context(listener.accept()[0]))
-            peer.send(events.Greeting(1, "ours", "instance"))
+            peer.send(events.Greeting(2, "ours", "instance"))
             return peer, peer.expect(events.Hello)
 
         yield lead

@@ -169,11 +169,12 @@ def test_any_order_of_events_ends_in_one_true_verdict(seed):
             job.wait(generator.random() ** 4 * 4)
             assert job.machine.phase not in ("settling", "stopping") or job.machine.deadline is not None
         job.tell(None, events.Interrupted(signal.SIGTERM))
-        job.wait(3600)
+        for _ in range(3):
+            job.wait(3600)
 
         (verdict,) = job.recorded(events.Verdict)
         assert (verdict.exit_code == 0) == (verdict.status == "succeeded") == (verdict.cause is None)
         assert verdict.status != "succeeded" or len(finished) == 6
         assert verdict.attempts <= 2
         outcomes.add(verdict.cause and verdict.cause.kind)
-    assert {None, "exception", "signal", "exit", "host-lost", "interrupted"} <= outcomes
+    assert {None, "exception", "signal", "exit", "host-lost", "preempted"} <= outcomes

@@ -21,11 +21,13 @@ class Telling:
         self._waits, self._folder, self._hosts_of = waits, folder, hosts_of
         self._clusters = waits.clusters()
         self.culprits = waits.culprits()
+        self._headline: Wait | None = None  # once it has been named, it is "it"
 
     def lines(self) -> list[str]:
         """What most ranks do, and then the others, the odd ones first."""
         groups = self._grouped(self._waits.stacks.keys() | set(self.culprits), self._doing)
         main = max((ranks for ranks in groups if ranks[0] in self._waits.of), key=len, default=None)
+        self._headline = self._waits.of[main[0]] if main else None
         if main is None and len(groups) == 1:
             return [self._sentence(groups[0])]
         head = self._sentence(main, hosts=False) if main else "no rank waits in a collective"
@@ -90,7 +92,7 @@ class Telling:
         missed = next((wait for wait, _ in self._clusters if self._never_entered(rank, wait)), None)
         if missed is None:
             return self._activity(stack)
-        what = "it" if missed == self._clusters[0][0] else self._name(missed)
+        what = "it" if missed == self._headline else self._name(missed)
         return f"never entered {what}, and {self._activity(stack)}"
 
     def _never_entered(self, rank: int, wait: Wait) -> bool:
@@ -125,7 +127,8 @@ class Telling:
             return f"*has* finished the script, but not exited (state {stack.state})"
         if stack.silent and (stack.age is not None or not place):
             return f"*does* not answer, as when native code holds the GIL (state {stack.state}){known}"
-        verb = "*is* blocked in the kernel (state D)" if stack.state == "D" else "*runs*" if stack.busy else "*sleeps*"
+        runs = stack.state == "R" if stack.silent else stack.busy
+        verb = "*is* blocked in the kernel (state D)" if stack.state == "D" else "*runs*" if runs else "*sleeps*"
         if stack.silent:
             return f"*holds* the GIL (state {stack.state}) and {verb} in {place}"
         return f"{verb} in {place}" if place else f"{verb}, with no Python stack to show"
