@@ -27,5 +27,5 @@ bench: .venv/.dev
 	touch $@
 
 .venv/.dev: .venv/.demo
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable ".[data]"
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable ".[train]"
 	touch $@

@@ -55,7 +55,7 @@ def gpt_datasets(
     parts = [(corpus, _masking(corpus, eod_id, pad_id, eod_mask_loss, reset_position_ids)) for corpus in corpora]
 
     def dataset(name: str, span: Span | None, requested: int | None) -> Dataset | None:
-        if span is None:
+        if span is None or (requested == 0 and not all(indices.sequences_in(span, len(each)) for each in corpora)):
             return None
         order = Order(0, 0, seq_len, int(bool(add_extra_token)), seed, None, bool(name != "valid" or drop_last_valid))
         builder = _Split(name, span, order, parts)

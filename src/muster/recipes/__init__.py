@@ -1,0 +1,1 @@
+"""Three training jobs, each run as a module: `sft`, `summarize` and `pretrain`."""

@@ -1,0 +1,223 @@
+"""Summarisation with T5 under FSDP: PyTorch's T5 example, with its options, from files on disk.
+
+    muster run -n 2 -m muster.recipes.summarize --model_name google-t5/t5-small --data_path data/wikihowAll.csv \\
+        --output_dir out
+
+Other files need --source_column and --target_column. The same command resumes from the newest checkpoint.
+"""
+
+import argparse
+import os
+from typing import Any
+
+import torch
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+import muster
+from muster import data, words
+from muster.errors import UsageError
+from muster.training import losses, precision, pretrained, rouge
+from muster.training.engines import Adam, TorchEngine
+from muster.training.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags
+from muster.training.loop import Course, Keeping, Objective, Training, folder_of
+from muster.training.parallel import Layout, Sharding
+from muster.training.reporting import peak_memory
+from muster.training.world import World, run
+
+STRATEGIES: dict[str, Sharding] = {
+    "FULL_SHARD": "full",
+    "SHARD_GRAD_OP": "gradients",
+    "HYBRID_SHARD": "hybrid",
+    "NO_SHARD": "replicated",
+}
+
+
+def main(world: World) -> None:
+    args = parse()
+    output = folder_of(args.output_dir)
+
+    tokenizer = pretrained.load(AutoTokenizer, args.model_name)
+    train, valid = read_pairs(args, tokenizer)
+    model = build_model(args)
+    identity, head, shift = (
+        pretrained.identity(model),
+        model.get_output_embeddings(),
+        model.prepare_decoder_input_ids_from_labels,
+    )
+    if args.fsdp_activation_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def loss(wrapped: Any, batch: dict[str, Any], targets: Any) -> tuple[Any, None]:
+        # Padding has the label -100, and so no part in the loss.
+        targets = targets[:, : max(int((targets != losses.IGNORED).sum(1).max()), 1)]
+        inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+        return losses.summed(wrapped, head, targets, **inputs, decoder_input_ids=shift(labels=targets)), None
+
+    world.join()
+    asked = args.dtype or ("fp16" if args.use_fp16 else "auto" if args.mixed_precision else "fp32")
+    kind = precision.choose(asked, world, overflows_in_fp16="t5" in model.config.model_type)
+    layout = Layout(STRATEGIES[args.sharding_strategy], host_size=int(os.environ.get("LOCAL_WORLD_SIZE", world.size)))
+    engine = TorchEngine(model, Adam(lambda *_: (args.lr, args.weight_decay), clip=args.clip_grad), layout, world, kind)
+    course = Course(
+        train,
+        micro_batch=args.batch_size,
+        global_batch=args.batch_size * args.gradient_accumulation_steps * world.size,
+        seed=args.seed,
+        peak_rate=args.lr,
+        schedule=lambda training: float(args.gamma**training.epoch),
+        epochs=args.epochs or (None if args.max_steps else 2),
+        steps=args.max_steps,
+        batch_follows_ranks=True,
+    )
+    about_data = {"rows": len(train), "fingerprint": train.fingerprint, "seed": args.seed}
+    keeping = Keeping(
+        output,
+        {"model": identity, "data set": about_data},
+        args.save_interval,
+        args.keep_checkpoints,
+        tensorboard=folder_of(args.tensorboard_path),
+    )
+    objective = Objective(
+        lambda batch: batch["labels"],
+        loss,
+        lambda batch: int(batch["attention_mask"].sum() + (batch["labels"] != losses.IGNORED).sum()),
+        labels_follow_inputs=False,
+    )
+    training = Training(engine, objective, course, keeping, world)
+    validating = args.run_validation and bool(valid)
+
+    def evaluate() -> None:
+        if validating:
+            mean = training.evaluate(
+                valid, args.test_batch_size, samples=min(len(valid), args.max_eval_samples or len(valid))
+            )
+            training.reporter.evaluation(training.step, "valid", loss=mean)
+
+    epoch = training.epoch
+    if training.step == 0:
+        evaluate()
+    for step in training.steps():
+        if training.epoch > epoch or step == training.total:
+            epoch = training.epoch
+            evaluate()
+            if args.track_memory:
+                world.say(peak_memory(world))
+
+    weights = engine.whole_weights()
+    if world.rank == 0:
+        result = build_model(args)
+        pretrained.put(result, weights)
+        if output:
+            with pretrained.exporting(output, world) as folder:
+                result.save_pretrained(folder)
+                tokenizer.save_pretrained(folder)
+        else:
+            world.notice("nothing was saved, since there is no --output_dir")
+        if validating and args.rouge_samples:
+            compare(args, [(0, build_model(args)), (training.step, result)], tokenizer, valid, training, world)
+    training.reporter.close()
+
+
+def read_pairs(args: argparse.Namespace, tokenizer: Any) -> tuple[Any, Any]:
+    def read(paths: list[str], **splitting: Any) -> Any:
+        return data.pair_datasets(
+            paths,
+            tokenizer,
+            source=args.source_column,
+            target=args.target_column,
+            prefix=args.source_prefix,
+            max_source_len=args.max_source_length,
+            max_target_len=args.max_target_length,
+            skip_malformed=args.skip_malformed or None,
+            **splitting,
+        )
+
+    if args.validation_path:
+        return read(args.data_path, split="1")[0], read(args.validation_path, split="1")[0]
+    train, valid, _ = read(args.data_path, split=args.split, titles=args.titles)
+    if train is None:
+        raise UsageError(f"--split {args.split} leaves nothing to train on")
+    return train, valid
+
+
+def build_model(args: argparse.Namespace) -> Any:
+    dropout = {} if args.dropout is None else {"dropout_rate": args.dropout}
+    return pretrained.load(AutoModelForSeq2SeqLM, args.model_name, dtype=torch.float32, **dropout)
+
+
+def compare(
+    args: argparse.Namespace,
+    models: list[tuple[int, Any]],
+    tokenizer: Any,
+    valid: Any,
+    training: Training,
+    world: World,
+) -> None:
+    """ROUGE before and after, and some summaries. It comes last so that it does not hold up the first step."""
+    items = [valid[index] for index in range(min(len(valid), args.rouge_samples))]
+    references = tokenizer.batch_decode([item["labels"].tolist() for item in items], skip_special_tokens=True)
+    written: list[list[str]] = []
+    for step, model in models:
+        model.to(world.device).eval()
+        written.append([])
+        for start in range(0, len(items), 16):
+            batch = valid.collate(items[start : start + 16])
+            inputs = {name: batch[name].to(world.device) for name in ("input_ids", "attention_mask")}
+            ids = model.generate(**inputs, max_new_tokens=args.max_target_length, num_beams=1, do_sample=False)
+            written[-1] += tokenizer.batch_decode(ids, skip_special_tokens=True)
+            muster.progress(training.step)
+        training.reporter.evaluation(step, "summaries", **rouge.scores(written[-1], references))
+    for texts in list(zip(references, *written, strict=True))[:3]:
+        lines = (
+            f"  {name:<10} {words.shorten(text, 300)}"
+            for name, text in zip(("reference", "before", "after"), texts, strict=True)
+        )
+        world.say(words.printable("\n".join(["", *lines])))
+
+
+def parse() -> argparse.Namespace:
+    flags = Flags("summarize", __doc__)
+    flag, switch = flags.flag, flags.switch
+    flag("--model_name", "--model_name_or_path", default="google-t5/t5-base")
+    flag("--data_path", "--train_file", nargs="+", default=["data/wikihowAll.csv"], metavar="FILE")
+    flag("--validation_path", "--validation_file", nargs="+", metavar="FILE", help="in place of a share of those")
+    flag("--source_column", help="with --target_column, for a layout other than WikiHow's")
+    flag("--target_column")
+    flag("--split", default="90,5,5", help="the shares of train, valid and test, by a hash of the title")
+    flag("--titles", nargs="+", metavar="PATH", help="WikiHow's own lists of titles, in place of --split")
+    flag("--source_prefix", default="", help='put before each source; T5 has learnt "summarize: "')
+    flag("--max_source_length", type=COUNT, default=512)
+    flag("--max_target_length", type=COUNT, default=150)
+    switch("--skip_malformed", help="count malformed rows, and go on")
+
+    flag("--batch-size", "--batch_size_training", type=COUNT, default=4, help="for each rank")
+    flag("--test-batch-size", type=COUNT, default=4)
+    flag("--gradient_accumulation_steps", type=COUNT, default=1)
+    flag("--epochs", type=COUNT, help="(2, or as many as --max_steps takes)")
+    flag("--max_steps", type=COUNT)
+    flag("--lr", "--learning_rate", type=AMOUNT, default=0.002)
+    flag("--gamma", type=AMOUNT, default=0.85, help="the learning rate is multiplied by this after each epoch")
+    flag("--weight_decay", type=AMOUNT, default=0.01)
+    flag("--clip_grad", type=AMOUNT, default=0.0, help="the most that the gradients' norm may be")
+    flag("--dropout", type=SHARE, help="in place of the model's own")
+    flag("--seed", type=SEED, default=1)
+
+    switch("--run_validation", default=True)
+    flag("--max_eval_samples", type=COUNT, help="validate on no more than this")
+    flag("--rouge_samples", type=NATURAL, default=64, help="how many summaries to write and score")
+    switch("--track_memory", default=True)
+    flag("--sharding_strategy", type=str.upper, choices=STRATEGIES, default="FULL_SHARD")
+    switch("--fsdp_activation_checkpointing", "--activation_checkpointing")
+    switch("--mixed_precision", default=True, help="bf16 on a GPU that has it")
+    switch("--use_fp16", help="T5 overflows in it, and takes fp32 instead")
+    flag("--dtype", choices=precision.TYPES, help="in place of those two")
+
+    flag("--output_dir", help="for the model, its checkpoints and metrics.jsonl")
+    flag("--save_interval", type=COUNT, default=500, help="steps between checkpoints")
+    flag("--keep_checkpoints", type=COUNT, default=2)
+    flag("--tensorboard_path")
+    return flags.parse()
+
+
+if __name__ == "__main__":
+    run(main)

@@ -1,0 +1,74 @@
+"""The recipes' command lines. Every long flag is taken with hyphens or with underscores."""
+
+import argparse
+import difflib
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from muster.errors import UsageError
+
+
+class Flags(argparse.ArgumentParser):
+    def __init__(self, recipe: str, description: str | None) -> None:
+        super().__init__(
+            f"muster.recipes.{recipe}",
+            usage="muster run [-n N] -m %(prog)s [FLAGS]",
+            description=description,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        self.given: dict[str, str] = {}  # the flags that were used, by destination
+
+    def flag(self, *names: str, help: str = "", **options: Any) -> None:
+        if options.get("default") not in (None, False, [], ""):
+            help = f"{help} (%(default)s)".strip()
+        self.add_argument(*names, help=help, **options)
+
+    def switch(self, *names: str, help: str = "", default: bool = False) -> None:
+        """One that is on by default has a `--no-` form too."""
+        action: Any = argparse.BooleanOptionalAction if default else "store_true"
+        self.add_argument(*names, action=action, default=default, help=help)
+
+    def parse(self, argv: list[str] | None = None) -> argparse.Namespace:
+        actions = self._option_string_actions
+        spelled = {name.replace("_", "-"): name for name in actions}
+        words = []
+        for word in sys.argv[1:] if argv is None else argv:
+            name, equals, value = word.partition("=")
+            if name.startswith("--") and " " not in name:
+                if (known := spelled.get(name.replace("_", "-"))) is None:
+                    self._unknown(name, list(spelled))
+                self.given[actions[known].dest], word = name, known + equals + value
+            words.append(word)
+        return self.parse_args(words)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message, hint=f"see `python -m {self.prog} --help`")
+
+    def _unknown(self, name: str, known: list[str]) -> NoReturn:
+        close = difflib.get_close_matches(name.replace("_", "-"), known, n=1, cutoff=0.85)
+        raise UsageError(
+            f"{self.prog} does not support {name}",
+            hint=f"did you mean {close[0]}?" if close else self.epilog or f"see `python -m {self.prog} --help`",
+        )
+
+
+def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
+    def convert(text: str) -> Any:
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not least <= value <= most or value == math.inf:
+            bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+            raise argparse.ArgumentTypeError(f"expected a {'whole ' * (kind is int)}number, {bounds}, not {text!r}")
+        return value
+
+    return convert
+
+
+COUNT, NATURAL = number(int, 1), number(int, 0)
+AMOUNT, SHARE = number(float, 0), number(float, 0, 1)
+SEED = number(int, 0, (1 << 32) - 1)

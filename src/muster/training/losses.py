@@ -1,0 +1,64 @@
+"""The summed cross entropy of a batch, in as little time and memory as an unchanged model allows.
+
+The logits are the largest tensor of a step. So they are computed only for positions that have a label, and their
+gradient is written over them.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+IGNORED = -100
+_ELEMENTS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 27}
+
+
+def next_tokens(labels: Any) -> Any:
+    """What each position is to predict, from labels as transformers has them."""
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+def summed(model: Any, head: Any, targets: Any, **inputs: Any) -> Any:
+    """`head` is the model's output layer."""
+    wanted = targets.flatten() != IGNORED
+    # Some position must pass through the head, or a sharded one would wait for this rank in the backward pass.
+    places = wanted.nonzero().flatten() if wanted.any() else targets.new_zeros(1)
+    with _only(head, places):
+        logits = model(**inputs, use_cache=False).logits.flatten(0, -2)
+    logits = logits if len(logits) == len(places) else logits[places]  # a model that goes round its own head
+    chosen = targets.flatten()[places]
+    return (_CrossEntropy.apply(logits, chosen.clamp(min=0)) * (chosen != IGNORED)).sum()
+
+
+@contextlib.contextmanager
+def _only(head: Any, places: Any) -> Iterator[None]:
+    handle = head.register_forward_pre_hook(lambda _, args: (args[0].flatten(0, -2)[places][None], *args[1:]))
+    try:
+        yield
+    finally:
+        handle.remove()
+
+
+def _chunks(logits: Any) -> Iterator[slice]:
+    rows = max(_ELEMENTS_AT_ONCE.get(logits.device.type, 1 << 24) // logits.shape[1], 1)
+    return (slice(start, start + rows) for start in range(0, len(logits), rows))
+
+
+class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(context: Any, logits: Any, targets: Any) -> Any:
+        totals = torch.cat([logits[rows].float().logsumexp(1) for rows in _chunks(logits)])
+        context.save_for_backward(logits, targets, totals)
+        return totals - logits.gather(1, targets[:, None])[:, 0].float()
+
+    @staticmethod
+    def backward(context: Any, weights: Any) -> tuple[Any, None]:
+        logits, targets, totals = context.saved_tensors
+        gradient = logits.detach()
+        for rows in _chunks(gradient):
+            shares = gradient[rows].float().sub_(totals[rows, None]).exp_()
+            shares.scatter_add_(1, targets[rows, None], shares.new_full((len(shares), 1), -1))
+            gradient[rows] = shares.mul_(weights[rows, None])
+        return gradient, None

@@ -1,0 +1,127 @@
+"""Spreading a model over the ranks, with torch's and transformers' own tools."""
+
+import contextlib
+import logging
+import warnings
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from muster.errors import UsageError
+from muster.training.precision import TYPES
+from muster.training.world import World
+
+# replicated: DDP. gradients: FSDP2, keeping whole weights from the forward pass to the backward. full: FSDP2.
+Sharding = Literal["replicated", "gradients", "full", "hybrid"]
+
+# transformers has no plan for OPT, whose layers are plain enough for torch's.
+_OPT_PLAN = {
+    **dict.fromkeys(("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "fc1"), "colwise"),
+    **dict.fromkeys(("self_attn.out_proj", "fc2"), "rowwise"),
+}
+
+
+class Layout(NamedTuple):
+    sharding: Sharding = "full"
+    tensor: int = 1  # neighbouring ranks that share each layer, and so each batch
+    expert: int = 1  # neighbouring ranks that share out the experts
+    offload: bool = False
+    host_size: int = 1  # for hybrid sharding
+
+
+def blocks_of(model: Any) -> list[Any]:
+    kinds = set(getattr(model, "_no_split_modules", None) or ())
+    return [module for module in model.modules() if type(module).__name__ in kinds]
+
+
+def spread(model: Any, layout: Layout, world: World, precision: str) -> Any:
+    """What to call in place of the model. One on the meta device stays there."""
+    if world.size == 1 and not layout.offload:
+        return model if next(model.parameters()).is_meta else model.to(world.device)
+    if layout.sharding == "replicated" and not layout.offload:
+        devices = [world.device] if world.on_gpu else None
+        model.to(world.device)
+        # Every rank has loaded the same weights, and only the trainable ones can have been drawn at random.
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                torch.distributed.broadcast(parameter.detach(), 0)
+        return DistributedDataParallel(model, devices, gradient_as_bucket_view=True, init_sync=False)
+
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)  # of the export's speed
+    blocks, kind = blocks_of(model), world.device.type
+    options: dict[str, Any] = {"reshard_after_forward": layout.sharding != "gradients"}
+    if precision != "fp32":
+        options["mp_policy"] = MixedPrecisionPolicy(TYPES[precision], torch.float32, cast_forward_inputs=False)
+    if layout.offload:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=world.on_gpu)
+    if layout.sharding == "hybrid":
+        shape = (world.size // layout.host_size, layout.host_size)
+        data = init_device_mesh(kind, shape, mesh_dim_names=("hosts", "data"))
+    else:
+        mesh = init_device_mesh(kind, (world.size // layout.tensor, layout.tensor), mesh_dim_names=("data", "tensor"))
+        data = mesh["data"]
+        if layout.tensor > 1:
+            _split_layers(model, blocks, mesh["tensor"])
+        if layout.expert > 1:
+            _share_out_experts(model, layout, world, mesh["tensor"], options)
+    for block in blocks:
+        fully_shard(block, mesh=data, **options)
+    fully_shard(model, mesh=data, **options | {"reshard_after_forward": False})
+    return model
+
+
+def _split_layers(model: Any, blocks: list[Any], mesh: Any) -> None:
+    config = model.config
+    own = {name.removeprefix("layers.*."): style for name, style in (config.base_model_tp_plan or {}).items()}
+    plan, styles = own or _OPT_PLAN, {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
+    for block in blocks:
+        parallelize_module(block, mesh, {name: styles[style]() for name, style in plan.items() if style in styles})
+        if not own:
+            block.self_attn.num_heads //= mesh.size()
+
+
+def _share_out_experts(model: Any, layout: Layout, world: World, tensor_mesh: Any, options: dict[str, Any]) -> None:
+    try:
+        from transformers.distributed.expert_parallel import apply_expert_parallelism
+    except ImportError:
+        hint = "pip install --upgrade transformers"
+        raise UsageError(
+            "this version of transformers cannot send tokens to experts on other ranks", hint=hint
+        ) from None
+    shape = (world.size // layout.expert, layout.expert)
+    mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("copies", "experts"))
+    plan = {
+        name.replace("*", str(layer)): style
+        for layer in range(model.config.num_hidden_layers)
+        for name, style in model.ep_plan.items()
+    }
+    apply_expert_parallelism(model, mesh["experts"], tensor_mesh, plan)
+    for block in blocks_of(model):
+        fully_shard(block.mlp.experts, mesh=mesh["copies"], **options)
+
+
+def local(tensor: Any) -> Any:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def parts_of(tensor: Any) -> int:
+    """Into how many different pieces it is cut."""
+    count = 1
+    for dimension, placement in enumerate(getattr(tensor, "placements", ())):
+        count *= 1 if placement.is_replicate() else tensor.device_mesh.size(dimension)
+    return count
+
+
+def holds_experts(tensor: Any) -> bool:
+    return isinstance(tensor, DTensor) and "experts" in (tensor.device_mesh.mesh_dim_names or ())
+
+
+def unsynchronised(wrapped: Any) -> contextlib.AbstractContextManager[Any]:
+    """For all but a step's last backward pass. FSDP reduces after each, or it would have to hold whole gradients."""
+    return wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) else contextlib.nullcontext()
