@@ -97,6 +97,7 @@ class Group(NamedTuple):
     name: str
     ranks: tuple[int, ...] = ()  # none stands for all
     recent: tuple[Collective, ...] = ()  # oldest first
+    stride: int = 0  # if its ranks are evenly spaced; then only the first and the last are given
 
 
 class Vitals(NamedTuple):

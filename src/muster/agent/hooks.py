@@ -83,12 +83,10 @@ class Hooks:
                 del self._inboxes[inbox]
                 if local_rank is not None:
                     self._links[local_rank].remove(link)
-            elif packet[0] == "thread":
-                link.thread = packet[1]
             elif local_rank is not None:
                 self._on_report(local_rank, pid, packet)
             elif packet[0] == "hello":
-                local_rank = packet[1]
+                _, local_rank, link.thread = packet
                 self._links.setdefault(packet[1], []).append(link)
                 self._on_report(packet[1], pid, packet)
 

@@ -27,25 +27,31 @@ def main(argv: list[str]) -> int:
     if not run.plans:
         raise MusterError(f"{run.name} has started no rank yet", hint="its screen says what it is waiting for")
     ranks = Ranks(run.opened.folder, run.plans[max(run.plans)].hosts)
+    # On a joined host that does not lead, only its own agent can be asked.
+    arrived = [entry.event for entry in run.entries() if isinstance(entry.event, events.Arrived)]
+    follows = len(arrived) == 1 < len(ranks.hosts)
     with run.connect("stacks") as connection:
-        stacks = _ask(connection, ranks.size)
-    waits = Waits(stacks, ranks.size, ())
-    blocks = Telling(waits, ranks.folder, ranks.hosts_of).stacks()
-    if unheard := [rank for rank in range(ranks.size) if rank not in stacks]:
+        stacks = _ask(connection, ranks.size, arrived[0].ranks if follows else ranks.size)
+    blocks = Telling(Waits(stacks, ranks.size, ()), ranks.folder, ranks.hosts_of).stacks()
+    unheard = [rank for rank in range(ranks.size) if rank not in stacks]
+    if follows and len(stacks) == arrived[0].ranks:
+        blocks.append(f"For {words.ranks(unheard)} too, run this on {ranks.hosts[0].name}, which leads the job.")
+    elif unheard:
         blocks.insert(0, f"{words.ranks(unheard)} on {words.listing(ranks.hosts_of(unheard), 3)}: no answer in time")
     sys.stdout.buffer.write(words.printable("\n\n".join(blocks) + "\n").encode(errors="backslashreplace"))
     sys.stdout.buffer.flush()
     return 0
 
 
-def _ask(connection: socket.socket, size: int) -> dict[int, events.Stack]:
+def _ask(connection: socket.socket, size: int, expected: int) -> dict[int, events.Stack]:
     stacks: dict[int, events.Stack] = {}
     decoder, deadline = wire.Decoder(), time.monotonic() + _PATIENCE + 0.3
     with contextlib.suppress(OSError):
         connection.sendall(wire.frame(events.AskStacks(_PATIENCE)))
-        while len(stacks) < size and (left := deadline - time.monotonic()) > 0:
+        while len(stacks) < expected and (left := deadline - time.monotonic()) > 0:
             connection.settimeout(left)
             if not (data := connection.recv(wire.CHUNK)):
                 break
-            stacks |= {each.rank: each for each in decoder.feed(data) if isinstance(each, events.Stack)}
+            heard = (each for each in decoder.feed(data) if isinstance(each, events.Stack))
+            stacks |= {each.rank: each for each in heard if 0 <= each.rank < size}
     return stacks

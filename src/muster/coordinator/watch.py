@@ -21,6 +21,7 @@ from muster.job.model import Job
 LOOK_PATIENCE = 2.5
 SUSPICION = 1.5  # of stillness, before a look that may find a deadlock
 CONFIRMATION = 2.0
+DEVICE_CONFIRMATION = 30.0  # a line that waits for a GPU may only be waiting for a long kernel
 
 
 class _Look(NamedTuple):
@@ -45,6 +46,7 @@ class Watch:
         self._suspicion = SUSPICION
         self._looked_at = now
         self._doomed: object = None  # what the last look found, if it found no way on
+        self._confirmation_due = now
         self._stalled: tuple[float, set[int]] | None = None  # since when, and which ranks, if that has been said
         self._excused: dict[int, float] = {}  # ranks that were found to wait for one that moves, and when
 
@@ -76,21 +78,21 @@ class Watch:
 
     def review(self, now: float) -> list[Conclusion]:
         if (gap := now - self._reviewed) > 2 + 3 * self._period:  # we were suspended, and perhaps the job with us
-            self._moved = {rank: at + gap for rank, at in self._moved.items()}
+            self._moved = {rank: min(at + gap, now) for rank, at in self._moved.items()}
             self.moved_at = min(self.moved_at + gap, now)
         self._reviewed = now
         found: list[Conclusion] = []
-        if not self.has_moved and not self._waiting() and any(vitals.busy for vitals in self._vitals.values()):
+        if not self.has_moved and self._is_at_work():
             self._moved, self.moved_at = dict.fromkeys(self._moved, now), now
             found += self._resumed(list(self._moved), now)
         if self._look:
             return found + (self._conclude(now) if now >= self._look.due else [])
         if slow := self._arrivals.review(now):
             found.append(events.Straggling(tuple(slow.ranks), self._ranks.hosts_of(slow.ranks), slow.cost))
-        stalled = bool(self._still(self._job.hang_timeout, now) or self._newly_stalled(now))
-        if stalled or self._is_suspect(now):
+        still = self._still(self._job.hang_timeout, now) or self._newly_stalled(now)
+        if still or self._is_suspect(now):
             self._look = _Look(now + LOOK_PATIENCE + 0.5, {}, self.moved_at)
-            found.append(AskStacks(LOOK_PATIENCE, stalled))
+            found.append(AskStacks(LOOK_PATIENCE, stalled=len(still) == len(self._moved)))
         return found
 
     def _on_vitals(self, vitals: Vitals, now: float) -> bool:
@@ -103,6 +105,10 @@ class Watch:
             self.has_moved = True
             self._excused.pop(vitals.rank, None)
         return moved
+
+    def _is_at_work(self) -> bool:
+        vitals = self._vitals.values()
+        return any(each.busy for each in vitals) and not any(each.waiting and not each.busy for each in vitals)
 
     def _waiting(self) -> list[int]:
         return [rank for rank, vitals in self._vitals.items() if vitals.waiting]
@@ -131,7 +137,7 @@ class Watch:
     def _is_suspect(self, now: float) -> bool:
         waiting = self._waiting()
         if self._doomed:
-            return now - self._looked_at >= CONFIRMATION
+            return now >= self._confirmation_due
         if not waiting or (len(waiting) < len(self._moved) and not self._ranks.finished):
             return False
         since = max(
@@ -146,8 +152,10 @@ class Watch:
         abandoned = waits.abandoned()
         stuck = abandoned or (list(waits.of) if waits.deadlocked() and look.moved_at == self.moved_at else [])
         doomed = [(rank, waits.of[rank], look.stacks[rank].frames, self._moved.get(rank)) for rank in stuck]
-        confirmed, self._doomed = doomed and doomed == self._doomed, doomed
-        if confirmed:
+        if doomed != self._doomed:
+            on_device = any(waits.of[rank].on_device for rank in stuck)
+            self._doomed, self._confirmation_due = doomed, now + (DEVICE_CONFIRMATION if on_device else CONFIRMATION)
+        elif doomed and now >= self._confirmation_due:
             telling = Telling(waits, self._job.folder, self._ranks.hosts_of)
             return [self._ranks.left_waiting(waits, abandoned[0]) if abandoned else telling.mismatch()]
         if not doomed:

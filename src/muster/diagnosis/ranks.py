@@ -17,6 +17,7 @@ class Ranks:
     def __init__(self, folder: str, hosts: tuple[PlannedHost, ...] = ()) -> None:
         self.folder, self.hosts = folder, hosts
         self.size = sum(host.ranks for host in hosts)
+        self._first_ranks = [host.first_rank for host in hosts]
         self.raised: dict[int, Raised] = {}
         self.exited: dict[int, Exited] = {}
         self.failures: dict[int, Failure] = {}  # in order of arrival
@@ -75,7 +76,7 @@ class Ranks:
 
     def left_waiting(self, waits: Waits, rank: int) -> Cause:
         wait = waits.of[rank]
-        gone = [each for each in waits.members(wait) if each in waits.finished]
+        gone = [each for each in waits.members(wait.slot) if each in waits.finished]
         return self._left(gone, f"Rank {rank} was still waiting in {wait.name}:", waits.stacks[rank].frames, [])
 
     def _left(self, gone: list[int], opening: str, frames: tuple[Frame, ...], detail: list[str]) -> Cause:
@@ -179,8 +180,7 @@ class Ranks:
         return " ".join(f"{sentence[0].upper()}{sentence[1:]}." for sentence in sentences) or None
 
     def places_of(self, ranks: Iterable[int]) -> list[int]:
-        first_ranks = [host.first_rank for host in self.hosts]
-        return sorted({bisect.bisect_right(first_ranks, rank) - 1 for rank in ranks})
+        return sorted({bisect.bisect_right(self._first_ranks, rank) - 1 for rank in ranks})
 
     def hosts_of(self, ranks: Iterable[int]) -> tuple[str, ...]:
         return tuple(self.hosts[place].name for place in self.places_of(ranks))

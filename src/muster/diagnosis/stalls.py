@@ -1,12 +1,13 @@
 """The words for a look at every rank: in a warning, in a verdict, and for `muster stacks`."""
 
 import collections
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 
 from muster import words
 from muster.agent.events import Cause, Stack
 from muster.diagnosis import failures, tracebacks
-from muster.diagnosis.waits import Wait, Waits
+from muster.diagnosis.waits import Slot, Wait, Waits
 
 _MOST_LINES = 8
 _MOST_FRAMES = 12
@@ -19,9 +20,11 @@ _PLURAL = {
 class Telling:
     def __init__(self, waits: Waits, folder: str, hosts_of: Callable[[list[int]], tuple[str, ...]]) -> None:
         self._waits, self._folder, self._hosts_of = waits, folder, hosts_of
-        self._clusters = waits.clusters()
+        self._clusters = waits.clusters
         self.culprits = waits.culprits()
         self._headline: Wait | None = None  # once it has been named, it is "it"
+        self._name = functools.cache(self._find_name)
+        self._members = functools.cache(lambda slot: words.ranks(waits.members(slot)))
 
     def lines(self) -> list[str]:
         """What most ranks do, and then the others, the odd ones first."""
@@ -31,18 +34,18 @@ class Telling:
         if main is None and len(groups) == 1:
             return [self._sentence(groups[0])]
         head = self._sentence(main, hosts=False) if main else "no rank waits in a collective"
-        rest = [self._sentence(ranks) for ranks in groups if ranks is not main]
-        if len(rest) > _MOST_LINES:
-            rest[_MOST_LINES - 1 :] = [f"and {len(rest) - _MOST_LINES + 1} more groups of ranks: see `muster stacks`"]
+        others = [ranks for ranks in groups if ranks is not main]
+        rest = [self._sentence(ranks) for ranks in others[:_MOST_LINES]]
+        if len(others) > _MOST_LINES:
+            rest[-1] = f"and {len(others) - _MOST_LINES + 1} more groups of ranks: see `muster stacks`"
         return [head, *rest, *self._remarks()]
 
     def hang(self, opening: str) -> Cause:
-        lines = self.lines()
         if self._waits.mismatched() or self._waits.deadlocked():
             return self.mismatch()
-        blamed = lines[1] if len(lines) > 1 and self._clusters else lines[0]
+        blamed = self._sentence(self._grouped(self.culprits, self._doing)[0]) if self.culprits else "no rank answers"
         hint = "if it is only slow, raise the timeout; `muster stacks` shows a live job's whole stacks"
-        return self._cause(Cause("hang", f"{opening}: {blamed}", f"{opening}: {blamed}", hint=hint), lines)
+        return self._cause(Cause("hang", f"{opening}: {blamed}", f"{opening}: {blamed}", hint=hint), self.lines())
 
     def mismatch(self) -> Cause:
         lines = self.lines()
@@ -89,32 +92,39 @@ class Telling:
         if wait := waits.of.get(rank):
             verb = "timed out" if stack.gave_up else "*waits*"
             return f"{verb} in {self._name(wait)} ({self._place(stack, function=False)})"
-        missed = next((wait for wait, _ in self._clusters if self._never_entered(rank, wait)), None)
-        if missed is None:
+        if (missed := self._missed.get(rank)) is None:
             return self._activity(stack)
         what = "it" if missed == self._headline else self._name(missed)
         return f"never entered {what}, and {self._activity(stack)}"
 
-    def _never_entered(self, rank: int, wait: Wait) -> bool:
-        return self._waits.entered(rank, wait) is False and rank in self._waits.members(wait)
+    @functools.cached_property
+    def _missed(self) -> dict[int, Wait]:
+        """Of the collectives that a rank is known not to have entered, the one in which most ranks wait."""
+        waits = self._waits
+        return {rank: wait for wait in reversed(waits.distinct) for rank, known in waits.absent(wait).items() if known}
 
-    def _name(self, wait: Wait) -> str:
-        name = f"{wait.name} #{wait.number}" if wait.group else wait.name
-        if wait.size and len({size for kind, size in self._waits.sides(wait) if kind == wait.name}) > 1:
+    def _find_name(self, wait: Wait) -> str:
+        if (slot := wait.slot) is None:
+            return wait.name
+        name = f"{wait.name} #{slot.number}"
+        if wait.size and self._variants[slot, wait.name] > 1:
             name += f" of {wait.size}"
-        if wait.group and wait.group.ranks:
-            name += f" in the group of {words.ranks(wait.group.ranks)}"
-        if wait.group and (wait.group.ranks, wait.name, wait.number) in self._twins():
-            name += f" (group {words.shorten(wait.group.name, 12)})"
-        return name
+        if slot.ranks:
+            name += f" in the group of {self._members(slot)}"
+        if self._namesakes[slot.ranks, slot.number, wait.name] > 1:
+            name += f" (group {words.shorten(slot.group, 12)})"
+        return name.replace("*", "?")
 
-    def _twins(self) -> set[object]:
-        """Collectives that would read the same, though they are in different groups."""
-        names = collections.defaultdict(set)
-        for wait, _ in self._clusters:
-            if wait.group:
-                names[wait.group.ranks, wait.name, wait.number].add(wait.group.name)
-        return {key for key, groups in names.items() if len(groups) > 1}
+    @functools.cached_property
+    def _variants(self) -> collections.Counter[tuple[Slot, str]]:
+        """With how many sizes each collective was called."""
+        slots = (wait.slot for wait in self._waits.distinct if wait.slot)
+        return collections.Counter((slot, name) for slot in slots for name, _ in self._waits.sides(slot))
+
+    @functools.cached_property
+    def _namesakes(self) -> collections.Counter[tuple[Sequence[int], int, str]]:
+        """Collectives would read the same in groups that have the same ranks."""
+        return collections.Counter((slot.ranks, slot.number, name) for slot, name in self._variants)
 
     def _activity(self, stack: Stack) -> str:
         place = self._place(stack)
@@ -140,13 +150,13 @@ class Telling:
 
     def _remarks(self) -> list[str]:
         waits = self._waits
-        for wait, _ in self._clusters:
-            if len(sides := waits.sides(wait)) > 1:
+        for slot in (wait.slot for wait in waits.distinct if wait.slot):
+            if len(sides := waits.sides(slot)) > 1:
                 told = [
                     f"{words.ranks(ranks)} called {name}{f' of {size}' * bool(size)}"
-                    for (name, size), ranks in sorted(sides.items(), key=lambda side: len(side[1]))
+                    for (name, size), ranks in sorted(sides.items(), key=lambda side: len(side[1]))[:4]
                 ]
-                return [f"collective #{wait.number} cannot match: {'; '.join(told[:4])}"]
+                return [f"collective #{slot.number} cannot match: {'; '.join(told)}"]
         if waits.deadlocked():
             return [
                 "each waits for another that is in a different group's collective: they call them in a different order"

@@ -30,6 +30,8 @@ class Arrivals:
         self._named: set[int] = set()
 
     def add(self, vitals: Vitals, *, moved: bool) -> None:
+        if not 0 <= vitals.waits <= vitals.samples < 1 << 32:
+            return
         self._samples[vitals.rank] += vitals.samples
         self._waits[vitals.rank] += vitals.waits
         self._moved[vitals.rank] += moved

@@ -2,29 +2,46 @@
 
 Collectives of a group are matched by their order, so the group and a number name one. A rank whose count in that group
 is lower never entered it. Where the flight recorder has nothing to say, the call at the top of a stack has to do.
+
+`culprits` and `mismatched` only choose words, and so may guess. `deadlocked` and `abandoned` end a job, and so take
+everything that is not known in the job's favour.
 """
 
 import collections
-from collections.abc import Collection, Iterable, Mapping
+import functools
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from muster.agent.events import Collective, Group, Stack
 
 _PLUMBING = ("wrapper", "<lambda>", "inner", "__init__")
 _WITHOUT_NUMBER = ("init_process_group", "new_group", "send", "recv", "monitored_barrier", "destroy_process_group")
+# In these, some members can exchange their data, and even leave, before the others have come.
+_ROOTED = ("broadcast", "gather", "scatter", "reduce")
+# Lines that return only when a collective does. The first are torch's own; a script's `wait` may be for a message.
+_IN_TORCH = re.compile(r"\.(run_backward|_broadcast_coalesced|_verify_params_across_processes|_rebuild_buckets)\(")
+_WAIT = re.compile(r"^[^;]*\.wait\(\)\s*(#.*)?$")
+_DEVICE_WAIT = re.compile(r"^[^;]*(synchronize|\.item|\.cpu|\.tolist)\(\)[^;]*$")
+
+
+class Slot(NamedTuple):
+    """A place in a group's order of collectives."""
+
+    group: str
+    ranks: Sequence[int]  # none stands for all
+    number: int
 
 
 class Wait(NamedTuple):
     name: str
-    group: Group | None = None  # without its recent collectives
-    number: int = 0
+    slot: Slot | None = None
     size: str = ""
+    on_device: bool = False
 
 
 def call_of(stack: Stack) -> str | None:
     """The function of torch.distributed that the rank is inside."""
-    if not stack.frames or "/torch/distributed/" not in stack.frames[-1].file:
-        return None
     names = []
     for frame in reversed(stack.frames):
         if "/torch/distributed/" not in frame.file:
@@ -34,73 +51,71 @@ def call_of(stack: Stack) -> str | None:
     return max(reversed(names), key=lambda name: name[0])[1] if names else None
 
 
-def _unfinished(stack: Stack) -> list[tuple[Group, Collective]]:
-    """The oldest in each group."""
-    oldest = ((group, next((each for each in group.recent if each.unfinished), None)) for group in stack.groups)
-    return [(group, collective) for group, collective in oldest if collective]
-
-
 def wait_of(stack: Stack) -> Wait | None:
     if stack.age is not None or stack.state in ("T", "t") or stack.stage in ("exited", "starting"):
         return None
     call, unfinished = call_of(stack), _unfinished(stack)
-    if unfinished and call not in _WITHOUT_NUMBER and (call or _seems_blocked(stack, unfinished[0][1])):
-        group, collective = next((each for each in unfinished if each[1].name == call), unfinished[0])
-        return Wait(collective.name, group._replace(recent=()), collective.number, collective.size)
-    return Wait(call) if call and not (stack.busy and call.startswith(("save", "load", "_", "write"))) else None
+    # A collective may be under way while its rank does something else, but any line may wait for a GPU.
+    if unfinished and call not in _WITHOUT_NUMBER and (call or unfinished[0].on_device or _is_blocked(stack)):
+        return next((wait for wait in unfinished if wait.name == call), unfinished[0])
+    return Wait(call) if call and not (stack.busy and call.startswith(("save", "load", "write", "_", "<"))) else None
 
 
-def _seems_blocked(stack: Stack, collective: Collective) -> bool:
-    """A collective may be under way while its rank does something else."""
-    if collective.on_device:  # any line may wait for the GPU
-        return True
-    top = stack.frames[-1] if stack.frames else None
-    in_torch = top is not None and "/torch/" in top.file and "/torch/utils/" not in top.file
-    return not stack.busy and top is not None and (in_torch or ".wait()" in top.source)
+def _unfinished(stack: Stack) -> list[Wait]:
+    """The oldest in each group."""
+    oldest = ((group, next((each for each in group.recent if each.unfinished), None)) for group in stack.groups)
+    return [
+        Wait(each.name, Slot(group.name, _ranks_of(group), each.number), each.size, each.on_device)
+        for group, each in oldest
+        if each
+    ]
+
+
+def _ranks_of(group: Group) -> Sequence[int]:
+    if group.stride > 0 and group.ranks:
+        return range(max(group.ranks[0], 0), min(group.ranks[-1], 1 << 24) + 1, group.stride)
+    return group.ranks
+
+
+def _is_blocked(stack: Stack) -> bool:
+    """Whether it can do nothing more until one of its collectives ends."""
+    if not stack.frames or call_of(stack) in _WITHOUT_NUMBER:
+        return False
+    line = stack.frames[-1].source
+    at_a_wait = bool(_IN_TORCH.search(line) or _WAIT.search(line))
+    if any(wait.on_device for wait in _unfinished(stack)):  # CUDA spins while it waits
+        return at_a_wait or bool(_DEVICE_WAIT.search(line))
+    return at_a_wait and (stack.gave_up or not stack.busy)
 
 
 class Waits:
     """`stacks` are those of ranks that have not finished. Any other rank of the `size` has, or was not heard from."""
 
     def __init__(self, stacks: Mapping[int, Stack], size: int, finished: Collection[int]) -> None:
-        self.stacks = {rank: stack for rank, stack in sorted(stacks.items()) if rank not in finished}
+        self.stacks = {rank: stacks[rank] for rank in sorted(stacks) if rank not in finished and 0 <= rank < size}
         self.size, self.finished = size, finished
         self.of = {rank: wait for rank, stack in self.stacks.items() if (wait := wait_of(stack))}
         self._recent = {
             (rank, group.name): group.recent for rank, stack in self.stacks.items() for group in stack.groups
         }
-        self._absent: dict[Wait, list[int]] = {}
-        self._sides: dict[Wait, dict[tuple[str, str], list[int]]] = {}
+        # Thousands of ranks ask these about the same collective.
+        self._absent = functools.cache(self._find_absent)
+        self._calls = functools.cache(self._find_calls)
+        self.sides = functools.cache(self._find_sides)
+        self._is_hopeless = functools.cache(self._find_hopeless)
+        self._lacks_only_finished = functools.cache(self._find_lacks_only_finished)
 
-    def members(self, wait: Wait) -> Iterable[int]:
-        return (wait.group and wait.group.ranks) or range(self.size)
+    def members(self, slot: Slot | None) -> Sequence[int]:
+        if slot is None or not slot.ranks:
+            return range(self.size)
+        ranks = slot.ranks[: self.size]
+        return [rank for rank in ranks if 0 <= rank < self.size]
 
-    def entered(self, rank: int, wait: Wait) -> bool | None:
-        """None where nothing shows it."""
-        if rank in self.of and self.of[rank] == wait:
-            return True
-        if wait.group is None:
-            stack = self.stacks.get(rank)
-            return False if stack and stack.frames and stack.age is None and wait.name == "init_process_group" else None
-        recent = self._recent.get((rank, wait.group.name))
-        return None if recent is None else bool(recent) and recent[-1].number >= wait.number
+    def absent(self, wait: Wait) -> dict[int, bool]:
+        """The members that are not known to have entered it, and for each whether it is known not to have."""
+        return self._absent(wait.slot or wait.name)
 
-    def absent(self, wait: Wait) -> list[int]:
-        """The members that are not known to have entered it."""
-        if wait not in self._absent:
-            self._absent[wait] = [rank for rank in self.members(wait) if not self.entered(rank, wait)]
-        return self._absent[wait]
-
-    def sides(self, wait: Wait) -> dict[tuple[str, str], list[int]]:
-        """What each member called in this place in the group's order. More than one answer is a mismatch."""
-        if wait not in self._sides:
-            sides = self._sides[wait] = collections.defaultdict(list)
-            for rank in self.members(wait) if wait.group else ():
-                for each in self._recent.get((rank, wait.group.name if wait.group else ""), ()):
-                    if each.number == wait.number and rank not in sides[each.name, each.size][-1:]:
-                        sides[each.name, each.size].append(rank)
-        return self._sides[wait]
-
+    @functools.cached_property
     def clusters(self) -> list[tuple[Wait, list[int]]]:
         """The largest first."""
         found = collections.defaultdict(list)
@@ -108,53 +123,106 @@ class Waits:
             found[wait].append(rank)
         return sorted(found.items(), key=lambda cluster: -len(cluster[1]))
 
+    @functools.cached_property
+    def distinct(self) -> list[Wait]:
+        """One wait for each collective, though ranks may differ about what it is."""
+        found: dict[Slot | str, Wait] = {}
+        for wait, _ in self.clusters:
+            found.setdefault(wait.slot or wait.name, wait)
+        return list(found.values())
+
     def culprits(self) -> list[int]:
         """Those that others wait for, and that wait for nobody. Failing that, those that differ from most."""
-        clusters = self.clusters()
-        needed = {rank for wait, _ in clusters for rank in self.absent(wait)} - self.of.keys()
-        if needed:
+        if needed := {rank for wait in self.distinct for rank in self.absent(wait)} - self.of.keys():
             # A finished rank may have done its part, and so is blamed only when nobody else can be.
             return sorted(needed.difference(self.finished) or needed)
         if odd := self.mismatched():
             return odd
-        if not clusters:
+        if not self.clusters:
             return [rank for rank, stack in self.stacks.items() if stack.state in ("T", "t", "D")] or list(self.stacks)
-        return sorted(rank for _, ranks in clusters[1:] for rank in ranks) or clusters[0][1]
+        return sorted(rank for _, ranks in self.clusters[1:] for rank in ranks) or self.clusters[0][1]
 
     def mismatched(self) -> list[int]:
         """The smaller sides of the first collective that has several; all sides, if none is the largest."""
-        for wait, _ in self.clusters():
-            if len(sides := sorted(self.sides(wait).values(), key=len)) > 1:
-                return sorted(
-                    rank for side in sides[: -1 if len(sides[-1]) > len(sides[-2]) else None] for rank in side
-                )
+        for wait in self.distinct:
+            if wait.slot and len(sides := sorted(self.sides(wait.slot).values(), key=len)) > 1:
+                odd = sides[:-1] if len(sides[-1]) > len(sides[-2]) else sides
+                return sorted(rank for side in odd for rank in side)
         return []
 
     def deadlocked(self) -> bool:
         """Every rank that has not finished is blocked in a collective, and none of those can ever complete."""
-        if not self.of or len(self.of) + len(self.finished) < self.size:
+        if not self.of or not self._all_wait:
             return False
-        for rank, stack in self.stacks.items():
-            if self.of[rank].group is None or not stack.alone:
-                return False
-            for group, collective in _unfinished(stack):
-                wait = Wait(collective.name, group._replace(recent=()), collective.number, collective.size)
-                if stack.busy and not collective.on_device:
-                    return False
-                if not self.absent(wait) and len(self.sides(wait)) == 1:
-                    return False  # it is only slow
-        return True
+        return all(
+            self.of[rank].slot and stack.alone and _is_blocked(stack) and self._all(stack, self._is_hopeless)
+            for rank, stack in self.stacks.items()
+        )
 
     def abandoned(self) -> list[int]:
         """The ranks that are blocked for lack of a finished one, and of nobody else."""
-        found: list[int] = []
-        for wait, ranks in self.clusters() if self.finished else ():
-            if wait.group is None:
-                found += [rank for rank in ranks if self.stacks[rank].joining]
-            elif (absent := self.absent(wait)) and all(rank in self.finished for rank in absent):
-                found += [rank for rank in ranks if self._is_idle_in(rank)]
-        return found
+        return [rank for rank in self.of if self._is_abandoned(rank)] if self.finished else []
 
-    def _is_idle_in(self, rank: int) -> bool:
+    def _is_abandoned(self, rank: int) -> bool:
         stack = self.stacks[rank]
-        return not stack.busy or any(collective.on_device for _, collective in _unfinished(stack))
+        if self.of[rank].slot is None:
+            return stack.joining and not stack.busy
+        if not _is_blocked(stack) or stack.frames[0].file.endswith("/threading.py"):  # the script may not need that one
+            return False
+        is_for_a_collective = call_of(stack) or _IN_TORCH.search(stack.frames[-1].source) or self._all_wait
+        return bool(is_for_a_collective) and self._all(stack, self._lacks_only_finished)
+
+    @staticmethod
+    def _all(stack: Stack, test: Callable[[Slot], bool]) -> bool:
+        """Nothing shows which of its unfinished collectives a rank is blocked in."""
+        return all(wait.slot and test(wait.slot) for wait in _unfinished(stack))
+
+    @property
+    def _all_wait(self) -> bool:
+        return len(self.of) + len(self.finished) >= self.size
+
+    @functools.cached_property
+    def _all_numbered(self) -> bool:
+        """A rank gives its groups only if torch numbers it as the launcher does."""
+        return sum(bool(stack.groups) for stack in self.stacks.values()) + len(self.finished) >= self.size
+
+    def _find_hopeless(self, slot: Slot) -> bool:
+        sides = self.sides(slot)
+        if len({name for name, _ in sides}) > 1:
+            return True
+        return not self._may_be_flowing(slot) and (len(sides) > 1 or any(self._absent(slot).values()))
+
+    def _find_lacks_only_finished(self, slot: Slot) -> bool:
+        absent = self._absent(slot)
+        if not absent or self._may_be_flowing(slot) or (slot.ranks and not self._all_numbered):
+            return False
+        return all(rank in self.finished for rank in absent)
+
+    def _may_be_flowing(self, slot: Slot) -> bool:
+        return sum(call.unfinished and call.name in _ROOTED for call in self._calls(slot).values()) > 1
+
+    def _find_absent(self, key: Slot | str) -> dict[int, bool]:
+        if isinstance(key, Slot):
+            known = ((rank, self._recent.get((rank, key.group))) for rank in self.members(key))
+            return {
+                rank: recent is not None for rank, recent in known if not (recent and recent[-1].number >= key.number)
+            }
+        placed = {rank for rank, stack in self.stacks.items() if stack.frames and stack.age is None}
+        absent = (rank for rank in range(self.size) if self.of.get(rank) != Wait(key))
+        return {rank: key == "init_process_group" and rank in placed for rank in absent}
+
+    def _find_calls(self, slot: Slot) -> dict[int, Collective]:
+        """NCCL records each part of a coalesced collective under one number, and then the whole."""
+        return {
+            rank: each
+            for rank in self.members(slot)
+            for each in self._recent.get((rank, slot.group), ())
+            if each.number == slot.number
+        }
+
+    def _find_sides(self, slot: Slot) -> dict[tuple[str, str], list[int]]:
+        """The members by the name and size of what they called. More than one side is a mismatch."""
+        sides = collections.defaultdict(list)
+        for rank, call in self._calls(slot).items():
+            sides[call.name, call.size].append(rank)
+        return sides

@@ -12,6 +12,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+# A group may have both backends, and each numbers its own collectives. So they go by different names.
+_RECORDERS = {"": "_dump_fr_trace_json", "/nccl": "_dump_nccl_trace_json"}
 _KEPT = 8  # of each group's latest collectives, and of its oldest unfinished ones
 # Those in which every rank must give the same number of elements, of the same type.
 _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base")
@@ -20,7 +22,7 @@ _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduc
 def counters() -> tuple[int, bool]:
     """A number that changes as each collective starts or ends, and whether one is unfinished. It takes 0.1 ms."""
     total, unfinished = 0, False
-    for record in _records(entries=False):
+    for record in _records(entries=False).values():
         for status in record.get("pg_status", {}).values():
             entered, completed = int(status["last_enqueued_collective"]), int(status["last_completed_collective"])
             total += max(entered, 0) + max(completed, 0)
@@ -30,30 +32,29 @@ def counters() -> tuple[int, bool]:
 
 def sequence() -> int:
     """Unlike the recorder, this counts gloo's sends and receives."""
-    total = 0
-    for group in list(getattr(_world(), "pg_names", ())):
-        try:
-            if type(group).__module__.startswith("torch.distributed"):
-                total += group._get_sequence_number_for_group()
-        except Exception:
-            continue
-    return total
+    return sum(_sequence_of(group) or 0 for group in list(getattr(_world(), "pg_names", ())))
+
+
+def has_world() -> bool:
+    return getattr(_world(), "_default_pg", None) is not None
 
 
 def groups() -> list[dict[str, Any]]:
-    """With the fields of `events.Group`. It takes 0.1 s once the recorder is full."""
-    members = _members()
-    history: dict[str, list[dict[str, Any]]] = {name: [] for name in members}
-    records = _records(entries=True) if members else []
-    entries = [entry for record in records for entry in record.get("entries", ())]
-    if not entries:
-        return []
-    for entry in sorted(entries, key=lambda entry: entry["time_created_ns"]):
-        if (own := history.get(entry["process_group"][0])) is not None and not entry["is_p2p"]:
-            if own and own[-1]["collective_seq_id"] > entry["collective_seq_id"]:
-                own.clear()  # they belong to an earlier group of this name
-            own.append(entry)
-    return [{"name": name, "ranks": members[name], "recent": _recent(own)} for name, own in history.items()]
+    """With the fields of `events.Group`, leaving out those of which nothing is known. A full recorder takes 0.1 s."""
+    world = _world()
+    if not has_world() or [str(world.default_pg.rank()), str(world.default_pg.size())] != _launched_as:
+        return []  # a script that numbers its ranks itself means other ranks by these numbers
+    histories = {suffix: _by_group(record.get("entries", [])) for suffix, record in _records(entries=True).items()}
+    found = []
+    for group, name in list(world.pg_names.items()):
+        members = _members(list(world.pg_group_ranks.get(group, ())), world.default_pg.size())
+        is_new = _sequence_of(group) == 0  # entries under its name are those of a group that was destroyed
+        for suffix, history in histories.items():
+            if is_new or history:  # a recorder that is empty may be switched off
+                found.append(
+                    {"name": name + suffix, "recent": _recent([] if is_new else history.get(name, [])), **members}
+                )
+    return found
 
 
 def groups_at_timeout() -> list[dict[str, Any]]:
@@ -86,14 +87,35 @@ def _collective(entry: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _members() -> dict[str, list[int]]:
-    """Each group's ranks; none stands for all. Empty if the script numbers its ranks otherwise than the launcher."""
-    world = _world()
-    default = getattr(world, "default_pg", None)
-    if default is None or [str(default.rank()), str(default.size())] != _launched_as:
+def _members(ranks: list[int], size: int) -> dict[str, Any]:
+    """Listed in full by every rank, the groups of a large job would take the square of its size."""
+    if len(ranks) >= size:
         return {}
-    ranks = {name: list(world.pg_group_ranks.get(group, ())) for group, name in list(world.pg_names.items())}
-    return {name: each if len(each) < default.size() else [] for name, each in ranks.items()}
+    ranks.sort()
+    if len(ranks) > 2 and ranks == list(range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])):
+        return {"ranks": [ranks[0], ranks[-1]], "stride": ranks[1] - ranks[0]}
+    return {"ranks": ranks}
+
+
+def _by_group(entries: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    found: dict[str, list[dict[str, Any]]] = {}
+    for entry in entries:
+        own = found.setdefault(entry["process_group"][0], [])
+        if own and own[-1]["pg_id"] != entry["pg_id"]:
+            own.clear()  # they belong to an earlier group of this name
+        if not entry["is_p2p"]:
+            own.append(entry)
+    return found
+
+
+def _sequence_of(group: Any) -> int | None:
+    try:
+        if type(group).__module__.startswith("torch.distributed"):
+            backends = {group._get_backend(device) for device in group._device_types}
+            return sum(backend._get_sequence_number_for_group() for backend in backends) if backends else None
+    except Exception:
+        pass
+    return None
 
 
 _launched_as: list[str | None] = []
@@ -108,10 +130,9 @@ def _world() -> Any:
     return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
 
 
-def _records(*, entries: bool) -> list[dict[str, Any]]:
-    """NCCL has a recorder of its own."""
+def _records(*, entries: bool) -> dict[str, dict[str, Any]]:
     native, json = sys.modules.get("torch._C._distributed_c10d"), sys.modules.get("json")
-    if json is None or getattr(_world(), "_default_pg", None) is None:
-        return []
-    dumps = (getattr(native, name, None) for name in ("_dump_fr_trace_json", "_dump_nccl_trace_json"))
-    return [json.loads(dump(entries)) for dump in dumps if dump]
+    if json is None or not has_world():
+        return {}
+    dumps = {suffix: getattr(native, name, None) for suffix, name in _RECORDERS.items()}
+    return {suffix: json.loads(dump(entries)) for suffix, dump in dumps.items() if dump}

@@ -11,6 +11,7 @@ import _thread
 import atexit
 import faulthandler
 import fcntl
+import itertools
 import os
 import select
 import sys
@@ -57,11 +58,10 @@ class _Hook:
         self._size = os.environ.get("WORLD_SIZE")  # the script may change it, to form a smaller group
         self._lock = _thread.allocate_lock()
         self._reported = False
-        self._in_torch = _thread.allocate_lock()
-        self._exiting = self._dumps = False
+        self._answering = _thread.allocate_lock()
+        self._exiting = False
         self._counted, self._sequence = 0, 0
-        self._send(("hello", local_rank))
-        atexit.register(self._leave_torch)
+        atexit.register(self._fall_silent)
         _dump_to(board_path)
         self._before_shutdown(self._report_exception)
 
@@ -69,12 +69,25 @@ class _Hook:
         # It waits in poll, which neither fails nor takes a byte if the script has closed or reused the descriptor.
         waiter = select.poll()
         waiter.register(self._fd, select.POLLIN)
-        # With every signal blocked, it cannot take one that the script has blocked in order to wait for it.
-        previous = _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
+        work = itertools.chain(map(self._greet, [local_rank]), map(self._answer, iter(waiter.poll, None)))
+        # With other signals blocked, it cannot take one that the script has blocked in order to wait for it.
+        previous = _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - {packets.DUMP_SIGNAL})
+        self._answering.acquire()
         try:
-            _thread.start_new_thread(any, (map(self._answer, iter(waiter.poll, None)),))
+            _thread.start_new_thread(any, (work,))
+            self._answering.acquire()  # the script's first line may take the GIL for good
         finally:
+            self._answering.release()
             _signal.pthread_sigmask(_signal.SIG_SETMASK, previous)
+
+    def _greet(self, local_rank: int) -> bool:
+        try:
+            self._send(("hello", local_rank, _thread.get_native_id()))
+        except OSError:
+            pass
+        finally:
+            self._answering.release()
+        return False
 
     @staticmethod
     def _before_shutdown(callback: Any) -> None:
@@ -99,7 +112,7 @@ class _Hook:
                 described = describe.error(error)
                 self._send(("raised", described, final))
                 if isinstance(error, RuntimeError) and "Timed out waiting" in described["message"]:
-                    self._send(("timed-out", described["frames"], self._ask_torch(flight.groups_at_timeout, [])))
+                    self._send(("timed-out", described["frames"], _attempt(flight.groups_at_timeout, [])))
         except Exception:
             pass
 
@@ -112,10 +125,8 @@ class _Hook:
         except OSError:
             return True
         try:
-            if question == packets.LOOK:
-                self._look()
-            elif question:
-                self._sample(position=question == packets.POSITION)
+            if question:
+                self._reply(question)
             else:
                 # The agent is dead, and the keeper will end this rank. If both were killed, nobody else is left to.
                 time.sleep(self._grace + 2)
@@ -124,41 +135,36 @@ class _Hook:
             pass
         return not question
 
+    def _reply(self, question: bytes) -> None:
+        with self._answering:
+            if self._exiting:
+                return
+            if question == packets.LOOK:  # in two parts, since the first is quick and the second may not be
+                self._send(("stack", *threads.look(self._main_thread, self._size)))
+                self._send(("groups", _attempt(flight.groups, [])))
+            else:
+                self._sample(position=question == packets.POSITION)
+
     def _sample(self, *, position: bool) -> None:
-        if not self._dumps:
-            self._dumps = True
-            _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [packets.DUMP_SIGNAL])
-            self._send(("thread", _thread.get_native_id()))
-        counted, unfinished = self._ask_torch(flight.counters, (self._counted, False))
+        in_distributed, place = threads.glance(self._main_thread, position=position)
+        counted, unfinished = _attempt(flight.counters, (self._counted, False))
         if counted == self._counted:
-            self._sequence = self._ask_torch(flight.sequence, 0) or self._sequence
+            self._sequence = _attempt(flight.sequence, 0) or self._sequence
         self._counted = counted
-        frame = threads.working_frame(self._main_thread)
-        walked = threads.walk(frame)[-100:] if position else ()
-        place = [(each.f_code.co_filename, line or 0, each.f_code.co_name) for each, line in walked]
-        self._send(("sample", counted + self._sequence, unfinished or threads.in_distributed(frame), place))
+        moves = counted + self._sequence
+        # With no counter, one long wait looks the same as many short ones.
+        waiting = unfinished or (in_distributed and (moves > 0 or not flight.has_world()))
+        self._send(("sample", moves, waiting, place, time.thread_time()))
 
-    def _look(self) -> None:
-        """In two parts, since the first is quick and the second may not be."""
-        frame = threads.working_frame(self._main_thread)
-        walked, alone = threads.walk(frame), threads.is_alone(frame, _thread.get_ident())
-        self._send(("stack", describe.frames(walked), threads.joins_whole_job(walked, self._size), alone))
-        del frame, walked
-        self._send(("groups", self._ask_torch(flight.groups, [])))
+    def _fall_silent(self) -> None:
+        """A thread that is inside torch's native code as the interpreter ends makes the process abort.
 
-    def _ask_torch(self, question: Any, otherwise: Any) -> Any:
-        with self._in_torch:
-            try:
-                return otherwise if self._exiting else question()
-            except Exception:
-                return otherwise
-
-    def _leave_torch(self) -> None:
-        """A thread that is inside torch's native code as the interpreter ends makes the process abort."""
+        Any part of an answer can lead there, since it may drop the last reference to an object of the script's.
+        """
         if os.getpid() == self._pid:
             self._exiting = True
-            if self._in_torch.acquire(timeout=2):
-                self._in_torch.release()
+            if self._answering.acquire(timeout=5):
+                self._answering.release()
             try:
                 self._send(("exiting",))
             except OSError:
@@ -175,6 +181,13 @@ class _Hook:
         with self._lock:
             if self._connected():
                 packets.send(self._fd, value)
+
+
+def _attempt(question: Any, otherwise: Any) -> Any:
+    try:
+        return question()
+    except Exception:
+        return otherwise
 
 
 def _out_of_the_way(fd: int) -> int:
