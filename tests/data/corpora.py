@@ -65,7 +65,7 @@ def long_texts(*gates):
 def jsonl(path, rows):
     content = "".join(json.dumps({"text": row}, ensure_ascii=False) + "\n" for row in rows).encode()
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(gzip.compress(content, 1) if path.suffix == ".gz" else content)
+    path.write_bytes(gzip.compress(content, 0) if path.suffix == ".gz" else content)  # stored, so as large as the text
     return path
 
 

@@ -1,5 +1,6 @@
 """Each kind of tokenizer gives its own library's ids, and fastokens never changes them."""
 
+import hashlib
 import http.server
 import io
 import json
@@ -152,8 +153,9 @@ def hub(site):
             name = self.path.rpartition("/")[2]
             answer = files.get(name, 404)
             body = answer if isinstance(answer, bytes) else b""
+            etag = hashlib.sha1(b"blob %d\0%b" % (len(body), body)).hexdigest()
             self.send_response(200 if body else answer)
-            for header in [("ETag", f'"{name}"'), ("X-Repo-Commit", "0" * 40), ("Content-Length", len(body))]:
+            for header in [("ETag", etag), ("X-Repo-Commit", "0" * 40), ("Content-Length", len(body))]:
                 self.send_header(*header)
             self.end_headers()
             self.wfile.write(body if self.command == "GET" else b"")

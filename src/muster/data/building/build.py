@@ -121,7 +121,7 @@ class _Build:
         )
 
     def _tokenise(self, parts: Parts) -> None:
-        parts.folder.mkdir(parents=True, exist_ok=True)
+        parts.start()
         if not parts.complete():
             crew.tokenise(self._task, parts, self._stamps, self._share, lambda: not self._done())
 

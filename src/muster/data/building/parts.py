@@ -28,6 +28,14 @@ class Parts:
         self._journal: dict[bytes, int] = {}
         self._journal_read = 0
 
+    def start(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        (self.folder / "journal").open("ab").close()
+
+    def is_wanted(self) -> bool:
+        """A part that is missing may have been cleared away, because the corpus is finished."""
+        return (self.folder / "journal").exists()
+
     def is_exact(self) -> bool:
         return (self.folder / "exact").is_dir()
 
@@ -104,4 +112,6 @@ class Parts:
             raise Damaged
 
     def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            (self.folder / "journal").unlink()  # first, for `is_wanted`
         shutil.rmtree(self.folder, ignore_errors=True)

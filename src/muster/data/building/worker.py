@@ -94,7 +94,7 @@ class _Worker:
                 for piece in left:
                     self._visit(piece, helping=helping and not parts.pieces[piece].bounded)
                 self._settle(0)
-            while left := [each for each in left if parts.first_missing(each) is not None]:
+            while parts.is_wanted() and (left := [each for each in left if parts.first_missing(each) is not None]):
                 time.sleep(0.05)
                 for piece in left:
                     self._visit(piece, helping=False)
@@ -111,7 +111,7 @@ class _Worker:
             with contextlib.ExitStack() as claim:
                 held = not self._parts.has(piece, part) and claim.enter_context(lease.attempt())
                 mine = held and not self._parts.has(piece, part)
-                if not mine and self._parts.pieces[piece].bounded:
+                if not self._parts.is_wanted() or (not mine and self._parts.pieces[piece].bounded):
                     return
                 try:
                     read = next(reads, None)

@@ -71,7 +71,7 @@ class _Repository:
     def _not_fetched(self, error: Exception) -> DataError:
         return DataError(
             f"the tokenizer {self._name} is no file or folder here, and cannot be fetched from the hub",
-            evidence=downloads.RemoteError(self.address, error, _HINT).message,
+            evidence=downloads.RemoteError(self.address, error.__cause__ or error, _HINT).message,
             hint=_HINT,
         )
 
