@@ -155,7 +155,7 @@ def find_tokenizer(args: argparse.Namespace, corpora: list[Any], world: World) -
     if named:
         found = spec.find(named)
         encoder = encoders.load(found)
-        if corpora[0].tokenizer_digest not in (None, found.record()["vocabulary"]):
+        if corpora[0].tokenizer_digest not in (None, encoder.vocabulary_digest()):
             world.notice(
                 f"warning: {corpora[0].prefix} was prepared with {recorded['tokenizer']['name']}, not {found.name}"
             )

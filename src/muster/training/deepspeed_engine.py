@@ -43,7 +43,7 @@ class DeepSpeedEngine:
         self.model, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=config)
         self._scale = LossScale(enabled=precision == "fp16")
         self._mesh = init_device_mesh("cpu", (world.size,))
-        self._updates = 0
+        self._updates, self._linked = 0, False
         self.description = f"DeepSpeed ZeRO {self._stage}, {precision}"
 
     def micro_step(self, *, last: bool) -> contextlib.AbstractContextManager[Any]:
@@ -71,7 +71,16 @@ class DeepSpeedEngine:
             return None
         self._scale.value = float(getattr(self.model.optimizer, "loss_scale", 1))
         self._updates += 1
+        if not self._linked:
+            self._link_moments()
         return norm
+
+    def _link_moments(self) -> None:
+        """ZeRO 1 and 2 link parameters to their moments after the first group's first step, when only that has any."""
+        self._linked, zero = True, self.model.optimizer
+        if hasattr(zero, "_hp_optimizer_states_linked"):
+            zero._hp_optimizer_states_linked = False
+            zero._lazy_init_hp_params_optimizer_state()
 
     def settle(self) -> None:
         pass
@@ -117,7 +126,7 @@ class DeepSpeedEngine:
             )
         if kind == "weight":
             return self._tools.safe_get_full_fp32_param(parameter).detach()
-        if not any(self._adam.state.values()):  # every step so far has been skipped
+        if not self._linked:  # every step so far has been skipped
             return self._whole(parameter, "weight") * 0
         return self._tools.safe_get_full_optimizer_state(parameter, kind)
 

@@ -1,0 +1,86 @@
+import random
+
+import pytest
+import torch
+import transformers
+from rouge_score.rouge_scorer import RougeScorer
+
+from muster.errors import UsageError
+from muster.recipes.pretrain import imbalance
+from muster.training import lora, losses, packed, rouge
+
+SMALL = {
+    "vocab_size": 50,
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "initializer_range": 0.3,
+}
+WIDE = {"intermediate_size": 16, "num_key_value_heads": 2}
+
+
+def tiny(kind, attention="sdpa", **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SMALL, **settings)
+    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+@pytest.mark.parametrize("model", [("gpt2", {}), ("gemma2", WIDE | {"head_dim": 8, "final_logit_softcapping": 2.0})])
+def test_the_loss_and_its_gradients_are_those_of_transformers(model, monkeypatch):
+    monkeypatch.setitem(losses._ELEMENTS_AT_ONCE, "cpu", 120)
+    model, ids = tiny(model[0], "eager", **model[1]), torch.randint(50, (3, 9))
+    labels = ids.masked_fill(torch.rand(3, 9) < 0.4, -100)
+    theirs = model(input_ids=ids, labels=labels).loss * (labels[:, 1:] != -100).sum()
+    ours = losses.summed(model, model.lm_head, losses.next_tokens(labels), input_ids=ids)
+    assert ours.item() == pytest.approx(theirs.item())
+    for one, other in zip(
+        *(torch.autograd.grad(loss, list(model.parameters())) for loss in (ours, theirs)), strict=True
+    ):
+        assert torch.allclose(one, other, atol=1e-4)
+    nothing = losses.summed(model, model.lm_head, torch.full_like(ids, -100), input_ids=ids)
+    assert nothing.item() == 0 and not any(
+        each.any() for each in torch.autograd.grad(nothing, list(model.parameters()))
+    )
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("gpt2", {}), ("opt", {"ffn_dim": 16}), ("llama", WIDE), ("mixtral", WIDE)]
+)
+def test_the_probe_finds_a_way_to_keep_packed_documents_apart(kind, settings, attention):
+    model, ids = tiny(kind, attention, **settings), torch.randint(2, 50, (1, 10))
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4, 5]])
+    alone = model(input_ids=ids[:, 4:]).logits
+    for inputs in (packed.probe(model), packed.by_mask):
+        assert torch.allclose(model(**inputs(ids, positions), use_cache=False).logits[:, 4:], alone, atol=1e-4)
+
+
+def test_the_probe_refuses_a_model_that_leaks():
+    with pytest.raises(UsageError, match="see each other"):
+        packed.probe(tiny("bloom", "eager"))
+
+
+def test_lora_adapts_gpt2s_transposed_layers_and_says_what_they_are_called():
+    with pytest.raises(UsageError) as refusal:
+        lora.adapt(tiny("gpt2"), "decoder.layers.", 2, 1, only_adapters=True)
+    assert "transformer.h." in refusal.value.hint and "c_attn" in refusal.value.evidence
+    adapted = lora.adapt(tiny("gpt2"), "transformer.h.", 2, 1, only_adapters=True)
+    trained = [name for name, parameter in adapted.named_parameters() if parameter.requires_grad]
+    assert len(trained) == 2 * 4 * 2 and all("lora_" in name for name in trained)
+
+
+def test_the_balancing_loss_is_megatrons():
+    from megatron.core.transformer.moe.moe_utils import switch_load_balancing_loss_func
+
+    logits = torch.randn(40, 6, generator=torch.Generator().manual_seed(0)) + torch.arange(6)
+    counts = torch.bincount(logits.topk(2).indices.flatten(), minlength=6)
+    theirs = switch_load_balancing_loss_func(logits.softmax(-1), counts, 40, 2, 6, 1.0)
+    assert imbalance(logits, 2).item() == pytest.approx(theirs.item())
+
+
+def test_rouge_is_googles():
+    chance, scorer = random.Random(0), RougeScorer(["rouge1", "rouge2", "rougeL"])
+    for _ in range(200):
+        texts = [" ".join(chance.choices(["A", "a,", "b", "c-d", "7", "."], k=chance.randrange(9))) for _ in range(2)]
+        theirs = {name: 100 * score.fmeasure for name, score in scorer.score(*texts).items()}
+        assert rouge.scores(texts[1:], texts[:1]) == pytest.approx(theirs)

@@ -1,0 +1,64 @@
+import math
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from muster import data
+from tests.recipes import plain
+from tests.recipes.plain import SFT
+
+load = AutoModelForCausalLM.from_pretrained
+
+
+def test_every_stage_and_engine_trains_as_a_plain_loop_does(lab, ws):
+    ws.env["TORCH_EXTENSIONS_DIR"] = str(ws.path / "compiled")
+    flags = SFT + "--dropout 0 --weight_decay 0.1 --per_device_train_batch_size 2 --gradient_accumulation_steps 2 "
+    cases = {f"torch{stage}": flags + f"--zero_stage {stage} --per_device_eval_batch_size 3" for stage in (0, 2, 3)}
+    cases |= {f"deepspeed{stage}": flags + f"--zero_stage {stage} --deepspeed" for stage in (0, 2, 3)}
+    results = lab.run(2, **cases)
+
+    train, valid = data.prompt_datasets("chats", AutoTokenizer.from_pretrained("opt"), split="1,0,0", max_seq_len=32)
+    model, rates = load("opt"), [1e-2 * (1 + math.cos(math.pi * step / 4)) / 2 for step in range(4)]
+    losses, norms = plain.train(model, data.Loader(train, 8, 1234), rates, decay=0.1, betas=(0.9, 0.95), clip=1)
+    held_out = model(**valid.collate(list(valid))).loss.item()
+    for name in cases:
+        assert lab.metrics(name) == pytest.approx(losses, abs=1e-5), name
+        assert lab.metrics(name, "grad_norm") == pytest.approx(norms, rel=1e-4), name
+        assert lab.metrics(name, file="eval")[-1] == pytest.approx(held_out, abs=1e-5), name
+        assert plain.same_logits(load(name), model), name
+    assert "(DDP, fp32)" in results.torch0.said and "(FSDP2, fp32)" in results.torch3.said
+    assert "DeepSpeed ZeRO 3" in results.deepspeed3.said
+    assert not list(ws.path.glob("compiled/**/*.so"))
+    result = load("torch3")
+    assert result.lm_head.weight is result.get_input_embeddings().weight
+
+
+def test_lora_packing_and_deepspeed_chats_own_line(lab, ws):
+    line = """sft --data_path chats chats --data_split 2,4,4 --model_name_or_path opt --per_device_train_batch_size 8
+        --max_seq_len 512 --learning_rate 1e-3 --weight_decay 0.1 --num_train_epochs 2 --lr_scheduler_type cosine
+        --zero_stage 0 --lora_dim 128 --lora_module_name decoder.layers. --only_optimize_lora --deepspeed
+        --local_rank=0 --data_output_path /nowhere --compute_fp32_loss --enable_tensorboard --print_loss"""
+    whole = SFT + "--dropout 0 --max_steps 1 --no-eval --answers_only --per_device_train_batch_size "
+    train, _ = data.prompt_datasets("chats", AutoTokenizer.from_pretrained("opt"), split="1,0,0", max_seq_len=32)
+    results = lab.run(
+        1,
+        line=line,
+        lora=SFT
+        + "--lora_dim 4 --lora_alpha 64 --only_optimize_lora --lora_learning_rate 0.05 --gradient_checkpointing",
+        wrong=SFT + "--lora_dim 4 --lora_module_name transformer.h.",
+        padded=whole + "96",
+        packed=whole + f"{len(data.pack(train, 32))} --pack",
+        grown=SFT + "--add_eot_token --eot_token <end> --lora_dim 2",
+    )
+
+    assert results.line.error is None and lab.metrics("line", "step") == list(range(1, 11))
+    assert list(ws.path.glob("step1_tensorboard/events.*"))
+    adapted = peft.PeftModel.from_pretrained(load("opt"), "lora/adapter")
+    assert plain.same_logits(load("lora"), adapted) and not plain.same_logits(load("lora"), load("opt"))
+    assert torch.equal(load("lora").lm_head.weight, load("opt").lm_head.weight)
+    assert "matches no layer" in results.wrong.error and "model.decoder.layers." in results.wrong.error
+    for key in ("loss", "grad_norm", "tokens"):
+        assert lab.metrics("packed", key) == pytest.approx(lab.metrics("padded", key), rel=1e-5)
+    assert AutoTokenizer.from_pretrained("grown").encode("<end>")[0] < load("grown").config.vocab_size
