@@ -30,7 +30,17 @@ def folder(kind: str, key: str) -> Path:
 
 
 def key_of(description: object) -> str:
-    text = json.dumps([VERSION, description], sort_keys=True, default=lambda number: number.item())
+    """Names an entry of the cache."""
+    return _digest([VERSION, description])
+
+
+def fingerprint_of(description: object) -> str:
+    """Names data in users' loader states and checkpoints, so it must never change, whatever becomes of `VERSION`."""
+    return _digest([1, description])
+
+
+def _digest(value: object) -> str:
+    text = json.dumps(value, sort_keys=True, default=lambda number: number.item())
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 

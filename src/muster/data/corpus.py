@@ -86,10 +86,10 @@ class Corpus:
     def fingerprint(self) -> str:
         """Names the content, wherever it lies."""
         if self.manifest:
-            return cache.key_of([self.manifest["files"][kind]["sha256"] for kind in ("idx", "bin")])
+            return cache.fingerprint_of([self.manifest["files"][kind]["sha256"] for kind in ("idx", "bin")])
         # Reading terabytes to name them would hold up the first step.
         data = digests.of(f"{self.prefix}.bin") if len(self._data) < 1 << 30 else glance(self._data)
-        return cache.key_of([digests.of(f"{self.prefix}.idx"), data])
+        return cache.fingerprint_of([digests.of(f"{self.prefix}.idx"), data])
 
     def check_index(self, stretches: int | None = None) -> None:
         """That sequences follow each other without a gap, and documents in order: everywhere, or in some places."""

@@ -48,7 +48,7 @@ class Padded(rows.Dataset):
     def __init__(self, dataset: PromptDataset, phase: int, length: int, left: bool) -> None:
         self._dataset, self._phase, self._length, self._left = dataset, phase, length, left
         self.pad_id, self.dropped, self.cut_off = dataset.pad_id, dataset.dropped, dataset.cut_off
-        self.fingerprint = cache.key_of(["padded", dataset.fingerprint, left])
+        self.fingerprint = cache.fingerprint_of(["padded", dataset.fingerprint, left])
 
     def __len__(self) -> int:
         return len(self._dataset)

@@ -144,7 +144,7 @@ class _Split:
                     evidence=f"it draws {drawn:,} samples, and that part has {len(dataset):,}",
                     hint="Megatron's rule rounds that way for these numbers: change num_samples or a weight a little",
                 )
-        return BlendedDataset(datasets, cache.key_of(description), arrays)
+        return BlendedDataset(datasets, cache.fingerprint_of(description), arrays)
 
     def _too_short(self, dataset: GPTDataset) -> str:
         return f"its share of {dataset.corpus.prefix} is too short for one sample of {self._order.seq_len:,} tokens"

@@ -38,7 +38,7 @@ class Packed(rows.Dataset):
         if len(dataset):
             _ids_and_labels(dataset[0])
         lengths, self.fingerprint = _measure(dataset)
-        self.fingerprint = cache.key_of(["packed", self.fingerprint, seq_len])
+        self.fingerprint = cache.fingerprint_of(["packed", self.fingerprint, seq_len])
         self.pad_id = rows.pad_id_of(dataset) if isinstance(dataset, Corpus) else getattr(dataset, "pad_id", 0) or 0
         self._plan = cache.arrays({"packed": self.fingerprint}, lambda: plan(lengths, seq_len), "the packing")
         long, empty, tokens = self._plan["counts"].tolist()
@@ -95,7 +95,7 @@ def _measure(dataset: Any) -> tuple[NDArray[Any], str]:
         row = np.array(_ids_and_labels(dataset[index]), np.int64)
         lengths[index] = row.shape[1]
         digest.update(row.tobytes())
-    return lengths, cache.key_of([digest.hexdigest(), hashlib.sha256(lengths.tobytes()).hexdigest()])
+    return lengths, cache.fingerprint_of([digest.hexdigest(), hashlib.sha256(lengths.tobytes()).hexdigest()])
 
 
 def plan(lengths: NDArray[Any], capacity: int) -> dict[str, NDArray[Any]]:

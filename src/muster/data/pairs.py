@@ -65,7 +65,7 @@ class PairDataset(rows.Dataset):
         self._sides = {"input_ids": (source, limits[0]), "labels": (target, limits[1])}
         self._suffix = rows.fact(source, "suffix_length")
         self.pad_id, self.dropped = rows.pad_id_of(source), source.dropped
-        self.fingerprint = cache.key_of(["pairs", source.fingerprint, target.fingerprint, limits])
+        self.fingerprint = cache.fingerprint_of(["pairs", source.fingerprint, target.fingerprint, limits])
 
     def __len__(self) -> int:
         return len(self._sides["labels"][0])

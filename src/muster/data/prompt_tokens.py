@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from muster.data import prompt_sets
-from muster.data.building.task import Malformed, Task, text_of
+from muster.data.building.task import Malformed, text_of
 from muster.data.errors import DataError
 from muster.data.tokens import chat
 from muster.data.tokens.encoders import Encoder
@@ -24,17 +24,9 @@ from muster.data.writer import Batch
 
 STREAMS = {1: ("chosen",), 2: ("chosen", "rejected"), 3: ("prompt",)}
 MOST_MESSAGES = 2000
-# A build refuses to give no tokens at all, yet an eval file may be empty, and many sets have no rejected answers.
-_SPARE, _ONE_TOKEN = "spare", Batch(*(np.ones(size, np.int64) for size in (1, 1, 1, 0)))
 
 # A text, and the places in it where prompt gives way to answer or answer to prompt.
 Marked = tuple[str, list[int]]
-
-
-class PromptTask(Task):
-    def part_size(self) -> int:
-        """A short row takes many times its size while it is encoded, and the builder shares its host with the ranks."""
-        return min(super().part_size(), 1 << 19)
 
 
 class Exchanges(NamedTuple):
@@ -50,7 +42,7 @@ class Exchanges(NamedTuple):
 
     @property
     def streams(self) -> Sequence[str]:
-        return *STREAMS[self.phase], _SPARE
+        return STREAMS[self.phase]
 
     def settings(self) -> dict[str, Any]:
         return {"set": self.named, "columns": list(self.fields), "phase": self.phase, "end token": self.end_token}
@@ -71,14 +63,14 @@ class Exchanges(NamedTuple):
 
     def encode(self, items: list[Any], encoder: Encoder) -> Sequence[Batch]:
         if self.phase == 3:
-            return [_batch([item and (item.prompt, []) for item in items], encoder, encoder.affixes), _ONE_TOKEN]
+            return [_batch([item and (item.prompt, []) for item in items], encoder, encoder.affixes)]
         if (end := encoder.eos() if self.end_token is None else self.end_token) is None:
             raise DataError(f"the tokenizer {encoder.spec.name} has no end-of-text token", hint="give an end_token=")
         batches = []
         for answer in STREAMS[self.phase]:
             texts = [item and (item.lead + getattr(item, answer) + end, [len(item.lead)]) for item in items]
             batches.append(_batch(texts, encoder, encoder.affixes))
-        return [*batches, _ONE_TOKEN]
+        return batches
 
 
 class Chats(NamedTuple):
@@ -93,7 +85,7 @@ class Chats(NamedTuple):
 
     @property
     def streams(self) -> Sequence[str]:
-        return *STREAMS[self.phase], _SPARE
+        return STREAMS[self.phase]
 
     def settings(self) -> dict[str, Any]:
         return {"chat template": self.tokenizer.chat_template, "phase": self.phase}
@@ -120,7 +112,7 @@ class Chats(NamedTuple):
         return ((whole, cuts), "") if cuts else (None, "no answer from the assistant")
 
     def encode(self, items: list[Any], encoder: Encoder) -> Sequence[Batch]:
-        return [_batch(items, encoder, ([], [])), _ONE_TOKEN]
+        return [_batch(items, encoder, ([], []))]
 
 
 def _list_in(row: dict[str, Any], column: str) -> list[Any]:

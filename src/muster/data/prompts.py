@@ -8,15 +8,18 @@ from numpy.typing import NDArray
 
 from muster.data import batches, cache, launcher, prompt_files, prompt_order, rows, sources
 from muster.data.building import build
+from muster.data.building.task import Task
 from muster.data.corpus import Corpus
 from muster.data.documents import Paths, names
 from muster.data.errors import notice, whole
 from muster.data.prompt_order import Part, Rules
-from muster.data.prompt_tokens import STREAMS, Chats, PromptTask
+from muster.data.prompt_tokens import Chats
 from muster.data.tokens import spec
 
 _HELD_OUT = (9.0, 1.0)
 _ALL = (10.0, 0.0, 0.0)
+# A short row takes many times its size while it is encoded, and the builder shares its host with the ranks.
+_LARGEST_PART = 1 << 19
 
 
 def prompt_datasets(
@@ -49,7 +52,9 @@ def prompt_datasets(
         converter = prompt_files.converter(files, columns, found, phase, end_token)
 
         def prepared(inputs: list[sources.Source]) -> list[Corpus]:
-            corpora = build.corpora(PromptTask(inputs, found, converter, skip_malformed))[: len(STREAMS[phase])]
+            # An eval file may be empty, and many sets have no rejected answers.
+            task = Task(inputs, found, converter, skip_malformed, allow_empty=True, largest_part=_LARGEST_PART)
+            corpora = build.corpora(task)
             build.report_dropped(build.name_of(inputs), corpora[0].dropped)
             return corpora
 
@@ -73,7 +78,7 @@ class PromptDataset(rows.Dataset):
     def __init__(self, name: str, parts: Sequence[Part], rules: Rules) -> None:
         self._parts, self._rules = parts, rules
         contents = [([corpus.fingerprint for corpus in part.corpora], *part[1:]) for part in parts]
-        self.fingerprint = cache.key_of(["prompts", contents, rules])
+        self.fingerprint = cache.fingerprint_of(["prompts", contents, rules])
         self._order = cache.arrays(
             {"prompts": self.fingerprint}, lambda: prompt_order.select(parts, rules), "the order of rows"
         )

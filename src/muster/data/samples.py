@@ -38,7 +38,7 @@ class GPTDataset:
     @property
     def fingerprint(self) -> str:
         """Names the content and the settings, wherever the files lie."""
-        return cache.key_of(["gpt", self.corpus.fingerprint, self.order, self._masking])
+        return cache.fingerprint_of(["gpt", self.corpus.fingerprint, self.order, self._masking])
 
     def __len__(self) -> int:
         return len(self.shuffle_index)
@@ -97,7 +97,7 @@ class BlendedDataset:
 
     @property
     def fingerprint(self) -> str:
-        return cache.key_of([self._blend_key, [dataset.fingerprint for dataset in self.datasets]])
+        return cache.fingerprint_of([self._blend_key, [dataset.fingerprint for dataset in self.datasets]])
 
     def __len__(self) -> int:
         return len(self.dataset_index)

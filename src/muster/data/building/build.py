@@ -140,7 +140,7 @@ class _Build:
                 for writer, batch in zip(writers, batches, strict=True):
                     writer.add(batch)
                 progress.advance(about["bytes"])
-            if not any(writer.tokens for writer in writers):
+            if not (self._task.allow_empty or any(writer.tokens for writer in writers)):
                 parts.remove()
                 raise self._nothing_found(dropped)
             for writer in writers:

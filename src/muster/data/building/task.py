@@ -42,13 +42,15 @@ class Task(NamedTuple):
     tokenizer: Spec
     converter: Converter
     skip_malformed: bool
+    allow_empty: bool = False  # otherwise an input that gives no token at all is an error
+    largest_part: int = 1 << 23
 
     def size(self) -> int:
         return sum(source.size for source in self.inputs)
 
     def part_size(self) -> int:
         """Small enough to share a small input out, and to bound a worker's memory on a large one."""
-        return min(max(self.size() // 32, 1 << 18), 1 << 23)
+        return min(max(self.size() // 32, 1 << 18), self.largest_part)
 
 
 def text_of(row: dict[str, Any], column: str) -> str | None:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from muster import words
 from muster.data.errors import DataError
@@ -30,12 +30,28 @@ def find(inputs: Sequence[str], *, format: str | None = None) -> list[Source]:
     return sources
 
 
-def find_splits(location: str) -> dict[str, list[Source]]:
+def find_splits(location: str) -> Mapping[str, list[Source]]:
     """Every split of a folder or a set, by its name in lower case. Files that name none are "train"."""
-    _, splits = _look(os.fspath(location), any_ending=False)
-    return {
-        split: [identify(entry.name, entry.fetch(), None) for entry in entries] for split, entries in splits.items()
-    }
+    return _OnDemand(_look(os.fspath(location), any_ending=False)[1])
+
+
+class _OnDemand(Mapping[str, list[Source]]):
+    """A split is downloaded and opened only when it is asked for."""
+
+    def __init__(self, splits: Splits) -> None:
+        self._splits = splits
+
+    def __getitem__(self, split: str) -> list[Source]:
+        return [identify(entry.name, entry.fetch(), None) for entry in self._splits[split]]
+
+    def __contains__(self, split: object) -> bool:
+        return split in self._splits
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._splits)
+
+    def __len__(self) -> int:
+        return len(self._splits)
 
 
 def _parse(typed: str) -> tuple[str, str]:

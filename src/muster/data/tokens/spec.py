@@ -45,7 +45,7 @@ class Spec(NamedTuple):
         """`digest` covers all that decides a corpus's ids, and `source` is what `find` takes to load it again."""
         content = [self.kind, digests.of_all(self.paths), hashlib.sha256(self.content).hexdigest(), self.config]
         source = list(self.paths) if self.kind == "bpe" and os.path.isfile(self.name) else self.name
-        return {"name": self.name, "source": source if self.paths else None, "digest": cache.key_of(content)}
+        return {"name": self.name, "source": source if self.paths else None, "digest": cache.fingerprint_of(content)}
 
     def definition(self) -> str:
         """The text of a `tokenizer.json`."""
