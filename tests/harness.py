@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -99,3 +100,34 @@ class Workspace:
             with process:
                 process.kill()
         assert not left, f"left running: {names}"
+
+
+class Live:
+    """A job under way, and what it says."""
+
+    def __init__(self, ws, *argv, name="screen", **options):
+        self._ws, self._screen, self._read = ws, ws.path / name, 0
+        with self._screen.open("w") as screen:
+            self.process = ws.start(*argv, stderr=screen, **options)
+
+    @property
+    def said(self):
+        return self._screen.read_text()
+
+    def says(self, pattern):
+        """Waits for it, after whatever was awaited before."""
+        regex = re.compile(pattern)
+        try:
+            wait_until(lambda: self.process.poll() is not None or regex.search(self.said, self._read))
+        finally:
+            found = regex.search(self.said, self._read)
+            assert found, f"no {pattern!r} in:\n{self.said}"
+        self._read = found.end()
+
+    def release(self, name):
+        (self._ws.path / name).write_text("go")
+
+    def finish(self, code=0):
+        stdout, _ = self.process.communicate(timeout=100)
+        assert self.process.returncode == code, self.said
+        return stdout

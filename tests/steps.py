@@ -42,6 +42,17 @@ STEPS = """
         idle()
 """
 
+# Until "go", rank N stays in step 5 * (N + 1). With three ranks, the first step that none has begun is 16.
+APART = """
+    for step in range(1, 1000):
+        if muster.should_stop():
+            print("saved at", step)
+            break
+        if step == 5 * (RANK + 1):
+            ready()
+            wait("go")
+"""
+
 
 def script(ws, body, *, name="train.py", imports=""):
     """Writes a script that can use everything in STEPS. `imports` come first, where the warm start looks for them."""

@@ -108,7 +108,7 @@ class Waits:
     def members(self, slot: Slot | None) -> Sequence[int]:
         if slot is None or not slot.ranks:
             return range(self.size)
-        ranks = slot.ranks[: self.size]
+        ranks = slot.ranks[: self.size] if isinstance(slot.ranks, range) else slot.ranks
         return [rank for rank in ranks if 0 <= rank < self.size]
 
     def absent(self, wait: Wait) -> dict[int, bool]:
