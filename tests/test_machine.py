@@ -6,13 +6,12 @@ import signal
 import pytest
 
 from muster.agent import events
-from muster.agent.events import Error, Exited, Frame, Raised
+from muster.agent.events import Exited, Raised
 from muster.coordinator.actions import Record, Send
 from muster.coordinator.machine import CAUSE_WAIT, Machine
+from muster.coordinator.saving import SAVE_GRACE
 from muster.job.model import Host, Job, Program
-
-BUG = Error("ValueError", "bad batch", (Frame("/work/train.py", 88, "step"),))
-LOST_PEER = Error("RuntimeError", "[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4000")
+from tests.simulation import BUG, LOST_PEER, Cluster, random_job
 
 
 class Driver:
@@ -178,3 +177,80 @@ def test_any_order_of_events_ends_in_one_true_verdict(seed):
         assert verdict.attempts <= 2
         outcomes.add(verdict.cause and verdict.cause.kind)
     assert {None, "exception", "signal", "exit", "host-lost", "preempted"} <= outcomes
+
+
+def simulate(seed):
+    """Runs a job through trouble, and then either to its end or until it is preempted."""
+    chance = random.Random(seed)
+    cluster = Cluster(random_job(chance), chance)
+    troubles = [cluster.fail, cluster.stall, cluster.lose, cluster.cut, cluster.join, cluster.signal_a_host]
+    troubles += [cluster.signal_the_launcher, cluster.finish]
+    weights, rate = [chance.random() ** 3 for _ in troubles], chance.random() / 4
+    for _ in range(60):
+        cluster.step()
+        if chance.random() < rate:
+            chance.choices(troubles, weights)[0]()
+        cluster.deliver(0.8)
+        cluster.wait(chance.random() ** 2)
+    if chance.random() < 0.3:
+        cluster.tell(None, events.Interrupted(signal.SIGTERM))
+        cluster.wait(SAVE_GRACE + 60)  # with no word from any host
+        return cluster
+    for _ in range(300):
+        cluster.finish()
+        cluster.deliver(1)
+        cluster.wait(1)
+    return cluster
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(800), pytest.param(range(800, 12_000), marks=pytest.mark.slow)], ids=["some", "many"]
+)
+def test_stalls_spares_and_signals_in_any_order_keep_the_invariants(seeds):
+    seen = set()
+    for seed in seeds:
+        print("seed", seed)
+        cluster = simulate(seed)
+        job, plans = cluster.job, cluster.said(events.Planned)
+        (verdict,) = cluster.said(events.Verdict)
+
+        assert (verdict.exit_code == 0) == (verdict.status == "succeeded") == (verdict.cause is None)
+        if verdict.status == "succeeded":
+            finished = {rank for agent in cluster.agents.values() for rank in agent.finished}
+            assert finished == set(range(2 * len(plans[-1].hosts)))
+
+        assert [plan.attempt for plan in plans] == list(range(1, verdict.attempts + 1))
+        assert [each.attempt for each in verdict.earlier][: len(plans) - 1] == list(range(1, len(plans)))
+        assert all(0 <= each.cost <= verdict.seconds for each in verdict.earlier)
+        assert len(cluster.said(events.Retrying)) <= job.max_restarts
+        for plan in plans:
+            assert job.host_range[0] <= len(plan.hosts) <= job.host_range[1]
+            places = [place for _, place in cluster.starts if place.attempt == plan.attempt]
+            assert [place.first_rank for place in places] in ([], list(range(0, 2 * len(plan.hosts), 2)))
+
+        causes = [each.cause.kind for each in (*verdict.earlier, verdict) if each.cause]
+        assert job.hang_timeout or "hang" not in causes
+        seen |= {*causes, verdict.status, *(type(event) for event in cluster.recorded)}
+        seen |= {word for word in ("replaces", "going on without", "to take in") if word in str(cluster.recorded)}
+    assert {"succeeded", "exception", "hang", "mismatch", "early-exit", "host-lost", "preempted"} <= seen
+    assert {events.Stalled, events.Moving, "replaces", "going on without", "to take in"} <= seen
+
+
+def test_a_job_that_only_pauses_is_never_stopped():
+    warnings = 0
+    for seed in range(50):
+        chance = random.Random(seed)
+        cluster = Cluster(random_job(chance)._replace(hang_timeout=None), chance)
+        for _ in range(200):
+            if chance.random() < 0.05:
+                cluster.stuck = None if cluster.stuck else "sleep"
+            cluster.step()
+            cluster.deliver(0.8)
+            cluster.wait(chance.random() * 2)
+        for _ in range(3):
+            cluster.finish()
+            cluster.deliver(1)
+        (verdict,) = cluster.said(events.Verdict)
+        assert (verdict.status, verdict.attempts) == ("succeeded", 1), seed
+        warnings += len(cluster.said(events.Stalled))
+    assert warnings > 50

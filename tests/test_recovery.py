@@ -112,7 +112,12 @@ def test_the_verdict_lists_each_attempt_and_its_cost(ws):
     verdict = ws.why()
     first, second = verdict["earlier_attempts"]
     assert (verdict["status"], verdict["attempts"]) == ("succeeded", 3)
-    assert (first["attempt"], first["step"], first["cause"]["kind"], first["cause"]["ranks"]) == (1, 40, "exception", [1])
+    assert (first["attempt"], first["step"], first["cause"]["kind"], first["cause"]["ranks"]) == (
+        1,
+        40,
+        "exception",
+        [1],
+    )
     assert (second["attempt"], second["step"], second["cause"]["kind"]) == (2, 50, "signal")
     assert first["cost_seconds"] >= 1
     assert 0 < first["cost_seconds"] + second["cost_seconds"] < verdict["seconds"]

@@ -10,6 +10,9 @@ symptoms have been seen, and otherwise for other ranks to hit the same error. An
 which ends when every host is clear or lost, or at a deadline. Regrouping waits, if it must, for a lost host to have
 ended its ranks, or for enough hosts.
 
+A signal that reaches only one host stops the job, unless the job can go on without that host. Then ranks are asked to
+save, the host is dismissed, and the rest start again.
+
 Hosts are known here by the numbers of their streams, and to an attempt's evidence by their places in its plan.
 """
 
@@ -62,6 +65,7 @@ class Machine:
         self._started_at = self._failed_at = now
         self._fence = now  # by then, the ranks of every lost host have ended themselves
         self._growing = False  # this attempt is being ended to make room for a host
+        self._leaving: dict[int, tuple[int, float]] = {}  # hosts that were signalled, with which and when
         self._interrupted_at: float | None = None
         self._warned: tuple[events.Interrupted, float] | None = None
         self._actions: list[Action] = []
@@ -78,7 +82,12 @@ class Machine:
         if self.phase == "done" or not isinstance(event, Event):
             return []
         if isinstance(event, events.Interrupted):
-            self._on_interrupt(event, now, from_agent=host is not None and not self._job.join)
+            if event.signal == signal.SIGUSR1 and event.signal not in self._job.stop_signals:
+                self._on_warning(event, now)
+            elif host is not None and self._may_leave(host):
+                self._on_leaving(host, event, now)
+            else:
+                self._on_interrupt(event, now, from_agent=host is not None and not self._job.join)
         elif self.phase == "gathering":
             self._gather(host, event, now)
         elif host is None or host in self._places:
@@ -109,6 +118,8 @@ class Machine:
             self._give_up_on([self._roster.members[0]], "it did not open the store", now)
         elif self.phase == "stopping":
             self._give_up_on(sorted(self._uncleared), "it did not answer when told to stop", now)
+            # One that was cut off before it was told keeps its ranks for --host-timeout, and then for the grace.
+            self._fence = max(self._fence, now - STOP_MARGIN + self._job.host_timeout + 1)
         elif self.phase == "regrouping" and not self._roster.enough:
             self._conclude(now, self._shortage())
         return self._advance(None, now)
@@ -158,19 +169,63 @@ class Machine:
         elif (problem := self._gathering.add_late(host, event)) is not None:
             if problem:
                 self._say(f"{self._names[host]} cannot join: {problem.cause.summary}")
-                verdict = events.Verdict(self._run, "failed", problem.exit_code, 1, 0, problem.cause)
-                self._actions.append(Send(host, verdict))
+                self._dismiss(host, problem, now)
             else:
                 self._roster.admit(host)
                 waits = not self._roster.has_room and self._roster.available > len(self._roster.members)
                 self._say(f"{self._names[host]} has joined" + ", and stands by" * waits)
 
+    def _may_leave(self, host: int) -> bool:
+        if self.phase == "gathering" or self._interrupted_at is not None or (self._job.join and host == 0):
+            return False
+        if host in self._leaving or host not in self._places:
+            return bool(self._places)
+        may_restart = self._recovery.left > 0 or self.phase == "regrouping"
+        return may_restart and (self._roster.can_spare(host) or self._job.takes_late_hosts)
+
+    def _on_leaving(self, host: int, event: events.Interrupted, now: float) -> None:
+        if host in self._leaving:
+            if event.signal == signal.SIGINT and now - self._leaving[host][1] > REPEAT_INTERVAL:
+                self._actions.append(Send(host, events.Stop(signal.SIGKILL, 0)))
+            return
+        name, outcome = self._names[host], self._departure(host, event.signal)
+        if host in self._roster.reserve:
+            self._say(f"the spare {name} is gone: it received {words.signal_name(event.signal)}")
+        if host not in self._places or self.phase == "regrouping":
+            self._dismiss(host, outcome, now)
+            return
+        self._leaving[host] = event.signal, now
+        self._roster.drop(host)
+        self._say(f"{outcome.cause.summary}: the job is to go on without it")
+        # The other hosts were not interrupted, so whatever the signal, theirs is a request to save.
+        self._evidence.interrupt(event._replace(signal=signal.SIGTERM), now)
+        if self.phase == "running":
+            self._ask_to_save(signal.SIGTERM, now, firm=True)
+        elif self.phase in ("opening", "settling"):
+            self._stop(signal.SIGTERM, self._job.grace(failed=True), now)
+
+    def _departure(self, host: int, number: int) -> findings.Outcome:
+        name = self._names[host]
+        text = f"{name} received {words.signal_name(number)}"
+        ranks = tuple(self._evidence.ranks.on(self._places.get(host)))
+        kind: events.Kind = "preempted" if number in (signal.SIGTERM, signal.SIGUSR1) else "interrupted"
+        return findings.Outcome(events.Cause(kind, text, text, ranks, (name,)), 128 + number)
+
+    def _dismiss(self, host: int, outcome: findings.Outcome, now: float) -> None:
+        """The host, which has no rank running, gets a verdict of its own and is hung up on."""
+        if host in self._connected:
+            verdict = outcome.verdict(self._run, max(self._attempt, 1), now - self._began)
+            self._actions.append(Send(host, verdict))
+        self._connected.discard(host)
+        self._roster.drop(host)
+
     def _lose(self, host: int, now: float) -> None:
+        may_have_ranks = self.phase in ("running", "settling") or (self.phase == "stopping" and host in self._uncleared)
         self._connected.discard(host)
         self._uncleared.discard(host)
         self._roster.drop(host)
-        if host in self._places and self.phase in ("running", "settling", "stopping"):
-            self._fence = now + self._job.grace(failed=True) + 1
+        if host in self._places and may_have_ranks:
+            self._fence = max(self._fence, now + self._job.grace(failed=True) + 1)
             if self._saving and self.phase == "running":
                 self._carry_out(self._saving.heard(host, 0, now), now)
 
@@ -182,13 +237,10 @@ class Machine:
             self._lose(host, now)
 
     def _on_interrupt(self, event: events.Interrupted, now: float, *, from_agent: bool) -> None:
-        if event.signal == signal.SIGUSR1 and event.signal not in self._job.stop_signals:
-            self._on_warning(event, now)
-            return
         first = self._interrupted_at
         self._interrupted_at = now if first is None else first
         if self.phase == "regrouping":
-            self._evidence = Evidence(self._job.folder)
+            self._evidence, self._places = Evidence(self._job.folder), {}
         succeeded = self._evidence.succeeded
         self._evidence.interrupt(event, now)
         # Only a person insists: a scheduler's SIGTERM reaches us several times over.
@@ -218,6 +270,8 @@ class Machine:
             self._say("got SIGUSR1 while no rank runs; should_stop() will be true from its first call")
 
     def _ask_to_save(self, number: int, now: float, *, firm: bool) -> None:
+        if self._saving and self._saving.firm:
+            return
         self._saving = Saving(self._job, number, self._connected.intersection(self._places), now, firm=firm)
         self._broadcast(events.Hold())
 
@@ -331,8 +385,11 @@ class Machine:
         evidence, recovery = self._evidence, self._recovery
         outcome = evidence.outcome()
         preempted = outcome is not None and outcome.cause.kind == "preempted"
-        if self._interrupted_at is not None or preempted or not self._places:
+        if self._interrupted_at is not None or (preempted and not self._leaving) or not self._places:
             self._conclude(now)
+        elif preempted:
+            host, (number, _) = next(iter(self._leaving.items()))
+            self._retry(self._departure(host, number).cause, now)
         elif self._growing and evidence.was_cut_short:
             text = "it was ended to take in another host"
             self._set_back(events.Cause("interrupted", text, text), now)
@@ -350,9 +407,12 @@ class Machine:
             else:
                 if decision.retire is not None:
                     self._roster.drop(decision.retire)
-                recovery.restarts += 1
-                self._actions.append(Record(events.Retrying(outcome.cause, recovery.left)))
-                self._set_back(outcome.cause, now)
+                self._retry(outcome.cause, now)
+
+    def _retry(self, cause: events.Cause, now: float) -> None:
+        self._recovery.restarts += 1
+        self._actions.append(Record(events.Retrying(cause, self._recovery.left)))
+        self._set_back(cause, now)
 
     def _set_back(self, cause: events.Cause, now: float) -> None:
         stood_still = self._watch and cause.kind in ("hang", "mismatch", "host-lost")
@@ -361,6 +421,9 @@ class Machine:
             self._attempt, cause._replace(evidence=()), now - self._started_at, self._evidence.step
         )
         self._recovery.note(setback, stopped_at, self._evidence.step, now)
+        for host, (number, _) in self._leaving.items():
+            self._dismiss(host, self._departure(host, number), now)
+        self._leaving.clear()
         self.phase, self._due = "regrouping", None
         if self._roster.enough and now < self._fence:
             self._say(f"waiting {words.duration(self._fence - now)}, for the lost host to have ended its ranks")

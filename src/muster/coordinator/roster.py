@@ -24,6 +24,9 @@ class Roster:
     def has_room(self) -> bool:
         return len(self.members) < self._most
 
+    def can_spare(self, host: int) -> bool:
+        return self.available - (host not in self._gone) >= self.least
+
     def admit(self, host: int) -> None:
         self.reserve.append(host)
 

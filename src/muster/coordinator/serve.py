@@ -202,6 +202,8 @@ class Coordinator:
                 stream.send(action.message)
                 if isinstance(action.message, events.Stop) and not stream.is_connected:  # it has nothing to stop
                     self._loop.after(0, functools.partial(self._on_event, action.host, events.Cleared()))
+                elif isinstance(action.message, events.Verdict):  # the job goes on without this host
+                    stream.hang_up()
             else:
                 self._share(action.event)
                 if isinstance(action.event, events.Verdict):

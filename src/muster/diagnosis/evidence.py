@@ -140,10 +140,7 @@ class Evidence:
     def verdict(self, run: str, attempts: int, seconds: float) -> events.Verdict:
         if (outcome := self.outcome()) is None:
             return events.Verdict(run, "succeeded", 0, attempts, seconds)
-        stopped = outcome.cause.kind in ("interrupted", "preempted")
-        return events.Verdict(
-            run, "stopped" if stopped else "failed", outcome.exit_code, attempts, seconds, outcome.cause
-        )
+        return outcome.verdict(run, attempts, seconds)
 
     def outcome(self) -> Outcome | None:
         """None for a success."""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from muster import words
-from muster.agent.events import Cause, Finding
+from muster.agent.events import Cause, Finding, Verdict
 
 Grouped = dict[Finding, list[int]]  # the hosts that reported each finding
 
@@ -24,6 +24,10 @@ _SSH_HINTS = {
 class Outcome(NamedTuple):
     cause: Cause
     exit_code: int
+
+    def verdict(self, run: str, attempts: int, seconds: float) -> Verdict:
+        stopped = self.cause.kind in ("interrupted", "preempted")
+        return Verdict(run, "stopped" if stopped else "failed", self.exit_code, attempts, seconds, self.cause)
 
 
 def unreachable(text: str, name: str, *, lone: bool) -> Finding:

@@ -12,6 +12,8 @@ from muster.diagnosis.findings import Outcome
 from muster.diagnosis.stalls import Telling
 from muster.diagnosis.waits import Waits, call_of, wait_of
 
+_TOO_SMALL = "a tensor too small for what another rank sent"  # gloo then aborts, and its size is lost with the rank
+
 
 class Ranks:
     def __init__(self, folder: str, hosts: tuple[PlannedHost, ...] = ()) -> None:
@@ -106,28 +108,38 @@ class Ranks:
         ordered = sorted(sides.items(), key=lambda side: len(side[1]))
         lines = [
             f"{words.ranks(ranks).capitalize()} {'was' if len(ranks) == 1 else 'were'} in {call} at {where}"
-            + (f", with a tensor of size {elements}." if elements else ".")
-            for (call, where, elements), ranks in ordered[:6]
+            + (f", with {'a tensor of size ' * size.isdecimal()}{size}." if size else ".")
+            for (call, where, size), ranks in ordered[:6]
         ]
-        cause = cause._replace(evidence=(*cause.evidence, *lines))
-        known = [side for side in ordered if side[0][2]]
-        if len(known) < 2 or len(known[-1][1]) == len(known[-2][1]):
-            return cause
-        odd = sorted(rank for side, ranks in known if side[2] != known[-1][0][2] for rank in ranks)
-        if not odd:
-            return cause
+        sizes = {rank: size for (_, _, size), ranks in ordered for rank in ranks if size}
+        if not (odd := self._of_odd_size(sizes)):
+            return cause._replace(evidence=(*cause.evidence, *lines))
         hosts = self.hosts_of(odd)
         text = f"{words.ranks(odd)} on {words.listing(hosts, 3)} gave a collective another size than the other ranks"
-        where = next(side[1] for side, ranks in known if odd[0] in ranks)
-        evidence = (*lines, f"Then {cause.headline}:", *cause.evidence[: -len(lines)])
+        where = next(side[1] for side, ranks in ordered if odd[0] in ranks)
+        evidence = (*lines, f"Then {cause.headline}:", *cause.evidence)
         return Cause("mismatch", text, text, tuple(odd), hosts, where, cause.hint, evidence)
+
+    def _of_odd_size(self, sizes: dict[int, str]) -> list[int]:
+        """Those outside the largest side, if one is the largest. A rank that gloo aborted is on the smallest size's."""
+        known = sorted(set(sizes.values()) - {_TOO_SMALL}, key=int)
+        if len(known) < 2 and len(sizes) < self.size:
+            return []
+        sides: dict[str, list[int]] = {}
+        for rank, size in sizes.items():
+            sides.setdefault(known[0] if size == _TOO_SMALL and known[1:] else size, []).append(rank)
+        *others, most = sorted(sides.values(), key=len)
+        return sorted(rank for side in others for rank in side) if others and len(others[-1]) < len(most) else []
 
     def _elements(self, rank: int, stack: Stack) -> str:
         if rank in self.failures:
-            error = self.failures[rank].error
-            return str(error.elements) if error and error.elements is not None else ""
+            error, exited = self.failures[rank]
+            if error and error.elements is not None:
+                return str(error.elements)
+            return _TOO_SMALL if exited and "op.preamble.length <= op.nbytes" in exited.tail else ""
         wait = wait_of(stack)
-        return wait.size.partition(" ")[0] if wait else ""
+        count = wait.size.partition(" ")[0] if wait else ""
+        return count if count.isdecimal() and len(count) < 20 else ""
 
     def unexplained(self) -> Outcome:
         if not self.failures:

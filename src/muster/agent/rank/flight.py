@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # A group may have both backends, and each numbers its own collectives. So they go by different names.
 _RECORDERS = {"": "_dump_fr_trace_json", "/nccl": "_dump_nccl_trace_json"}
+_SWITCHES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _KEPT = 8  # of each group's latest collectives, and of its oldest unfinished ones
 # Those in which every rank must give the same number of elements, of the same type.
 _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce", "_all_gather_base", "_reduce_scatter_base")
@@ -45,12 +46,13 @@ def groups() -> list[dict[str, Any]]:
     if not has_world() or [str(world.default_pg.rank()), str(world.default_pg.size())] != _launched_as:
         return []  # a script that numbers its ranks itself means other ranks by these numbers
     histories = {suffix: _by_group(record.get("entries", [])) for suffix, record in _records(entries=True).items()}
+    is_on = all(os.environ.get(name) != "0" for name in _SWITCHES)
     found = []
     for group, name in list(world.pg_names.items()):
         members = _members(list(world.pg_group_ranks.get(group, ())), world.default_pg.size())
         is_new = _sequence_of(group) == 0  # entries under its name are those of a group that was destroyed
         for suffix, history in histories.items():
-            if is_new or history:  # a recorder that is empty may be switched off
+            if is_new or history or is_on:
                 found.append(
                     {"name": name + suffix, "recent": _recent([] if is_new else history.get(name, [])), **members}
                 )

@@ -1,0 +1,218 @@
+"""Hosts that obey the coordinator's state machine, late or never, while chance brings every kind of trouble."""
+
+import collections
+import signal
+
+from muster.agent import events
+from muster.agent.events import Collective, Error, Exited, Frame, Group, Raised
+from muster.coordinator.actions import Record
+from muster.coordinator.machine import Machine
+from muster.job.model import Host, Job, Join, Program
+
+BUG = Error("ValueError", "bad batch", (Frame("/work/train.py", 88, "step"),))
+LOST_PEER = Error("RuntimeError", "[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4000")
+
+_ASLEEP = (Frame("/work/train.py", 40, "read_shard", "time.sleep(1)"),)
+_C10D = "/env/torch/distributed/distributed_c10d.py"
+
+
+def random_job(chance):
+    settings = {
+        "max_restarts": chance.choice([0, 1, 3]),
+        "hang_warn": 4,
+        "hang_timeout": chance.choice([None, 8]),
+        "shutdown_timeout": chance.choice([None, 2]),
+        "host_timeout": chance.choice([5, 60]),
+    }
+    program = Program("script", "train.py")
+    if chance.random() < 0.35:
+        return Job("torchrun", program, "/work", join=Join(chance.choice([1, 2]), 3, 29400, None, 60), **settings)
+    hosts = tuple(Host(f"h{index}", local=False) for index in range(4))
+    return Job(
+        "run", program, "/work", hosts, spares=chance.randrange(3), least_hosts=chance.choice([None, 1]), **settings
+    )
+
+
+class Agent:
+    """Two ranks. What it says arrives in order, some time later."""
+
+    def __init__(self, name):
+        self.outbox = collections.deque([events.Arrived(name, 2), events.Checked()])
+        self.live, self.finished = set(), set()
+        self.cut_at = None  # from then on it hears and says nothing
+        self.gone_at = None  # when both ends knew that its stream had ended
+        self.calls = self.stop_at = 0
+
+    @property
+    def is_in_touch(self):
+        return self.cut_at is None and self.gone_at is None
+
+    def end(self, rank, status, *, signalled=False):
+        self.live.remove(rank)
+        self.outbox.append(Exited(rank, status, signalled, told=0 < self.stop_at <= self.calls))
+        if status == 0 and not signalled:
+            self.finished.add(rank)
+
+
+class Cluster:
+    def __init__(self, job, chance):
+        self.job, self.chance, self.now = job, chance, 0.0
+        self.machine = Machine(job, "run", 0)
+        self.agents, self.recorded, self.starts = {}, [], []
+        self.calls_should_stop = chance.random() < 0.5
+        self.stuck = None  # what the odd rank does, while the job stands still
+        self.moves = 0
+        self.plan = None
+        if job.join:
+            self.agents[0] = Agent("h0")
+            self.join()
+            self.tell(None, events.Gathered(2))
+        else:
+            self.agents = {index: Agent(host.name) for index, host in enumerate(job.hosts)}
+        self.deliver(1)
+
+    def said(self, kind):
+        return [event for event in self.recorded if isinstance(event, kind)]
+
+    def tell(self, host, event):
+        self._act(self.machine.handle(host, event, self.now))
+
+    def deliver(self, share):
+        """Each host's next message has this chance of arriving."""
+        for host, agent in self.chance.sample(sorted(self.agents.items()), len(self.agents)):
+            while agent.outbox and agent.is_in_touch and self.chance.random() < share:
+                self.tell(host, agent.outbox.popleft())
+            if agent.gone_at is None and agent.cut_at is not None and self.now >= agent.cut_at + self.job.host_timeout:
+                agent.gone_at = self.now
+                self.tell(host, events.Lost("silent"))
+
+    def wait(self, seconds):
+        end = self.now + seconds
+        for _ in range(10_000):
+            if (due := self.machine.deadline) is None or due > end:
+                self.now = end
+                return
+            self.now = max(self.now, due)
+            self._act(self.machine.tick(self.now))
+        raise AssertionError("the machine keeps asking for a tick, and does nothing with it")
+
+    def step(self):
+        self.moves += self.stuck is None
+        for agent in self._running():
+            agent.calls += self.calls_should_stop and self.stuck is None
+            told = 0 < agent.stop_at <= agent.calls
+            vitals = (
+                events.Vitals(rank, self.moves, self._call_of(rank) is not None, told=told) for rank in agent.live
+            )
+            agent.outbox.append(events.Pulse(tuple(vitals)))
+            if told and self.chance.random() < 0.5:
+                agent.end(min(agent.live), 0)
+
+    # Trouble
+
+    def finish(self):
+        for agent in self._running():
+            agent.end(min(agent.live), 0)
+
+    def fail(self):
+        for agent in self._any(self._running()):
+            rank = self.chance.choice(sorted(agent.live))
+            if error := self.chance.choice([BUG, LOST_PEER, None]):
+                agent.outbox.append(Raised(rank, error))
+            agent.end(rank, 1 if error else self.chance.choice([3, -9, -11, -15]))
+
+    def stall(self):
+        self.stuck = self.chance.choice(["sleep", "sleep", "broadcast", None])
+
+    def lose(self):
+        for host in self._any(self._remote()):
+            self.agents[host].gone_at = self.now
+            self.tell(host, events.Lost("gone"))
+
+    def cut(self):
+        for host in self._any(self._remote()):
+            self.agents[host].cut_at = self.now
+
+    def join(self):
+        if self.job.join:
+            host = len(self.agents)
+            self.agents[host] = Agent(f"h{host}")
+            self.tell(host, events.Joined(f"h{host}", "run", f"10.0.0.{host}", "10.0.0.100"))
+
+    def signal_a_host(self):
+        for host in self._any(self._remote()):
+            number = self.chance.choice([signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+            self.agents[host].outbox.append(events.Interrupted(number))
+
+    def signal_the_launcher(self):
+        self.tell(None, events.Interrupted(self.chance.choice([signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])))
+
+    def _any(self, choices):
+        return self.chance.sample(choices, min(len(choices), 1))
+
+    def _remote(self):
+        return [host for host, agent in self.agents.items() if agent.is_in_touch and (host or not self.job.join)]
+
+    def _running(self):
+        return [agent for agent in self.agents.values() if agent.live and agent.is_in_touch]
+
+    def _call_of(self, rank):
+        if self.stuck is None or (rank == 1 and self.stuck == "sleep"):
+            return None
+        return self.stuck if rank == 1 else "all_reduce"
+
+    def _stack(self, rank):
+        if (call := self._call_of(rank)) is None:
+            return events.Stack(rank, _ASLEEP, groups=(Group("0", (), (Collective(4, "all_reduce"),)),))
+        group = Group("0", (), (Collective(5, call, unfinished=True),))
+        return events.Stack(rank, (*_ASLEEP, Frame(_C10D, 1, call, "work.wait()")), groups=(group,), alone=True)
+
+    # Obeying
+
+    def _act(self, actions):
+        for action in actions:
+            assert not self.said(events.Verdict), f"{action} came after the verdict"
+            if not isinstance(action, Record):
+                self._obey(action.host, action.message)
+                continue
+            self.recorded.append(action.event)
+            if isinstance(action.event, events.Planned):
+                self.plan, self.stuck = action.event, None
+                self._check_that_old_ranks_are_gone()
+        assert self.machine.phase in ("gathering", "done") or self.machine.deadline is not None, "an endless wait"
+
+    def _check_that_old_ranks_are_gone(self):
+        for agent in self.agents.values():
+            if agent.live:  # left alone, it ends them itself
+                assert not agent.is_in_touch
+                alone_at = agent.gone_at if agent.cut_at is None else agent.cut_at + self.job.host_timeout
+                assert self.now >= alone_at + self.job.grace(failed=True)
+            agent.live, agent.finished = set(), set()
+
+    def _obey(self, host, command):
+        agent = self.agents[host]
+        if isinstance(command, events.Start):
+            self.starts.append((host, command.placement))
+        if not agent.is_in_touch:
+            return
+        match command:
+            case events.OpenStore():
+                agent.outbox.append(events.StoreOpened("10.0.0.1", 4000))
+            case events.Start(place):
+                agent.live, agent.calls, agent.stop_at = {place.first_rank, place.first_rank + 1}, 0, 0
+                agent.outbox.append(events.Started((1, 2)))
+            case events.Stop(number):
+                for rank in sorted(agent.live):
+                    agent.end(rank, self.chance.choice([0, -number]), signalled=True)
+                agent.outbox.append(events.Cleared())
+            case events.AskStacks():
+                agent.outbox.extend(map(self._stack, sorted(agent.live)))
+            case events.Hold():
+                agent.outbox.append(events.Held(agent.calls))
+            case events.StopAt(call):
+                agent.stop_at = agent.stop_at or call
+            case events.Warn():
+                agent.outbox.append(events.Warned(tuple(self._any(sorted(agent.live)))))
+            case events.Verdict():
+                assert not agent.live, "a host was dismissed while its ranks ran"
+                agent.gone_at = self.now
