@@ -268,7 +268,7 @@ TRAINING = job(
 class Launch:
     """One job, under way. Its processes are known by a variable that they inherit."""
 
-    def __init__(self, launcher: str, script: str, flags: Sequence[str] = ()) -> None:
+    def __init__(self, launcher: str, script: str, flags: Sequence[str] = (), ranks: int = RANKS) -> None:
         self._temporary = tempfile.TemporaryDirectory()
         self.folder, self._mark = Path(self._temporary.name), uuid.uuid4().hex
         (self.folder / "job.py").write_text(script)
@@ -277,13 +277,13 @@ class Launch:
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
         command = {
-            "muster": ["muster", "torchrun", f"--nproc-per-node={RANKS}", *flags],
-            "torchrun": ["torchrun", f"--nproc-per-node={RANKS}", f"--master-port={port}"],
-            "deepspeed": ["deepspeed", f"--num_gpus={RANKS}", f"--master_port={port}"],
+            "muster": ["muster", "torchrun", f"--nproc-per-node={ranks}"],
+            "torchrun": ["torchrun", f"--nproc-per-node={ranks}", f"--master-port={port}"],
+            "deepspeed": ["deepspeed", f"--num_gpus={ranks}", f"--master_port={port}"],
         }[launcher]
         with (self.folder / "screen").open("ab") as screen:
             self.process = subprocess.Popen(
-                [BIN / command[0], *command[1:], "job.py"],
+                [BIN / command[0], *command[1:], *flags, "job.py"],
                 cwd=self.folder,
                 env=env,
                 stdin=subprocess.DEVNULL,
@@ -352,7 +352,7 @@ def yes(right: bool) -> str:
 
 
 def stage(fault: Fault, launcher: str) -> Result:
-    with Launch(launcher, fault.script, ["--hang-timeout=5"] * fault.stalls) as launch:
+    with Launch(launcher, fault.script, ["--hang-timeout=5"] * (fault.stalls and launcher == "muster")) as launch:
         struck = launch.struck_at()
         code = launch.exit_code(CUT_OFF)
         seconds = time.time() - struck

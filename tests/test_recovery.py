@@ -29,7 +29,8 @@ def test_every_old_process_is_gone_before_the_next_attempt(ws):
             wait("ready0", "ready1")
             idle() if RANK else os._exit(3)
         old = [open(name).read() for name in ("ready0", "ready1", "daemon0", "daemon1")]
-        print(muster.attempt(), os.environ["TORCHELASTIC_RESTART_COUNT"], any(os.path.exists(f"/proc/{n}") for n in old))
+        alive = any(os.path.exists(f"/proc/{pid}") for pid in old)
+        print(muster.attempt(), os.environ["TORCHELASTIC_RESTART_COUNT"], alive)
     """
     steps.script(ws, body, imports=MUSTER)
     result = ws.muster("run", "-n", "2", "--max-restarts", "1", "--shutdown-timeout", "0.3", "train.py")
