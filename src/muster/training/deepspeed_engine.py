@@ -10,6 +10,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
+from muster.training import parallel
 from muster.training.engines import MOMENTS, Adam, trainable
 from muster.training.precision import LossScale
 from muster.training.world import World
@@ -104,7 +105,7 @@ class DeepSpeedEngine:
     def restore(self, tensors: dict[str, Any], values: dict[str, Any]) -> None:
         for name, parameter in self._parameters.items():
             for kind in ("weight", *MOMENTS):
-                self._put(parameter, kind, tensors.pop(f"{kind}/{name}").full_tensor().to(self._world.device))
+                self._put(parameter, kind, parallel.whole(tensors.pop(f"{kind}/{name}")).to(self._world.device))
         self._updates = values["updates"]
         for state in self._adam.state.values():
             state["step"].fill_(self._updates)

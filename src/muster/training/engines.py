@@ -167,8 +167,7 @@ class TorchEngine:
     def whole_weights(self) -> dict[str, Any]:
         weights = {}
         for name, parameter in self._parameters.items():
-            tensor = parameter.detach()
-            tensor = tensor.to(self._world.device).full_tensor() if isinstance(tensor, DTensor) else tensor
+            tensor = parallel.whole(parameter.detach())
             if self._world.rank == 0:
                 weights[name] = tensor.cpu()
         return weights

@@ -110,6 +110,23 @@ def local(tensor: Any) -> Any:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def whole(tensor: Any) -> Any:
+    """All of a tensor that may be sharded, on every rank."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if (kind := tensor.device_mesh.device_type) != "cpu":
+        return tensor.to(kind).full_tensor()
+    # `full_tensor` is a coalesced all-gather. As one ends, gloo's two threads can both free the record of its name,
+    # which corrupts the heap (torch 2.13). So each rank puts its piece among zeros, and the bits are merged.
+    merged, piece = torch.zeros(tensor.shape, dtype=tensor.dtype), tensor.to_local()
+    (chunk,) = tensor.__create_chunk_list__()
+    if piece.numel():
+        merged[tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))] = piece
+    bits = merged.view(torch.int32 if merged.itemsize == 4 else torch.uint8)
+    torch.distributed.all_reduce(bits, torch.distributed.ReduceOp.BOR)
+    return merged
+
+
 def parts_of(tensor: Any) -> int:
     """Into how many different pieces it is cut."""
     count = 1
