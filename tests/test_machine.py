@@ -73,6 +73,20 @@ def test_a_cause_that_is_heard_after_its_symptoms_is_still_the_cause():
     assert (verdict.cause.ranks, verdict.cause.where) == ((3,), "train.py:88")
 
 
+def test_the_odd_size_is_found_though_a_lost_connection_is_heard_first():
+    job = Driver()
+    job.rank(Raised(0, LOST_PEER._replace(frames=BUG.frames, size="4 x float")))
+    crash = "op.preamble.length <= op.nbytes\nFatal Python error: Aborted\n\nThread 0x1 (most recent call first):\n"
+    job.rank(Exited(1, -signal.SIGABRT, tail=crash + '  File "/work/train.py", line 88 in step\n'))
+    assert len(job.sent(events.AskStacks)) == 2
+    for rank, size in [(2, "4 x double"), (3, "4 x float")]:
+        call = events.Collective(1, "all_reduce", size, unfinished=True, on_device=True)
+        job.rank(events.Stack(rank, BUG.frames, groups=(events.Group("0", (), (call,)),)))
+    job.wait(1)
+    (verdict,) = job.clear()
+    assert (verdict.cause.kind, verdict.cause.ranks) == ("mismatch", (2,))
+
+
 def test_symptoms_alone_blame_no_rank_for_an_exception():
     job = Driver()
     job.rank(Raised(0, LOST_PEER))

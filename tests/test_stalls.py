@@ -191,6 +191,8 @@ FAULTS = """
             dist.broadcast(x, 0)
         if fault == "size":
             dist.all_reduce(torch.ones(400))
+        if fault == "type":
+            dist.all_reduce(x.double())
         if fault == "order":
             dist.all_reduce(x, group=other)
         if fault == "exit":
@@ -207,6 +209,7 @@ FAULTS = """
         ("kind", "mismatch", ["dist.broadcast", "# last"]),
         ("size", "mismatch", ["dist.all_reduce(torch.ones(400))", "# last"]),
         ("same-line", "mismatch", ["400 if rank"]),
+        ("type", "mismatch", ["x.double()", "# last"]),
         ("order", "mismatch", ["group=other", "# last"]),
         ("uneven", "mismatch", ["dist.barrier", "backward()"]),
         ("exit", "early-exit", ["# last"]),

@@ -63,7 +63,7 @@ class Error(NamedTuple):
     address: str | None = None  # what it was downloading, without credentials
     python: str | None = None
     installer: str | None = None  # the command that installs a package for that interpreter
-    elements: int | None = None  # of the tensor in the collective that raised it
+    size: str = ""  # of the tensor in the collective that raised it, written as a `Collective`'s
 
 
 class Memory(NamedTuple):

@@ -64,6 +64,7 @@ class Machine:
         self._saving: Saving | None = None
         self._started_at = self._failed_at = now
         self._fence = now  # by then, the ranks of every lost host have ended themselves
+        self._asked_for_stacks = False
         self._growing = False  # this attempt is being ended to make room for a host
         self._leaving: dict[int, tuple[int, float]] = {}  # hosts that were signalled, with which and when
         self._interrupted_at: float | None = None
@@ -319,9 +320,11 @@ class Machine:
             self._failed_at = now
         if not wait or (evidence.all_heard and not evidence.awaits_stacks):
             self._stop(signal.SIGTERM, self._job.grace(failed=True), now)
-        elif self.phase != "settling" or self._due is None or now + wait < self._due:
-            if self.phase == "running" and evidence.wants_stacks:
-                self._broadcast(events.AskStacks(min(wait, 2.5) - 0.1, stalled=True))
+            return
+        if evidence.wants_stacks and not self._asked_for_stacks:
+            self._asked_for_stacks = True
+            self._broadcast(events.AskStacks(min(wait, 2.5) - 0.1, stalled=True))
+        if self.phase != "settling" or self._due is None or now + wait < self._due:
             self.phase, self._due = "settling", now + wait
 
     def _others_may_be_saving(self) -> bool:
@@ -353,7 +356,7 @@ class Machine:
         self._plan = self._planned(self._attempt)
         self._places = {host: place for place, host in enumerate(self._roster.members)}
         self._evidence = Evidence(self._job.folder, self._plan.hosts)
-        self._watch, self._saving, self._growing = None, None, False
+        self._watch, self._saving, self._growing, self._asked_for_stacks = None, None, False, False
         self._actions += [Record(self._plan), Send(self._roster.members[0], events.OpenStore())]
         self.phase, self._due, self._started_at = "opening", now + OPEN_WAIT, now
 

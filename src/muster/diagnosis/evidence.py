@@ -76,9 +76,8 @@ class Evidence:
     @property
     def wants_stacks(self) -> bool:
         """A timeout or a mismatch is only half of the story: where the other ranks are is the rest."""
-        first = next(iter(self.ranks.failures.values()), None)
-        found = first and first.signature
-        return bool(found and self.ranks.size > 1 and (found.role == "timeout" or found.kind == "mismatch"))
+        found = self.ranks.failures[self._first].signature if isinstance(self._first, int) else None
+        return self.ranks.size > 1 and (self.ranks.timed_out() or bool(found and found.kind == "mismatch"))
 
     @property
     def awaits_stacks(self) -> bool:

@@ -12,7 +12,13 @@ from muster.diagnosis.findings import Outcome
 from muster.diagnosis.stalls import Telling
 from muster.diagnosis.waits import Waits, call_of, wait_of
 
-_TOO_SMALL = "a tensor too small for what another rank sent"  # gloo then aborts, and its size is lost with the rank
+_TOO_SMALL = "too small for what another rank sent"  # gloo then aborts, and its size is lost with the rank
+_WIDTHS = {"double": 8, "long": 8, "float": 4, "int": 4, "half": 2, "bfloat16": 2, "short": 2}
+
+
+def _bytes(size: str) -> int:
+    found = re.fullmatch(r"(\d{1,19}) x (\w+)", size)
+    return int(found[1]) * _WIDTHS.get(found[2], 1) if found else 0
 
 
 class Ranks:
@@ -103,12 +109,12 @@ class Ranks:
         sides: dict[tuple[str, str, str], list[int]] = {}
         for rank, stack in sorted(self._last_stacks().items()):
             if frame := tracebacks.own_frame(stack.frames):
-                side = call_of(stack) or frame.function, failures.place(frame, self.folder), self._elements(rank, stack)
+                side = call_of(stack) or frame.function, failures.place(frame, self.folder), self._size(rank, stack)
                 sides.setdefault(side, []).append(rank)
         ordered = sorted(sides.items(), key=lambda side: len(side[1]))
         lines = [
             f"{words.ranks(ranks).capitalize()} {'was' if len(ranks) == 1 else 'were'} in {call} at {where}"
-            + (f", with {'a tensor of size ' * size.isdecimal()}{size}." if size else ".")
+            + (f", with a tensor {'of ' * (size != _TOO_SMALL)}{size}." if size else ".")
             for (call, where, size), ranks in ordered[:6]
         ]
         sizes = {rank: size for (_, _, size), ranks in ordered for rank in ranks if size}
@@ -122,7 +128,7 @@ class Ranks:
 
     def _of_odd_size(self, sizes: dict[int, str]) -> list[int]:
         """Those outside the largest side, if one is the largest. A rank that gloo aborted is on the smallest size's."""
-        known = sorted(set(sizes.values()) - {_TOO_SMALL}, key=int)
+        known = sorted(set(sizes.values()) - {_TOO_SMALL}, key=_bytes)
         if len(known) < 2 and len(sizes) < self.size:
             return []
         sides: dict[str, list[int]] = {}
@@ -131,15 +137,14 @@ class Ranks:
         *others, most = sorted(sides.values(), key=len)
         return sorted(rank for side in others for rank in side) if others and len(others[-1]) < len(most) else []
 
-    def _elements(self, rank: int, stack: Stack) -> str:
+    def _size(self, rank: int, stack: Stack) -> str:
         if rank in self.failures:
             error, exited = self.failures[rank]
-            if error and error.elements is not None:
-                return str(error.elements)
+            if error and error.size:
+                return error.size
             return _TOO_SMALL if exited and "op.preamble.length <= op.nbytes" in exited.tail else ""
         wait = wait_of(stack)
-        count = wait.size.partition(" ")[0] if wait else ""
-        return count if count.isdecimal() and len(count) < 20 else ""
+        return wait.size if wait else ""
 
     def unexplained(self) -> Outcome:
         if not self.failures:

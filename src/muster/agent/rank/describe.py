@@ -44,7 +44,7 @@ def error(exception: BaseException) -> dict[str, Any]:
         "frames": found,
         "causes": [f"{type(cause).__name__}: {_text(cause)[:2000]}" for cause in chain[1:]],
         "address": _address(chain),
-        "elements": _elements(exception),
+        "size": _size(exception),
         "python": sys.executable,
         "installer": installer() if any(isinstance(link, ImportError) for link in chain) else None,
     }
@@ -58,12 +58,15 @@ def installer() -> str:
     return f"{python} -m pip install" if importlib.util.find_spec("pip") else f"uv pip install --python {python}"
 
 
-def _elements(exception: BaseException) -> int | None:
+def _size(exception: BaseException) -> str:
     for frame, _ in _walk(exception.__traceback__)[-1:]:
         if frame.f_code.co_filename.endswith("torch/distributed/distributed_c10d.py"):
-            count = getattr(frame.f_locals.get("tensor"), "numel", lambda: None)()
-            return count if isinstance(count, int) else None
-    return None
+            try:
+                tensor = frame.f_locals["tensor"]
+                return f"{tensor.numel()} x {tensor.type().rpartition('.')[2].removesuffix('Tensor').lower()}"
+            except Exception:  # this call has no tensor, or was given something else for one
+                break
+    return ""
 
 
 def _chain(exception: BaseException) -> list[BaseException]:
