@@ -167,6 +167,17 @@ def test_a_host_that_cannot_be_reached_at_the_start_is_done_without(ws, rig, hos
     assert ws.why()["attempts"] == 1
 
 
+def test_a_signal_between_attempts_stops_the_job(ws, rig):
+    steps.script(ws, PLACES, imports=IMPORTS)
+    job = push(ws, rig, "n1,n2,n3", "--spares", "1", *steps.ENDLESS)
+    places(ws, 1, 2)
+    agent(rig, "n2").kill()
+    job.says("for the lost host to have ended its ranks")
+    launcher(job).terminate()
+    job.finish(143)
+    assert (ws.why()["cause"]["kind"], earlier(ws)) == ("preempted", [("host-lost", ["n2"])])
+
+
 def test_too_few_hosts_at_the_start_is_a_finding(ws, rig):
     steps.script(ws, PLACES, imports=IMPORTS)
     muster_on(ws, rig, "run", "--hosts", "n1,nowhere,elsewhere", "--spares=1", "train.py", code=1)

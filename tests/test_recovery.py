@@ -54,6 +54,23 @@ def test_the_next_attempt_runs_the_files_as_they_are_now(ws):
     assert job.finish() == "old 1\nnew 22 False\n"
 
 
+@pytest.mark.parametrize("command", ["run -n 2", "deepspeed --num_gpus 2"])
+def test_each_attempt_is_forked_warm_and_has_a_fresh_store(ws, command):
+    body = """
+        dist.init_process_group("gloo")
+        starts = dist.distributed_c10d._get_default_store().add(f"starts{RANK}", 1)
+        print(muster.attempt(), starts, warm, flush=True)
+        dist.barrier()
+        if muster.attempt() < 3:
+            idle() if RANK else os.kill(os.getpid(), signal.SIGKILL)
+        dist.destroy_process_group()
+    """
+    imports = "import sys\nwarm = 'torch' in sys.modules\nimport torch, torch.distributed as dist\n" + MUSTER
+    steps.script(ws, body, imports=imports)
+    result = ws.muster(*command.split(), "--max-restarts", "2", "train.py")
+    assert result.stdout == "".join(f"{attempt} 1 True\n" * 2 for attempt in (1, 2, 3))
+
+
 FAILS = """
     import muster, sys
     attempt = muster.attempt()
@@ -204,6 +221,26 @@ def test_should_stop_turns_true_at_one_step_on_ranks_that_are_steps_apart(ws, nu
     assert "Ranks 0-2 stopped through should_stop()" in job.said
 
 
+def test_should_stop_works_behind_a_wrapper_that_would_die_of_the_signal(ws):
+    steps.script(ws, steps.APART, imports=MUSTER)
+    ws.write("wrap.sh", "#!/bin/sh\npython train.py\necho copied\n", executable=True)
+    job = Live(ws, "muster", "run", "-n", "3", "--no-python", "./wrap.sh")
+    ws.wait_for("ready0", "ready1", "ready2")
+    job.process.terminate()
+    job.says(r"should_stop\(\) turns true")
+    job.release("go")
+    assert sorted(job.finish(143).splitlines()) == ["copied"] * 3 + ["saved at 16"] * 3
+
+
+def test_a_warning_before_the_first_call_is_not_lost(ws):
+    steps.script(ws, "ready()\nwait('go')\nprint(muster.should_stop())", imports=MUSTER)
+    job = start(ws)
+    job.process.send_signal(signal.SIGUSR1)
+    job.says("no rank here catches SIGUSR1")
+    job.release("go")
+    assert job.finish(128 + signal.SIGUSR1) == "True\n" * 2
+
+
 def test_should_stop_agrees_among_ranks_that_race(ws):
     body = """
         calls = 1
@@ -280,3 +317,10 @@ def test_the_three_functions_under_torchrun(ws):
     ws.write("train.py", CALLS)
     result = ws.run("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--max-restarts", "1", "train.py", "2")
     assert (result.returncode, result.stdout) == (0, "1 False False\n2 False False\n"), result.stderr
+
+
+@pytest.mark.slow
+def test_the_three_functions_under_deepspeed(ws):
+    ws.write("train.py", CALLS)
+    result = ws.run("deepspeed", "--num_gpus", "1", "--no_local_rank", "train.py", "1")
+    assert (result.returncode, "\n1 False False\n" in result.stdout) == (0, True), result.stderr

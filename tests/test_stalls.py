@@ -352,6 +352,26 @@ def test_secrets_are_in_no_stack(ws):
     assert "hunter2" not in result.stderr
 
 
+def test_waiting_for_musters_own_store_is_no_stall(ws):
+    """In a cold start it is started at the first connection, and has its own torch to import."""
+    ws.write("lib/torch/__init__.py", "")
+    ws.write(
+        "lib/torch/distributed/__init__.py",
+        """
+        import os, socket, time
+        def TCPStore(*_, master_listen_fd, **options):
+            end = time.monotonic() + 3
+            while time.monotonic() < end:
+                pass
+            socket.socket(fileno=os.dup(master_listen_fd)).accept()[0].send(b".")
+        def init_process_group():
+            socket.create_connection(("127.0.0.1", int(os.environ["MASTER_PORT"]))).recv(1)
+        """,
+    )
+    ws.write("train.py", "import torch.distributed\ntorch.distributed.init_process_group()\n")
+    ws.muster("run", "--cold", "--hang-timeout", "2", "train.py", env={"PYTHONPATH": str(ws.path / "lib")})
+
+
 def test_a_torch_without_the_private_api_falls_back_to_stacks(ws):
     """Rank 0 is found in a collective at every sample, and yet the job moves for as long as rank 1 works."""
     ws.write("torch/__init__.py", "")

@@ -66,6 +66,7 @@ class Attempt:
     def start(self, env: dict[str, str], parent: WarmParent, store: Store | None, *, last: bool) -> None:
         """`last` says that no later attempt will need the warm parent."""
         parent.close_taps()
+        self._watcher.store = store
         if not parent.usable:
             self._spawn(env, parent.reason)
             return

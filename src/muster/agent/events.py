@@ -297,6 +297,7 @@ class Stack(NamedTuple):
 
 class Pulse(NamedTuple):
     ranks: tuple[Vitals, ...]
+    store_starting: bool = False  # ranks that wait for it are waiting for Muster, and not for each other
 
 
 class Held(NamedTuple):

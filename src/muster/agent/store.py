@@ -1,6 +1,7 @@
 """The store of one attempt, on the first host."""
 
 import os
+import select
 import signal
 import socket
 import sys
@@ -8,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from muster import words
-from muster.agent import processes
+from muster.agent import processes, procfs
 from muster.agent.assignment import RANK_FOLDER, Assignment, is_interpreter
 from muster.agent.events import Broke
 from muster.agent.loop import Loop
@@ -33,6 +34,7 @@ class Store:
         self._port = _open_port(job, loopback, uplink.notify)
         self.port = self._port.number
         self._lifeline = os.pipe()
+        self._cpu = 0.0
         if job.serves_store:
             loop.on_readable(self._port.socket.fileno(), self._start_cold)
 
@@ -46,6 +48,15 @@ class Store:
         self.pid = pid
         if pid is None:
             self._loop.on_readable(self._port.socket.fileno(), self._start_cold)
+
+    def is_starting(self) -> bool:
+        """Whether a rank's connection waits for a helper that is at work, as it is while it imports torch."""
+        if not (self.pid and (status := procfs.status(self.pid))):
+            return False
+        before, self._cpu = self._cpu, status.cpu
+        waiting = select.poll()
+        waiting.register(self._port.socket, select.POLLIN)
+        return status.cpu > before and bool(waiting.poll(0))
 
     def on_exit(self, status: int) -> None:
         self.pid = None

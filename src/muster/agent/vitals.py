@@ -14,6 +14,7 @@ from muster.agent.looks import Looker
 from muster.agent.loop import Loop
 from muster.agent.rank import packets
 from muster.agent.ranks import Rank
+from muster.agent.store import Store
 from muster.agent.tracks import Track
 from muster.agent.uplink import Uplink
 
@@ -34,6 +35,7 @@ class Watcher:
         self._loop, self._uplink, self._assignment, self._period = loop, uplink, assignment, period
         self._tracks = [Track(rank, local_rank, hooks, preloader) for local_rank, rank in enumerate(ranks)]
         self._lookers = [Looker(loop, uplink, track) for track in self._tracks]
+        self.store: Store | None = None
         self._rounds = 0
         self._moved = False
         self._schedule()
@@ -100,4 +102,4 @@ class Watcher:
                 )
                 found.append(vitals)
                 track.samples = track.waits = 0
-        self._uplink.send(Pulse(tuple(found)))
+        self._uplink.send(Pulse(tuple(found), store_starting=bool(self.store and self.store.is_starting())))

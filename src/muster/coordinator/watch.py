@@ -41,6 +41,7 @@ class Watch:
         self._moved = dict.fromkeys(range(ranks.size), now)  # of the ranks that have not exited
         self.moved_at = self._reviewed = now
         self.has_moved = False  # by counters or reports, and not only by using CPU
+        self._store_starting = False
         self._arrivals = Arrivals(ranks.size, now)
         self._look: _Look | None = None
         self._suspicion = SUSPICION
@@ -63,6 +64,8 @@ class Watch:
     def add(self, host: int, event: events.Event | Pulse, now: float) -> list[Conclusion]:
         own = self._ranks.on(host)
         if isinstance(event, Pulse):
+            if host == 0:
+                self._store_starting = event.store_starting
             ours = [vitals for vitals in event.ranks if vitals.rank in own and vitals.rank in self._moved]
             return self._resumed([vitals.rank for vitals in ours if self._on_vitals(vitals, now)], now)
         if isinstance(event, events.Exited) and event.rank in own and self._moved.pop(event.rank, None) is not None:
@@ -82,7 +85,7 @@ class Watch:
             self.moved_at = min(self.moved_at + gap, now)
         self._reviewed = now
         found: list[Conclusion] = []
-        if not self.has_moved and self._is_at_work():
+        if not self.has_moved and (self._store_starting or self._is_at_work()):
             self._moved, self.moved_at = dict.fromkeys(self._moved, now), now
             found += self._resumed(list(self._moved), now)
         if self._look:
