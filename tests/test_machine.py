@@ -123,6 +123,17 @@ def test_only_a_later_ctrl_c_cuts_the_grace_short():
     assert job.sent(events.Stop)[-1].message == events.Stop(signal.SIGKILL, 0)
 
 
+@pytest.mark.parametrize(("told", "limit"), [(True, SAVE_GRACE), (False, 30)])
+def test_a_save_may_take_long_but_a_stuck_job_may_not(told, limit):
+    job = Driver(hosts=1)
+    job.tell(None, events.Interrupted(signal.SIGTERM))
+    assert job.tell(0, events.Held(7))[-1] == Send(0, events.StopAt(8))
+    while not job.sent(events.Stop) and job.now < 3600:
+        job.tell(0, events.Pulse((events.Vitals(0, told=told), events.Vitals(1))))
+        job.wait(1)
+    assert job.now == limit
+
+
 def test_a_host_cannot_speak_for_anothers_ranks():
     job = Driver()
     for rank in (0, 1, 2, 3, 99, -1):

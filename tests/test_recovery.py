@@ -297,6 +297,7 @@ def test_a_rank_that_never_comes_to_its_next_call_is_ended(ws):
     job.process.terminate()
     job.finish(143)
     assert "ranks have not stopped" in job.said
+    assert "--shutdown-timeout" in ws.why()["cause"]["hint"]
 
 
 CALLS = """

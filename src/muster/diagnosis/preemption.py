@@ -1,5 +1,7 @@
 """A request to stop, and whether it is why the attempt ended."""
 
+import signal
+
 from muster import words
 from muster.agent.events import Cause, Interrupted
 from muster.diagnosis import tracebacks
@@ -37,10 +39,12 @@ class Request:
     def outcome(self, ranks: Ranks, mishap: Outcome | None) -> Outcome:
         by_command = self._event.by == "command"
         text = "`muster stop` asked for it" if by_command else f"received {words.signal_name(self._event.signal)}"
+        ran_out = any(each.signalled and each.status == -signal.SIGKILL for each in ranks.exited.values())
         cause = Cause(
             "interrupted" if by_command else "preempted",
             text if by_command else f"preempted: {text}",
             text,
+            hint="if ranks need longer to save, raise --shutdown-timeout" if ran_out else None,
             aftermath=_aftermath(ranks, mishap),
         )
         return Outcome(cause, 128 + self._event.signal)
