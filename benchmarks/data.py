@@ -2,7 +2,7 @@
 
     python benchmarks/data.py CORPUS.jsonl [--megatron CHECKOUT] [--peers FOLDER] [--times 10] [--only gpt2,reopen]
 
-FOLDER holds what only peers need: pip install --no-deps --target FOLDER datatrove humanize loguru orjson six
+FOLDER holds what only peers need: pip install --no-deps --target FOLDER datatrove humanize loguru orjson six triton
 Tokenising is timed as a whole command, with the tokenizer on disk and an empty cache. The sides take turns, round
 after round, and the table gives medians. Memory is the peak of the resident sizes of a command's processes, summed.
 """

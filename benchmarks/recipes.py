@@ -38,6 +38,7 @@ def commands(prompts, pairs, steps):
         "sft --pack": [*sft, 2, "--pack"],
         "SFTTrainer, padded to 512": [*torchrun, PEERS, "padded", CAUSAL, prompts, "out", steps, 2],
         "summarize": summarize,
+        "summarize, NO_SHARD": [*summarize, "--sharding_strategy", "NO_SHARD"],
         "Seq2SeqTrainer": [*torchrun, PEERS, "seq2seq", SEQ2SEQ, pairs, "out", steps, 4],
     }
 

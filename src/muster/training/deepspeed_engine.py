@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import math
 import os
+import warnings
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ class DeepSpeedEngine:
         deepspeed = importlib.import_module("deepspeed")
         # On CPU it would build this at the first collective, and gloo does the same work. The name is private.
         getattr(deepspeed.ops, "__compatible_ops__", {})["deepspeed_shm_comm"] = False
+        # Only DeepSpeed can act on these, and every rank would print them.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         self._tools = deepspeed.utils
         self._world, self._parameters = world, trainable(model)
         # Without ZeRO, DeepSpeed offers no way to the fp32 weights behind half-precision ones.

@@ -68,6 +68,9 @@ class World:
 
 
 def run(recipe: Callable[[World], None]) -> NoReturn:
+    if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        # Each large tensor on the CPU is fresh memory, and faulting that in by small pages takes a tenth of a step.
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     world, code = World(), 0
     try:
         recipe(world)
