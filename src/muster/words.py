@@ -43,6 +43,14 @@ def duration(seconds: float) -> str:
     return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
 
 
+def age(seconds: float) -> str:
+    return (
+        f"{seconds // 86400:.0f}d{seconds % 86400 // 3600:02.0f}h"
+        if seconds >= 86400
+        else duration(round(max(seconds, 0)))
+    )
+
+
 def size(nbytes: int) -> str:
     return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"
 

@@ -7,12 +7,11 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from muster.agent import events, memory, network, preflight, processes
 from muster.agent.assignment import Assignment
 from muster.agent.attempt import Attempt
-from muster.agent.events import Finding
 from muster.agent.files import remove_tree
 from muster.agent.loop import Loop
 from muster.agent.probe import Prober
@@ -20,7 +19,8 @@ from muster.agent.secrets import Secrets
 from muster.agent.store import Store
 from muster.agent.uplink import Uplink
 from muster.agent.warm import WarmParent
-from muster.errors import MusterError, UsageError
+from muster.errors import MusterError
+from muster.job.model import FAILURE_GRACE
 from muster.job.plan import Placement
 
 if TYPE_CHECKING:
@@ -43,6 +43,7 @@ class Agent:
         self._receiver: Receiver | None = None
         self._prober: Prober | None = None
         self._leaving = False
+        self._kept: list[int] = []  # what a task's setup left running
 
     def run(self) -> None:
         processes.become_subreaper()
@@ -90,7 +91,9 @@ class Agent:
     def _assign(self, assign: events.Assign) -> None:
         job = assign.job
         self._tell_keeper(str(job.grace(failed=True)).encode())
-        if not job.hosts[0].local:
+        if self._assignment:  # the next stage of a task
+            self._kept, self._attempt = processes.descendants(), None
+        elif not job.hosts[0].local:
             self._uplink.hold_lease(job.host_timeout)
         if job.shipments:
             from muster.agent.receiver import Receiver
@@ -98,13 +101,12 @@ class Agent:
             def settle_in(folder: str) -> None:
                 self._settle_in(assign._replace(job=job._replace(folder=folder)))
 
-            self._receiver = Receiver(job, self._uplink, settle_in, self._refuse)
+            self._receiver = Receiver(job, self._uplink.send, settle_in, self._refuse)
         else:
             self._settle_in(assign)
 
     def _refuse(self, error: MusterError) -> None:
-        severity: Literal["wrong", "fatal"] = "wrong" if isinstance(error, UsageError) else "fatal"
-        self._uplink.send(events.Checked((Finding(severity, error.message, error.hint, error.evidence),)))
+        self._uplink.send(preflight.refusal(error))
 
     def _settle_in(self, assign: events.Assign) -> None:
         try:
@@ -191,7 +193,7 @@ class Agent:
             os.write(self._keeper, word + b" ")
 
     def _helpers(self) -> list[int]:
-        return [helper.pid for helper in (self._parent, self._store) if helper and helper.pid]
+        return [helper.pid for helper in (self._parent, self._store) if helper and helper.pid] + self._kept
 
     def _on_signal(self, number: int) -> None:
         if number != signal.SIGCHLD:
@@ -214,11 +216,16 @@ class Agent:
     def _leave(self) -> None:
         """The coordinator has hung up, because the job is over or because it has died."""
         self._leaving = True
-        if self._assignment and self._attempt and not self._attempt.cleared:
-            if not self._attempt.stopping:
-                self._stop(self._attempt, signal.SIGTERM, self._assignment.job.grace(failed=True))
-        else:
+        if not (self._assignment and self._attempt and not self._attempt.cleared):
             self._loop.stop()
+            return
+        job, attempt = self._assignment.job, self._attempt
+        # A scheduler's SIGKILL does not reach into a container, and it gives the devices to the next job.
+        if job.container and attempt.stopping:
+            self._stop(attempt, signal.SIGKILL, 0)
+        elif not attempt.stopping:
+            grace = job.grace(failed=True)
+            self._stop(attempt, signal.SIGTERM, min(grace, FAILURE_GRACE) if job.container else grace)
 
     def _cleared(self) -> None:
         if self._leaving:

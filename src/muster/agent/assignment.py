@@ -34,6 +34,8 @@ class Assignment:
             raise MusterError(f"cannot enter the folder {job.folder}: {error.strerror}", hint=hint) from None
         program = job.program._replace(python=host.python or job.program.python)
         self.inherited = variables.on_host(job, program.python, dict(os.environ), many=assign.seat.host_count > 1)
+        if job.uses_srun:  # each node has a step of its own, in which it is node 0 of 1
+            self.inherited |= {"SLURM_NODEID": str(assign.seat.host_index), "SLURM_NNODES": str(assign.seat.host_count)}
         self.job = job = job._replace(program=program if job.script else _resolve(program, self.inherited))
         self.hardware = Hardware(job.program.python, self.inherited)
         self.task: TaskRunner | None = None

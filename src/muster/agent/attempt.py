@@ -9,6 +9,7 @@ from muster.agent import codec, events, processes, procfs
 from muster.agent.assignment import Assignment
 from muster.agent.capture import Pace
 from muster.agent.events import Broke, Cleared, Error, Exited, Raised, Started, Terminal
+from muster.agent.gauges import Gauges
 from muster.agent.hooks import Hooks
 from muster.agent.loop import Loop
 from muster.agent.memory import MemoryWatch
@@ -47,6 +48,7 @@ class Attempt:
         self._parent: WarmParent | None = None
         period = plan.pulse_period(assignment.job, place.world_size)
         self._watcher = Watcher(loop, uplink, assignment, self._ranks, self._hooks, period, self._preloader)
+        self._gauges = Gauges(loop, uplink, assignment, self._ranks, memory, place.world_size)
         self._forking = False
         self._deferred: list[tuple[int | None, float]] = []
         self._shutdown = Shutdown(loop, self._ranks, spared, uplink.notify, self._finish)
@@ -168,6 +170,7 @@ class Attempt:
         tail = rank.sinks[STDERR].tail if own_failure and not (rank.dying and status == 1) else ""
         memory = self._memory.recent_kill() if status else None
         exited = Exited(rank.number, status, rank.signalled, tail, peak, memory, command, inner)
+        exited = exited._replace(footprint=self._gauges.footprint(rank.number))
         self._uplink.send(
             exited._replace(
                 went_on=rank.went_on, old_tail=rank.tail_is_old, step=rank.board.step, told=rank.board.was_told
@@ -196,6 +199,7 @@ class Attempt:
     def _finish(self) -> None:
         self.cleared = True
         self._watcher.close()
+        self._gauges.close()
         self._hooks.close()
         for rank in self._ranks:
             rank.close()

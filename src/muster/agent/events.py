@@ -113,6 +113,27 @@ class Vitals(NamedTuple):
     told: bool = False  # should_stop has returned true
 
 
+class Gauge(NamedTuple):
+    """What one rank uses, with the processes that it started."""
+
+    rank: int
+    cpu: float = 0.0  # cores
+    memory: int = 0  # resident bytes
+    shared: int = 0  # those that other processes have too
+    own: int = 0  # its fair part of those that the kernel cannot drop
+    gpu: int | None = None  # percent of the time at work
+    gpu_memory: int = 0
+
+
+class Footprint(NamedTuple):
+    """A rank's memory, as it was sampled."""
+
+    first: int
+    peak: int
+    shared: int  # at the peak
+    seconds: float  # from the first to the peak
+
+
 Kind = Literal[
     "exception", "exit", "signal", "out-of-memory", "early-exit", "hang", "mismatch", "host-lost", "check", "setup",
     "interrupted", "preempted", "unknown",
@@ -130,6 +151,7 @@ class Cause(NamedTuple):
     evidence: tuple[str, ...] = ()
     aftermath: str | None = None
     logs: str | None = None  # the command that shows more
+    saved: bool = False  # every rank stopped through should_stop
 
 
 class Setback(NamedTuple):
@@ -151,6 +173,8 @@ class Verdict(NamedTuple):
     cause: Cause | None = None
     earlier: tuple[Setback, ...] = ()
     no_retry: str | None = None  # why restarts that were allowed did not save it
+    requeued: bool = False  # Slurm is to start it again, as the same run
+    waiting: str | None = None  # why a job that has not ended is not running
 
 
 # Commands
@@ -277,6 +301,7 @@ class Exited(NamedTuple):
     old_tail: bool = False  # it went on working after it wrote the tail
     step: int | None = None  # the last that it reported
     told: bool = False  # should_stop had returned true
+    footprint: Footprint | None = None
 
 
 class Stack(NamedTuple):
@@ -298,6 +323,13 @@ class Stack(NamedTuple):
 class Pulse(NamedTuple):
     ranks: tuple[Vitals, ...]
     store_starting: bool = False  # ranks that wait for it are waiting for Muster, and not for each other
+
+
+class Gauged(NamedTuple):
+    ranks: tuple[Gauge, ...]
+    limit: int = 0  # of the host's memory, or the job's cgroup's
+    room: int = 0  # left below that
+    metrics: dict[str, str] = {}  # noqa: RUF012  (the first rank's)
 
 
 class Held(NamedTuple):
@@ -346,6 +378,16 @@ class Opened(NamedTuple):
     machine: str = ""
     pid: int = 0
     endpoint: str = ""
+    node: str = ""  # the name of its host
+
+
+class Queued(NamedTuple):
+    """A scheduler holds the job."""
+
+    engine: Literal["slurm", "sky"]
+    id: str
+    program: str
+    log: str = ""  # where Slurm writes the job's standard error, if Muster submitted it
 
 
 class Planned(NamedTuple):
@@ -429,11 +471,11 @@ class Rejected(NamedTuple):
 
 
 Command = Assign | Piece | Probe | OpenStore | Start | Stop | AskStacks | Hold | StopAt | Warn | Resize | Received
-Passing = Stack | Pulse | Held  # too many, or of no later use: a run does not record these
+Passing = Stack | Pulse | Gauged | Held  # too many, or of no later use: a run does not record these
 RankEvent = Raised | Exited | Warned | Passing
 AgentEvent = RankEvent | Arrived | Probed | Checked | StoreOpened | Started | Broke | Cleared | Notice | Interrupted
 News = Notice | Retrying | Stalled | Moving | Straggling  # for every screen of a job
-Event = AgentEvent | News | Opened | Joined | Gathered | Planned | Lost | Verdict
+Event = AgentEvent | News | Opened | Queued | Joined | Gathered | Planned | Lost | Verdict
 
 
 class Entry(NamedTuple):

@@ -1,5 +1,6 @@
 """This host's devices and cores, found without initialising CUDA."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -22,9 +23,13 @@ class Hardware:
         return self._gpus
 
     @functools.cached_property
+    def nvidia_gpus(self) -> list[str]:
+        return _nvidia_gpus(self.used)
+
+    @functools.cached_property
     def _gpus(self) -> list[str]:
-        if (found := _nvidia_gpus(self.used)) or not os.path.exists("/dev/kfd"):
-            return found
+        if self.nvidia_gpus or not os.path.exists("/dev/kfd"):
+            return self.nvidia_gpus
         try:
             return [""] * int(self._ask_torch("torch.cuda.device_count()", unmasked=True))
         except MusterError:
@@ -32,19 +37,19 @@ class Hardware:
 
     def any_at_work(self, gpus: Sequence[str]) -> bool:
         """Whether one of these ran a kernel just now. A GPU that cannot be asked is taken to have."""
-        if not gpus:
-            return False
-        handle, rates = ctypes.c_void_p(), (ctypes.c_uint * 2)()
-        try:
-            nvml = self._nvml
-            for gpu in gpus:
-                if uuid := self._gpus[int(devices.physical(gpu, self.gpus))]:
-                    failed = nvml.nvmlDeviceGetHandleByUUID(uuid.encode(), ctypes.byref(handle))
-                if not uuid or failed or nvml.nvmlDeviceGetUtilizationRates(handle, rates) or rates[0]:
-                    return True
-        except (OSError, AttributeError, ValueError, IndexError):
-            return True
-        return False
+        return any(self.load(gpu)[0] != 0 for gpu in gpus)
+
+    def load(self, gpu: str) -> tuple[int | None, int]:
+        """The percentage of its time that it was at work just now, if it can be asked, and its bytes in use."""
+        handle, rates, memory = ctypes.c_void_p(), (ctypes.c_uint * 2)(), (ctypes.c_ulonglong * 3)()
+        with contextlib.suppress(OSError, AttributeError, ValueError, IndexError):
+            nvml, uuid = self._nvml, self._gpus[int(devices.physical(gpu, self.gpus))].encode()
+            found = uuid and not nvml.nvmlDeviceGetHandleByUUID(uuid, ctypes.byref(handle))
+            if found and not nvml.nvmlDeviceGetUtilizationRates(handle, rates):
+                with contextlib.suppress(AttributeError):
+                    nvml.nvmlDeviceGetMemoryInfo(handle, memory)
+                return rates[0], memory[2]
+        return None, 0
 
     @functools.cached_property
     def _nvml(self) -> ctypes.CDLL:

@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import time
+from typing import Protocol
 
 from muster import words
 from muster.agent import processes
@@ -16,7 +17,15 @@ from muster.agent.files import remove_tree
 from muster.job.model import FAILURE_GRACE
 
 
-def keep(reading: int, writing: int) -> None:
+class Server(Protocol):
+    """An agent, or what stands in for one. It is made from the stream, a socket to the keeper, and a scratch folder."""
+
+    def __init__(self, reading: int, writing: int, keeper: int, scratch: str) -> None: ...
+
+    def run(self) -> None: ...
+
+
+def keep(reading: int, writing: int, server: type[Server] = Agent) -> None:
     """Serve one job over the given stream, and return when nothing of it is left on this host."""
     processes.become_subreaper()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -25,7 +34,7 @@ def keep(reading: int, writing: int) -> None:
     scratch = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"muster-{os.urandom(8).hex()}")
     own_end, agent_end = (end.detach() for end in socket.socketpair())
     agent = processes.fork(
-        "muster-agent", lambda: Agent(reading, writing, agent_end, scratch).run(), keep=(reading, writing, agent_end)
+        "muster-agent", lambda: server(reading, writing, agent_end, scratch).run(), keep=(reading, writing, agent_end)
     )
     for fd in {reading, writing, agent_end}:
         os.close(fd)
@@ -35,7 +44,7 @@ def keep(reading: int, writing: int) -> None:
         if number != signal.SIGCHLD:
             os.kill(agent, number)
     # The agent wrote the job's grace here, if it lived to learn it, and then whether to leave things running.
-    told = os.read(own_end, 64).split()
+    told = os.read(own_end, 256).split()
     try:
         if status:
             print(f"Muster's agent {words.ending(status)}", file=sys.stderr, flush=True)
@@ -45,14 +54,14 @@ def keep(reading: int, writing: int) -> None:
         remove_tree(scratch)
 
 
-def keep_standard_streams() -> None:
+def keep_standard_streams(server: type[Server] = Agent) -> None:
     """The same, for a process that an engine started with the stream as its input and output."""
     reading, writing = os.dup(0), os.dup(1)
     with open(os.devnull, "r+b") as null:
         os.dup2(null.fileno(), 0)
         os.dup2(null.fileno(), 1)
     processes.set_name("muster-keeper")
-    keep(reading, writing)
+    keep(reading, writing, server)
 
 
 def _end_descendants(grace: float) -> None:

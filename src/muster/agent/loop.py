@@ -8,6 +8,8 @@ import signal
 import time
 from collections.abc import Callable, Iterable
 
+from muster.agent import processes
+
 Callback = Callable[[], object]
 
 
@@ -62,6 +64,12 @@ class Loop:
                 callback(number)
 
         self.on_readable(readable, deliver)
+
+    def reap(self) -> None:
+        """For SIGCHLD, in a process that hears of its children only through `on_exit`."""
+        for pid, status, _ in processes.reap():
+            if callback := self.on_exit.pop(pid, None):
+                callback(status)
 
     def stop(self) -> None:
         self._running = False

@@ -1,4 +1,4 @@
-"""Evidence that the kernel killed a process for lack of memory."""
+"""How much memory is left, and evidence that the kernel killed a process for lack of it."""
 
 import collections
 import os
@@ -23,16 +23,31 @@ class MemoryWatch:
     def recent_kill(self) -> Memory | None:
         if self._kills() <= self._samples[0]:
             return None
+        limit, folder = self._limit()
+        if folder is None:
+            return Memory("host", limit, None)
+        return Memory("cgroup", limit, _number(folder, "memory.peak", "memory.max_usage_in_bytes"))
+
+    def room(self) -> tuple[int, int]:
+        """The limit, and what is left below it if the kernel drops every cached file."""
+        limit, folder = self._limit()
+        room = (_field(f"{self._proc}/meminfo", "MemAvailable:") or 0) * 1024
+        if folder is None:
+            return limit, room
+        stat = {name: int(size) for name, size in map(str.split, _lines(f"{folder}/memory.stat"))}
+        cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+        used = _number(folder, "memory.current", "memory.usage_in_bytes") or 0
+        return limit, max(min(room, limit - used + cached), 0)
+
+    def _limit(self) -> tuple[int, str | None]:
+        """With the cgroup that sets it, if any does."""
         total = (_field(f"{self._proc}/meminfo", "MemTotal:") or 0) * 1024
         limits = [
             (limit, folder)
             for folder in self._cgroups
             if (limit := _number(folder, "memory.max", "memory.limit_in_bytes")) and limit < total
         ]
-        if not limits:
-            return Memory("host", total, None)
-        limit, folder = min(limits)
-        return Memory("cgroup", limit, _number(folder, "memory.peak", "memory.max_usage_in_bytes"))
+        return min(limits) if limits else (total, None)
 
     def _kills(self) -> int:
         # A kill is counted in the victim's own cgroup, which makes that count the narrower evidence.

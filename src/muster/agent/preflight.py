@@ -7,11 +7,17 @@ from muster import words
 from muster.agent import codec, network, processes
 from muster.agent.assignment import Assignment
 from muster.agent.events import Checked, Finding
+from muster.errors import MusterError, UsageError
 from muster.job import devices
 
 _LITTLE_SHARED_MEMORY = 256 << 20
 _LITTLE_DISK = 1 << 30
 _BUSY_SHARE = 0.1  # the driver's own reserve, and a desktop, stay below this
+
+
+def refusal(error: MusterError) -> Checked:
+    finding = Finding("fatal", error.message, error.hint, error.evidence)
+    return Checked((finding._replace(severity="wrong") if isinstance(error, UsageError) else finding,))
 
 
 def complete(assignment: Assignment, scanned: Checked | None) -> Checked:

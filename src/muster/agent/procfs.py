@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
+_PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
 class Status(NamedTuple):
@@ -44,6 +45,29 @@ class Table:
             seen.update(children)
             found += children
         return found[1:]
+
+
+def family(pid: int) -> list[int]:
+    """It and its descendants, without listing every process."""
+    found = [pid]
+    for each in found:
+        with contextlib.suppress(OSError), open(f"/proc/{each}/task/{each}/children") as children:
+            found += map(int, children.read().split())
+    return found
+
+
+def resident(pid: int) -> int:
+    with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/statm") as statm:
+        return int(statm.read().split()[1]) * _PAGE
+    return 0
+
+
+def memory_map(pid: int) -> collections.Counter[str]:
+    """Bytes by kind, such as `Shared_Dirty`. The kernel walks every page for this, at about 10 ms to a GiB."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as rollup:
+        rows = [line.split() for line in rollup]
+        return collections.Counter({row[0].rstrip(":"): int(row[1]) << 10 for row in rows if row[-1] == "kB"})
+    return collections.Counter()
 
 
 def name(pid: int) -> str:

@@ -14,8 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import BinaryIO
 
 from muster import words
-from muster.agent.events import Wanted
-from muster.agent.uplink import Uplink
+from muster.agent.events import Notice, Wanted
 from muster.errors import MusterError
 from muster.job.model import Job, Shipment, ShippedFile
 
@@ -61,10 +60,14 @@ def describe(root: str, relative: str) -> ShippedFile:
 
 class Receiver:
     def __init__(
-        self, job: Job, uplink: Uplink, on_done: Callable[[str], object], on_error: Callable[[MusterError], object]
+        self,
+        job: Job,
+        send: Callable[[Wanted | Notice], object],
+        on_done: Callable[[str], object],
+        on_error: Callable[[MusterError], object],
     ) -> None:
         """`on_done` gets the working folder, which is another if this host cannot have the launcher's."""
-        self._uplink, self._on_done, self._on_error = uplink, on_done, on_error
+        self._send, self._on_done, self._on_error = send, on_done, on_error
         self._folder = job.folder
         self._copies: list[_Copy] = []
         self._due: list[tuple[_Copy, ShippedFile]] = []
@@ -82,7 +85,7 @@ class Receiver:
             if self._due:
                 return
             for copy in self._copies:
-                copy.finish(self._uplink.notify)
+                copy.finish(lambda text: self._send(Notice(text)))
         except OSError as error:
             self._failed = True
             if self._file:
@@ -109,7 +112,7 @@ class Receiver:
             number += len(shipment.files)
         self._due.reverse()
         if wanted:
-            self._uplink.send(Wanted(tuple(wanted)))
+            self._send(Wanted(tuple(wanted)))
 
     def _place(self, shipment: Shipment, job: Job) -> str:
         if shipment.target != job.folder:
@@ -119,7 +122,7 @@ class Receiver:
         if not os.path.isdir(job.folder) or not (os.access(job.folder, os.W_OK) or _is_source(job.folder, shipment)):
             self._folder = os.path.expanduser("~/muster-sync") + job.folder
             os.makedirs(self._folder, exist_ok=True)
-            self._uplink.notify(f"cannot write to {job.folder}, so the job runs in {self._folder}")
+            self._send(Notice(f"cannot write to {job.folder}, so the job runs in {self._folder}"))
         return self._folder
 
     def _write(self, data: bytes) -> None:
@@ -195,7 +198,7 @@ class _Copy:
         self._written.add(file.path)
         self._bytes += file.size
 
-    def finish(self, notify: Callable[[str], None]) -> None:
+    def finish(self, notify: Callable[[str], object]) -> None:
         current = {file.path: file.digest for file in self._files}
         # Only what was written here is ours to replace or delete later.
         ours = {path: digest for path, digest in current.items() if path in self._earlier or path in self._written}

@@ -26,13 +26,17 @@ class TaskRunner:
     def variables(self, place: Placement) -> dict[str, str]:
         prefix = "SKYPILOT_SETUP_" if self._script.stage == "setup" else "SKYPILOT_"
         env = {
+            "MUSTER_TASK_SECRETS": " ".join(self._job.secrets),
+            "MUSTER_TASK_PYTHON": sys.executable,
+            "MUSTER_TASK_PATH": os.path.dirname(os.path.dirname(os.path.abspath(muster.__file__))),
+        }
+        if self._script.placed:
+            return env
+        env |= {
             f"{prefix}NODE_RANK": str(place.host_index),
             f"{prefix}NODE_IPS": "\n".join(place.addresses),
             f"{prefix}NUM_GPUS_PER_NODE": str(self._gpu_count),
             "SKYPILOT_NUM_NODES": str(place.host_count),
-            "MUSTER_TASK_SECRETS": " ".join(self._job.secrets),
-            "MUSTER_TASK_PYTHON": sys.executable,
-            "MUSTER_TASK_PATH": os.path.dirname(os.path.dirname(os.path.abspath(muster.__file__))),
         }
         return env if self._mask is None else env | {MASK: self._mask}
 

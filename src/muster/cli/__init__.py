@@ -13,9 +13,13 @@ _COMMANDS = {
     "deepspeed": "the same, with the deepspeed launcher's",
     "check": "check a job on its hosts, and print the plan",
     "why": "say how a run ended, and why",
-    "logs": "print a run's output",
+    "ps": "list runs",
+    "logs": "print or follow a run's output",
+    "top": "watch a running job's hosts and ranks",
     "stacks": "say where a running job's ranks are",
-    "stop": "stop a running job",
+    "stop": "ask a running job to save, and end it",
+    "report": "write a run as one HTML page",
+    "clean": "delete old runs",
     "data": "prepare and inspect training data",
 }
 
@@ -36,6 +40,8 @@ def main(argv: list[str] | None = None) -> int:
         return _dispatch(args)
     except MusterError as error:
         print(error.render(), file=sys.stderr)
+        if launch := sys.modules.get("muster.cli.launch"):
+            launch.leave_termination_message(error.render())
         return error.exit_code
     except KeyboardInterrupt:
         return 130

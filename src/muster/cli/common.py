@@ -1,53 +1,30 @@
-"""Muster's own flags, which every launch command takes, and the part of a job that they settle."""
+"""What every launch command does: build the part of a job that Muster's own flags settle, and start it."""
 
 import argparse
 import importlib.machinery
 import os
 import re
 import sys
+from typing import TYPE_CHECKING
 
 from muster.agent import processes
 from muster.cli import hosts
 from muster.cli.launch import launch
-from muster.cli.parser import LaunchParser, host_range, notice, notice_unused, seconds, whole
+from muster.cli.parser import notice, notice_unused
+from muster.cli.surroundings import Surroundings, resume
 from muster.errors import UsageError
-from muster.job import hostfile, plan
-from muster.job.model import HANG_WARN, HOST_TIMEOUT, Dialect, Job, Meeting, Program
+from muster.job import plan
+from muster.job.model import MAX_NODES, Container, Dialect, Host, Job, Meeting, Mount, Program
 from muster.job.variables import MEGATRON_HELPERS
 
+if TYPE_CHECKING:
+    from muster.job.task import Task
 
-def add_own_flags(parser: LaunchParser) -> None:
-    """Those that the dialect has not defined in its own way."""
-
-    def flag(name: str, **options: object) -> None:
-        if not parser.has(name):
-            parser.flag(name, original=False, **options)
-
-    flag("-n", dest="ranks", type=whole(1, hostfile.MAX_SLOTS), metavar="N", help="ranks per host")
-    flag("--hosts", metavar="A,B", help="where to run; each may have a count, as in localhost:4")
-    flag("--hostfile", metavar="FILE", help="the same, from a file with lines such as `localhost slots=4`")
-    flag("--include", default="", metavar="HOST:0,1", help="use only these hosts and physical devices")
-    flag("--exclude", default="", metavar="HOST:0,1", help="leave out these hosts or physical devices")
-    flag("--python", action="append", default=[], metavar="[HOST=]PATH", help="the ranks' interpreter")
-    flag("--sync", action="store_true", help="ship this folder to hosts that do not share it")
-    flag("--env", action="append", default=[], metavar="KEY[=VALUE]", help="set a variable, or carry this shell's")
-    flag("--cold", action="store_true", help="no warm start: each rank imports its own libraries")
-    flag("--megatron-helpers", action="store_true", help="serve Megatron's dataset helper, with no compiler")
-    flag("--max-restarts", type=whole(0), metavar="N", help="start all ranks again after a failure")
-    flag("--spares", type=whole(0), default=0, metavar="N", help="keep the last N hosts warm, to replace others")
-    flag("--nnodes", type=host_range, metavar="MIN:MAX", help="how many of the hosts to use, and how few will do")
-    flag("--hang-warn", type=seconds, default=HANG_WARN, metavar="SECONDS", help="report a stall this long (60)")
-    flag("--hang-timeout", type=seconds, metavar="SECONDS", help="end the attempt after a stall this long (never)")
-    flag("--shutdown-timeout", type=seconds, metavar="SECONDS", help="the grace between stopping and killing ranks")
-    flag("--no-check", action="store_true", help="no preflight")
-    flag(
-        "--host-timeout",
-        type=seconds,
-        default=HOST_TIMEOUT,
-        metavar="SECONDS",
-        help="how long a host may be silent (20)",
-    )
-    flag("--name", help="name the run")
+_ONLY_WITH = {
+    "slurm or sky": "dry_run gpus",
+    "slurm": "partition account time sbatch",
+    "sky": "cluster cloud spot idle_minutes down",
+}
 
 
 def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
@@ -67,7 +44,9 @@ def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
     if options.host_timeout < 1:
         raise UsageError("--host-timeout must be at least 1 second")
     named = [setting for setting in options.python if not hosts.is_per_host(setting)]
-    python = (named and named[-1]) or os.environ.get("PYTHON_EXEC") or _default_python()
+    container = _container(options)
+    python = (named and named[-1]) or ("python3" if container else os.environ.get("PYTHON_EXEC") or _default_python())
+    around = Surroundings(dialect, options)
     program = Program("script", options.script, tuple(options.args), python)
     if options.module or options.no_python:
         program = program._replace(kind="module" if options.module else "executable")
@@ -75,7 +54,7 @@ def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
         dialect,
         program,
         folder,
-        hosts.listed_hosts(options),
+        _hosts_to_come(options) if options.on else hosts.listed_hosts(options, around.hosts),
         options.ranks,
         env=_variables(options.env) | ({MEGATRON_HELPERS: "1"} if options.megatron_helpers else {}),
         meeting=Meeting(run_id=new_run_id()),
@@ -89,8 +68,36 @@ def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
         hang_warn=options.hang_warn,
         hang_timeout=options.hang_timeout or None,
         spares=options.spares,
+        container=container,
+        notify=options.notify,
     )
-    return _with_recovery(job, options)
+    return _with_recovery(around.place(job), options)
+
+
+def _container(options: argparse.Namespace) -> Container | None:
+    if options.image is None:
+        notice_unused(options, "mount container_runtime", "it needs --image")
+        return None
+    if not options.image or options.image.startswith("-"):
+        raise UsageError(f"--image {options.image!r} is not an image's name")
+    mounts = []
+    for text in options.mount:
+        found = re.fullmatch(r"([^:]+)(?::(/[^:]*))?(?::(ro|rw))?", text)
+        if not found:
+            raise UsageError(f"cannot read --mount {text}", hint="write SOURCE:TARGET[:ro], with an absolute TARGET")
+        source = os.path.abspath(os.path.expanduser(found[1]))
+        mounts.append(Mount(source, os.path.normpath(found[2] or source), found[3] == "ro"))
+    return Container(options.image, options.container_runtime, tuple(mounts))
+
+
+def _hosts_to_come(options: argparse.Namespace) -> tuple[Host, ...]:
+    """A job that is submitted has no hosts yet, only their number."""
+    if options.hosts is not None or options.hostfile is not None:
+        raise UsageError(f"--on {options.on} chooses the hosts", hint="leave out --hosts and --hostfile; give --nnodes")
+    count: int = max((options.nnodes or (1, 1))[1], getattr(options, "num_nodes", 1)) + options.spares
+    if count > MAX_NODES:
+        raise UsageError(f"{count} hosts are more than the limit of {MAX_NODES:,}")
+    return (Host(source=f"--on {options.on}"),) * count
 
 
 def _with_recovery(job: Job, options: argparse.Namespace) -> Job:
@@ -100,7 +107,7 @@ def _with_recovery(job: Job, options: argparse.Namespace) -> Job:
             hint="list the spares last in --hosts or --hostfile; hosts that join by themselves take --nnodes MIN:MAX",
         )
     # Without a list of hosts, torchrun's --nnodes says how many will join.
-    if "nnodes" in options.given and (job.hosts[0].source or job.dialect != "torchrun"):
+    if "nnodes" in options.given and not job.join and (job.hosts[0].source or job.dialect != "torchrun"):
         job = hosts.first_hosts(job, options.nnodes[0], options.nnodes[1], "--nnodes")
         job = job._replace(least_hosts=options.nnodes[0])
     least, most = job.host_range
@@ -139,6 +146,8 @@ def _variables(settings: list[str]) -> dict[str, str]:
 
 
 def start(job: Job, options: argparse.Namespace) -> int:
+    if (code := submit(job, options)) is not None:
+        return code
     job = hosts.locate(job)
     if job.join:
         notice_unused(options, "sync", "each host of a joined job runs its own files")
@@ -146,4 +155,31 @@ def start(job: Job, options: argparse.Namespace) -> int:
         from muster.cli.shipping import with_folder
 
         job = with_folder(job)
-    return launch(job).exit_code or 0
+    return run_here(job, options)
+
+
+def submit(job: Job, options: argparse.Namespace, task: "Task | None" = None) -> int | None:
+    """The exit code, if the job is for a scheduler."""
+    for engine, flags in _ONLY_WITH.items():
+        for destination in options.given.keys() & flags.split():
+            if options.on not in engine.split(" or "):
+                raise UsageError(f"{options.given[destination]} needs --on {engine}", hint="add that, or drop the flag")
+    if options.on == "slurm":
+        from muster.cli import sbatch
+
+        return sbatch.submit(job, options, task)
+    if options.on == "sky":
+        from muster.cli import sky
+
+        return sky.submit(job, options, task)
+    return None
+
+
+def run_here(job: Job, options: argparse.Namespace) -> int:
+    job, reopened = resume(job) if job.allocation else (job, None)
+    if options.detach and not job.allocation:
+        from muster.cli.detach import detached
+
+        return detached(lambda on_start: launch(job, reopened, on_start=on_start).exit_code or 0)
+    notice_unused(options, "detach", "the job would end with its Slurm allocation; submit it with --on slurm")
+    return launch(job, reopened).exit_code or 0

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from muster.cli import common, hosts
+from muster.cli.flags import add_own_flags
 from muster.cli.parser import LaunchParser, notice, notice_unused, whole
 from muster.errors import UsageError
 from muster.job.hostfile import MAX_SLOTS
@@ -65,7 +66,7 @@ def _parser() -> LaunchParser:
     flag("--save_pid", action="store_true", help="write the pid to signal to /tmp/PID.deepspeed")
     flag("--log_level", choices=["debug", "info", "warning", "error", "critical"], default="info", help="banner or not")
     flag("-q", "--quiet", action="store_true", help="no banner")
-    common.add_own_flags(parser)
+    add_own_flags(parser)
     return parser
 
 
@@ -74,7 +75,7 @@ def _job(options: argparse.Namespace) -> Job:
         raise UsageError("--num_nodes and --num_gpus cannot be used with --include or --exclude", hint="keep one kind")
     if options.ranks is not None and options.num_gpus not in (-1, options.ranks):
         raise UsageError("-n and --num_gpus disagree", hint="keep one of them")
-    if options.hostfile is None and options.hosts is None and os.path.isfile(_DEFAULT_HOSTFILE):
+    if options.hostfile is None and options.hosts is None and not options.on and os.path.isfile(_DEFAULT_HOSTFILE):
         options.hostfile = _DEFAULT_HOSTFILE
     job = common.build_job("deepspeed", options)
     listed = bool(job.hosts[0].source)

@@ -13,10 +13,10 @@ from muster.job.devices import MASK
 from muster.job.model import Host, Job
 
 
-def listed_hosts(options: argparse.Namespace) -> tuple[Host, ...]:
+def listed_hosts(options: argparse.Namespace, hosts: tuple[Host, ...]) -> tuple[Host, ...]:
+    """`hosts` are for a job that lists none."""
     if options.hosts is not None and options.hostfile is not None:
         raise UsageError("--hosts and --hostfile cannot be used together", hint="keep one of them")
-    hosts: tuple[Host, ...] = (Host(),)
     if options.hosts is not None:
         hosts = hostfile.parse_host_list(options.hosts)
     elif options.hostfile is not None:
@@ -42,9 +42,11 @@ def first_hosts(job: Job, least: int, most: int, flag: str) -> Job:
     if least > len(active):
         source = job.hosts[0].source
         given = f"{source} gives {len(active)}{' besides the spares' * bool(spares)}" if source else "none are named"
-        raise UsageError(
-            f"{flag} asks for {least} hosts, and {given}", hint="name that many with --hosts or --hostfile"
-        )
+        hint = "name that many with --hosts or --hostfile"
+        if job.allocation and source in ("", f"Slurm job {job.allocation.id}"):
+            given = f"Slurm job {job.allocation.id} gives {len(active)}"
+            hint = f"ask for them with `#SBATCH --nodes={least + len(spares)}`"
+        raise UsageError(f"{flag} asks for {least} hosts, and {given}", hint=hint)
     return job._replace(hosts=active[:most] + spares)
 
 
@@ -53,14 +55,15 @@ def locate(job: Job) -> Job:
     if job.join:
         return job
     alone = len(job.hosts) == 1
-    job = job._replace(hosts=tuple(host._replace(local=_is_here(host, alone=alone)) for host in job.hosts))
+    hosts = (host._replace(local=not job.uses_srun and _is_here(host, alone=alone)) for host in job.hosts)
+    job = job._replace(hosts=tuple(hosts))
     if all(host.local for host in job.hosts) and alone:
         return job
     if not job.script:
         name = os.environ.get("DS_ENV_FILE") or ".deepspeed_env"
         for folder in (os.path.expanduser("~"), job.folder):
             job = job._replace(templates=job.templates | variables.read_deepspeed_env(os.path.join(folder, name)))
-    if all(host.local for host in job.hosts):
+    if all(host.local for host in job.hosts) or job.uses_srun:  # srun carries every variable
         return job
     if not processes.which("ssh", os.environ):
         raise UsageError("other hosts are reached with ssh, which is not on PATH", hint="install an OpenSSH client")

@@ -7,24 +7,34 @@ import select
 import signal
 import socket
 import time
+from collections.abc import Callable
 
 from muster.agent import codec, events, processes, wire
 from muster.coordinator.machine import STOP_MARGIN
 from muster.coordinator.serve import Coordinator, Reopened
 from muster.job.model import STDERR, STDOUT, Job
+from muster.runs import render
 from muster.runs.screen import Screen
 
 
-def launch(job: Job, reopened: Reopened | None = None) -> events.Verdict:
+def launch(
+    job: Job,
+    reopened: Reopened | None = None,
+    *,
+    on_start: Callable[[str], object] | None = None,
+    on_verdict: Callable[[events.Verdict], object] = lambda _: None,
+) -> events.Verdict:
+    """`on_start` is for a screen that will let go of its terminal. `on_verdict` comes before the verdict is shown."""
     began = time.monotonic()
     gc.freeze()  # the forked processes then share these pages, and this one exits sooner
     ours, theirs = socket.socketpair()
-    terminal = _terminal()
+    terminal = events.Terminal() if on_start else _terminal()
     stops = processes.heeded([*job.stop_signals, signal.SIGUSR1])
 
     def coordinator() -> None:
         # Whoever reads our output waits for every writer to close it. Errors of our own may still be told.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), STDOUT)
+        for fd in (STDOUT, STDERR) if on_start else (STDOUT,):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
         Coordinator(job, terminal, theirs.fileno(), reopened).run()
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -35,7 +45,7 @@ def launch(job: Job, reopened: Reopened | None = None) -> events.Verdict:
     _forward_signals(ours, stops, patience=job.grace(failed=False) + STOP_MARGIN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
 
-    screen = Screen(job)
+    screen = Screen(job, on_start)
     with ours:
         _watch(ours, screen)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
@@ -44,12 +54,22 @@ def launch(job: Job, reopened: Reopened | None = None) -> events.Verdict:
         from muster.cli import loss
 
         loss.await_clean_up(job.grace(failed=True) + STOP_MARGIN)
-        verdict = verdict or loss.record_loss(screen, status, time.monotonic() - began)
+        verdict = verdict or loss.record_loss(screen, status, time.monotonic() - began, job.notify)
+    screen.lines.release_all()
+    on_verdict(verdict)
+    leave_termination_message(render.verdict(verdict))
     folder = os.environ.get("MUSTER_TASK")  # of a task that launched this job, and takes its verdict
     screen.finish(verdict, in_task=bool(folder))
     if folder:
         _tell_task(os.path.join(folder, "verdict"), verdict, since=time.time() - (time.monotonic() - began))
     return verdict
+
+
+def leave_termination_message(text: str) -> None:
+    """Kubernetes makes this file in each container, and shows its last 4 KiB in the pod's status."""
+    path = os.environ.get("MUSTER_TERMINATION_LOG") or "/dev/termination-log"
+    with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_TRUNC), "wb") as file:
+        file.write(f"{text}\n".encode(errors="replace")[:4096])
 
 
 def _tell_task(path: str, verdict: events.Verdict, since: float) -> None:

@@ -47,8 +47,8 @@ class LaunchParser(Parser):
         return name in self._flags
 
     def parse(self, argv: list[str], *, drop_separator: bool = False) -> argparse.Namespace:
-        """Adds `script`, `args`, `given` (the flags used, by destination) and `late_flags`."""
-        own: list[str] = []
+        """Adds `script`, `args`, `given` (the flags used, by destination), `typed` and `late_flags`."""
+        own: list[tuple[str, str]] = []
         given: dict[str, str] = {}
         rest = list(argv)
         while rest and rest[0].startswith("-") and rest[0] != "-" and (token := rest.pop(0)) != "--":
@@ -57,17 +57,18 @@ class LaunchParser(Parser):
             else:
                 name, equals, value = token[:2], token[2:] and "=", token[2:]
             action = self._resolve(name)
-            if action.nargs != 0 and not equals and rest and (not rest[0].startswith("--") or " " in rest[0]):
+            is_value = rest and (not rest[0].startswith("--") or " " in rest[0] or action.dest == "sbatch")
+            if action.nargs != 0 and not equals and is_value:
                 equals, value = "=", rest.pop(0)
             given[action.dest] = name
-            own.append(action.option_strings[-1] + equals + value)
-        options = self.parse_args(own)
+            own.append((action.dest, action.option_strings[-1] + equals + value))
+        options = self.parse_args([text for _, text in own])
         if not rest:
             self.error("name the script to run")
         options.script, *options.args = rest
         if drop_separator and options.args[:1] == ["--"]:  # as argparse does for the old launchers
             del options.args[0]
-        options.given = given
+        options.given, options.typed, options.command = given, own, self.prog.split()[1]
         names = (arg.partition("=")[0] for arg in options.args)
         options.late_flags = tuple(dict.fromkeys(n for n in names if n in self._flags and n not in ("-h", "--help")))
         return options
@@ -87,6 +88,28 @@ class LaunchParser(Parser):
             f"{self.prog} has no flag {name}",
             hint=f"did you mean {close[0]}?" if close else f"the script's flags go after it; see `{self.prog} --help`",
         )
+
+
+class RunParser(Parser):
+    """For the commands that are about one run."""
+
+    def __init__(self, command: str, description: str, examples: str, *, live: bool = False) -> None:
+        super().__init__(command, description, examples=examples)
+        default = "the newest live one" if live else "the newest"
+        self.add_argument("run", nargs="?", metavar="RUN", help=f"a run, its name or its folder ({default})")
+
+
+def command_again(options: argparse.Namespace, without: str, script: str | None = None) -> list[str]:
+    """The arguments after `muster`, without the flags that have these destinations."""
+    flags = [text for destination, text in options.typed if destination not in without.split()]
+    script = script or options.script
+    return [options.command, *flags, *["--"] * script.startswith("-"), script, *options.args]
+
+
+def show(text: str) -> None:
+    """On standard output, whatever bytes the text stands for."""
+    sys.stdout.buffer.write(f"{text}\n".encode(errors="backslashreplace"))
+    sys.stdout.buffer.flush()
 
 
 def notice(text: str) -> None:

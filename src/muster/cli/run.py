@@ -3,6 +3,7 @@
 import argparse
 
 from muster.cli import common
+from muster.cli.flags import add_own_flags
 from muster.cli.parser import LaunchParser, notice_unused
 from muster.job.model import Job
 
@@ -10,7 +11,9 @@ _EXAMPLES = """\
   muster run train.py                        one rank per visible GPU, else one
   muster run -n 2 train.py --lr 3e-4         everything after the script belongs to the script
   muster run --hosts a,b --sync -m my.train  on two hosts, with this folder shipped to them
-  muster run --hosts a,b task.yaml           a SkyPilot task file"""
+  muster run --hosts a,b task.yaml           a SkyPilot task file
+  muster run --image pytorch/pytorch a.py    in a container
+  muster run --on slurm --nnodes 2 train.py  submit it, and follow its log"""
 
 
 def main(argv: list[str]) -> int:
@@ -23,7 +26,7 @@ def parse(parser: LaunchParser, argv: list[str]) -> argparse.Namespace:
     parser.flag("-m", "--module", action="store_true", help="SCRIPT is a module, as in `python -m`")
     parser.flag("--no-python", action="store_true", help="SCRIPT is a program to run as it is")
     parser.flag("--no-setup", action="store_true", help="skip a task file's `setup`")
-    common.add_own_flags(parser)
+    add_own_flags(parser)
     return parser.parse(argv)
 
 

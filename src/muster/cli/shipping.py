@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import subprocess
 from collections.abc import Iterator
 from typing import Any
@@ -45,6 +46,37 @@ def shipment(source: str, target: str, *, filtered: bool) -> Shipment:
         return Shipment(source, target, identity(source, paths), tuple(describe(source, path) for path in paths))
     except OSError as error:
         raise UsageError(f"cannot ship {error.filename}: {error.strerror}", hint="check the path") from None
+
+
+def snapshot(folder: str, name: str) -> str:
+    """A copy of what would be shipped, with links to what would be left out, such as data.
+
+    It lies in the folder itself, which the nodes must share anyway, and not in the run, which `muster clean` deletes:
+    the job may write its checkpoints there.
+    """
+    root = os.path.join(folder, ".muster-sync", name)
+    paths = {file.path for file in shipment(folder, folder, filtered=True).files or ()}
+    parents = {""} | {os.path.dirname(path) for path in paths}
+    while above := {os.path.dirname(parent) for parent in parents} - parents:
+        parents |= above
+    try:
+        os.makedirs(root)
+        with open(os.path.join(folder, ".muster-sync", ".gitignore"), "w") as ignored:
+            ignored.write("*\n")
+        for parent in sorted(parents):
+            os.makedirs(os.path.join(root, parent), exist_ok=True)
+            for entry in os.scandir(os.path.join(folder, parent)):
+                path = os.path.join(parent, entry.name)
+                leads_out = entry.is_symlink() and os.path.normpath(
+                    os.path.join(parent, os.readlink(entry))
+                ).startswith("..")
+                if path in paths and not leads_out:
+                    shutil.copy2(entry.path, os.path.join(root, path), follow_symlinks=False)
+                elif path not in parents and not entry.name.startswith((".muster-sync", "__pycache__")):
+                    os.symlink(entry.path, os.path.join(root, path))
+    except OSError as error:
+        raise UsageError(f"cannot copy the folder to {root}: {error}", hint="make room, or leave out --sync") from None
+    return root
 
 
 def _tracked_though_ignored(folder: str) -> list[str]:

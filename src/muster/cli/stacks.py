@@ -1,13 +1,14 @@
 """`muster stacks`"""
 
 import contextlib
+import json
 import socket
-import sys
 import time
 
 from muster import words
 from muster.agent import events, wire
-from muster.cli.parser import Parser
+from muster.cli import remote
+from muster.cli.parser import RunParser, show
 from muster.diagnosis.ranks import Ranks
 from muster.diagnosis.stalls import Telling
 from muster.diagnosis.waits import Waits
@@ -19,28 +20,42 @@ _PATIENCE = 1.2
 
 def main(argv: list[str]) -> int:
     description = "Print where a running job's ranks are, grouped by stack, with the odd ones first."
-    parser = Parser("stacks", description, examples="  muster stacks\n  muster stacks train")
-    parser.add_argument("run", nargs="?", metavar="RUN", help="a run, its name or its folder (the newest live one)")
-    run = find_run(parser.parse_args(argv).run, prefer_live=True)
+    parser = RunParser("stacks", description, "  muster stacks\n  muster stacks train --json", live=True)
+    parser.add_argument("--json", action="store_true", help="print each rank's stack as JSON")
+    options = parser.parse_args(argv)
+    run = find_run(options.run, prefer_live=True)
+    if waiting := run.verdict().waiting:
+        raise MusterError(f"{run.name} has no ranks now: {waiting}")
     if not run.is_alive() or not run.opened:
         raise MusterError(f"{run.name} is not running", hint=f"`muster why {run.name}` says how it ended")
-    if not run.plans:
+    if run.queued and run.queued.engine == "sky":
+        raise MusterError(f"{run.name} runs on a cloud", hint=f"try `ssh {run.queued.id}`, and `muster stacks` there")
+    if (code := remote.run_there(run, ["stacks", *["--json"] * options.json])) is not None:
+        return code
+    if not run.plan:
         raise MusterError(f"{run.name} has started no rank yet", hint="its screen says what it is waiting for")
-    ranks = Ranks(run.opened.folder, run.plans[max(run.plans)].hosts)
+    ranks = Ranks(run.opened.folder, run.plan.hosts)
     # On a joined host that does not lead, only its own agent can be asked.
     arrived = [entry.event for entry in run.entries() if isinstance(entry.event, events.Arrived)]
     follows = len(arrived) == 1 < len(ranks.hosts)
     with run.connect("stacks") as connection:
         stacks = _ask(connection, ranks.size, arrived[0].ranks if follows else ranks.size)
+    if options.json:
+        show(json.dumps([_as_json(rank, ranks, stacks.get(rank)) for rank in range(ranks.size)]))
+        return 0
     blocks = Telling(Waits(stacks, ranks.size, ()), ranks.folder, ranks.hosts_of).stacks()
     unheard = [rank for rank in range(ranks.size) if rank not in stacks]
     if follows and len(stacks) == arrived[0].ranks:
         blocks.append(f"For {words.ranks(unheard)} too, run this on {ranks.hosts[0].name}, which leads the job.")
     elif unheard:
         blocks.insert(0, f"{words.ranks(unheard)} on {words.listing(ranks.hosts_of(unheard), 3)}: no answer in time")
-    sys.stdout.buffer.write(words.printable("\n\n".join(blocks) + "\n").encode(errors="backslashreplace"))
-    sys.stdout.buffer.flush()
+    show(words.printable("\n\n".join(blocks)))
     return 0
+
+
+def _as_json(rank: int, ranks: Ranks, stack: events.Stack | None) -> dict[str, object]:
+    frames = stack and [frame._asdict() for frame in stack.frames]
+    return {"rank": rank, "host": ranks.hosts_of([rank])[0], "step": stack and stack.step, "frames": frames}
 
 
 def _ask(connection: socket.socket, size: int, expected: int) -> dict[int, events.Stack]:

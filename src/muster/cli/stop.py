@@ -1,32 +1,54 @@
 """`muster stop`"""
 
 import contextlib
+import json
 import signal
 import sys
 import time
 
 from muster.agent import events, wire
-from muster.cli.parser import Parser
-from muster.runs import render
+from muster.cli import remote
+from muster.cli.parser import RunParser, notice, show
+from muster.errors import MusterError
+from muster.runs import render, writer
 from muster.runs.reader import Run, find_run
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser(
-        "stop", "Stop a running job as SIGTERM would, and wait for its end.", examples="  muster stop train"
-    )
-    parser.add_argument("run", nargs="?", metavar="RUN", help="a run, its name or its folder (the newest live one)")
-    run = find_run(parser.parse_args(argv).run, prefer_live=True)
-    if run.is_alive():
-        with run.connect("stop") as connection:
-            connection.sendall(wire.frame(events.Interrupted(signal.SIGTERM, "command")))
-            # It hangs up as it exits, but may first have to wait for a suspended screen.
-            connection.settimeout(0.5)
-            while Run(run.folder).is_alive():
-                with contextlib.suppress(OSError):
-                    if not connection.recv(1):
-                        time.sleep(0.05)
+    description = "Ask a running job to save, as SIGTERM does, and wait for its end."
+    parser = RunParser("stop", description, "  muster stop\n  muster stop train", live=True)
+    parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
+    parser.add_argument("--no-wait", action="store_true", help="return once the job has been asked")
+    options = parser.parse_args(argv)
+    run = find_run(options.run, prefer_live=True)
+    if not run.is_alive():
+        notice(f"{run.name} is not running; it had already ended")
     else:
-        print(f"muster: {run.name} is not running; it had already ended", file=sys.stderr)
-    print(render.verdict(Run(run.folder).verdict()), file=sys.stderr)
+        _ask(run)
+        if options.no_wait:
+            return 0
+        while run.is_alive():
+            time.sleep(0.05 if run.is_here else 0.5)
+            run.refresh()
+    verdict = run.verdict()
+    if run.queued and verdict != run.recorded and verdict.cause and verdict.cause.kind != "unknown":
+        writer.record_verdict(run.folder, verdict)  # Slurm will soon have forgotten
+    if options.json:
+        show(json.dumps(render.verdict_json(verdict)))
+    else:
+        print(render.verdict(verdict), file=sys.stderr)
     return 0
+
+
+def _ask(run: Run) -> None:
+    held = run.in_slurm
+    if held and held.record and (held.record.is_waiting or not run.opened or run.recorded):
+        from muster.engines import slurm
+
+        if failure := slurm.call("scancel", held.id).stderr.strip():
+            raise MusterError(f"Slurm would not cancel job {held.id}", evidence=failure)
+    elif (code := remote.run_there(run, ["stop", "--no-wait"])) is None:
+        with run.connect("stop") as connection, contextlib.suppress(OSError):
+            connection.sendall(wire.frame(events.Interrupted(signal.SIGTERM, "command")))
+    elif code and run.is_alive():
+        raise MusterError(f"could not reach {run.name} through srun", hint="`scancel` ends its Slurm job")

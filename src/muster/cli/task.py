@@ -1,7 +1,4 @@
-"""`muster run TASK.yaml`: a task's `setup`, and then its `run`, as two jobs that share one run.
-
-They are two so that the first can end without a sweep, and leave running whatever `setup` started.
-"""
+"""`muster run TASK.yaml`"""
 
 import argparse
 import os
@@ -9,10 +6,8 @@ import re
 import string
 import subprocess
 
-from muster.cli import hosts, shipping
-from muster.cli.launch import launch
+from muster.cli import common, hosts, shipping
 from muster.cli.parser import notice
-from muster.coordinator.serve import Reopened
 from muster.engines.join import TOKEN
 from muster.errors import UsageError
 from muster.job.model import Job, Program, Script
@@ -28,13 +23,16 @@ def run_task(job: Job, options: argparse.Namespace) -> int:
     task = read_task(path)
     for text in task.notices:
         notice(text)
-    if task.num_nodes:
+    if options.on != "sky":
+        for text in task.passed_over:
+            notice(text)
+    if task.num_nodes and not options.on and not (job.allocation and options.nnodes):
         job = hosts.first_hosts(job, task.num_nodes, task.num_nodes, f"num_nodes in {path}")
     env = _variables(task, job.env, path)
     gpus = options.ranks or task.gpus
-    stages = [Script("setup", task.setup, gpus)] if task.setup and not options.no_setup else []
-    stages.append(Script("run", task.run or "", gpus))
-    for stage in stages:
+    setup = Script("setup", task.setup, gpus) if task.setup and not options.no_setup else None
+    script = Script("run", task.run or "", gpus)
+    for stage in filter(None, [setup, script]):
         _check_syntax(stage, path)
     job = job._replace(
         dialect="task",
@@ -44,10 +42,13 @@ def run_task(job: Job, options: argparse.Namespace) -> int:
         name=job.name or task.name,
         env=env,
         secrets=(*task.secrets, TOKEN),
-        script=stages[0],
+        script=script,
+        setup=setup,
     )
     if not os.path.isdir(job.folder):
         raise UsageError(f"{path}: workdir {job.folder} is not a folder", hint="name the folder that holds the code")
+    if (code := common.submit(job, options, task)) is not None:
+        return code
     mounts = tuple(
         shipping.shipment(_local_path(source, env, f"{path}: file_mounts"), _expand(target, env), filtered=False)
         for target, source in task.file_mounts.items()
@@ -55,16 +56,7 @@ def run_task(job: Job, options: argparse.Namespace) -> int:
     job = hosts.locate(job._replace(shipments=mounts))
     if task.workdir or options.sync:
         job = shipping.with_folder(job)
-
-    if len(stages) == 1 or job.check == "only":
-        return launch(job).exit_code or 0
-    verdict = launch(job._replace(max_restarts=0, spares=0, least_hosts=None, hang_timeout=None))
-    if verdict.cause:
-        return verdict.exit_code or 1
-    # Shipping again would undo what `setup` did to the files. The bare folder still says where each host keeps it.
-    folder = tuple(each._replace(files=None) for each in job.shipments if each.target == job.folder)
-    job = job._replace(script=stages[1], shipments=folder, check="never")
-    return launch(job, Reopened(verdict.run, 0)).exit_code or 0
+    return common.run_here(job, options)
 
 
 def _check_syntax(script: Script, path: str) -> None:

@@ -7,6 +7,7 @@ import signal
 from typing import Any
 
 from muster.cli import common
+from muster.cli.flags import add_own_flags
 from muster.cli.parser import LaunchParser, host_range, notice, notice_unused, seconds, whole
 from muster.errors import UsageError
 from muster.job.hostfile import MAX_SLOTS
@@ -77,7 +78,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     flag("--duplicate-stderr-filters", type=_texts, default=(), metavar="A,B", help="likewise")
     flag("--logs-specs", metavar="NAME", help="no effect")
     flag("--event-log-handler", metavar="NAME", help="no effect")
-    common.add_own_flags(parser)
+    add_own_flags(parser)
     options = parser.parse(argv, drop_separator=True)
     for destination in faults.keys() - options.given.keys():
         raise UsageError(faults[destination], hint="correct that variable, or unset it")

@@ -33,6 +33,7 @@ class Follower:
         self._ranks = 0
         self._planned = False
         self._agent_lost = False
+        self.has_decided = False  # for lack of a leader
 
     def handle(self, host: int | None, message: events.Message, now: float) -> list[Action]:
         if self.phase == "done":
@@ -109,5 +110,5 @@ class Follower:
         return [Send(0, events.Stop(signal.SIGTERM, grace))]
 
     def _finish(self, now: float) -> list[Action]:
-        self.phase, self.deadline = "done", None
+        self.phase, self.deadline, self.has_decided = "done", None, True
         return [Record(self._evidence.verdict(self._run, self._attempts, now - self._began))]

@@ -4,9 +4,10 @@ import functools
 import os
 import resource
 import signal
+import socket
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from muster.agent import events, network, processes, wire
 from muster.agent.loop import Loop, Timer
@@ -14,12 +15,16 @@ from muster.coordinator.actions import LEADER, Action, Send
 from muster.coordinator.backlog import Backlog
 from muster.coordinator.follower import Follower
 from muster.coordinator.hosts import HostStream
+from muster.coordinator.logbook import Logbook
 from muster.coordinator.machine import Machine
 from muster.engines import local
 from muster.job import plan
-from muster.job.model import Job, Join
+from muster.job.model import Host, Job, Join
 from muster.runs import endpoint, layout
-from muster.runs.writer import RunWriter
+from muster.runs.writer import RunWriter, new_folder, note_queued
+
+if TYPE_CHECKING:
+    from muster.coordinator.tenancy import Tenancy
 
 # What the leader of a joined job tells its followers, for their own screens and runs.
 _SHARED = events.Planned | events.News | events.Verdict
@@ -27,7 +32,7 @@ _SHARED = events.Planned | events.News | events.Verdict
 
 class Reopened(NamedTuple):
     run: str
-    attempts: int
+    attempts: int = 0
 
 
 def _is_possible(message: events.Message) -> bool:
@@ -47,53 +52,94 @@ def _is_possible(message: events.Message) -> bool:
 class Coordinator:
     def __init__(self, job: Job, terminal: events.Terminal, screen: int, reopened: Reopened | None) -> None:
         """`screen` is a socket to whoever started us. The job stops if that closes."""
-        self._job, self._terminal = job, terminal
+        self._job, *self._later_stages = plan.stages(job)
+        self._terminal, self._began = terminal, time.monotonic()
         self._loop = loop = Loop()
-        if reopened:
-            self._run = RunWriter(os.path.join(layout.runs_folder(), reopened.run), self._warn, reopened.attempts)
-        else:
-            self._run = RunWriter.create(job.name or layout.default_name(job.program), self._warn)
+        run, self._earlier_attempts = reopened or (new_folder(job.name or layout.default_name(job.program)), 0)
+        self._run = RunWriter(os.path.join(layout.runs_folder(), run), self._warn, self._earlier_attempts)
         self._screen = wire.Channel(loop, screen, screen, self._on_request, self._on_screen_lost)
         self._screen.on_drained = self._on_screen_drained
         self._backlog = Backlog(self._screen, self._run)
-        self._machine: Machine | Follower = Machine(job, self._run.name, time.monotonic(), self._run.attempts)
+        self._machine: Machine | Follower = self._new_machine()
         self._hosts: dict[int, HostStream] = {}
         self._followers: list[HostStream] = []
         self._askers: list[wire.Channel] = []  # of `muster stacks`
         self._present = 0  # hosts that are not yet gone
+        self._notifying = 0
         self._timer: tuple[float, Timer] | None = None
         self._on_wind_up: list[Callable[[], object]] = []
+        self._interruption: events.Interrupted | None = None
+        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._tenancy: Tenancy | None = None
+        self._logbook = Logbook(self._run, self._warn)
+        self._plan = events.Planned(1, ())
 
     def run(self) -> None:
         """Returns when the job has ended, every host is clean, and the screen has been told all."""
         loop, job = self._loop, self._job
         stops = processes.heeded([*job.stop_signals, *processes.STOP_SIGNALS])
         loop.on_signals([*stops, signal.SIGCHLD], self._on_signal)
+        if job.allocation:
+            from muster.coordinator import tenancy
+
+            self._tenancy = tenancy.Tenancy(loop, job, job.allocation, self._announce)
+            if not job.allocation.run:
+                note_queued(self._run.folder, events.Queued("slurm", job.allocation.id, job.program.target))
         self._start_agents()
         loop.every(layout.HEARTBEAT, self._run.beat)
-        where = network.machine(), os.getpid(), endpoint.serve(loop, self._on_visitor)
+        name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        where = network.machine(), os.getpid(), endpoint.serve(loop, self._on_visitor), name
         self._record(None, events.Opened(layout.FORMAT, self._run.name, job.program.target, job.folder, *where))
         if job.join:
             self._meet(job.join)
         loop.run()
 
-    def _start_agents(self) -> None:
-        job = self._job
-        for index, (host, seat) in enumerate(zip(job.hosts, plan.seats(job), strict=True)):
-            stream = self._add_host(index, local=host.local)
-            stream.send(events.Assign(job._replace(hosts=(host,)), seat, self._terminal))
-            if host.local:
-                local.start(self._loop, stream)
-        # Raised only now, since ranks on this machine are to inherit the user's limit.
-        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-        if remote := [index for index, host in enumerate(job.hosts) if not host.local]:
-            from muster.engines.ssh import Ssh
+    def _new_machine(self) -> Machine:
+        return Machine(self._job, self._run.name, self._began, self._earlier_attempts)
 
-            ssh = Ssh(self._loop, job)
-            self._on_wind_up.append(ssh.cancel)
-            for index in remote:
-                ssh.start(job.hosts[index], self._hosts[index])
+    def _begin_next_stage(self) -> None:
+        self._job = self._later_stages.pop(0)
+        self._machine = self._new_machine()
+        self._start_agents()
+        if self._interruption:  # it came too late for the stage before
+            self._act(self._machine.handle(None, self._interruption, time.monotonic()))
+
+    def _start_agents(self) -> None:
+        """A later stage gets new agents, which leave alone what a setup left running. Enclosed ones have to stay."""
+        job, remote = self._job, []
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
+        for index, (host, seat) in enumerate(zip(job.hosts, plan.seats(job), strict=True)):
+            assign = events.Assign(job._replace(hosts=(host,), notify=None), seat, self._terminal)
+            if earlier := self._hosts.get(index):
+                if job.is_enclosed:
+                    earlier.send(assign)
+                    continue
+                earlier.hang_up()
+            stream = self._add_host(index, local=host.local)
+            stream.send(assign)
+            if host.local:
+                local.start(self._loop, stream, in_container=job.container is not None)
+            else:
+                remote.append((host, stream))
+        # Raised only now, since ranks on this machine are to inherit the user's limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1], self._open_files[1]))
+        if remote:
+            engine = self._engine()
+            for host, stream in remote:
+                engine(host, stream)
+
+    def _engine(self) -> Callable[[Host, HostStream], object]:
+        if self._tenancy and self._job.uses_srun:
+            from muster.engines.slurm import Srun
+
+            srun = Srun(self._loop, self._job)
+            self._tenancy.steps = srun.carriers
+            return srun.start
+        from muster.engines.ssh import Ssh
+
+        ssh = Ssh(self._loop, self._job)
+        self._on_wind_up.append(ssh.cancel)
+        return ssh.start
 
     def _meet(self, join: Join) -> None:
         from muster.engines.join import Dialer, Lobby, claim_lead
@@ -121,6 +167,8 @@ class Coordinator:
         else:
             self._machine = Follower(job, run, time.monotonic())
             self._add_host(LEADER, local=False)
+            if self._tenancy:
+                self._tenancy.leads = False
             self._on_wind_up.append(Dialer(loop, job, join, run, on_welcome, self._announce).cancel)
 
     def _add_host(self, index: int, *, local: bool) -> HostStream:
@@ -147,12 +195,10 @@ class Coordinator:
             self._on_event(host, message)
 
     def _on_signal(self, number: int) -> None:
-        if number != signal.SIGCHLD:
+        if number == signal.SIGCHLD:
+            self._loop.reap()
+        else:
             self._on_event(None, events.Interrupted(number))
-            return
-        for pid, status, _ in processes.reap():
-            if callback := self._loop.on_exit.pop(pid, None):
-                callback(status)
 
     def _on_visitor(self, request: events.Message, channel: wire.Channel) -> None:
         if isinstance(request, events.AskStacks):
@@ -187,11 +233,15 @@ class Coordinator:
     def _on_event(self, host: int | None, event: events.Event) -> None:
         if self._machine.phase == "done":
             return
+        if isinstance(event, events.Interrupted):
+            self._interruption = event
         if isinstance(event, events.Stack):
             self._askers = [channel for channel in self._askers if not channel.closed]
             for channel in self._askers:
                 channel.send(event)
-        if not isinstance(event, events.Passing):
+        if isinstance(event, events.Passing):
+            self._logbook.add(host, event)
+        else:
             self._record(host, event)
         self._act(self._machine.handle(host, event, time.monotonic()))
 
@@ -204,10 +254,13 @@ class Coordinator:
                     self._loop.after(0, functools.partial(self._on_event, action.host, events.Cleared()))
                 elif isinstance(action.message, events.Verdict):  # the job goes on without this host
                     stream.hang_up()
-            else:
+            elif not isinstance(action.event, events.Verdict):
                 self._share(action.event)
-                if isinstance(action.event, events.Verdict):
-                    self._wind_up()
+            elif self._later_stages and not action.event.cause:
+                self._begin_next_stage()
+            else:
+                self._share(self._tenancy.conclude(action.event) if self._tenancy else action.event)
+                self._wind_up()
         deadline = self._machine.deadline
         if self._timer and self._timer[0] != deadline:
             self._timer[1].cancel()
@@ -227,8 +280,30 @@ class Coordinator:
 
     def _record(self, host: int | None, event: events.Event) -> None:
         entry = events.Entry(time.time(), host, event)
+        self._logbook.add(host, event)
         self._run.write(entry)
         self._backlog.push(entry)
+        if isinstance(event, events.Planned):
+            self._plan = event
+        elif self._job.notify and isinstance(event, events.Stalled | events.Verdict):
+            self._notify(self._job.notify, event)
+
+    def _notify(self, command: str, event: events.Stalled | events.Verdict) -> None:
+        from muster.coordinator import notifier
+
+        if isinstance(self._machine, Follower) and not self._machine.has_decided:  # the leader does
+            return
+        if isinstance(event, events.Stalled):
+            event = notifier.verdict_of(event, self._run.name, self._plan, time.monotonic() - self._began)
+
+        def on_done(failure: str) -> None:
+            if failure:
+                self._backlog.push(events.Entry(time.time(), None, events.Notice(failure)))
+            self._notifying -= 1
+            self._end_if_done()
+
+        self._notifying += 1
+        notifier.send(self._loop, command, event, on_done)
 
     def _warn(self, text: str) -> None:
         self._loop.after(0, lambda: self._on_event(None, events.Notice(text)))
@@ -252,5 +327,5 @@ class Coordinator:
         self._end_if_done()
 
     def _end_if_done(self) -> None:
-        if self._machine.phase == "done" and self._present <= 0 and self._backlog.empty:
+        if self._machine.phase == "done" and self._present <= 0 and not self._notifying and self._backlog.empty:
             self._loop.stop()

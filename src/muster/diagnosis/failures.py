@@ -79,7 +79,8 @@ def explain(failure: Failure, folder: str) -> Cause:
     if exited.memory and (killed or worker_killed):
         return _out_of_memory(cause, exited, "lost a DataLoader worker to" if worker_killed else "was killed by")
     if cause.kind == "out-of-memory" and exited.peak and "CUDA" not in cause.summary:
-        return cause._replace(evidence=(*cause.evidence, f"Its resident memory peaked at {words.size(exited.peak)}."))
+        peak = f"Its resident memory peaked at {words.size(exited.peak)}."
+        return cause._replace(evidence=(*cause.evidence, peak, *_curve(exited)))
     return cause
 
 
@@ -181,6 +182,7 @@ def _out_of_memory(cause: Cause, exited: Exited, verb: str) -> Cause:
     limit = f"{'the cgroup limit is' if memory.scope == 'cgroup' else 'the host has'} {words.size(memory.limit)}"
     figures = f"its peak was {words.size(exited.peak)}, and {limit}"
     evidence = [f"The kernel counted a kill for lack of memory at that moment; {figures}."]
+    evidence += _curve(exited)
     if memory.peak:
         evidence.append(f"All processes in the cgroup together peaked at {words.size(memory.peak)}.")
     kind: Kind = "out-of-memory"
@@ -191,6 +193,15 @@ def _out_of_memory(cause: Cause, exited: Exited, verb: str) -> Cause:
         evidence=tuple(evidence),
         hint="load less on each rank, use fewer ranks or DataLoader workers, or ask for more memory",
     )
+
+
+def _curve(exited: Exited) -> list[str]:
+    if not exited.footprint:
+        return []
+    first, peak, shared, seconds = exited.footprint
+    rise = f"rose from {words.size(first)} in {words.duration(seconds)} to" if seconds else "had"
+    shares = f"{words.size(shared)} was shared with other processes"
+    return [f"As sampled, with its workers, it {rise} a peak of {words.size(peak)}, of which {shares}."]
 
 
 def _last_lines(text: str, count: int) -> list[str]:

@@ -3,7 +3,7 @@
 import signal
 
 from muster import words
-from muster.agent.events import Cause, Interrupted
+from muster.agent.events import Cause, Exited, Interrupted
 from muster.diagnosis import tracebacks
 from muster.diagnosis.failures import Failure
 from muster.diagnosis.findings import Outcome
@@ -46,6 +46,7 @@ class Request:
             text,
             hint="if ranks need longer to save, raise --shutdown-timeout" if ran_out else None,
             aftermath=_aftermath(ranks, mishap),
+            saved=0 < ranks.size == sum(_has_saved(ranks, each) for each in ranks.exited.values()),
         )
         return Outcome(cause, 128 + self._event.signal)
 
@@ -62,6 +63,12 @@ class Request:
             return False
         asked = exited.told or exited.rank in self.catchers
         return exited.status == -self._event.signal or (asked and exited.status > 0)
+
+
+def _has_saved(ranks: Ranks, exited: Exited) -> bool:
+    if exited.inner and exited.inner.cause:  # a task has, if the job that it launched has
+        return exited.inner.cause.saved
+    return exited.told and exited.status >= 0 and exited.rank not in ranks.raised
 
 
 def _aftermath(ranks: Ranks, mishap: Outcome | None) -> str | None:

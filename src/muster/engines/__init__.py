@@ -2,7 +2,7 @@
 
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from muster.agent import processes
@@ -32,8 +32,12 @@ class Carrier:
         loop.on_exit[pid] = self._exited
 
     @property
+    def said(self) -> str:
+        return self._text.decode(errors="replace")
+
+    @property
     def last_words(self) -> str:
-        lines = [line.strip() for line in self._text.decode(errors="replace").splitlines() if line.strip("@ ")]
+        lines = [line.strip() for line in self.said.splitlines() if line.strip("@ ")]
         # Behind a jump host, ssh's last two lines say only that the jump failed. The reason is before them.
         count = 4 if lines and "UNKNOWN port" in lines[-1] else 2
         return "; ".join(lines[-count:])[-400:]
@@ -64,3 +68,14 @@ class Carrier:
         self.status = status
         self._read()
         self._on_exit()
+
+
+def spawn_carrier(
+    loop: Loop, argv: Sequence[str], env: Mapping[str, str], on_exit: Callable[[], object]
+) -> tuple[Carrier, int, int]:
+    """With the descriptors from which to read its output, and to which to write its input."""
+    (reading, their_output), (their_input, writing), (errors, their_errors) = os.pipe(), os.pipe(), os.pipe()
+    pid = processes.spawn(argv, env, {0: their_input, 1: their_output, 2: their_errors})
+    for fd in (their_input, their_output, their_errors):
+        os.close(fd)
+    return Carrier(loop, pid, errors, on_exit), reading, writing

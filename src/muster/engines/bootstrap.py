@@ -8,11 +8,13 @@ import functools
 import hashlib
 import marshal
 import os
+import sys
 import zlib
 from collections.abc import Callable
 
 import muster
 from muster.agent.loop import Loop
+from muster.job.model import Host, Job
 
 _MARK = b"<muster-5c1e>"
 
@@ -31,29 +33,49 @@ def _package() -> tuple[str, bytes]:
     files = []
     for folder, _, names in sorted(os.walk(root)):
         for name in sorted(names):
-            if name.endswith((".py", ".bash")):
+            if name.endswith((".py", ".bash", ".html")):
                 with open(path := os.path.join(folder, name), "rb") as file:
                     files.append((os.path.relpath(path, root), file.read()))
     data = marshal.dumps(files, 2)  # later versions encode object identity, and so differ from run to run
     return hashlib.sha256(data).hexdigest()[:24], zlib.compress(data, 1)
 
 
+def unpacked_package() -> tuple[str, str]:
+    """Its digest, and a folder here that holds nothing else, for an engine that copies files itself."""
+    from muster.engines import unpack
+
+    digest, data = _package()
+    root = os.path.join(unpack.private_folder(), digest)
+    if not os.path.isdir(root):
+        unpack.write_out(data, root)
+    return digest, root
+
+
 @functools.cache
-def _code() -> bytes:
+def code(*, porter: bool) -> str:
+    """For `python -I -S -c`. A porter starts the agent in a container."""
     digest, data = _package()
     with open(os.path.join(os.path.dirname(__file__), "unpack.py"), encoding="utf-8") as file:
-        source = f"{file.read()}\nmain({_MARK!r}, {digest!r}, {len(data)})"
-    return f"exec({source!a})".encode()
+        source = f"{file.read()}\nmain({_MARK!r}, {digest!r}, {len(data)}, {porter})"
+    return f"exec({source!a})"
+
+
+OnReady = Callable[[int, int], object]
 
 
 class Bootstrap:
     """Hands the descriptors to `on_ready`, or closes them if the stream ends first."""
 
-    def __init__(
-        self, loop: Loop, reading: int, writing: int, python: str, on_ready: Callable[[int, int], object]
-    ) -> None:
+    @classmethod
+    def of_shell(cls, loop: Loop, reading: int, writing: int, job: Job, host: Host, on_ready: OnReady) -> None:
+        """With a container, the job's Python is the image's, and the host may well have ours."""
+        python = sys.executable if job.container else host.python or job.program.python
+        lines = [python.replace("\n", ""), code(porter=job.container is not None), ""]
+        cls(loop, reading, writing, on_ready, os.fsencode("\n".join(lines)))
+
+    def __init__(self, loop: Loop, reading: int, writing: int, on_ready: OnReady, for_shell: bytes = b"") -> None:
         self._loop, self._reading, self._writing = loop, reading, writing
-        self._python, self._on_ready = python, on_ready
+        self._for_shell, self._on_ready = for_shell, on_ready
         self._seen = b""
         self._unsent = memoryview(b"")
         os.set_blocking(writing, False)
@@ -72,8 +94,7 @@ class Bootstrap:
             self._on_ready(self._reading, self._writing)
         elif after:
             self._seen = after[1:]
-            first = os.fsencode(self._python.replace("\n", "")) + b"\n" + _code() + b"\n"
-            self._unsent = memoryview(first if after[:1] == b"." else _package()[1])
+            self._unsent = memoryview(self._for_shell if after[:1] == b"." else _package()[1])
             self._loop.on_writable(self._writing, self._write)
 
     def _write(self) -> None:

@@ -6,9 +6,8 @@ import os
 import random
 from collections.abc import Callable
 
-from muster.agent import processes
 from muster.agent.loop import Loop
-from muster.engines import Carrier, Client
+from muster.engines import Client, spawn_carrier
 from muster.engines.bootstrap import SHELL_SCRIPT, Bootstrap
 from muster.job.model import Host, Job
 
@@ -48,10 +47,6 @@ class Ssh:
         if self._cancelled:
             client.ended()
             return
-        (reading, their_output), (their_input, writing), (errors, their_errors) = os.pipe(), os.pipe(), os.pipe()
-        pid = processes.spawn(self._command(host), os.environ, {0: their_input, 1: their_output, 2: their_errors})
-        for fd in (their_input, their_output, their_errors):
-            os.close(fd)
         self._connecting += 1
         connected = False
 
@@ -77,11 +72,11 @@ class Ssh:
             else:
                 client.ended()
 
-        carrier = Carrier(self._loop, pid, errors, on_exit)
+        carrier, reading, writing = spawn_carrier(self._loop, self._command(host), os.environ, on_exit)
         client.carried_by(carrier)
         # ssh bounds the connection itself. This is for a login script that hangs, with room for one that is only slow.
         timer = self._loop.after(6 * self._job.host_timeout, carrier.kill)
-        Bootstrap(self._loop, reading, writing, host.python or self._job.program.python, on_ready)
+        Bootstrap.of_shell(self._loop, reading, writing, self._job, host, on_ready)
 
     def _command(self, host: Host) -> list[str]:
         limit = math.ceil(self._job.host_timeout)

@@ -1,6 +1,6 @@
 """The first Python to run on a host: it fetches the package unless the host has it, and becomes the keeper.
 
-This file is sent as text, with a call to `main` after it. It is never imported.
+This file is sent as text, with a call to `main` after it.
 """
 
 import os
@@ -21,13 +21,17 @@ def private_folder() -> str:
     sys.exit(f"Muster needs a private folder, and can have neither {cache}/muster/agents nor {spare}")
 
 
-def fetch(size: int, root: str) -> None:
-    import marshal
-    import zlib
-
+def fetch(size: int) -> bytes:
     data = b""
     while len(data) < size:
         data += os.read(0, size - len(data)) or sys.exit()
+    return data
+
+
+def write_out(data: bytes, root: str) -> None:
+    import marshal
+    import zlib
+
     temporary = f"{root}.{os.urandom(6).hex()}"
     try:
         for name, content in marshal.loads(zlib.decompress(data)):
@@ -44,12 +48,15 @@ def fetch(size: int, root: str) -> None:
             sys.exit(f"cannot unpack Muster in {root}: {error.strerror}")
 
 
-def main(mark: bytes, digest: str, size: int) -> None:
+def main(mark: bytes, digest: str, size: int, porter: bool) -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036  (an image's Python can be any)
+        sys.exit("Muster needs Python 3.10 or newer, and this is " + sys.version.split()[0])
     root = os.path.join(private_folder(), digest)
     if not os.path.isdir(root):
         os.write(1, mark + b"?")
-        fetch(size, root)
+        write_out(fetch(size), root)
     sys.path.insert(0, root)
     keeper = __import__("muster.agent.keeper", fromlist=["keep_standard_streams"])
+    server = __import__("muster.engines.porter", fromlist=["Porter"]).Porter if porter else keeper.Agent
     os.write(1, mark + b"!")
-    keeper.keep_standard_streams()
+    keeper.keep_standard_streams(server)

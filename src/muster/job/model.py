@@ -11,6 +11,7 @@ FAILURE_GRACE = 5.0
 PATIENT_GRACE = 30.0
 HOST_TIMEOUT = 20.0
 HANG_WARN = 60.0
+MAX_NODES = 65_536
 
 
 class Program(NamedTuple):
@@ -26,7 +27,7 @@ class Host(NamedTuple):
     include: tuple[str, ...] = ()  # physical device ids
     exclude: tuple[str, ...] = ()
     source: str = ""  # where the user listed it; empty for this machine by default
-    local: bool = True  # else it is reached over ssh
+    local: bool = True  # else an engine has to reach it
     python: str | None = None  # if not the job's
 
 
@@ -72,6 +73,31 @@ class Script(NamedTuple):
     stage: Literal["setup", "run"]
     text: str  # blank lines in front give it the task file's line numbers
     gpus: int | None = None  # per host, as the task asks
+    placed: bool = False  # SkyPilot started it, and has set its own variables
+
+
+class Mount(NamedTuple):
+    source: str
+    target: str
+    read_only: bool = False
+
+
+class Container(NamedTuple):
+    image: str
+    runtime: str | None = None  # else each host uses what it has
+    mounts: tuple[Mount, ...] = ()
+
+
+class Allocation(NamedTuple):
+    """The Slurm job that this one runs in."""
+
+    id: str
+    steps: bool = False  # its hosts are reached with srun
+    submitted: bool = False  # by Muster, so it holds nothing else
+    run: str | None = None  # if the submission has made it
+    requeues: int = 0  # so far
+    max_requeues: int = 0
+    save_ahead: float | None = None
 
 
 class Streams(NamedTuple):
@@ -139,6 +165,19 @@ class Job(NamedTuple):
     hang_timeout: float | None = None
     spares: int = 0  # so many of the last hosts stand by
     least_hosts: int | None = None  # if it may go on with fewer than it has
+    setup: Script | None = None  # comes before `script`
+    container: Container | None = None
+    allocation: Allocation | None = None
+    notify: str | None = None
+
+    @property
+    def uses_srun(self) -> bool:
+        return self.allocation is not None and self.allocation.steps
+
+    @property
+    def is_enclosed(self) -> bool:
+        """Whether what an agent leaves behind ends with it, as in a container or a Slurm step."""
+        return self.container is not None or self.uses_srun
 
     @property
     def host_range(self) -> tuple[int, int]:

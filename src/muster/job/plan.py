@@ -56,6 +56,21 @@ class Seat(NamedTuple):
         return Placement(1, self.host_index, self.host_count, 0, self.counted_ranks + ranks * (1 + self.alike_hosts))
 
 
+def stages(job: Job) -> list[Job]:
+    """A task's `setup` is a job of its own, on the spares too. Only if it succeeds does the next begin."""
+    if job.setup is None:
+        return [job]
+    setup = job._replace(script=job.setup, setup=None)
+    if job.check == "only":
+        return [setup]
+    # Shipping again would undo what `setup` did to the files. The bare folder still says where each host keeps it.
+    folder = tuple(each._replace(files=None) for each in job.shipments if each.target == job.folder)
+    return [
+        setup._replace(max_restarts=0, spares=0, least_hosts=None, hang_timeout=None),
+        job._replace(setup=None, shipments=folder, check="never"),
+    ]
+
+
 def seats(job: Job) -> list[Seat]:
     if job.join:
         return [Seat(job.join.node_rank or 0, job.join.most, 0, job.join.most - 1)]

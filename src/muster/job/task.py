@@ -32,6 +32,7 @@ class Task(NamedTuple):
     setup: str | None  # each with blank lines in front, so that its lines are numbered as in the file
     run: str | None
     notices: list[str]
+    passed_over: list[str]  # notices of what only SkyPilot can do
 
 
 def read_task(path: str) -> Task:
@@ -64,6 +65,7 @@ class _Reader:
     def __init__(self, path: str) -> None:
         self._path = path
         self._notices: list[str] = []
+        self._passed_over: list[str] = []
 
     def task(self, root: yaml.Node) -> Task:
         keys = self._mapping(root, "a task", _APPLIED + _FOR_CLOUDS)
@@ -82,6 +84,7 @@ class _Reader:
             setup=self._script(keys.get("setup"), "setup"),
             run=self._script(keys.get("run"), "run"),
             notices=self._notices,
+            passed_over=self._passed_over,
         )
         if task.setup is None and task.run is None:
             raise self._error(root, "the task has nothing to run", "add a `run:` key")
@@ -147,7 +150,9 @@ class _Reader:
             if text and "://" not in text:
                 mounts[target] = text
             else:
-                self._notices.append(f"{self._at(value)}: file_mounts {target} is not mounted: its source is not local")
+                self._passed_over.append(
+                    f"{self._at(value)}: file_mounts {target} is not mounted: its source is not local"
+                )
         return mounts
 
     def _script(self, node: yaml.Node | None, what: str) -> str | None:
@@ -169,7 +174,7 @@ class _Reader:
 
     def _pass_over(self, keys: list[str]) -> None:
         if keys:
-            self._notices.append(f"{self._path}: no effect on machines that you already have: {', '.join(keys)}")
+            self._passed_over.append(f"{self._path}: no effect on machines that you already have: {', '.join(keys)}")
 
     def _at(self, node: yaml.Node) -> str:
         return f"{self._path}:{node.start_mark.line + 1}"

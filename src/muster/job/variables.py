@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from muster.errors import UsageError
-from muster.job.model import Job
+from muster.job.model import Job, Mount
 
 # --megatron-helpers travels as a variable, and so reaches the jobs that a task launches too.
 MEGATRON_HELPERS = "MUSTER_MEGATRON_HELPERS"
@@ -20,6 +20,8 @@ _CARRIED_NAMES = (*_SEARCH_PATHS, "MUSTER_CACHE", MEGATRON_HELPERS, "NO_COLOR", 
 # These name one host's hardware, or one process's place in some other job.
 _LEFT_BEHIND = ("CUDA_VISIBLE_DEVICES", "CUDA_MPS_", "NCCL_HOSTID", "NCCL_COMM_ID", "TORCHELASTIC_", "WANDB_SERVICE")
 _LEFT_BEHIND_ON_AZURE = ("NCCL_IB_HCA", "UCX_NET_DEVICES")
+_FOR_CONTAINERS = ("SLURM", "SKYPILOT_", "ROCR_VISIBLE", "HIP_VISIBLE", "http_proxy", "https_proxy", "no_proxy")
+_THE_IMAGES_OWN = (*_SEARCH_PATHS, "PYTHONHOME", "PYTHON_EXEC", "CUDA_HOME", "CUDA_PATH")
 
 
 def carried(environ: Mapping[str, str]) -> dict[str, str]:
@@ -51,6 +53,28 @@ def on_host(job: Job, python: str, own: dict[str, str], *, many: bool) -> dict[s
 
     env |= {name: re.sub(r"\$\$|\$(\w+)|\$\{(\w+)\}", expand, value) for name, value in job.templates.items()}
     return env | job.env
+
+
+def into_container(env: Mapping[str, str], mounts: Sequence[Mount]) -> tuple[dict[str, str], list[str]]:
+    """What a container gets of a host's variables, and the names of those whose paths would mean nothing inside."""
+
+    def moved(path: str) -> str | None:
+        for source, target, _ in sorted(mounts, key=lambda mount: -len(mount.source)):
+            if (path + "/").startswith(source.rstrip("/") + "/"):
+                return target + path[len(source) :]
+        return None if path.startswith("/") else path
+
+    wanted = carried(env) | {name: value for name, value in env.items() if name.startswith(_FOR_CONTAINERS)}
+    kept, dropped = {}, []
+    for name, value in sorted(wanted.items()):
+        paths = [moved(path) for path in value.split(os.pathsep)] if value.startswith(("/", ".")) else [value]
+        if name in _THE_IMAGES_OWN:
+            continue
+        if None not in paths or name.startswith("SLURM"):
+            kept[name] = os.pathsep.join(filter(None, paths)) if None not in paths else value
+        else:
+            dropped.append(name)
+    return kept, dropped
 
 
 def _joined(*paths: str) -> str:

@@ -4,13 +4,17 @@ import os
 import re
 import struct
 
-from muster.job.model import STDOUT, Program
+from muster.job.model import STDERR, STDOUT, Program
 
 FORMAT = 1
 
 EVENTS = "events.jsonl"
 CREATED = "created"  # empty and never touched again: its time orders the runs
 ALIVE = "alive"
+QUEUED = "queued"  # which scheduler holds the job; apart from the events, since two hosts may write it at once
+LATEST = "latest.json"
+HISTORY = "history.jsonl"
+SLURM_LOGS = {STDOUT: "slurm.out", STDERR: "slurm.err"}
 HEARTBEAT = 5.0
 
 # One piece of output: its rank, stream and length. The logs hold the bytes, and this file their order.

@@ -3,21 +3,33 @@
 import contextlib
 import glob
 import json
+import math
 import os
 import re
 import socket
 import time
-from collections.abc import Callable, Iterator
-from typing import BinaryIO
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from muster import words
 from muster.agent import codec, events, network
-from muster.agent.wire import CHUNK
 from muster.errors import MusterError, UsageError
-from muster.job.model import STDERR, STDOUT
 from muster.runs import endpoint, layout
 
+if TYPE_CHECKING:
+    from muster.runs.queued import SlurmJob
+
 _HEARTBEAT_PATIENCE = 60.0  # covers a network disk's cache, and some difference between hosts' clocks
+
+
+def run_names() -> list[str]:
+    """The newest first."""
+    home, created = layout.runs_folder(), {}
+    with contextlib.suppress(OSError):
+        for run in os.listdir(home):
+            with contextlib.suppress(OSError):
+                created[run] = os.stat(os.path.join(home, run, layout.CREATED)).st_mtime_ns
+    return sorted(created, key=lambda run: (created[run], len(run), run), reverse=True)
 
 
 def find_run(name: str | None, *, prefer_live: bool = False) -> "Run":
@@ -26,19 +38,26 @@ def find_run(name: str | None, *, prefer_live: bool = False) -> "Run":
     for folder in [os.path.join(home, name), name] if name else []:
         if os.path.isfile(os.path.join(folder, layout.CREATED)):
             return Run(folder)
-    created = {}
-    with contextlib.suppress(OSError):
-        for run in os.listdir(home):
-            with contextlib.suppress(OSError):
-                created[run] = os.stat(os.path.join(home, run, layout.CREATED)).st_mtime_ns
-    runs = sorted(created, key=lambda run: (created[run], len(run), run), reverse=True)
+    runs = run_names()
     if not runs:
         raise UsageError(f"there are no runs in {home}", hint="start one with `muster run`, or set MUSTER_HOME")
     pattern = rf"\d{{4}}-\d{{4}}-{re.escape(layout.safe_name(name))}(\+\d+)?" if name else ".*"
     if found := [os.path.join(home, run) for run in runs if re.fullmatch(pattern, run)]:
-        live = (Run(run) for run in found if prefer_live and os.path.exists(os.path.join(run, layout.ALIVE)))
+        live = (Run(run) for run in found if prefer_live and might_be_live(run))
         return next(filter(Run.is_alive, live), None) or Run(found[0])
     raise UsageError(f"no run is named {name!r} in {home}", evidence=f"the newest are: {words.listing(runs)}")
+
+
+def might_be_live(folder: str) -> bool:
+    """A cheap test that passes over most runs that have ended."""
+    return any(os.path.exists(os.path.join(folder, sign)) for sign in (layout.ALIVE, layout.QUEUED))
+
+
+def read_queued(folder: str) -> events.Queued | None:
+    with contextlib.suppress(OSError, codec.Malformed), open(os.path.join(folder, layout.QUEUED), "rb") as file:
+        if isinstance(queued := codec.decode(file.read(1 << 16)), events.Queued):
+            return queued
+    return None
 
 
 def unexplained_end(run: str, attempts: int, seconds: float, text: str) -> events.Verdict:
@@ -46,24 +65,58 @@ def unexplained_end(run: str, attempts: int, seconds: float, text: str) -> event
 
 
 class Run:
+    """As it was when it was read. `refresh` takes in what has happened since."""
+
     def __init__(self, folder: str) -> None:
-        self.folder = folder
-        self.name = os.path.basename(os.path.abspath(folder))
+        self.folder = os.path.abspath(folder)
+        self.name = os.path.basename(self.folder)
+        self.queued: events.Queued | None = None
+        self.verdicts: list[events.Verdict] = []  # one for each time that it left Slurm's queue and ended
+        self.openings = 0
+        self.stall: events.Stalled | None = None  # unless the job has moved since
+        self.straggling: events.Straggling | None = None
+        self.exits: dict[int, events.Exited] = {}  # in the last attempt
+        self._offset = 0
         self.opened: events.Opened | None = None
         self.plans: dict[int, events.Planned] = {}
         self.recorded: events.Verdict | None = None
-        self._began = self._last = 0.0
-        self._load()
+        self.began = self.last = 0.0
+        with contextlib.suppress(OSError):
+            self.began = self.last = os.stat(os.path.join(folder, layout.CREATED)).st_mtime
+        self.refresh()
+
+    @property
+    def program(self) -> str:
+        return self.opened.program if self.opened else self.queued.program if self.queued else ""
+
+    @property
+    def plan(self) -> events.Planned | None:
+        """The last attempt's."""
+        return next(reversed(self.plans.values()), None)
+
+    @property
+    def in_slurm(self) -> "SlurmJob | None":
+        """Asks Slurm afresh."""
+        if not self.queued or self.queued.engine != "slurm":
+            return None
+        from muster.runs.queued import SlurmJob
+
+        return SlurmJob(self.queued, self.openings)
 
     def entries(self) -> Iterator[events.Entry]:
+        return (entry for entry, _ in self._entries_from(0))
+
+    def _entries_from(self, offset: int) -> Iterator[tuple[events.Entry, int]]:
         try:
             with open(os.path.join(self.folder, layout.EVENTS), "rb") as log:
+                log.seek(offset)
                 for line in log:
+                    offset += len(line)
                     if b'"format"' in line:
                         self._check_format(line)
                     with contextlib.suppress(codec.Malformed):  # cut short by a kill, or from a later version
                         if isinstance(entry := codec.decode(line), events.Entry):
-                            yield entry
+                            yield entry, offset
         except FileNotFoundError:
             return
         except OSError as error:
@@ -78,32 +131,60 @@ class Run:
                 )
 
     def is_alive(self) -> bool:
-        if self.recorded:
-            return False
-        if self.opened and self.opened.machine == network.machine():
-            connection = endpoint.connect(self.opened.endpoint, self.opened.pid)
-            if connection:
-                connection.close()
-            return connection is not None
+        return self.verdict().status == "running"
+
+    def state(self, verdict: events.Verdict) -> str:
+        """The verdict's status, told more finely for a job that has not ended."""
+        if verdict.status != "running":
+            return verdict.status
+        if verdict.waiting or self.recorded or not self.opened:
+            return "queued"
+        if self.silence() > 3 * layout.HEARTBEAT:  # seen from another machine, it may have died just now
+            return "silent"
+        return "stalled" if self.stall else "running"
+
+    @property
+    def is_here(self) -> bool:
+        return self.opened is not None and self.opened.machine == network.machine()
+
+    def silence(self) -> float:
+        """For how long its coordinator has given no sign of life. On its own machine, that is none or for ever."""
+        if self.opened and self.is_here:
+            with endpoint.connect(self.opened.endpoint, self.opened.pid) or contextlib.nullcontext() as connection:
+                return 0.0 if connection else math.inf
         try:
-            return time.time() - os.stat(os.path.join(self.folder, layout.ALIVE)).st_mtime < _HEARTBEAT_PATIENCE
+            return time.time() - os.stat(os.path.join(self.folder, layout.ALIVE)).st_mtime
         except OSError:
-            return False
+            return math.inf
 
     def connect(self, command: str) -> socket.socket:
         """To the coordinator of a live run."""
         if connection := self.opened and endpoint.connect(self.opened.endpoint, self.opened.pid):
             return connection
-        raise MusterError(f"{self.name} was started on another machine", hint=f"run `muster {command}` there")
+        where = self.opened.node if self.opened and self.opened.node else "another machine"
+        raise MusterError(f"{self.name} was started on {where}", hint=f"run `muster {command}` there")
 
     def verdict(self) -> events.Verdict:
-        attempts = max([1, *self.plans])
-        if self.is_alive():
-            return events.Verdict(self.name, "running", None, attempts, time.time() - self._began)
-        if self.recorded is None:
-            self._load()  # it may have ended just now
+        if self.recorded and not self.recorded.requeued:
+            return self.recorded
+        beating = not self.recorded and self.silence() < _HEARTBEAT_PATIENCE
+        slurm = None if beating and self.is_here else self.in_slurm
+        if not (slurm.is_alive(beating=beating, requeued=bool(self.recorded)) if slurm else beating):
+            self.refresh()  # it may have ended just now
+            return self._ending(slurm)
+        waiting = slurm.waiting if slurm else None
+        return events.Verdict(
+            self.name, "running", None, max([1, *self.plans]), time.time() - self.began, waiting=waiting
+        )
+
+    def _ending(self, slurm: "SlurmJob | None") -> events.Verdict:
+        if self.recorded and not self.recorded.requeued:
+            return self.recorded
         text = "the run holds no verdict: its coordinator was killed, its host went down, or its disk was full"
-        return self.recorded or unexplained_end(self.name, attempts, self._last - self._began, text)
+        if self.queued and self.queued.engine == "sky":
+            text = f"Muster stopped following it on the cluster {self.queued.id}: see `sky queue {self.queued.id}`"
+        verdict = unexplained_end(self.name, max([1, *self.plans]), self.last - self.began, text)
+        return slurm.explain(verdict) if slurm else verdict
 
     def logged_ranks(self) -> dict[int, int]:
         """How many ranks each attempt had. The logs can outlast the events that say so, as on a disk that filled."""
@@ -113,39 +194,25 @@ class Run:
                 sizes[int(found[1])] = max(sizes.get(int(found[1]), 0), int(found[2]) + 1)
         return dict(sorted(sizes.items()))
 
-    def output(self, attempt: int, size: int, wanted: Callable[[int], bool]) -> Iterator[events.Output]:
-        """The wanted ranks' output, in the order in which it arrived."""
-        offsets: dict[tuple[int, int], int] = {}
-        with contextlib.suppress(FileNotFoundError), self._open(layout.order_file(attempt)) as order:
-            while len(piece := order.read(layout.PIECE.size)) == layout.PIECE.size:
-                rank, stream, length = layout.PIECE.unpack(piece)
-                if wanted(rank):
-                    yield from self._read(attempt, rank, stream, offsets, length)
-        # Whatever the order file missed.
-        for rank in filter(wanted, range(size)):
-            for stream in (STDOUT, STDERR):
-                yield from self._read(attempt, rank, stream, offsets, 1 << 62)
-                yield events.Output(rank, stream, b"")
-
-    def _read(
-        self, attempt: int, rank: int, stream: int, offsets: dict[tuple[int, int], int], length: int
-    ) -> Iterator[events.Output]:
-        with contextlib.suppress(FileNotFoundError), self._open(layout.log_file(attempt, rank, stream)) as log:
-            log.seek(offsets.get((rank, stream), 0))
-            while length and (data := log.read(min(length, 16 * CHUNK))):
-                length -= len(data)
-                offsets[rank, stream] = log.tell()
-                yield events.Output(rank, stream, data)
-
-    def _open(self, name: str) -> BinaryIO:
-        return open(os.path.join(self.folder, name), "rb")
-
-    def _load(self) -> None:
-        for at, _, event in self.entries():
-            self._last = at
-            if isinstance(event, events.Opened):
-                self.opened, self.recorded, self._began = event, None, at
-            elif isinstance(event, events.Planned):
-                self.plans[event.attempt] = event
-            elif isinstance(event, events.Verdict):
-                self.recorded = event
+    def refresh(self) -> None:
+        self.queued = self.queued or read_queued(self.folder)
+        for (at, _, event), self._offset in self._entries_from(self._offset):  # noqa: B020
+            self.last = at
+            match event:
+                case events.Opened():
+                    self.began = self.began if self.opened else at
+                    self.opened, self.recorded, self.openings = event, None, self.openings + 1
+                case events.Planned(attempt):
+                    self.plans.pop(attempt, None)  # a setup runs again after a requeue
+                    self.plans[attempt], self.exits, self.stall, self.straggling = event, {}, None, None
+                case events.Exited(rank):
+                    self.exits[rank] = event
+                case events.Stalled():
+                    self.stall = event
+                case events.Moving():
+                    self.stall = None
+                case events.Straggling():
+                    self.straggling = event
+                case events.Verdict():
+                    self.recorded = event
+                    self.verdicts.append(event)

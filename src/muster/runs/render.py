@@ -121,6 +121,8 @@ def verdict(verdict: Verdict) -> str:
     took = words.duration(verdict.seconds)
     took += f" and {verdict.attempts} attempts" if verdict.attempts > 1 else ""
     cause = verdict.cause
+    if verdict.waiting:
+        return words.printable(f"muster: run {verdict.run} has not ended: {verdict.waiting}")
     if verdict.status == "running":
         return f"muster: run {verdict.run} is still running, after {took}"
     if not verdict.attempts and cause is None:
@@ -128,6 +130,8 @@ def verdict(verdict: Verdict) -> str:
     if cause is None:
         return words.printable("\n  ".join([f"muster: job succeeded after {took}", *_history(verdict.earlier)]))
     notes = [cause.aftermath] if cause.aftermath else []
+    if verdict.requeued:
+        notes.append("It is back in Slurm's queue, and will go on as the same run.")
     if verdict.no_retry:
         notes.append(f"Not restarted: {verdict.no_retry}.")
     if cause.hint and cause.kind != "check":  # each finding comes with its own
@@ -155,6 +159,7 @@ def verdict_json(verdict: Verdict) -> dict[str, Any]:
         "seconds": round(verdict.seconds, 3),
         "cause": verdict.cause and cause_json(verdict.cause),
         "not_restarted": verdict.no_retry,
+        "waiting": verdict.waiting,
         "earlier_attempts": [
             {
                 "attempt": each.attempt,

@@ -4,6 +4,7 @@ import bisect
 import collections
 import os
 import re
+from collections.abc import Callable
 
 from muster import words
 from muster.agent import events
@@ -17,7 +18,9 @@ _MOST_FROM_HOSTS = 12
 
 
 class Screen:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, on_start: Callable[[str], object] | None = None) -> None:
+        """`on_start` gets the run's name, once the first ranks have started."""
+        self._on_start = on_start
         self.lines = Lines()
         self.opened: events.Opened | None = None
         self.verdict: events.Verdict | None = None
@@ -38,6 +41,9 @@ class Screen:
             self._output(message)
         elif isinstance(message, events.Entry):
             self._event(message.host, message.event)
+            if self._on_start and self.opened and isinstance(message.event, events.Started):
+                self._on_start(self.opened.run)
+                self._on_start = None
 
     def finish(self, verdict: events.Verdict, *, in_task: bool) -> None:
         self.lines.release_all()
@@ -45,12 +51,11 @@ class Screen:
             self.lines.say(
                 f"muster: some output could not be shown ({self.lines.failure.strerror}); `muster logs` has it"
             )
-        script = self._job.script
         if verdict.cause and in_task:  # the task will end with this verdict, and show it whole
             verdict = verdict._replace(cause=events.Cause(*verdict.cause[:3]))
         if verdict.cause and not os.path.isdir(os.path.join(layout.runs_folder(), verdict.run)):
             verdict = verdict._replace(cause=verdict.cause._replace(logs=None))
-        if verdict.cause or not (self._job.quiet or (script and script.stage == "setup" and verdict.attempts)):
+        if verdict.cause or not self._job.quiet:
             self.lines.say(render.verdict(verdict))
 
     def _event(self, host: int | None, event: events.Event) -> None:
@@ -58,7 +63,7 @@ class Screen:
             case events.Opened():
                 self.opened = event
             case events.Planned(attempt, hosts):
-                if self.opened and not self._first_ranks:
+                if self.opened and (not self._first_ranks or not self.attempt):
                     self._banner(self.opened, event)
                 self._names |= {each.stream: each.name for each in hosts if each.stream is not None}
                 self._routes.clear()
@@ -88,9 +93,8 @@ class Screen:
         if job.check == "only":
             self.lines.say(render.plan(job, planned), STDOUT)
         elif not job.quiet:
-            self.lines.say(
-                render.task_banner(opened, planned, job.script.stage) if job.script else render.banner(opened, planned)
-            )
+            stage = "run" if planned.attempt else "setup"
+            self.lines.say(render.task_banner(opened, planned, stage) if job.script else render.banner(opened, planned))
 
     def _say_once(self, text: str, host: int | None, key: str) -> None:
         """What many hosts have to say is said for the first, and only so much of that, to keep to one screen."""

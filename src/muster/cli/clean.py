@@ -1,0 +1,61 @@
+"""`muster clean`"""
+
+import json
+import os
+import re
+import shutil
+import time
+
+from muster import words
+from muster.cli.parser import Parser, notice, show, whole
+from muster.errors import MusterError, UsageError
+from muster.runs import layout
+from muster.runs.reader import Run, run_names
+
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_EXAMPLES = "  muster clean --dry-run\n  muster clean --older-than 12h --keep 5\n  muster clean --all"
+
+
+def main(argv: list[str]) -> int:
+    parser = Parser("clean", "Delete the records and logs of runs that have ended.", examples=_EXAMPLES)
+    parser.add_argument("--older-than", metavar="AGE", help="those that ended this long ago, as in 12h (30d)")
+    parser.add_argument("--keep", type=whole(0), metavar="N", help="all but the newest N")
+    parser.add_argument("--all", action="store_true", help="all that have ended")
+    parser.add_argument("--dry-run", action="store_true", help="only say which")
+    parser.add_argument("--json", action="store_true", help="print them as JSON")
+    options = parser.parse_args(argv)
+    age = options.older_than or ("0s" if options.all or options.keep is not None else "30d")
+    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw]?)", age.lower())):
+        raise UsageError(f"cannot read --older-than {age}", hint="write a number and s, m, h, d or w, as in 12h")
+    before = time.time() - float(found[1]) * _UNITS[found[2] or "d"]
+
+    deleted, freed, names = [], 0, run_names()
+    for name in names[options.keep :]:
+        try:
+            run = Run(os.path.join(layout.runs_folder(), name))
+            if run.last <= before and not run.is_alive() and not _is_being_born(run):
+                size = _size(run.folder)
+                if not options.dry_run:
+                    shutil.rmtree(run.folder)
+                deleted.append(name)
+                freed += size
+        except (MusterError, OSError) as error:
+            notice(f"kept {name}: {error}")
+    kept = len(names) - len(deleted)
+    if options.json:
+        show(json.dumps({"deleted": deleted, "bytes": freed, "kept": kept, "dry_run": options.dry_run}))
+        return 0
+    if deleted:
+        show("\n".join(deleted))
+    verb = "would delete" if options.dry_run else "deleted"
+    notice(f"{verb} {words.count(len(deleted), 'run')} ({words.size(freed)}), leaving {kept}")
+    return 0
+
+
+def _is_being_born(run: Run) -> bool:
+    """Between the making of its folder and its first record, as while `--sync` copies."""
+    return not (run.opened or run.queued or run.recorded) and time.time() - run.began < 3600
+
+
+def _size(folder: str) -> int:
+    return sum(os.lstat(os.path.join(parent, name)).st_size for parent, _, names in os.walk(folder) for name in names)

@@ -1,0 +1,30 @@
+"""What the scripts that Muster gives SkyPilot run on each node: one stage of a task, strictly, with a verdict."""
+
+import os
+import sys
+
+from muster.agent import codec, events
+from muster.cli.launch import launch
+from muster.job.model import Job, Program, Script
+from muster.job.sky import VERDICT_MARK
+
+
+def main() -> None:
+    stage, file_name, first_line = sys.argv[1:]
+    with open(3, "rb") as document:
+        text = "\n" * (int(first_line) - 1) + os.fsdecode(document.read())
+    job = Job(
+        "task",
+        Program("executable", file_name, python="python3"),
+        os.getcwd(),
+        ranks_per_host=1,
+        quiet=True,
+        check="never",
+        secrets=tuple(os.environ.get("MUSTER_TASK_SECRETS", "").split()),
+        script=Script("setup" if stage == "setup" else "run", text, placed=True),
+    )
+
+    def report(verdict: events.Verdict) -> None:
+        print(f"\n{VERDICT_MARK} {codec.encode(verdict).decode()}", file=sys.stderr, flush=True)
+
+    sys.exit(launch(job, on_verdict=report).exit_code)

@@ -1,0 +1,147 @@
+"""What started this command, where that decides the job's hosts: a Slurm allocation, srun, or SkyPilot."""
+
+import argparse
+import contextlib
+import os
+import socket
+import zlib
+
+from muster import words
+from muster.agent import processes
+from muster.cli.parser import notice
+from muster.coordinator.serve import Reopened
+from muster.errors import MusterError, UsageError
+from muster.job.model import Allocation, Dialect, Host, Job, Join, Meeting
+from muster.runs import layout
+
+# Set by the scripts that Muster generates: the engine, and the run that is waiting for the job.
+SUBMITTED, RUN = "MUSTER_SUBMITTED", "MUSTER_RUN"
+
+_FIRST_SPECIAL_STEP = 0xFFFFFF00  # such as salloc's own shell
+_PORTS = range(20000, 29000)  # below the kernel's passing ports, and torchrun's
+
+
+def _number(name: str) -> int:
+    text = os.environ.get(name, "")
+    return int(text) if text.isdecimal() else 0
+
+
+class Surroundings:
+    def __init__(self, dialect: Dialect, options: argparse.Namespace) -> None:
+        self._options = options
+        # Taken out, so that a job which this one launches does not take them for its own.
+        self._engine, self._run = os.environ.pop(SUBMITTED, ""), os.environ.pop(RUN, None)
+        in_slurm = not options.on and self._engine != "sky" and "MUSTER_TASK" not in os.environ
+        self._id = os.environ.get("SLURM_JOB_ID", "") if in_slurm else ""
+        # torchrun's and deepspeed's flags say where to run, and keep their meaning.
+        self._is_open = options.hosts is None and options.hostfile is None and (dialect == "run" or bool(self._engine))
+        # The shell of `srun --pty` is there to type in, and its other tasks run nothing.
+        is_step = _number("SLURM_STEP_ID") < _FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in os.environ
+        self._tasks = _number("SLURM_STEP_NUM_TASKS") if self._id and is_step else 0
+        self.hosts = self._nodes() if self._id and self._is_open and not self._tasks else (Host(),)
+
+    def place(self, job: Job) -> Job:
+        if self._engine == "sky" and (count := _number("SKYPILOT_NUM_NODES")) > 1:
+            first, key = os.environ["SKYPILOT_NODE_IPS"].split()[0], os.environ.get("SKYPILOT_TASK_ID", "sky")
+            return _joined(job, first, key, count, _number("SKYPILOT_NODE_RANK"))
+        if not self._id:
+            return job
+        options = self._options
+        steps = bool(self.hosts[0].source)
+        limits = _number("SLURM_RESTART_COUNT"), options.max_requeues, options.save_ahead
+        job = job._replace(allocation=Allocation(self._id, steps, self._engine == "slurm", self._run, *limits))
+        return self._among_tasks(job) if self._is_open and self._tasks > 1 else job
+
+    def _nodes(self) -> tuple[Host, ...]:
+        from muster.job import slurm
+
+        names = slurm.expand(os.environ.get("SLURM_JOB_NODELIST", ""))
+        here = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
+        if names in ([], [here]):
+            return (Host(),)
+        if not processes.which("srun", os.environ):
+            notice(f"srun is not on PATH, so the job runs on this host alone, and not on all of Slurm job {self._id}")
+            return (Host(),)
+        return tuple(Host(name, source=f"Slurm job {self._id}") for name in names)
+
+    def _among_tasks(self, job: Job) -> Job:
+        from muster.job import slurm
+
+        nodes = slurm.expand(os.environ.get("SLURM_STEP_NODELIST", ""))
+        node = _number("SLURM_NODEID")
+        per_node = slurm.counts(os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")) or [1] * len(nodes)
+        if problem := self._contradiction(job, len(nodes), max(per_node, default=1)):
+            if _number("SLURM_PROCID"):  # the first task says it
+                raise SystemExit(UsageError.exit_code)
+            gpus = self._options.ranks if os.environ.get("SLURM_GPUS_ON_NODE") else None
+            lines = [f"--nodes={(self._options.nnodes or [len(nodes)])[0]}", "--ntasks-per-node=1"]
+            lines += [f"--gpus-per-node={gpus or max(per_node)}"] * ("SLURM_GPUS_ON_NODE" in os.environ)
+            raise UsageError(
+                problem,
+                evidence="\n".join(["Muster starts each node's ranks itself:", *(f"  #SBATCH {n}" for n in lines)]),
+                hint="write those lines, and leave out `srun`",
+            )
+        if max(per_node, default=1) > 1:
+            if _number("SLURM_LOCALID"):
+                raise SystemExit(0)
+            _take_siblings_cores()
+            job = job._replace(ranks_per_host=per_node[node])
+        key = f"{self._id}.{_number('SLURM_STEP_ID')}.{_number('SLURM_RESTART_COUNT')}"
+        return _joined(job, nodes[0], key, len(nodes), node) if len(nodes) > 1 else job
+
+    def _contradiction(self, job: Job, nodes: int, most: int) -> str | None:
+        options = self._options
+        started = f"srun started {words.count(self._tasks, 'task')} on {words.count(nodes, 'node')}"
+        if options.nnodes and not options.nnodes[0] <= nodes <= options.nnodes[1]:
+            return f"{started}, and --nnodes asks for {options.nnodes[0]}"
+        if job.program.target.lower().endswith((".yaml", ".yml")):
+            return f"{started}, and each would run the whole task file"
+        if most > 1 and options.ranks:
+            return f"{started}, and each would start -n {options.ranks} ranks of its own"
+        if most > 1 and any(os.environ.get(name) for name in ("SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND")):
+            return f"{started}, and hid each task's GPUs from the others"
+        return None
+
+
+def _joined(job: Job, first: str, key: str, count: int, node: int) -> Job:
+    port = _PORTS[zlib.crc32(key.encode()) % len(_PORTS)]
+    # All hosts write to one log, in which one banner is enough.
+    return job._replace(meeting=Meeting(first, port, key), join=Join(count, count, port, node), quiet=node > 0)
+
+
+def _take_siblings_cores() -> None:
+    """The first task of a node runs the ranks of all its tasks, so it needs the cores that they were bound to."""
+    with contextlib.suppress(ValueError, OSError):
+        masks = [int(mask, 16) for mask in os.environ.get("SLURM_CPU_BIND_LIST", "").split(",")]
+        os.sched_setaffinity(0, {cpu for mask in masks for cpu in range(mask.bit_length()) if mask >> cpu & 1})
+
+
+def resume(job: Job) -> tuple[Job, Reopened | None]:
+    """The run that a Slurm job belongs to, if it has one already, and the job with the restarts that it has left."""
+    from muster.diagnosis.slurm import restarts_used
+    from muster.runs import reader
+
+    allocation = job.allocation
+    assert allocation
+    name = allocation.run
+    if not name and allocation.requeues and not (job.join and job.join.node_rank):
+        for each in reader.run_names():
+            queued = reader.read_queued(os.path.join(layout.runs_folder(), each))
+            if queued and queued[:3] == ("slurm", allocation.id, job.program.target):
+                run = reader.Run(os.path.join(layout.runs_folder(), each))
+                if not run.recorded or run.recorded.requeued:
+                    name = each
+                    break
+    if not name:
+        return job, None
+    run = reader.Run(os.path.join(layout.runs_folder(), name))
+    attempts = max([0, *run.plans])
+    left = job.max_restarts - restarts_used(attempts, run.verdicts)
+    has_saved = any(verdict.cause and verdict.cause.saved for verdict in run.verdicts)
+    is_spent = allocation.requeues > allocation.max_requeues or (job.max_restarts and left < 0 and not has_saved)
+    if allocation.submitted and is_spent:
+        raise MusterError(
+            f"Slurm requeued job {allocation.id} {words.count(allocation.requeues, 'time')}, and no restart is left",
+            hint="--max-restarts and --max-requeues set the limits",
+        )
+    return job._replace(max_restarts=max(left, 0)), Reopened(name, attempts)

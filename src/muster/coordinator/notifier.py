@@ -1,0 +1,31 @@
+"""Runs `--notify` beside the coordinator's loop, which must not wait for it."""
+
+import os
+import signal
+from collections.abc import Callable
+
+from muster import words
+from muster.agent import events, processes
+from muster.agent.loop import Loop
+from muster.diagnosis.ranks import Ranks
+from muster.engines import Carrier
+from muster.runs import notify
+
+
+def verdict_of(stall: events.Stalled, run: str, plan: events.Planned, seconds: float) -> events.Verdict:
+    text = f"no progress for {words.duration(stall.seconds)}: " + "; ".join(line.strip() for line in stall.lines)
+    cause = events.Cause("hang", text, text, stall.ranks, Ranks("", plan.hosts).hosts_of(stall.ranks))
+    return events.Verdict(run, "running", None, plan.attempt, seconds, cause)
+
+
+def send(loop: Loop, command: str, verdict: events.Verdict, on_done: Callable[[str], object]) -> None:
+    """`on_done` gets what went wrong, if anything."""
+    errors, their_errors = os.pipe()
+
+    def main() -> None:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
+        os.write(their_errors, (notify.run(command, verdict) or "").encode(errors="replace"))
+
+    pid = processes.fork("muster-notify", main, keep=[their_errors])
+    os.close(their_errors)
+    carrier: Carrier = Carrier(loop, pid, errors, lambda: on_done(carrier.said))

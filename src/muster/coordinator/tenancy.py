@@ -1,0 +1,98 @@
+"""A job's dealings with the Slurm job around it: saving ahead of the time limit, Slurm's reasons, and requeueing."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+
+from muster import words
+from muster.agent import events, processes
+from muster.agent.loop import Loop
+from muster.diagnosis import slurm as diagnosis
+from muster.engines import Carrier, slurm, spawn_carrier
+from muster.job.model import Allocation, Job
+from muster.job.slurm import Record, read_record
+
+SAVE_AHEAD = 300.0
+_RECHECK = 900.0  # a limit can be changed, and the clock stops while a job is suspended
+
+
+class Tenancy:
+    def __init__(
+        self, loop: Loop, job: Job, allocation: Allocation, announce: Callable[[events.Event], object]
+    ) -> None:
+        self.steps: list[Carrier] = []
+        self.leads = True  # of the hosts of a joined job, only one deals with Slurm
+        self._loop, self._job, self._allocation, self._announce = loop, job, allocation, announce
+        self._id = allocation.id
+        self._warned = False
+        if processes.which("scontrol", os.environ):
+            loop.after(1, self._watch_clock)
+
+    def _watch_clock(self) -> None:
+        """Slurm's own --signal would need a line in the user's script, and comes up to a minute early."""
+
+        if not self.leads:
+            return
+
+        def on_exit() -> None:
+            with open(reading, errors="replace") as output:
+                record = read_record(output.read())
+            if record and record.limit:
+                self._consider(record.limit, record.limit - record.elapsed)
+            else:
+                self._loop.after(_RECHECK if record else 30, self._watch_clock)
+
+        _, reading, writing = spawn_carrier(self._loop, ["scontrol", "show", "job", self._id], os.environ, on_exit)
+        os.close(writing)
+
+    def _consider(self, limit: float, left: float) -> None:
+        asked = self._allocation.save_ahead
+        lead = min(SAVE_AHEAD, limit / 5) if asked is None else asked
+        if not lead:
+            return
+        if left > lead + 1:
+            self._loop.after(min(left - lead, _RECHECK), self._watch_clock)
+            return
+        self._warned = True
+        self._announce(
+            events.Notice(f"Slurm's time limit is {words.duration(max(left, 0))} away: asking ranks to save")
+        )
+        self._announce(events.Interrupted(signal.SIGUSR1))
+
+    def conclude(self, verdict: events.Verdict) -> events.Verdict:
+        if not self.leads or not verdict.cause or verdict.cause.kind not in diagnosis.SYMPTOMS:
+            return verdict
+        record = None
+        with contextlib.suppress(slurm.Unanswered):
+            record = slurm.show(self._id)
+        # The log also holds what was said before a requeue, so it counts only where there was none.
+        log = slurm.end_of_log(record.log) if record and not self._allocation.requeues else ""
+        said = "\n".join([*(step.said for step in self.steps), log])
+        ending = diagnosis.ending(self._id, record, said, self._allocation.requeues)
+        if record and not ending and self._warned and verdict.cause.kind == "preempted":
+            ending = diagnosis.time_limit(self._id, record, ahead=True)
+        verdict = diagnosis.amend(verdict, ending)
+        return self._requeue(verdict, record) if record and record.is_batch else verdict
+
+    def _requeue(self, verdict: events.Verdict, record: Record) -> events.Verdict:
+        assert verdict.cause
+        if record.restarts > self._allocation.requeues:  # Slurm has done it
+            return verdict._replace(requeued=True, no_retry=None)
+        # A signal to Muster alone, with no save, is somebody's wish that the job end.
+        by_slurm = verdict.cause.kind == "preempted" and (verdict.cause.saved or "Slurm" in verdict.cause.summary)
+        if not by_slurm and (verdict.cause.kind != "host-lost" or not self._job.max_restarts):
+            return verdict
+        left = self._job.max_restarts - len(verdict.earlier)
+        if refusal := diagnosis.why_not_requeue(verdict.cause, self._allocation, left):
+            return verdict._replace(no_retry=refusal)
+        if not record.may_requeue and not self._allocation.submitted:
+            return verdict._replace(no_retry="Slurm job " + self._id + " was submitted with --no-requeue")
+        try:
+            if not record.may_requeue:
+                slurm.call("scontrol", "update", f"JobId={self._id}", "Requeue=1")
+            failure = slurm.call("scontrol", "requeue", self._id).stderr.strip()
+        except slurm.Unanswered as error:
+            failure = error.message
+        no_retry = f"Slurm would not requeue it: {words.shorten(failure, 200)}" if failure else None
+        return verdict._replace(requeued=not failure, no_retry=no_retry)

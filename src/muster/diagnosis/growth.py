@@ -1,0 +1,55 @@
+"""Whether a host's ranks are steadily using more memory, and when that will reach the limit."""
+
+import itertools
+from typing import NamedTuple
+
+_SHORTEST = 8.0
+_MOST_SAMPLES = 240
+_LEAST_GROWTH = 32 << 20
+# How far ahead to look, in multiples of the time observed. Before its first step, a job is expected to grow.
+_FORESIGHT, _FORESIGHT_WHILE_LOADING = 100, 2
+
+
+class Forecast(NamedTuple):
+    rate: float  # bytes a second
+    seconds: float
+
+
+class Growth:
+    def __init__(self) -> None:
+        self._samples: list[tuple[float, int]] = []
+        self._spacing = 0.0
+        self._training = False
+
+    def add(self, now: float, used: int, room: int, *, training: bool) -> Forecast | None:
+        if training and not self._training:
+            self._training, self._samples, self._spacing = True, [], 0
+        if self._samples and now - self._samples[-1][0] < self._spacing:
+            return None
+        self._samples.append((now, used))
+        if len(self._samples) > _MOST_SAMPLES:
+            self._samples = self._samples[::2]
+            self._spacing = (now - self._samples[0][0]) / len(self._samples)
+        # The later half alone finds a leak that begins after a quiet time.
+        for samples in (self._samples, self._samples[len(self._samples) // 2 :], self._samples[-16:]):
+            span = now - samples[0][0]
+            if span >= _SHORTEST and (rate := _steady_rate(samples)):
+                # What rises over a small part of the run is more often an evaluation or a save than a leak.
+                is_long = training and 2 * len(samples) >= len(self._samples)
+                if room / rate < span * (_FORESIGHT if is_long else _FORESIGHT_WHILE_LOADING):
+                    return Forecast(rate, room / rate)
+        return None
+
+
+def _steady_rate(samples: list[tuple[float, int]]) -> float | None:
+    """By the lowest point of each quarter, which passing peaks do not move. A cache that fills up slows down."""
+    if len(samples) < 8:
+        return None
+    size = len(samples) // 4
+    recent = samples[len(samples) - 4 * size :]
+    lows = [min(recent[start : start + size], key=lambda sample: sample[1]) for start in range(0, 4 * size, size)]
+    rates = [(later[1] - earlier[1]) / (later[0] - earlier[0]) for earlier, later in itertools.pairwise(lows)]
+    growth = lows[-1][1] - lows[0][1]
+    if growth < _LEAST_GROWTH or min(rates) < max(rates) / 4 or rates[-1] < rates[0] * 0.6:
+        return None
+    return growth / (lows[-1][0] - lows[0][0])
