@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from muster import words
-from muster.data import files
 from muster.errors import UsageError
 from muster.training.world import World
 
@@ -34,8 +33,9 @@ class Reporter:
             assert self._folder
             path = self._folder / name
             if path.exists():
-                with files.atomic(path) as kept, path.open("rb") as lines:
-                    kept.writelines(line for line in lines if step and _step_of(line) <= step)
+                with path.open("r+b") as lines:  # in place, since the disk may have no room for a copy
+                    ends = (lines.tell() for line in lines if step and _step_of(line) <= step)
+                    lines.truncate(max(ends, default=0))
         if self._tensorboard:
             try:
                 writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
