@@ -42,6 +42,8 @@ class Agent:
         self.cut_at = None  # from then on it hears and says nothing
         self.gone_at = None  # when both ends knew that its stream had ended
         self.calls = self.stop_at = 0
+        self.held = False
+        self.saved = {}  # the call at which each rank left through should_stop
 
     @property
     def is_in_touch(self):
@@ -52,6 +54,8 @@ class Agent:
         self.outbox.append(Exited(rank, status, signalled, told=0 < self.stop_at <= self.calls))
         if status == 0 and not signalled:
             self.finished.add(rank)
+        if status >= 0 and 0 < self.stop_at <= self.calls:
+            self.saved[rank] = self.calls
 
 
 class Cluster:
@@ -99,7 +103,8 @@ class Cluster:
     def step(self):
         self.moves += self.stuck is None
         for agent in self._running():
-            agent.calls += self.calls_should_stop and self.stuck is None
+            may_call = agent.calls < agent.stop_at if agent.stop_at else not agent.held
+            agent.calls += self.calls_should_stop and self.stuck is None and may_call and self.chance.random() < 0.7
             told = 0 < agent.stop_at <= agent.calls
             vitals = (
                 events.Vitals(rank, self.moves, self._call_of(rank) is not None, told=told) for rank in agent.live
@@ -187,7 +192,7 @@ class Cluster:
                 assert not agent.is_in_touch
                 alone_at = agent.gone_at if agent.cut_at is None else agent.cut_at + self.job.host_timeout
                 assert self.now >= alone_at + self.job.grace(failed=True)
-            agent.live, agent.finished = set(), set()
+            agent.live, agent.finished, agent.saved = set(), set(), {}
 
     def _obey(self, host, command):
         agent = self.agents[host]
@@ -200,6 +205,7 @@ class Cluster:
                 agent.outbox.append(events.StoreOpened("10.0.0.1", 4000))
             case events.Start(place):
                 agent.live, agent.calls, agent.stop_at = {place.first_rank, place.first_rank + 1}, 0, 0
+                agent.held = False
                 agent.outbox.append(events.Started((1, 2)))
             case events.Stop(number):
                 for rank in sorted(agent.live):
@@ -208,6 +214,7 @@ class Cluster:
             case events.AskStacks():
                 agent.outbox.extend(map(self._stack, sorted(agent.live)))
             case events.Hold():
+                agent.held = True
                 agent.outbox.append(events.Held(agent.calls))
             case events.StopAt(call):
                 agent.stop_at = agent.stop_at or call

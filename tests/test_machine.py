@@ -113,6 +113,20 @@ def test_a_schedulers_signal_is_the_cause_though_a_rank_died_of_it_first():
     assert (verdict.status, verdict.exit_code) == ("stopped", 143)
 
 
+@pytest.mark.parametrize(("reached", "named"), [([1], ("h1",)), ([1, 0], ()), ([1, None], ()), ([None], ())])
+def test_a_signal_that_reached_one_host_alone_names_it(reached, named):
+    job = Driver()
+    for host in reached:
+        job.tell(host, events.Interrupted(signal.SIGTERM))
+    for host in range(2):
+        job.tell(host, events.Held(0))
+    (verdict,) = job.clear()
+    assert (verdict.cause.hosts, verdict.cause.headline) == (
+        named,
+        " ".join(["preempted:", *named, "received SIGTERM"]),
+    )
+
+
 def test_only_a_later_ctrl_c_cuts_the_grace_short():
     job = Driver()
     for number, pause in [(signal.SIGINT, 0.01), (signal.SIGINT, 1), (signal.SIGTERM, 1)]:
@@ -248,6 +262,11 @@ def test_stalls_spares_and_signals_in_any_order_keep_the_invariants(seeds):
         assert [each.attempt for each in verdict.earlier][: len(plans) - 1] == list(range(1, len(plans)))
         assert all(0 <= each.cost <= verdict.seconds for each in verdict.earlier)
         assert len(cluster.said(events.Retrying)) <= job.max_restarts
+        assert {each.attempt for each in verdict.earlier} <= {each.attempt for each in cluster.said(events.Setback)}
+        if verdict.cause and verdict.cause.saved:
+            saved = {rank: call for agent in cluster.agents.values() for rank, call in agent.saved.items()}
+            assert (len(saved), len(set(saved.values()))) == (2 * len(plans[-1].hosts), 1)
+            seen.add("saved")
         for plan in plans:
             assert job.host_range[0] <= len(plan.hosts) <= job.host_range[1]
             places = [place for _, place in cluster.starts if place.attempt == plan.attempt]
@@ -258,7 +277,7 @@ def test_stalls_spares_and_signals_in_any_order_keep_the_invariants(seeds):
         seen |= {*causes, verdict.status, *(type(event) for event in cluster.recorded)}
         seen |= {word for word in ("replaces", "going on without", "to take in") if word in str(cluster.recorded)}
     assert {"succeeded", "exception", "hang", "mismatch", "early-exit", "host-lost", "preempted"} <= seen
-    assert {events.Stalled, events.Moving, "replaces", "going on without", "to take in"} <= seen
+    assert {events.Stalled, events.Moving, "saved", "replaces", "going on without", "to take in"} <= seen
 
 
 def test_a_job_that_only_pauses_is_never_stopped():

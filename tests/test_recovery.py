@@ -144,6 +144,46 @@ def test_the_verdict_lists_each_attempt_and_its_cost(ws):
     assert re.search(r"attempt 2 ended .* rank 0 .* was killed by SIGKILL", ending)
 
 
+@pytest.mark.parametrize("with_screen", [False, True])
+def test_earlier_attempts_outlive_the_coordinator(ws, with_screen):
+    steps.script(ws, "if muster.attempt() == 1:\n    sys.exit(3)\nready()\nidle()", imports=MUSTER)
+    job = start(ws, "--max-restarts", "1", ranks=1)
+    job.says("attempt 1 failed")
+    coordinator = steps.own_process(job.process, "muster-coord")
+    if with_screen:
+        coordinator.suspend()  # or it would see the screen go, and give a verdict
+        job.process.kill()
+    coordinator.kill()
+    job.finish(-signal.SIGKILL if with_screen else 1)
+    wait_until(lambda: not ws.processes())
+    assert [each["cause"]["summary"] for each in ws.why()["earlier_attempts"]] == ["exited with code 3"]
+
+
+def test_restarts_leave_no_descriptor_open(ws):
+    body = """
+        print("out", flush=True)
+        mark(f"in{muster.attempt()}")
+        wait(f"go{muster.attempt()}")
+        sys.exit(3)
+    """
+    steps.script(ws, body, imports=MUSTER)
+    job = Live(ws, "muster", "run", "--max-restarts", "9", "train.py")
+
+    def descriptors():
+        return sum(steps.own_process(job.process, name).num_fds() for name in ("muster-coord", "muster-agent"))
+
+    for attempt in range(1, 9):
+        ws.wait_for(f"in{attempt}")
+        assert job.process.stdout.readline() == "out\n"
+        if attempt == 2:
+            before = descriptors()
+        if attempt < 8:
+            job.release(f"go{attempt}")
+    wait_until(lambda: descriptors() <= before, timeout=10)
+    job.process.terminate()
+    job.finish(143)
+
+
 def test_a_hang_is_restarted(ws):
     steps.script(ws, "if muster.attempt() == 1:\n    idle()", imports=MUSTER)
     ws.muster("run", "--max-restarts", "1", "--hang-timeout", "2", "train.py")

@@ -155,7 +155,8 @@ class Cause(NamedTuple):
 
 
 class Setback(NamedTuple):
-    """An attempt that was followed by another."""
+    """An attempt that was followed by another. It is also recorded on its own, at once and again when its cost is
+    known, for a run whose coordinator does not live to give a verdict."""
 
     attempt: int
     cause: Cause
@@ -475,7 +476,7 @@ Passing = Stack | Pulse | Gauged | Held  # too many, or of no later use: a run d
 RankEvent = Raised | Exited | Warned | Passing
 AgentEvent = RankEvent | Arrived | Probed | Checked | StoreOpened | Started | Broke | Cleared | Notice | Interrupted
 News = Notice | Retrying | Stalled | Moving | Straggling  # for every screen of a job
-Event = AgentEvent | News | Opened | Queued | Joined | Gathered | Planned | Lost | Verdict
+Event = AgentEvent | News | Opened | Queued | Joined | Gathered | Planned | Lost | Setback | Verdict
 
 
 class Entry(NamedTuple):

@@ -29,6 +29,7 @@ def record_loss(screen: Screen, status: int, seconds: float, command: str | None
         if recorded := reader.Run(folder).recorded:  # it was still queued behind output
             return recorded
     verdict = reader.unexplained_end(name, screen.attempt, seconds, f"Muster's coordinator {words.ending(status)}")
+    verdict = verdict._replace(earlier=tuple(screen.setbacks.values()))
     writer.record_verdict(folder, verdict)
     if command and (failure := notify.run(command, verdict)):
         screen.lines.say(f"muster: {failure}")

@@ -68,6 +68,7 @@ class Machine:
         self._growing = False  # this attempt is being ended to make room for a host
         self._leaving: dict[int, tuple[int, float]] = {}  # hosts that were signalled, with which and when
         self._interrupted_at: float | None = None
+        self._signalled: dict[int | None, events.Interrupted] = {}  # whom each request to stop reached
         self._warned: tuple[events.Interrupted, float] | None = None
         self._actions: list[Action] = []
 
@@ -88,6 +89,7 @@ class Machine:
             elif host is not None and self._may_leave(host):
                 self._on_leaving(host, event, now)
             else:
+                self._signalled.setdefault(host, event)
                 self._on_interrupt(event, now, from_agent=host is not None and not self._job.join)
         elif self.phase == "gathering":
             self._gather(host, event, now)
@@ -160,7 +162,7 @@ class Machine:
         if self._watch and place is not None and self.phase == "running":
             self._carry_out(self._watch.add(place, event, now), now)
             if isinstance(event, events.Pulse) and self._watch.has_moved and self._watch.moved_at == now:
-                self._recovery.on_movement(self._evidence.step, now)
+                self._carry_out(self._recovery.on_movement(self._evidence.step, now), now)
 
     def _on_bystanders_event(self, host: int, event: Event, now: float) -> None:
         """A spare, or a host that has come late."""
@@ -423,7 +425,7 @@ class Machine:
         setback = events.Setback(
             self._attempt, cause._replace(evidence=()), now - self._started_at, self._evidence.step
         )
-        self._recovery.note(setback, stopped_at, self._evidence.step, now)
+        self._carry_out(self._recovery.note(setback, stopped_at, self._evidence.step, now), now)
         for host, (number, _) in self._leaving.items():
             self._dismiss(host, self._departure(host, number), now)
         self._leaving.clear()
@@ -454,9 +456,20 @@ class Machine:
         verdict = self._evidence.verdict(self._run, max(self._attempt, 1), now - self._began)
         if cause := verdict.cause:
             cause = findings.recall(cause, self._gathering.findings, self._names)
-            verdict = verdict._replace(cause=cause._replace(logs=cause.logs or self._logs(cause)))
+            verdict = verdict._replace(cause=self._placed(cause._replace(logs=cause.logs or self._logs(cause))))
         earlier = [each for each in self._recovery.setbacks if each.attempt < self._attempt or self._interrupted_at]
         self._finish(verdict._replace(earlier=tuple(earlier), no_retry=refusal or None))
+
+    def _placed(self, cause: events.Cause) -> events.Cause:
+        """A signal that reached just one of several hosts was that host's doing, and the user must know which."""
+        if cause.kind not in ("preempted", "interrupted") or len(self._signalled) != 1 or len(self._places) < 2:
+            return cause
+        ((host, event),) = self._signalled.items()
+        if host is None or event.by != "signal":
+            return cause
+        own = self._departure(host, event.signal).cause
+        headline = cause.headline.replace(cause.summary, own.summary)
+        return cause._replace(headline=headline, summary=own.summary, ranks=own.ranks, hosts=own.hosts)
 
     def _logs(self, cause: events.Cause) -> str | None:
         if not cause.ranks or cause.kind == "check":

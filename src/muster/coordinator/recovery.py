@@ -50,29 +50,31 @@ class Recovery:
             return Decision(retire=failed.host)
         return Decision(hopeless)
 
-    def note(self, setback: Setback, stopped_at: float, step: int | None, now: float) -> None:
-        """An attempt has failed, and the time runs from its last work."""
-        if self._behind:
-            self._charge(stopped_at)
+    def note(self, setback: Setback, stopped_at: float, step: int | None, now: float) -> list[Setback]:
+        """An attempt has failed, and the time runs from its last work. Gives the setbacks that are new or changed."""
+        changed = [self._charge(stopped_at)] if self._behind else []
         self.setbacks.append(setback)
         self._behind = stopped_at, step
-        self._charge(now)
+        return [*changed, self._charge(now)]
 
     def on_start(self, now: float) -> None:
         if self._behind:
             self._charge(now)
 
-    def on_movement(self, step: int | None, now: float) -> None:
-        """The cost is paid once the job moves again or, if it reports steps, is back where it was."""
+    def on_movement(self, step: int | None, now: float) -> list[Setback]:
+        """Gives the setback once it is paid for: the job moves again or, if it reports steps, is back where it was."""
         if self._behind:
-            self._charge(now)
+            setback = self._charge(now)
             if self._behind[1] is None or (step is not None and step >= self._behind[1]):
                 self._behind = None
+                return [setback]
+        return []
 
-    def _charge(self, now: float) -> None:
+    def _charge(self, now: float) -> Setback:
         assert self._behind
         last = self.setbacks[-1]
         self.setbacks[-1] = last._replace(cost=max(last.cost, now - self._behind[0]))
+        return self.setbacks[-1]
 
 
 def _why_hopeless(failed: Failed, last: Failed | None) -> str | None:

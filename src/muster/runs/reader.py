@@ -76,6 +76,7 @@ class Run:
         self.stall: events.Stalled | None = None  # unless the job has moved since
         self.straggling: events.Straggling | None = None
         self.exits: dict[int, events.Exited] = {}  # in the last attempt
+        self._setbacks: dict[int, events.Setback] = {}
         self._offset = 0
         self.opened: events.Opened | None = None
         self.plans: dict[int, events.Planned] = {}
@@ -184,6 +185,7 @@ class Run:
         if self.queued and self.queued.engine == "sky":
             text = f"Muster stopped following it on the cluster {self.queued.id}: see `sky queue {self.queued.id}`"
         verdict = unexplained_end(self.name, max([1, *self.plans]), self.last - self.began, text)
+        verdict = verdict._replace(earlier=tuple(self._setbacks.values()))
         return slurm.explain(verdict) if slurm else verdict
 
     def logged_ranks(self) -> dict[int, int]:
@@ -213,6 +215,8 @@ class Run:
                     self.stall = None
                 case events.Straggling():
                     self.straggling = event
+                case events.Setback(attempt):
+                    self._setbacks[attempt] = event
                 case events.Verdict():
                     self.recorded = event
                     self.verdicts.append(event)

@@ -25,6 +25,7 @@ class Screen:
         self.opened: events.Opened | None = None
         self.verdict: events.Verdict | None = None
         self.attempt = 1
+        self.setbacks: dict[int, events.Setback] = {}
         self._job = job
         self._first_ranks: list[int] = []
         self._routes: dict[tuple[int, int], plan.Route] = {}
@@ -85,6 +86,8 @@ class Screen:
                 self._errors[rank] = error
             case events.Retrying():
                 self.lines.say(render.retry(event, self.attempt))
+            case events.Setback(attempt):
+                self.setbacks[attempt] = event
             case events.Verdict():
                 self.verdict = event
 

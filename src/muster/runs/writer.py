@@ -75,6 +75,7 @@ class RunWriter:
         event = entry.event
         if isinstance(event, events.Planned):
             self.attempts = event.attempt
+            self._close([name for name in self._fds if os.path.dirname(name)])  # the logs of the attempt before
             with contextlib.suppress(OSError):
                 os.mkdir(os.path.join(self.folder, os.path.dirname(layout.order_file(event.attempt))))
         last = isinstance(event, events.Verdict)
@@ -83,9 +84,7 @@ class RunWriter:
                 os.truncate(os.path.join(self.folder, layout.ALIVE), 0)
         self._append(layout.EVENTS, codec.encode(entry) + b"\n")
         if last:
-            while self._fds:
-                with contextlib.suppress(OSError):
-                    os.close(self._fds.popitem()[1])
+            self._close(list(self._fds))
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(self.folder, layout.ALIVE))
 
@@ -116,6 +115,11 @@ class RunWriter:
 
         with tempfile.TemporaryFile(dir=self.folder if os.access(self.folder, os.W_OK) else None) as file:
             return os.dup(file.fileno())
+
+    def _close(self, names: list[str]) -> None:
+        for name in names:
+            with contextlib.suppress(OSError):
+                os.close(self._fds.pop(name))
 
     def _append(self, name: str, data: bytes) -> bool:
         """All of `data` or none of it."""
