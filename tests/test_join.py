@@ -10,6 +10,7 @@ import struct
 import pytest
 
 from muster.agent import events, wire
+from muster.engines.join import PROTOCOL
 from muster.job.model import Job, Program
 from muster.job.plan import Placement, Seat
 from tests.harness import wait_until
@@ -292,7 +293,7 @@ def lead(port):
 
         def lead():
             peer = Peer(stack.enter_context(listener.accept()[0]))
-            peer.send(events.Greeting(2, "ours", "instance"))
+            peer.send(events.Greeting(PROTOCOL, "ours", "instance"))
             return peer, peer.expect(events.Hello)
 
         yield lead

@@ -166,9 +166,10 @@ def test_another_host_tells_by_the_heartbeat_whether_a_run_is_alive(ws):
     script(ws, "ready(); wait('go')")
     job = start(ws)
     folder = newest(ws)
-    rewrite(folder, lambda entries: [entries[0] | {"machine": "elsewhere", "endpoint": "out-of-reach"}, *entries[1:]])
+    elsewhere = {"machine": "elsewhere", "endpoint": "out-of-reach", "node": "node-b"}
+    rewrite(folder, lambda entries: [entries[0] | elsewhere, *entries[1:]])
     assert ws.why()["status"] == "running"
-    assert "another machine" in ws.muster("stop", code=1).stderr
+    assert "was started on node-b" in ws.muster("stop", code=1).stderr
 
     coordinator = own_process(job, "muster-coord")
     coordinator.suspend()

@@ -157,7 +157,7 @@ def test_values_stay_as_written_and_idle_keys_are_named(ws):
     task = read_task(str(ws.write("task.yaml", text)))
     assert task.envs == {"TIME": "12:30:00", "FLAG": "no", "RATE": "1e-4", "CODE": "007"}
     assert (task.gpus, task.file_mounts) == (4, {})
-    assert all(key in "".join(task.notices) for key in ("use_spot", "service", "/data"))
+    assert all(key in "".join(task.passed_over) for key in ("use_spot", "service", "/data"))
 
 
 def test_a_version_read_as_a_redirection_is_noticed(ws):
