@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 
+from tests.gpus import build_driver
 from tests.harness import Workspace
 from tests.hosts import Rig
 
@@ -25,6 +26,12 @@ def rig():
     """Three hosts, for tests that leave them as they were. One that breaks a host makes its own `Rig`."""
     with Rig(3) as hosts:
         yield hosts
+
+
+@pytest.fixture(scope="session")
+def driver(tmp_path_factory):
+    """A folder for LD_LIBRARY_PATH."""
+    return build_driver(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.hookimpl(wrapper=True)

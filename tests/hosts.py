@@ -32,6 +32,25 @@ class Rig:
         """`cut HOST`, `mend HOST` or `off HOST`."""
         subprocess.run(["env", f"RIG_DIR={self.path}", SCRIPT, *words], check=True, timeout=200)
 
+    def start_slurm(self):
+        """Its controller is on n1, and each host has 4 cores and 2 GPUs that are null devices."""
+        self._start("slurm.sh", "slurmctld")
+        return self
+
+    def start_docker(self, *hosts):
+        """Each has the image `rig`, which is busybox."""
+        self._start("docker.sh", "dockerd", *hosts)
+        return self
+
+    def _start(self, script, daemon, *hosts):
+        if not shutil.which(daemon, path="/usr/sbin:/usr/bin"):
+            pytest.skip(f"needs {daemon}")
+        subprocess.run(["env", f"RIG_DIR={self.path}", SCRIPT.with_name(script), "up", *hosts], check=True, timeout=200)
+
+    def ask(self, host, *argv):
+        """What the command prints there."""
+        return subprocess.check_output([*self.on(host), *argv], text=True, timeout=60, cwd="/").strip()
+
     def on(self, host):
         """Goes in front of a command, to run it there. Signal its process group: the prefix passes nothing on."""
         return ["env", f"RIG_DIR={self.path}", str(SCRIPT), "on", host]

@@ -84,13 +84,14 @@ class Srun:
         self.carriers: list[Carrier] = []
         self._loop, self._job, self._id = loop, job, job.allocation.id
         self._gpus: dict[str, int] = {}
-        # A step inherits the job's --gpus, which is the count for all nodes, and is then refused.
-        if "SLURM_GPUS" in os.environ:
+        # A step inherits the job's --gpus, the count for all nodes, and is refused; or one task's --gpus-per-task.
+        self._option = "--gres=gpu:" if "SLURM_GPUS_PER_TASK" in os.environ else "--gpus="
+        if os.environ.keys() & {"SLURM_GPUS", "SLURM_GPUS_PER_TASK"}:
             with contextlib.suppress(Unanswered):
                 self._gpus = (show(self._id) or slurm.Record("")).gpus
 
     def start(self, host: Host, client: Client) -> None:
-        gpus = [f"--gpus={self._gpus[host.name]}"] if self._gpus.get(host.name) else []
+        gpus = [f"{self._option}{self._gpus[host.name]}"] if self._gpus.get(host.name) else []
         argv, env = step(self._id, host.name, ["--whole", "--unbuffered", "--quiet", "--chdir=/", *gpus])
         carrier, reading, writing = spawn_carrier(self._loop, [*argv, "sh", "-c", SHELL_SCRIPT], env, client.ended)
         self.carriers.append(carrier)
