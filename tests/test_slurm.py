@@ -127,7 +127,7 @@ def test_the_dry_runs_script_works_by_itself(ws, login):
 
 
 def test_what_slurm_refuses_leaves_no_run(ws, login):
-    result = login.muster("run", "--on", "slurm", "--gpus", "9", "show.py", code=2)
+    result = login.muster("run", "--on", "slurm", "--partition", "none", "show.py", code=2)
     assert "Slurm did not take the job" in result.stderr
     assert not list(ws.home.glob("runs/*"))
 
@@ -227,6 +227,7 @@ def test_a_script_that_does_not_call_should_stop_is_not_started_over(ws, login, 
 def test_a_preempted_job_saves_and_comes_back(ws, login):
     script(ws, SAVES, imports="import muster")
     job = login.submit(*TWO, "train.py")
+    wait_until(lambda: login.field(job.number, "Requeue") == "1")
     ws.wait_for("ready0", "ready1")
     login.run("srun", "--partition=urgent", "--nodes=3", "--exclusive", "true")
     job.says(f"Slurm preempted job {job.number}")
@@ -241,6 +242,16 @@ def test_a_preempted_script_with_no_checkpoints_stays_ended(ws, login):
     login.run("srun", "--partition=urgent", "--nodes=3", "--exclusive", "true")
     job.finish(143)
     assert (login.why()["cause"]["kind"], login.why()["attempts"]) == ("preempted", 1)
+
+
+def test_slurms_own_requeue_is_taken_back_if_ranks_did_not_save(ws, login):
+    script(ws, "muster.should_stop(); ready(); idle()", imports="import muster")
+    job = login.submit(*TWO, "--shutdown-timeout", "0.2", "train.py")
+    wait_until(lambda: login.field(job.number, "Requeue") == "1")
+    login.run("scontrol", "requeue", job.number)
+    job.finish(143)
+    assert "might start over" in job.said
+    assert login.field(job.number, "JobState") == "CANCELLED"
 
 
 @pytest.mark.slow

@@ -111,6 +111,7 @@ class Vitals(NamedTuple):
     waits: int = 0  # the samples that found it waiting
     step: int | None = None
     told: bool = False  # should_stop has returned true
+    listens: bool = False  # it has been called
 
 
 class Gauge(NamedTuple):

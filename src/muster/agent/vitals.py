@@ -99,6 +99,7 @@ class Watcher:
                     waits=track.waits,
                     step=board.step,
                     told=board.was_told,
+                    listens=board.calls > 0,
                 )
                 found.append(vitals)
                 track.samples = track.waits = 0

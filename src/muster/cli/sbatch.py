@@ -13,7 +13,7 @@ from muster import words
 from muster.agent import events
 from muster.cli import shipping
 from muster.cli.parser import command_again, notice, show
-from muster.cli.surroundings import RUN, SUBMITTED
+from muster.cli.surroundings import REQUEUE, RUN, SUBMITTED
 from muster.engines import slurm
 from muster.errors import MusterError, UsageError
 from muster.job.model import STDERR, STDOUT, Job
@@ -27,13 +27,14 @@ if TYPE_CHECKING:
 
 _SUBMISSIONS_OWN = "on dry_run gpus partition account time sbatch detach"
 _CORES_A_GPU = 4
+_REQUEUES = ("--requeue", "--no-requeue")
 _MUSTERS_OWN = ("--output", "-o", "--error", "-e", "--open-mode", "--wrap", "--wait", "-W", "--array", "-a")
 
 
 def submit(job: Job, options: argparse.Namespace, task: "Task | None") -> int:
     name = layout.safe_name(job.name or layout.default_name(job.program))
     wanted = _options(job, options, task, name)
-    env = {SUBMITTED: "slurm"}
+    env = {SUBMITTED: "slurm"} | {REQUEUE: each for each in _passed_on(options.sbatch) if each in _REQUEUES}
     if options.dry_run:
         if options.sync:
             notice("--sync copies the folder at submission, which this script alone does not")
@@ -104,7 +105,7 @@ def _options(job: Job, options: argparse.Namespace, task: "Task | None", name: s
         ("--open-mode",): "append",
     }
     chosen = [f"{spellings[0]}={value}" for spellings, value in ours.items() if value and names.isdisjoint(spellings)]
-    if names.isdisjoint(["--requeue", "--no-requeue"]):
+    if names.isdisjoint(_REQUEUES):
         chosen.append("--requeue" if job.max_restarts else "--no-requeue")
     return chosen + ["--no-kill"] * (job.spares > 0 or least < most) + theirs
 

@@ -16,6 +16,7 @@ from muster.runs import layout
 
 # Set by the scripts that Muster generates: the engine, and the run that is waiting for the job.
 SUBMITTED, RUN = "MUSTER_SUBMITTED", "MUSTER_RUN"
+REQUEUE = "MUSTER_REQUEUE"  # the user's own `--requeue` or `--no-requeue`
 
 _FIRST_SPECIAL_STEP = 0xFFFFFF00  # such as salloc's own shell
 _PORTS = range(20000, 29000)  # below the kernel's passing ports, and torchrun's
@@ -31,6 +32,7 @@ class Surroundings:
         self._options = options
         # Taken out, so that a job which this one launches does not take them for its own.
         self._engine, self._run = os.environ.pop(SUBMITTED, ""), os.environ.pop(RUN, None)
+        self._requeue = os.environ.pop(REQUEUE, "")
         in_slurm = not options.on and self._engine != "sky" and "MUSTER_TASK" not in os.environ
         self._id = os.environ.get("SLURM_JOB_ID", "") if in_slurm else ""
         # torchrun's and deepspeed's flags say where to run, and keep their meaning.
@@ -48,7 +50,8 @@ class Surroundings:
             return job
         options = self._options
         steps = bool(self.hosts[0].source)
-        limits = _number("SLURM_RESTART_COUNT"), options.max_requeues, options.save_ahead
+        most = 0 if self._requeue == "--no-requeue" else options.max_requeues
+        limits = _number("SLURM_RESTART_COUNT"), most, options.save_ahead, self._requeue == "--requeue"
         job = job._replace(allocation=Allocation(self._id, steps, self._engine == "slurm", self._run, *limits))
         return self._among_tasks(job) if self._is_open and self._tasks > 1 else job
 
@@ -137,9 +140,9 @@ def resume(job: Job) -> tuple[Job, Reopened | None]:
     run = reader.Run(os.path.join(layout.runs_folder(), name))
     attempts = max([0, *run.plans])
     left = job.max_restarts - restarts_used(attempts, run.verdicts)
-    has_saved = any(verdict.cause and verdict.cause.saved for verdict in run.verdicts)
-    is_spent = allocation.requeues > allocation.max_requeues or (job.max_restarts and left < 0 and not has_saved)
-    if allocation.submitted and is_spent:
+    has_saved = run.recorded and run.recorded.cause and run.recorded.cause.saved
+    is_unasked = left < 0 and not has_saved and not allocation.may_start_over
+    if allocation.submitted and (is_unasked or allocation.requeues > allocation.max_requeues):
         raise MusterError(
             f"Slurm requeued job {allocation.id} {words.count(allocation.requeues, 'time')}, and no restart is left",
             hint="--max-restarts and --max-requeues set the limits",

@@ -239,6 +239,8 @@ class Coordinator:
             self._askers = [channel for channel in self._askers if not channel.closed]
             for channel in self._askers:
                 channel.send(event)
+        if isinstance(event, events.Pulse) and self._tenancy:
+            self._tenancy.on_pulse(event)
         if isinstance(event, events.Passing):
             self._logbook.add(host, event)
         else:

@@ -25,7 +25,7 @@ class Tenancy:
         self.leads = True  # of the hosts of a joined job, only one deals with Slurm
         self._loop, self._job, self._allocation, self._announce = loop, job, allocation, announce
         self._id = allocation.id
-        self._warned = False
+        self._warned = self._listens = False
         if processes.which("scontrol", os.environ):
             loop.after(1, self._watch_clock)
 
@@ -60,6 +60,17 @@ class Tenancy:
         )
         self._announce(events.Interrupted(signal.SIGUSR1))
 
+    def on_pulse(self, pulse: events.Pulse) -> None:
+        """A script that can save may be requeued. Slurm must be told now: once it is ending the job, it refuses."""
+        allocation = self._allocation
+        if self._listens or not any(vitals.listens for vitals in pulse.ranks):
+            return
+        self._listens = True
+        if self.leads and allocation.submitted and allocation.requeues < allocation.max_requeues:
+            _, *pipes = spawn_carrier(self._loop, slurm.permit_requeue(self._id), os.environ, lambda: None)
+            for fd in pipes:
+                os.close(fd)
+
     def conclude(self, verdict: events.Verdict) -> events.Verdict:
         if not self.leads or not verdict.cause or verdict.cause.kind not in diagnosis.SYMPTOMS:
             return verdict
@@ -77,20 +88,25 @@ class Tenancy:
 
     def _requeue(self, verdict: events.Verdict, record: Record) -> events.Verdict:
         assert verdict.cause
+        left = self._job.max_restarts - len(verdict.earlier)
+        refusal = diagnosis.why_not_requeue(verdict.cause, self._allocation, left)
         if record.restarts > self._allocation.requeues:  # Slurm has done it
-            return verdict._replace(requeued=True, no_retry=None)
+            if not (refusal and self._allocation.submitted):
+                return verdict._replace(requeued=True, no_retry=None)
+            with contextlib.suppress(slurm.Unanswered):
+                slurm.call("scancel", self._id)
+            return verdict._replace(no_retry=refusal)
         # A signal to Muster alone, with no save, is somebody's wish that the job end.
         by_slurm = verdict.cause.kind == "preempted" and (verdict.cause.saved or "Slurm" in verdict.cause.summary)
         if not by_slurm and (verdict.cause.kind != "host-lost" or not self._job.max_restarts):
             return verdict
-        left = self._job.max_restarts - len(verdict.earlier)
-        if refusal := diagnosis.why_not_requeue(verdict.cause, self._allocation, left):
+        if refusal:
             return verdict._replace(no_retry=refusal)
         if not record.may_requeue and not self._allocation.submitted:
             return verdict._replace(no_retry="Slurm job " + self._id + " was submitted with --no-requeue")
         try:
             if not record.may_requeue:
-                slurm.call("scontrol", "update", f"JobId={self._id}", "Requeue=1")
+                slurm.call(*slurm.permit_requeue(self._id))
             failure = slurm.call("scontrol", "requeue", self._id).stderr.strip()
         except slurm.Unanswered as error:
             failure = error.message

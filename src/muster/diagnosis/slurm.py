@@ -112,6 +112,6 @@ def why_not_requeue(cause: Cause, allocation: Allocation, restarts_left: int) ->
         return (
             f"it has been requeued {words.count(allocation.requeues, 'time')}, which is all that --max-requeues allows"
         )
-    if cause.saved or restarts_left > 0:
+    if cause.saved or restarts_left > 0 or allocation.may_start_over:
         return None
     return "its ranks did not stop through should_stop(), so it might start over; --max-restarts allows that"

@@ -37,13 +37,13 @@ def call(*argv: str, input: str = "", env: dict[str, str] | None = None) -> subp
         raise Unanswered(f"{argv[0]} gave no answer in {_PATIENCE:.0f}s", hint="see what `sinfo` says") from None
 
 
-def show_command(job: str) -> list[str]:
-    return ["scontrol", "--details", "show", "job", job]
+def permit_requeue(job: str) -> list[str]:
+    return ["scontrol", "update", f"JobId={job}", "Requeue=1"]
 
 
 def show(job: str) -> slurm.Record | None:
     """None once the controller has forgotten the job, which is a few minutes after its end."""
-    result = call(*show_command(job))
+    result = call("scontrol", "--details", "show", "job", job)
     if result.returncode and "invalid job id" not in result.stderr.lower():
         raise Unanswered("Slurm does not answer", evidence=result.stderr.strip()[-300:])
     # The id of an array's last task is also the whole array's.

@@ -98,6 +98,7 @@ class Allocation(NamedTuple):
     requeues: int = 0  # so far
     max_requeues: int = 0
     save_ahead: float | None = None
+    may_start_over: bool = False  # the user gave sbatch's --requeue
 
 
 class Streams(NamedTuple):

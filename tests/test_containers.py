@@ -1,0 +1,149 @@
+"""Real Docker on two test hosts. The GPUs are those of the stand-in driver."""
+
+import json
+import os
+import signal
+import sys
+
+import psutil
+import pytest
+
+from tests.clusters import EXAMPLES, IMAGE, Login
+from tests.gpus import UUIDS
+from tests.harness import Live, wait_until
+from tests.hosts import Rig
+from tests.steps import script
+
+INSIDE = "os.path.exists('/.dockerenv') and os.path.exists('/bin/busybox') and not os.path.exists('/usr/bin/dockerd')"
+HOSTS = ("n1", "n2")
+PREPARE = "data prepare text.jsonl --tokenizer-type NullTokenizer --vocab-size 255 --append-eod --output-prefix text"
+SMALL_DATA = "--data-path text_text_document --tokenizer-type NullTokenizer --vocab-size 255 --save out --eval-iters 0"
+SMALL_SIZE = (
+    "--num-layers 1 --hidden-size 32 --ffn-hidden-size 32 --num-attention-heads 2 --num-query-groups 1 --num-experts 2 "
+    "--expert-model-parallel-size 2 --seq-length 32 --global-batch-size 8 --train-iters 8"
+)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Rig(2) as rig:
+        yield rig.start_slurm().start_docker(*HOSTS)
+
+
+def containers(rig):
+    return [line for host in HOSTS for line in rig.ask(host, "docker", "ps", "-aq").split()]
+
+
+@pytest.fixture
+def login(ws, cluster):
+    login = Login(ws, cluster)
+    yield login
+    login.leave()
+    wait_until(lambda: not containers(cluster))
+
+
+def test_ranks_run_in_the_image_with_what_they_need(ws, login, tmp_path):
+    (data := tmp_path / "a b,c").mkdir()
+    body = f"""
+        seen = dict(inside={INSIDE}, attempt=muster.attempt(), folder=os.getcwd(), host=socket.gethostname())
+        seen |= dict(nccl=os.environ["NCCL_DEBUG"], token=os.environ["TOKEN"], writable=os.access("/data", os.W_OK))
+        seen |= dict(shm=os.statvfs("/dev/shm").f_blocks * 4096 > 1 << 30, network=os.listdir("/sys/class/net"))
+        mark("seen", json.dumps(seen))
+        wait("go")
+    """
+    script(ws, body, imports="import json, muster, socket")
+    command = ["muster", "run", *IMAGE, f"--mount={data}:/data:ro", "--env", "TOKEN", "train.py"]
+    job = Live(ws, *login.rig.on("n1"), *command, env={"NCCL_DEBUG": "INFO", "TOKEN": "s3cr3t-value"})
+    ws.wait_for("seen")
+    assert not any("s3cr3t" in " ".join(each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"]))
+    job.release("go")
+    job.finish()
+    seen = json.loads((ws.path / "seen").read_text())
+    assert "eth0" in seen.pop("network")
+    assert seen == {
+        "inside": True, "attempt": 1, "folder": str(ws.path), "host": "n1",
+        "nccl": "INFO", "token": "s3cr3t-value", "writable": False, "shm": True,
+    }  # fmt: skip
+
+
+def test_over_ssh_a_failure_inside_has_its_verdict(ws, login):
+    script(ws, f"assert {INSIDE}\n1 / 0 if RANK == 1 else idle()")
+    login.muster("run", "--hosts", "n1,n2", *IMAGE, "train.py", code=1)
+    cause = login.why()["cause"]
+    assert (cause["summary"], cause["hosts"]) == ("ZeroDivisionError: division by zero", ["n2"])
+
+
+def test_preflight_looks_at_the_image_and_not_the_host(ws, login):
+    ws.write("train.py", "import pytest\n")
+    bare = [*IMAGE[:3], os.path.realpath(sys.executable), *IMAGE[4:]]
+    result = login.muster("run", "--hosts", "n1,n2", *bare, "train.py", code=1)
+    assert "pytest" in result.stderr
+    assert (login.why()["cause"]["kind"], login.why()["cause"]["hosts"]) == ("check", ["n1", "n2"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "finding"),
+    [
+        (["--image", "localhost:1/none"], {}, "does not have the image localhost:1/none"),
+        (["--image", "rig"], {}, "the image rig has no python3"),
+        (["--image", "rig"], {"DOCKER_HOST": "unix:///run/none.sock"}, "docker is not running"),
+        (["--image", "a.sif"], {}, "no container runtime is on PATH: looked for apptainer"),
+        (["--image", "rig", "--mount", "/none:/data"], {}, "/none, which does not exist"),
+    ],
+)
+def test_what_is_missing_is_a_finding(ws, login, flags, env, finding):
+    ws.write("train.py", "")
+    result = login.muster("run", *flags, "train.py", env=env, code=None)
+    assert result.returncode
+    assert finding in result.stderr
+    assert "Traceback" not in result.stderr
+
+
+def test_only_the_allotted_gpus_are_asked_for(ws, login, driver):
+    """This Docker has no NVIDIA runtime, so it refuses, and the request is read from its arguments."""
+    ws.write("train.py", "")
+    ws.write("bin/docker", '#!/bin/sh\necho "$@" >>asked\nexec /usr/bin/docker "$@"\n', executable=True)
+    env = {"LD_LIBRARY_PATH": driver, "CUDA_VISIBLE_DEVICES": "3,1", "PATH": f"{ws.path}/bin:{ws.env['PATH']}"}
+    result = login.muster("run", *IMAGE, "train.py", env=env, code=1)
+    assert "docker cannot give a container GPUs" in result.stderr
+    asked = (ws.path / "asked").read_text()
+    assert f'--gpus="device={UUIDS[3]},{UUIDS[1]}"' in asked
+    assert "--ulimit=memlock=-1:-1" in asked
+
+
+@pytest.mark.parametrize("victim", ["muster", "docker", "all"])
+def test_no_container_outlives_sigkill(ws, login, victim):
+    script(ws, "signal.signal(signal.SIGTERM, signal.SIG_IGN); ready(); idle()")
+    job = Live(ws, *login.rig.on("n1"), "muster", "run", "--shutdown-timeout", "0.2", *IMAGE, "train.py")
+    ws.wait_for("ready0")
+    assert containers(login.rig)
+    family = psutil.Process(job.process.pid).children(recursive=True)
+    chosen = [each for each in family if victim in ("all", each.name())]
+    assert chosen
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in chosen:
+            process.send_signal(number)
+    job.process.send_signal(signal.SIGCONT)
+    wait_until(lambda: not containers(login.rig) and not ws.processes())
+
+
+def test_scancel_lets_ranks_save_and_leaves_no_container(ws, login):
+    script(ws, "ready()\nwhile not muster.should_stop(): time.sleep(0.05)\nmark(f'saved{RANK}')", imports="import muster")
+    job = login.submit("--nnodes", "2", *IMAGE, "train.py")
+    ws.wait_for("ready0", "ready1")
+    assert len(containers(login.rig)) == 2
+    login.run("scancel", job.number)
+    job.finish(143)
+    assert login.why()["cause"]["kind"] == "interrupted"
+    assert len(list(ws.path.glob("saved*"))) == 2
+
+
+def test_the_mixtral_example_trains_on_two_slurm_nodes_in_docker(ws, login):
+    ws.write("text.jsonl", "".join(json.dumps({"text": f"{n} {n % 7} {n % 13} " * 9}) + "\n" for n in range(200)))
+    ws.muster(*PREPARE.split())
+    small = ["--nnodes", "2", "-n", "1", "--env", f"DATA={SMALL_DATA}", "--env", f"SIZE={SMALL_SIZE}"]
+    shell = ["--mount=/bin/bash:/bin/bash:ro", "--env", "PIP_NO_INDEX=1"]
+    login.muster("run", "--on", "slurm", *IMAGE, *shell, *small, EXAMPLES / "mixtral-slurm.yaml")
+    losses = [json.loads(line)["loss"] for line in (ws.path / "out/metrics.jsonl").read_text().splitlines()]
+    assert len(losses) == 8
+    assert losses[-1] < losses[0]
