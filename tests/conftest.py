@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 
+from tests.cgroups import memory_limit
 from tests.gpus import build_driver
 from tests.harness import Workspace
 from tests.hosts import Rig
@@ -32,6 +33,12 @@ def rig():
 def driver(tmp_path_factory):
     """A folder for LD_LIBRARY_PATH."""
     return build_driver(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def limited():
+    with memory_limit() as prefix:
+        yield prefix
 
 
 @pytest.hookimpl(wrapper=True)

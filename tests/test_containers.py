@@ -1,9 +1,7 @@
 """Real Docker on two test hosts. The GPUs are those of the stand-in driver."""
 
 import json
-import os
 import signal
-import sys
 
 import psutil
 import pytest
@@ -74,10 +72,11 @@ def test_over_ssh_a_failure_inside_has_its_verdict(ws, login):
 
 
 def test_preflight_looks_at_the_image_and_not_the_host(ws, login):
-    ws.write("train.py", "import pytest\n")
-    bare = [*IMAGE[:3], os.path.realpath(sys.executable), *IMAGE[4:]]
-    result = login.muster("run", "--hosts", "n1,n2", *bare, "train.py", code=1)
-    assert "pytest" in result.stderr
+    ws.write("train.py", "import only_on_the_host\n")
+    library = ws.write("../library/only_on_the_host.py", "").parent.resolve()
+    result = login.muster("run", "--hosts", "n1,n2", *IMAGE, "train.py", code=1, env={"PYTHONPATH": str(library)})
+    assert "no module named 'only_on_the_host'" in result.stderr
+    assert "their paths are not mounted: PYTHONPATH" in result.stderr
     assert (login.why()["cause"]["kind"], login.why()["cause"]["hosts"]) == ("check", ["n1", "n2"])
 
 
@@ -128,7 +127,9 @@ def test_no_container_outlives_sigkill(ws, login, victim):
 
 
 def test_scancel_lets_ranks_save_and_leaves_no_container(ws, login):
-    script(ws, "ready()\nwhile not muster.should_stop(): time.sleep(0.05)\nmark(f'saved{RANK}')", imports="import muster")
+    script(
+        ws, "ready()\nwhile not muster.should_stop(): time.sleep(0.05)\nmark(f'saved{RANK}')", imports="import muster"
+    )
     job = login.submit("--nnodes", "2", *IMAGE, "train.py")
     ws.wait_for("ready0", "ready1")
     assert len(containers(login.rig)) == 2

@@ -1,18 +1,16 @@
 """The last screen names the first cause, and says only what the evidence shows."""
 
 import http.server
-import os
 import re
 import shlex
 import signal
 import socket
 import sys
 import threading
-import uuid
-from pathlib import Path
 
 import pytest
 
+from tests.cgroups import LIMIT
 from tests.steps import ENDLESS, script
 
 TORCH = "import torch\nimport torch.distributed as dist"
@@ -517,35 +515,6 @@ def test_a_known_error_gets_a_next_step(ws):
     cause, screen, _ = fail(ws, ranks=1)
     assert "space" in cause["hint"]
     assert cause["hint"] in screen
-
-
-LIMIT = 256 << 20
-
-
-@pytest.fixture
-def limited():
-    """A command prefix that runs its command in a new memory cgroup below this process's own."""
-    rows = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
-    paths = {controller: path for _, controllers, path in rows for controller in controllers.split(",")}
-    if "memory" in paths:
-        own = Path(f"/sys/fs/cgroup/memory{paths['memory']}")
-        limit, swap = "memory.limit_in_bytes", "memory.swappiness"
-    else:
-        own, limit, swap = Path(f"/sys/fs/cgroup{paths.get('', '')}"), "memory.max", "memory.swap.max"
-    group = own / f"muster-test-{uuid.uuid4().hex}"
-    try:
-        group.mkdir()
-    except OSError as error:
-        pytest.skip(f"needs root, to make a memory cgroup: {error.strerror}")
-    try:
-        if not (group / limit).exists():
-            pytest.skip("needs root, and a cgroup that hands the memory controller to its children")
-        (group / limit).write_text(str(LIMIT))
-        if (group / swap).exists():
-            (group / swap).write_text("0")
-        yield "sh", "-c", 'echo $$ >"$0" && exec "$@"', os.fspath(group / "cgroup.procs")
-    finally:
-        group.rmdir()
 
 
 HOG = "RANK or idle()\nhoard = [b'x' * (8 << 20) for _ in range(128)]"

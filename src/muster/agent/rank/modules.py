@@ -94,6 +94,8 @@ class Finder:
         else:
             specs = (finder.find_spec(name, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
             spec = next(filter(None, specs), None)
+        if spec is None and name == self._own_package == "muster":  # a recipe, from the copy that came with the job
+            spec = _in_folders(name, [os.path.abspath(os.path.join(__file__, "..", "..", "..", ".."))])
         if spec is None:
             supplied = name == "muster" or megatron_helpers.serves(name)  # by our own hooks
             return Module(name, None, None, "standard") if supplied else None
