@@ -40,10 +40,8 @@ def test_the_real_samples_fill_their_rows(real):
         for capacity in (512, 1024, 2048):
             lengths = np.minimum(whole, capacity)
             used, least = check(lengths, capacity), lengths.sum() / capacity
-            # A row of 512 holds two abstracts. The best packing there is comes to 98.5%, and ours falls short of it.
-            floor = 0.965 if path.suffix == ".csv" and capacity == 512 else 0.98
             # The smallest sample makes so few rows that the last one's gap alone can be over 2%.
-            assert least / used >= floor or used == np.ceil(least), (path.name, capacity, least / used)
+            assert least / used >= 0.98 or used == np.ceil(least), (path.name, capacity, least / used)
 
 
 def test_every_document_that_fits_is_in_one_row():

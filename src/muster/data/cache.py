@@ -17,7 +17,7 @@ from muster.data.errors import DataError, notice, writing
 from muster.data.lease import Lease
 
 # Part of every key. Raise it when the same description would now give other bytes.
-VERSION = 1
+VERSION = 2
 
 
 def root() -> Path:

@@ -2,7 +2,8 @@
 
 Each row starts with the longest document left, and is filled with the combination of others that fits it best. The
 search is over lengths and not documents, and a combination is used as often as its lengths last, so the time hardly
-depends on how many documents there are.
+depends on how many documents there are. Where a row holds only two or three, that can use up the short ones too soon,
+so other orders are tried as well.
 """
 
 import bisect
@@ -21,6 +22,8 @@ from muster.data.errors import DataError, whole
 
 _TRIED = 512  # documents in one search; with this many, some sum fits all but exactly
 _SPREAD = 32
+# Packing is tried again until it is this full, or has had this many rounds or searches.
+_FULL, _ROUNDS, _SEARCHES = 0.99, 32, 20_000
 
 
 def pack(dataset: Any, seq_len: int, *, drop_long: bool = False) -> "Packed":
@@ -106,7 +109,7 @@ def plan(lengths: NDArray[Any], capacity: int) -> dict[str, NDArray[Any]]:
     stock = {size: count for size, count in zip(sizes.tolist(), counts.tolist(), strict=True) if 0 < size <= capacity}
     tokens = sum(size * count for size, count in stock.items())
     members, widths = [by_length[:0]], [np.zeros(1, np.int64)]
-    for combination, times in _combinations(stock, capacity):
+    for combination, times in _fullest(stock, capacity, tokens):
         columns = []
         for size, each in combination.items():
             columns.append(by_length[following[size] : following[size] + each * times].reshape(times, each))
@@ -117,23 +120,42 @@ def plan(lengths: NDArray[Any], capacity: int) -> dict[str, NDArray[Any]]:
     return {"members": np.concatenate(members), "starts": np.cumsum(np.concatenate(widths)), "counts": totals}
 
 
-def _combinations(stock: dict[int, int], capacity: int) -> Iterator[tuple[Counter[int], int]]:
+def _fullest(stock: dict[int, int], capacity: int, tokens: int) -> list[tuple[Counter[int], int]]:
+    """Lengths that were left in roomy rows go earlier in the next round, while others can still join them."""
+    urgency = {size: float(size) for size in stock}
+    enough, rounds = max(-(-tokens // capacity), tokens / capacity / _FULL), []
+    for number in range(_ROUNDS):
+        rounds.append(list(_combinations(dict(stock), capacity, sorted(stock, key=urgency.__getitem__, reverse=True))))
+        if _count(rounds[-1]) <= enough or sum(map(len, rounds)) > _SEARCHES:
+            break
+        for combination, times in rounds[-1]:
+            gap = capacity - sum(combination.elements())
+            for size, each in combination.items():
+                urgency[size] += gap * each * times / stock[size] / (1 + number / 2)
+    return min(rounds, key=_count)
+
+
+def _count(combinations: list[tuple[Counter[int], int]]) -> int:
+    return sum(times for _, times in combinations)
+
+
+def _combinations(stock: dict[int, int], capacity: int, order: list[int]) -> Iterator[tuple[Counter[int], int]]:
     sizes = sorted(stock)
-    while sizes:
-        combination = _best_fit(sizes, stock, capacity)
-        times = min(stock[size] // each for size, each in combination.items())
-        for size, each in combination.items():
-            stock[size] -= each * times
-            if not stock[size]:
-                del sizes[bisect.bisect_left(sizes, size)]
-        yield combination, times
+    for first in order:
+        while stock[first]:
+            combination = _best_fit(first, sizes, stock, capacity)
+            times = min(stock[size] // each for size, each in combination.items())
+            for size, each in combination.items():
+                stock[size] -= each * times
+                if not stock[size]:
+                    del sizes[bisect.bisect_left(sizes, size)]
+            yield combination, times
 
 
-def _best_fit(sizes: list[int], stock: dict[int, int], capacity: int) -> Counter[int]:
+def _best_fit(first: int, sizes: list[int], stock: dict[int, int], capacity: int) -> Counter[int]:
     """Long documents are tried first, since short ones are what fills the gaps in later rows."""
-    longest = sizes[-1]
-    combination = Counter({longest: 1})
-    room, slack = capacity - longest, capacity >> 12  # in a long row, the last few tokens are not worth the search
+    combination = Counter({first: 1})
+    room, slack = capacity - first, capacity >> 12  # in a long row, the last few tokens are not worth the search
     while room > slack:
         # Bit `n` of a sum is set when the documents tried so far can make exactly `n` tokens.
         tried: list[tuple[int, int]] = []
