@@ -52,7 +52,13 @@ def age(seconds: float) -> str:
 
 
 def size(nbytes: int) -> str:
+    if nbytes < 2**20:
+        return f"{nbytes / 2**10:.0f} KiB"
     return f"{nbytes / 2**30:.1f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"
+
+
+def install(extra: str) -> str:
+    return f'run `pip install ".[{extra}]"` in a clone of Muster'
 
 
 def signal_name(number: int) -> str:

@@ -81,7 +81,7 @@ def test_a_missing_extra_names_the_pip_command(site, module):
     site.at_startup(f"import sys; sys.modules[{module!r}] = None")
     jsonl(site.path / "a.jsonl", texts(2))
     said = run(site, "prepare a.jsonl --tokenizer tiny", code=2).stderr
-    assert module in said and "pip install 'muster-train[data]'" in said
+    assert module in said and 'pip install ".[data]"' in said
 
 
 def test_help_imports_nothing_of_the_data_layer(site):

@@ -62,7 +62,7 @@ def test_long_work_shows_its_rate_and_time_left(site):
     line = process.stderr.readline()
     site.open_gate()
     finish(process)
-    assert re.fullmatch(r"muster: tokenising 1 MiB: \d+%, [\d.]+ MiB/s, [\d.]+s left\n", line)
+    assert re.fullmatch(r"muster: tokenising \d+ [KM]iB: \d+%, [\d.]+ MiB/s, [\d.]+s left\n", line)
 
 
 @INPUTS

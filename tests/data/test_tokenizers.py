@@ -74,7 +74,13 @@ def test_sentencepiece_and_megatrons_flags_for_it(site):
 
 
 @pytest.mark.parametrize(
-    "name", [GPT2, "FacebookAI/xlm-roberta-base", "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+    "name",
+    [
+        GPT2,
+        "google-t5/t5-small",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        pytest.param("FacebookAI/xlm-roberta-base", marks=pytest.mark.slow),
+    ],
 )
 def test_eod_is_the_eos_of_transformers_and_ids_follow_the_file(name, rows):
     from transformers import AutoTokenizer

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from muster import words
 from muster.errors import UsageError
 
 
@@ -27,8 +28,8 @@ def need(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        package = "torch" if module == "torch" else "'muster-train[data]'"
-        raise DataError(f"this needs {error.name}, which is not installed", hint=f"pip install {package}") from None
+        hint = "pip install torch" if module == "torch" else words.install("data")
+        raise DataError(f"this needs {error.name}, which is not installed", hint=hint) from None
 
 
 def whole(name: str, value: Any, least: int, most: int = (1 << 31) - 1) -> int:

@@ -79,7 +79,7 @@ class Loader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         own = self.state_dict()
         if isinstance(state, Mapping) and state.get("version", STATE_VERSION) != STATE_VERSION:
-            raise DataError(f"cannot read a loader state of version {state['version']!r}", hint="upgrade muster-train")
+            raise DataError(f"cannot read a loader state of version {state['version']!r}", hint="upgrade Muster")
         if not isinstance(state, Mapping) or not own.keys() <= state.keys() or not isinstance(state["samples"], list):
             raise DataError(
                 "this is not the state of a Loader", evidence=repr(state)[:200], hint="pass what state_dict() returned"

@@ -21,7 +21,7 @@ def read(prefix: str) -> dict[str, Any] | None:
     try:
         record: dict[str, Any] = json.loads(path(prefix).read_bytes())
         if record["version"] > VERSION:
-            raise DataError(f"{path(prefix)} was written by a later Muster", hint="upgrade muster-train")
+            raise DataError(f"{path(prefix)} was written by a later Muster", hint="upgrade Muster")
         if not all({"size", "sha256", "glance"} <= record["files"][kind].keys() for kind in ("bin", "idx")):
             raise KeyError
         if not all(isinstance(record.get(name, kind()), kind) for name, kind in _SECTIONS.items()):

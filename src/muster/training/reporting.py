@@ -41,7 +41,7 @@ class Reporter:
                 writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
                 self._board = writer(str(self._tensorboard), purge_step=step + 1)
             except ImportError:
-                raise UsageError("TensorBoard is not installed", hint="pip install 'muster-train[train]'") from None
+                raise UsageError("TensorBoard is not installed", hint=words.install("train")) from None
             except OSError as error:
                 raise UsageError(f"cannot write to {self._tensorboard}: {error.strerror}") from None
 
