@@ -93,7 +93,7 @@ class Bench:
             del peers["datatrove"]
         for title, peer in peers.items() if kind == "HuggingFaceTokenizer" else ():
             commands[title] = [str(HERE.absolute() / "data_peers.py"), peer, str(source), tokenizer, ".", WORKERS]
-        return commands
+        return {side: each for side, each in commands.items() if side in ("Muster", *(self.args.against or commands))}
 
     def run(self, side: str, command: list[str], *, watch: bool = False) -> tuple[float, int]:
         """Seconds and, if watched, peak bytes. Watching takes CPU time, so a timed run goes without."""
@@ -168,6 +168,7 @@ def main() -> None:
     parser.add_argument("corpus", type=Path, help="JSON Lines with a text column")
     parser.add_argument("--megatron", type=Path, metavar="CHECKOUT", help="Megatron-LM at core_v0.16.1")
     parser.add_argument("--peers", type=os.path.abspath, metavar="FOLDER", default="", help="packages for the peers")
+    parser.add_argument("--against", nargs="+", metavar="PEER", help="Megatron, datasets.map, datatrove or none (all)")
     parser.add_argument("--prompts", metavar="FILE", help="rows for benchmarks/data_memory.py")
     parser.add_argument("--times", type=int, default=1, help="repeat the corpus")
     parser.add_argument("--slice", type=int, default=20, metavar="MB", help="for tokenizers other than GPT-2's")
