@@ -5,7 +5,8 @@
 Four ranks train with DDP and AdamW, and save a checkpoint each second. Rank 1 is killed from outside, with SIGKILL.
 
 - restart: from the kill until rank 0 has finished the next attempt's first optimizer step, checkpoint loaded
-- steps: the step reached with a kill in the middle of every 20 s, against an unbroken run of the same length
+- steps: those gained in periods of 20 s with a kill in the middle, against periods without. The two alternate in one
+  job, since a machine's speed drifts by as much as the kills cost.
 """
 
 import argparse
@@ -94,15 +95,20 @@ def restart_times(launcher: str, kills: int) -> list[float]:
         return times
 
 
-def step_reached(launcher: str, periods: int, *, kills: bool) -> int:
+def steps_gained(launcher: str, periods: int) -> tuple[int, int]:
+    """In so many periods without a kill, and in as many with one."""
     with Training(launcher) as training:
-        began = training.steps()[0][1]
-        for period in range(periods * kills):
-            sleep_until(began + (period + 0.5) * PERIOD)
-            training.kill()
-        sleep_until(end := began + periods * PERIOD)
-        steps = training.steps()
-        return max((step for step, at in steps if at <= end), default=steps[0][0] - 1)
+        began, gained, reached = training.steps()[0][1], [0, 0], 1
+        for period in range(2 * periods):
+            if period % 2:
+                sleep_until(began + (period + 0.5) * PERIOD)
+                training.kill()
+            sleep_until(end := began + (period + 1) * PERIOD)
+            steps = training.steps()
+            step = max((step for step, at in steps if at <= end), default=steps[0][0] - 1)
+            gained[period % 2] += step - reached
+            reached = step
+        return gained[0], gained[1]
 
 
 def main() -> None:
@@ -110,7 +116,7 @@ def main() -> None:
     parser.add_argument("--only", default="restart,steps", help="of: %(default)s")
     parser.add_argument("--launchers", default=",".join(LAUNCHERS), help="of: %(default)s")
     parser.add_argument("--kills", type=int, default=5, help="for the time of a restart")
-    parser.add_argument("--periods", type=int, default=3, help=f"of {PERIOD:g} s, for the steps")
+    parser.add_argument("--periods", type=int, default=3, help=f"of {PERIOD:g} s and of each kind, for the steps")
     args = parser.parse_args()
     only, launchers = args.only.split(","), args.launchers.split(",")
     if unknown := set(only) - {"restart", "steps"} | set(launchers).difference(LAUNCHERS):
@@ -125,11 +131,10 @@ def main() -> None:
             print(f"| {launcher} | {' | '.join(cells)} |", flush=True)
         print()
     if "steps" in only:
-        unbroken = step_reached(launchers[0], args.periods, kills=False)
-        print(f"| Run | Step reached | Share |\n|---|---|---|\n| unbroken, under {launchers[0]} | {unbroken} | |")
+        print("| Launcher | Steps gained, unbroken | With kills | Share |\n|---|---|---|---|")
         for launcher in launchers:
-            reached = step_reached(launcher, args.periods, kills=True)
-            print(f"| {launcher}, with kills | {reached} | {reached / unbroken:.1%} |", flush=True)
+            unbroken, broken = steps_gained(launcher, args.periods)
+            print(f"| {launcher} | {unbroken} | {broken} | {broken / unbroken:.1%} |", flush=True)
 
 
 if __name__ == "__main__":
