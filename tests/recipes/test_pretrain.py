@@ -23,6 +23,10 @@ SHAPES = {
 }
 
 
+# Its batch follows from the ranks. On four, it takes two epochs of the corpus; on two, it would take one.
+UNSET = CALM.replace("--global-batch-size 8", "") + "--data-path a_text_document --train-iters 30 --exit-interval 4 "
+
+
 def test_every_layout_gives_the_losses_of_one_rank_and_of_a_plain_loop(lab):
     sentencepiece.SentencePieceTrainer.train(input="a.txt", model_prefix="pieces", vocab_size=40, minloglevel=2)
     alone = lab.run(
@@ -40,7 +44,13 @@ def test_every_layout_gives_the_losses_of_one_rank_and_of_a_plain_loop(lab):
         "llama_tensor": SHAPES["llama"] + "--tensor-model-parallel-size 2",
         "mixtral_experts": SHAPES["mixtral"] + "--expert-model-parallel-size 2",
     }
-    lab.run(4, **layouts, gpt_moved=(CALM + "--tensor-model-parallel-size 4", ("gpt", 2)))
+    lab.run(
+        4,
+        **layouts,
+        gpt_moved=(CALM + "--tensor-model-parallel-size 4", ("gpt", 2)),
+        unset=UNSET,
+        unset_moved=(UNSET + "--tensor-model-parallel-size 2", ("unset", 2)),
+    )
 
     train, _, _ = data.gpt_datasets(
         [30, "a_text_document", 70, "b_text_document"], seq_len=16, split="90,10,0", num_samples=(32, 8, 0)
@@ -62,6 +72,7 @@ def test_every_layout_gives_the_losses_of_one_rank_and_of_a_plain_loop(lab):
             assert plain.same_logits(load(run), model), run
         assert lab.metrics(layout, file="eval") == pytest.approx(lab.metrics(name, file="eval"), abs=2e-5)
     assert lab.metrics("gpt_moved") == pytest.approx(lab.metrics("gpt")[2:], abs=2e-5)
+    assert lab.metrics("unset_moved") == pytest.approx(lab.metrics("unset")[2:], abs=2e-5)
     assert [load(name).config.model_type for name in (*SHAPES, "rotary")] == ["opt", "llama", "mixtral", "starcoder2"]
     assert AutoTokenizer.from_pretrained("gpt").encode("one two") == [3, 4]
 

@@ -25,7 +25,7 @@ from muster.errors import UsageError
 from muster.recipes import megatron_flags, shapes
 from muster.training import losses, packed, precision, pretrained
 from muster.training.engines import Adam, TorchEngine
-from muster.training.loop import Course, Keeping, Objective, Training, folder_of
+from muster.training.loop import Course, Keeping, Objective, Training, batch_on_resuming, folder_of
 from muster.training.world import World, run
 
 
@@ -37,7 +37,9 @@ def main(world: World) -> None:
     tokenizer, vocabulary, eod = find_tokenizer(args, corpora, world)
     config = shapes.configure(args, vocabulary, eod, world)
     layout = shapes.layout(args, config, world.size)
-    batch_size = args.global_batch_size or args.micro_batch_size * world.size // layout.tensor
+    ranks, sources = world.size // layout.tensor, [output, None if args.finetune else folder_of(args.load)]
+    # The order of the samples depends on how many are asked for, so that must not change with the number of ranks.
+    batch_size = args.global_batch_size or batch_on_resuming(sources, args.micro_batch_size, ranks)
     steps = args.train_iters or max(args.train_samples // batch_size, 1)
     train, valid, test = build_datasets(args, steps, batch_size, eod, world)
 
@@ -87,7 +89,7 @@ def main(world: World) -> None:
     course = Course(
         train,
         micro_batch=args.micro_batch_size,
-        global_batch=batch_size,
+        global_batch=args.global_batch_size or args.micro_batch_size * ranks,
         seed=args.seed,
         peak_rate=args.lr,
         schedule=lambda training: learning_rate(args, training.step, steps, batch_size) / (args.lr or 1),

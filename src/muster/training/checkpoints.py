@@ -1,7 +1,7 @@
 """Checkpoints: torch's sharded format, with checksums, written in the background and published by a rename.
 
 A folder named `step-N` is whole, or was damaged afterwards, which its checksums show. Older ones are deleted only once
-a newer one is in place. docs/formats.md has the layout.
+a newer one is in place. docs/recipes.md has the layout.
 """
 
 import contextlib
@@ -132,8 +132,8 @@ class Checkpoints:
         """Each rank reads its share of the files."""
         manifest = files.recall(path / MANIFEST)
         if isinstance(manifest, dict) and isinstance(manifest.get("version"), int) and manifest["version"] > VERSION:
-            raise UsageError(f"{path} was written by a later Muster", hint="upgrade muster-train")
-        if not isinstance(manifest, dict) or manifest.get("sha256") != _digest(manifest):
+            raise UsageError(f"{path} was written by a later Muster", hint="upgrade Muster")
+        if not _is_sound(manifest):
             return {}, f"its {MANIFEST} is missing or damaged"
         for name, entry in sorted(manifest["files"].items())[self._world.rank :: self._world.size]:
             if not (path / name).is_file():
@@ -141,6 +141,16 @@ class Checkpoints:
             if digests.compute(path / name, lambda _: muster.progress(manifest["step"])) != entry["sha256"]:
                 return manifest, f"{name} does not match its checksum"
         return manifest, None
+
+
+def glimpse(folder: Path) -> dict[str, Any] | None:
+    """The newest sound manifest, for what must be known before the ranks have met. Its files are not tested."""
+    manifests = (files.recall(folder / name / MANIFEST) for name in reversed(_published(folder)))
+    return next((each for each in manifests if _is_sound(each) and each["version"] == VERSION), None)
+
+
+def _is_sound(manifest: Any) -> bool:
+    return isinstance(manifest, dict) and manifest.get("sha256") == _digest(manifest)
 
 
 def _digest(manifest: dict[str, Any]) -> str:

@@ -19,7 +19,7 @@ import torch
 import muster
 from muster import data, words
 from muster.errors import MusterError, UsageError
-from muster.training.checkpoints import Checkpoints
+from muster.training.checkpoints import Checkpoints, glimpse
 from muster.training.engines import Engine
 from muster.training.losses import IGNORED
 from muster.training.reporting import Reporter
@@ -224,13 +224,10 @@ class Training:
             return
         self.engine.restore(tensors, manifest["engine"])
         before, ranks = manifest["global_batch"], self._place["world_size"]
-        if course.batch_follows_ranks and manifest["asked_of_each"] == course.global_batch // ranks:
-            if before % ranks == 0:
-                self._loader = self._new_loader(before)
-            else:
-                world.notice(
-                    f"{ranks} ranks cannot share a batch of {before}, so it is {course.global_batch} from here"
-                )
+        if course.batch_follows_ranks:
+            self._loader = self._new_loader(_kept_batch(manifest, course.global_batch // ranks, ranks))
+        if self._loader.global_batch != before:
+            world.notice(f"a step had {before} samples, and has {self._loader.global_batch} from here")
         self._loader.load_state_dict(self._loader.state_dict() | manifest["data"])
         self.step = self._saved = manifest["step"]
         world.say(f"resuming from {path}")
@@ -276,6 +273,19 @@ class Training:
     def _finish(self) -> None:
         if self._checkpoints:
             self._checkpoints.wait(needed=True)
+
+
+def batch_on_resuming(folders: list[Path | None], each: int, ranks: int) -> int:
+    """The global batch that `Training` will take, where the flags give only that of each rank."""
+    manifests = (glimpse(folder / "checkpoints") for folder in folders if folder)
+    manifest = next(filter(None, manifests), None)
+    return _kept_batch(manifest, each, ranks) if manifest else each * ranks
+
+
+def _kept_batch(manifest: dict[str, Any], each: int, ranks: int) -> int:
+    """Another number of ranks alone is no reason to change it, if they can share it."""
+    before: int = manifest["global_batch"]
+    return before if manifest["asked_of_each"] == each and before % ranks == 0 else each * ranks
 
 
 def folder_of(name: str | None) -> Path | None:
