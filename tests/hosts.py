@@ -66,11 +66,14 @@ class Rig:
         """Gives the host a home folder that no other has, and returns it as seen from outside."""
         home = self.local(host) / "home"
         (home / ".ssh").mkdir(parents=True, mode=0o700)
+        self.move_home(host, "/mnt/local/home")
+        return home
+
+    def move_home(self, host, home):
         # ssh and sshd look in the password file, and not at $HOME.
         others = [line for line in Path("/etc/passwd").read_text().splitlines(True) if not line.startswith("root:")]
-        (self.local(host) / "passwd").write_text("".join(["root:x:0:0::/mnt/local/home:/bin/bash\n", *others]))
+        (self.local(host) / "passwd").write_text("".join([f"root:x:0:0::{home}:/bin/bash\n", *others]))
         self.shell(host, "mount --bind /mnt/local/passwd /etc/passwd")
-        return home
 
     def processes(self, *hosts):
         """What runs on those hosts besides init and sshd, with the ids that they have out here."""

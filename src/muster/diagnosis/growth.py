@@ -51,6 +51,6 @@ def _steady_rate(samples: list[tuple[float, int]]) -> float | None:
     rates = [(later[1] - earlier[1]) / (later[0] - earlier[0]) for earlier, later in itertools.pairwise(lows)]
     growth = lows[-1][1] - lows[0][1]
     is_noise = growth < max(_LEAST_GROWTH, lows[-1][1] / 50)
-    if is_noise or min(rates) < max(rates) / 4 or rates[-1] < rates[0] * 0.6:
+    if is_noise or min(rates) < max(rates) / 4 or rates[-1] < rates[0] * 0.8:
         return None
     return growth / (lows[-1][0] - lows[0][0])

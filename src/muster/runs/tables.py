@@ -6,11 +6,12 @@ from muster import words
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = (), width: int | None = None) -> list[str]:
-    """The columns in `right` are aligned so. Past the width, the last one is cut."""
+    """The columns in `right` are aligned so. Past the width, a last one of text is cut, and numbers close up."""
     cells = [[" ".join(words.printable(cell).split("\n")) for cell in row] for row in rows]
     sizes = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    gap = " " if width and sum(sizes) + 2 * (len(sizes) - 1) > width and len(sizes) - 1 in right else "  "
     lines = [
-        "  ".join(cell.rjust(sizes[i]) if i in right else cell.ljust(sizes[i]) for i, cell in enumerate(row)).rstrip()
+        gap.join(cell.rjust(sizes[i]) if i in right else cell.ljust(sizes[i]) for i, cell in enumerate(row)).rstrip()
         for row in cells
     ]
     return [words.shorten(line, width) for line in lines] if width else lines
