@@ -6,10 +6,10 @@ BIN := .venv/bin
 demo: .venv/.demo
 	$(BIN)/muster run -n 2 examples/byte_gpt.py
 
-test: .venv/.dev
+test: .venv/.dev .venv/.sky
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
 
-slow: .venv/.dev
+slow: .venv/.dev .venv/.clouds
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
 check: .venv/.dev
@@ -28,4 +28,14 @@ bench: .venv/.dev
 
 .venv/.dev: .venv/.demo
 	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable ".[train]"
+	touch $@
+
+# SkyPilot pins much, so it has an environment of its own.
+.venv/.sky: | .venv/.demo
+	$(PYTHON) -m venv .venv/sky
+	.venv/sky/bin/pip install --quiet --no-compile skypilot==0.14.1 --editable ".[sky]"
+	touch $@
+
+.venv/.clouds: .venv/.sky
+	.venv/sky/bin/pip install --quiet "skypilot[aws,slurm,remote]==0.14.1" "moto[server]" setuptools wheel
 	touch $@

@@ -40,13 +40,14 @@ def need_sky():
 
 
 class Sky:
-    """A user of SkyPilot on n1, with a home that all the hosts share."""
+    """A user of SkyPilot on n1, with a home that all the hosts share, and hosts that know their own addresses."""
 
     def __init__(self, rig, home, hosts):
         self.rig, self.home = rig, home
         (home / ".ssh").mkdir(mode=0o700)
         for host in hosts:
             rig.move_home(host, home)
+            rig.shell(host, f"cat {rig.path}/addresses >/etc/hosts; echo 127.0.0.1 localhost >>/etc/hosts")
         self.env = {
             "HOME": str(home),
             "PATH": f"{SKY}:/usr/bin:/bin",

@@ -1,9 +1,11 @@
 """Takes a task through SkyPilot's SDK: launch, follow, bring the verdict back, and say what became of the machines."""
 
 import argparse
+import collections
 import contextlib
 import io
 import os
+import re
 import signal
 import socket
 import sys
@@ -53,7 +55,7 @@ class Cluster:
         try:
             self._number = self._launch(task, dryrun=False)
             on_start(run.name)
-            verdict = conclude(blank, self._follow(log), log.verdicts)
+            verdict = conclude(blank, self._follow(log), log.verdicts, log.last_lines)
         except KeyboardInterrupt:
             notice(f"stopped following. The job was NOT cancelled: `sky logs {self._name}` follows it again")
             notice(self._machines(ending=self._options.down))
@@ -157,6 +159,7 @@ class _Log(io.TextIOBase):
 
     def __init__(self, run: writer.RunWriter, nodes: int) -> None:
         self.verdicts: list[events.Verdict] = []
+        self.last_lines: collections.deque[str] = collections.deque(maxlen=8)
         self.is_whole = False
         self._run, self._nodes = run, nodes
         self._concluded: set[str] = set()  # what these still write is their own telling of the verdict
@@ -187,6 +190,7 @@ class _Log(io.TextIOBase):
                     return
         self._run.write_output(events.Output(min(node, self._nodes - 1), STDOUT, f"{text}\n".encode(errors="replace")))
         if text.strip() and not (label and label in self._concluded):
+            self.last_lines.append(re.sub(r"\x1b\[[\d;]*m", "", text))
             with contextlib.suppress(OSError):
                 print(line, file=sys.stdout if label else sys.stderr, flush=True)
 

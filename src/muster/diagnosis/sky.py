@@ -8,7 +8,7 @@ from muster.agent.events import Cause, Verdict
 _SECONDARY = ("preempted", "interrupted", "host-lost")  # what SkyPilot's stopping of the other nodes looks like
 
 
-def conclude(blank: Verdict, status: str, heard: Sequence[Verdict]) -> Verdict:
+def conclude(blank: Verdict, status: str, heard: Sequence[Verdict], last_lines: Sequence[str]) -> Verdict:
     """`blank` has the run's name and time. Only SkyPilot can say that every node succeeded."""
     failed = [(verdict, verdict.cause) for verdict in heard if verdict.cause]
     own = [each for each in failed if each[1].kind not in _SECONDARY]
@@ -19,7 +19,9 @@ def conclude(blank: Verdict, status: str, heard: Sequence[Verdict]) -> Verdict:
         if status == "SUCCEEDED":
             return blank._replace(status="succeeded", exit_code=0)
         text = f"SkyPilot gives the job as {status}, and no node sent a verdict"
+        evidence = ("The end of its log:", *(f"    {words.shorten(line, 200)}" for line in last_lines))
         cause = Cause("setup" if status == "FAILED_SETUP" else "unknown", text, text, logs=f"muster logs {blank.run}")
+        cause = cause._replace(evidence=evidence if last_lines else ())
         return blank._replace(status="failed", exit_code=1, cause=cause)
     verdict, cause = (own or failed)[0]
     named = cause.hosts

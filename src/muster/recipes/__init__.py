@@ -1,1 +1,7 @@
 """Three training jobs, each run as a module: `sft`, `summarize` and `pretrain`."""
+
+try:
+    import torch  # noqa: F401
+    import transformers  # noqa: F401
+except ModuleNotFoundError as error:
+    raise SystemExit(f"muster: error: the recipes need {error.name}: pip install 'muster-train[train]'") from None

@@ -68,7 +68,9 @@ def _error_text(module: str) -> str:
 def _missing(problem: Problem) -> Finding:
     where = f"{display(problem.module.file)}:{problem.line}" if problem.module.file else "-m"
     hint = f"if it is a library, install it there: {installer()} {packages.package_for(problem.missing)}"
-    if problem.missing in megatron_helpers.COMPILED:
+    if problem.module.name.startswith(("muster.recipes", "muster.training")):
+        hint = f"the recipes need an extra: {installer()} 'muster-train[train]'"
+    elif problem.missing in megatron_helpers.COMPILED:
         hint = "Megatron builds it with make and g++; with --megatron-helpers it needs neither"
     return {
         "severity": "warning" if problem.doubt else "fatal",
