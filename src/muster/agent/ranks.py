@@ -7,8 +7,9 @@ from typing import Any
 from muster.agent import processes
 from muster.agent.assignment import Assignment, with_hook
 from muster.agent.boards import Board
-from muster.agent.capture import Pace, Sink, Tap
+from muster.agent.capture import Pace, Tap
 from muster.agent.loop import Loop
+from muster.agent.sink import Sink
 from muster.agent.uplink import Uplink
 from muster.job import plan
 from muster.job.model import STDERR, STDOUT

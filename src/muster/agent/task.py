@@ -12,6 +12,7 @@ from muster.job.devices import MASK
 from muster.job.model import Job, Script
 from muster.job.plan import Placement
 from muster.job.shell import untested_pipelines
+from muster.job.variables import TASK_SECRETS, TASK_VERDICT_FILE
 
 _PRELUDE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "task.bash")
 
@@ -26,7 +27,7 @@ class TaskRunner:
     def variables(self, place: Placement) -> dict[str, str]:
         prefix = "SKYPILOT_SETUP_" if self._script.stage == "setup" else "SKYPILOT_"
         env = {
-            "MUSTER_TASK_SECRETS": " ".join(self._job.secrets),
+            TASK_SECRETS: " ".join(self._job.secrets),
             "MUSTER_TASK_PYTHON": sys.executable,
             "MUSTER_TASK_PATH": os.path.dirname(os.path.dirname(os.path.abspath(muster.__file__))),
         }
@@ -62,7 +63,7 @@ class TaskRunner:
         source = lines[line - 1].strip()[:300] if 0 < line <= len(lines) else ""
         command = Frame(self._job.program.target, line if source else 0, self._script.stage, source)
         try:
-            inner = codec.decode(self._read("verdict"))
+            inner = codec.decode(self._read(TASK_VERDICT_FILE))
         except codec.Malformed:
             return command, None
         # After a job has failed, another command may fail in its own way; the job's failure came first.

@@ -15,7 +15,7 @@ from muster.cli.surroundings import Surroundings, resume
 from muster.errors import UsageError
 from muster.job import plan
 from muster.job.model import MAX_NODES, Container, Dialect, Host, Job, Meeting, Mount, Program
-from muster.job.variables import MEGATRON_HELPERS
+from muster.job.variables import MEGATRON_HELPERS, TASK_SECRETS
 
 if TYPE_CHECKING:
     from muster.job.task import Task
@@ -63,7 +63,7 @@ def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
         shutdown_timeout=options.shutdown_timeout,
         late_flags=options.late_flags,
         check="never" if options.no_check else "first",
-        secrets=tuple(os.environ.get("MUSTER_TASK_SECRETS", "").split()),
+        secrets=tuple(os.environ.get(TASK_SECRETS, "").split()),
         host_timeout=options.host_timeout,
         hang_warn=options.hang_warn,
         hang_timeout=options.hang_timeout or None,

@@ -13,6 +13,7 @@ from muster.agent import codec, events, processes, wire
 from muster.coordinator.machine import STOP_MARGIN
 from muster.coordinator.serve import Coordinator, Reopened
 from muster.job.model import STDERR, STDOUT, Job
+from muster.job.variables import TASK_FOLDER, TASK_VERDICT_FILE
 from muster.runs import render
 from muster.runs.screen import Screen
 
@@ -58,10 +59,10 @@ def launch(
     screen.lines.release_all()
     on_verdict(verdict)
     leave_termination_message(render.verdict(verdict))
-    folder = os.environ.get("MUSTER_TASK")  # of a task that launched this job, and takes its verdict
+    folder = os.environ.get(TASK_FOLDER)  # of a task that launched this job, and takes its verdict
     screen.finish(verdict, in_task=bool(folder))
     if folder:
-        _tell_task(os.path.join(folder, "verdict"), verdict, since=time.time() - (time.monotonic() - began))
+        _tell_task(os.path.join(folder, TASK_VERDICT_FILE), verdict, since=time.time() - (time.monotonic() - began))
     return verdict
 
 

@@ -34,7 +34,9 @@ _MUSTERS_OWN = ("--output", "-o", "--error", "-e", "--open-mode", "--wrap", "--w
 def submit(job: Job, options: argparse.Namespace, task: "Task | None") -> int:
     name = layout.safe_name(job.name or layout.default_name(job.program))
     wanted = _options(job, options, task, name)
-    env = {SUBMITTED: "slurm"} | {REQUEUE: each for each in _passed_on(options.sbatch) if each in _REQUEUES}
+    env = {SUBMITTED: "slurm"}
+    if requeues := [each for each in _passed_on(options.sbatch) if each in _REQUEUES]:
+        env[REQUEUE] = requeues[-1]
     if options.dry_run:
         if options.sync:
             notice("--sync copies the folder at submission, which this script alone does not")

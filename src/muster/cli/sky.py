@@ -15,6 +15,7 @@ from muster.engines.join import TOKEN
 from muster.errors import UsageError
 from muster.job.model import Job, Script
 from muster.job.sky import overridden, strict_script
+from muster.job.variables import TASK_SECRETS
 from muster.runs import layout
 
 if TYPE_CHECKING:
@@ -68,7 +69,7 @@ def _config(job: Job, options: argparse.Namespace, task: "Task | None") -> dict[
         "name": layout.safe_name(job.name or layout.default_name(job.program)).strip("_.-") or "job",
         "resources": overridden(config.get("resources") or {}, {key: value for key, value in chosen.items() if value}),
         "envs": {name: value for name, value in env.items() if name not in secrets}
-        | {"MUSTER_TASK_SECRETS": " ".join(sorted(secrets))},
+        | {TASK_SECRETS: " ".join(sorted(secrets))},
         "secrets": {name: value for name, value in env.items() if name in secrets},
         "file_mounts": (config.get("file_mounts") or {}) | {package: folder},
     }

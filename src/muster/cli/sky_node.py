@@ -7,6 +7,7 @@ from muster.agent import codec, events
 from muster.cli.launch import launch
 from muster.job.model import Job, Program, Script
 from muster.job.sky import VERDICT_MARK
+from muster.job.variables import TASK_SECRETS
 
 
 def main() -> None:
@@ -20,7 +21,7 @@ def main() -> None:
         ranks_per_host=1,
         quiet=True,
         check="never",
-        secrets=tuple(os.environ.get("MUSTER_TASK_SECRETS", "").split()),
+        secrets=tuple(os.environ.get(TASK_SECRETS, "").split()),
         script=Script("setup" if stage == "setup" else "run", text, placed=True),
     )
 

@@ -12,6 +12,7 @@ from muster.cli.parser import notice
 from muster.coordinator.serve import Reopened
 from muster.errors import MusterError, UsageError
 from muster.job.model import Allocation, Dialect, Host, Job, Join, Meeting
+from muster.job.variables import TASK_FOLDER
 from muster.runs import layout
 
 # Set by the scripts that Muster generates: the engine, and the run that is waiting for the job.
@@ -33,7 +34,7 @@ class Surroundings:
         # Taken out, so that a job which this one launches does not take them for its own.
         self._engine, self._run = os.environ.pop(SUBMITTED, ""), os.environ.pop(RUN, None)
         self._requeue = os.environ.pop(REQUEUE, "")
-        in_slurm = not options.on and self._engine != "sky" and "MUSTER_TASK" not in os.environ
+        in_slurm = not options.on and self._engine != "sky" and TASK_FOLDER not in os.environ
         self._id = os.environ.get("SLURM_JOB_ID", "") if in_slurm else ""
         # torchrun's and deepspeed's flags say where to run, and keep their meaning.
         self._is_open = options.hosts is None and options.hostfile is None and (dialect == "run" or bool(self._engine))

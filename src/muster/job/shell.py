@@ -2,6 +2,7 @@
 
 import re
 
+_PIPE = r"(?<![|>])\|(?!\|)"
 _QUOTED_OR_COMMENT = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*"|(?:(?<=\s)|^)#[^\n]*"""
 _HERE_DOCUMENT = r"""((?<!<)<<-?[ ]*['"\\]?([A-Za-z_]\w*).*)((?:\n.*)*?\n\t*\2$)"""
 
@@ -28,21 +29,18 @@ def untested_pipelines(text: str) -> dict[int, int]:
 
     bash tells a trap whether a pipeline is a condition only when its last part fails.
     """
-    pipe = r"(?<![|>])\|(?!\|)"
-    tested = rf"(?:^|[;&\s])(?:if|elif|while|until|!)\s[^;]*{pipe}|{pipe}[^;]*\|\|(?!.*\b(exit|return|false)\b)"
+    tested = rf"(?:^|[;&\s])(?:if|elif|while|until|!)\s[^;]*{_PIPE}|{_PIPE}[^;]*\|\|(?!.*\b(exit|return|false)\b)"
     return {
         number: lines[0]
         for lines, statement in _statements(text)
-        if re.search(pipe, statement) and not re.search(tested, statement)
+        if re.search(_PIPE, statement) and not re.search(tested, statement)
         for number in lines
     }
 
 
 def background_pipelines(text: str) -> list[int]:
     """The lines of `a | b &`. All that bash keeps of such a job is the status of its last part."""
-    return [
-        lines[0] for lines, statement in _statements(text) if re.search(r"(?<!\|)\|(?!\|)[^;)}]*(?<!&)&\s*$", statement)
-    ]
+    return [lines[0] for lines, statement in _statements(text) if re.search(_PIPE + r"[^;)}]*(?<!&)&\s*$", statement)]
 
 
 def version_redirections(text: str) -> list[tuple[int, str]]:

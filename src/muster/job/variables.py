@@ -9,6 +9,8 @@ from muster.job.model import Job, Mount
 
 # --megatron-helpers travels as a variable, and so reaches the jobs that a task launches too.
 MEGATRON_HELPERS = "MUSTER_MEGATRON_HELPERS"
+# What a task tells the jobs that it launches: a folder in which to leave their verdict, and which variables are secret.
+TASK_FOLDER, TASK_VERDICT_FILE, TASK_SECRETS = "MUSTER_TASK", "verdict", "MUSTER_TASK_SECRETS"
 
 _CARRIED_PREFIXES = (
     "ACCELERATE_", "CUBLAS", "CUDA_", "CUDNN_", "DEEPSPEED_", "DS_", "FI_", "GLOO_", "HF_", "HUGGING", "MKL_", "MLFLOW",

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 
 from muster.agent.secrets import Secrets
+from muster.job.variables import TASK_SECRETS
 
 _NAME = r"(?:token|secret|passw(?:or)?d|(?:api|access|private|secret)[_-]?key|credentials?|authorization|signature)"
 _SHAPES = re.compile(
@@ -22,7 +23,7 @@ _ASSIGNMENTS = re.compile(
 class Redactor:
     def __init__(self, environ: Mapping[str, str]) -> None:
         """The shell that asks for a report most likely has the secrets that the job had."""
-        named = environ.get("MUSTER_TASK_SECRETS", "").split()
+        named = environ.get(TASK_SECRETS, "").split()
         likely = [name for name in environ if re.search(rf"(?i)(?:{_NAME}|_key|_pass)$", name)]
         self._known = Secrets([environ.get(name, "") for name in [*named, *likely] if len(environ.get(name, "")) >= 6])
 

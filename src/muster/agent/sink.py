@@ -1,0 +1,84 @@
+"""Where a rank's output goes: to its files, and up the link, with secrets hidden."""
+
+import re
+import time
+
+from muster.agent.events import Output
+from muster.agent.files import RoutedFiles
+from muster.agent.loop import Loop, Timer
+from muster.agent.uplink import Uplink
+from muster.agent.wire import CHUNK
+from muster.job.model import STDERR
+from muster.job.plan import Route
+
+_TAIL = 32 << 10
+_TRACEBACK = b"Traceback (most recent call last):"
+# A syntax error in the script itself has no heading.
+_START = rb"(\[rank\d+\]: )?" + re.escape(_TRACEBACK) + rb'|(?m:^  File ".*", line \d+$)'
+_TRACEBACK_WAIT = 3.0  # on an overloaded host, the report can be this far behind the text
+
+
+class Sink:
+    """One stream of one rank.
+
+    A traceback is held back for a moment. If the rank then reports that an exception ended it, the text is marked, so
+    that the screen can show the same error once.
+    """
+
+    def __init__(self, loop: Loop, uplink: Uplink, rank: int, stream: int, route: Route) -> None:
+        self._loop, self._uplink = loop, uplink
+        self._rank, self._stream = rank, stream
+        self._files = RoutedFiles(route, uplink.notify)
+        self.written_at = 0.0
+        self._tail = b""
+        self._held = b""
+        self._unsure = b""  # could be the start of a secret
+        self._timer: Timer | None = None
+
+    @property
+    def tail(self) -> str:
+        return self._tail.decode(errors="replace")
+
+    def write(self, data: bytes) -> None:
+        data, self._unsure = self._uplink.secrets.hide_in_stream(self._unsure + data)
+        self._take(data)
+
+    def _take(self, data: bytes) -> None:
+        self._files.write(data)
+        self.written_at = time.monotonic() if data else self.written_at
+        if self._stream == STDERR:
+            self._tail = (self._tail + data)[-_TAIL:]
+            if not self._timer and (b'  File "' in data or _TRACEBACK in data) and (found := re.search(_START, data)):
+                self._send(data[: found.start()])
+                data = data[found.start() :]
+                self._timer = self._loop.after(_TRACEBACK_WAIT, self.release)
+        if self._timer:
+            self._held += data
+            if len(self._held) > 4 * CHUNK:
+                self.release()
+        else:
+            self._send(data)
+
+    def release(self, *, fatal: bool = False) -> None:
+        if self._timer:
+            self._timer.cancel()
+        start = _last_report(self._held) if fatal else 0
+        self._send(self._held[:start])
+        self._send(self._held[start:], traceback=fatal)
+        self._held, self._timer = b"", None
+
+    def close(self) -> None:
+        self._take(self._unsure)
+        self.release()
+        self._files.close()
+        self._uplink.queue(Output(self._rank, self._stream, b""))
+
+    def _send(self, data: bytes, *, traceback: bool = False) -> None:
+        if data:
+            self._uplink.queue(Output(self._rank, self._stream, data, traceback))
+
+
+def _last_report(text: bytes) -> int:
+    """Where the last chain of tracebacks starts."""
+    headings = re.finditer(rb"(exception( occurred)?:\n.*\n)?(\[rank\d+\]: )?" + re.escape(_TRACEBACK), text)
+    return max((found.start() for found in headings if not found[1]), default=0)
