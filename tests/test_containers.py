@@ -2,6 +2,8 @@
 
 import json
 import signal
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -62,6 +64,23 @@ def test_ranks_run_in_the_image_with_what_they_need(ws, login, tmp_path):
         "inside": True, "attempt": 1, "folder": str(ws.path), "host": "n1",
         "nccl": "INFO", "token": "s3cr3t-value", "writable": False, "shm": True,
     }  # fmt: skip
+
+
+def test_an_ordinary_user_needs_the_docker_group_and_owns_what_is_written(ws, login):
+    ws.write("train.py", "from muster import data\nimport getpass\nopen('written', 'w').write(getpass.getuser())")
+    subprocess.run(["chown", "-R", "nobody", ws.path.parent], check=True)
+    # It may read anything, since this Python may be in root's home.
+    user = [
+        "setpriv",
+        "--reuid=nobody",
+        "--regid=nogroup",
+        "--inh-caps=+dac_read_search",
+        "--ambient-caps=+dac_read_search",
+    ]
+    command = ["env", f"HOME={ws.path}", sys.executable, "-m", "muster", "run", *IMAGE, "train.py"]
+    assert "docker may not be used by you" in login.run(*user, "--clear-groups", *command, code=1).stderr
+    login.run(*user, "--groups=docker", *command)
+    assert ((ws.path / "written").owner(), (ws.path / "written").read_text()) == ("nobody", "nobody")
 
 
 def test_over_ssh_a_failure_inside_has_its_verdict(ws, login):

@@ -5,7 +5,6 @@ import collections
 import contextlib
 import io
 import os
-import re
 import signal
 import socket
 import sys
@@ -190,7 +189,7 @@ class _Log(io.TextIOBase):
                     return
         self._run.write_output(events.Output(min(node, self._nodes - 1), STDOUT, f"{text}\n".encode(errors="replace")))
         if text.strip() and not (label and label in self._concluded):
-            self.last_lines.append(re.sub(r"\x1b\[[\d;]*m", "", text))
+            self.last_lines.append(words.printable(text))
             with contextlib.suppress(OSError):
                 print(line, file=sys.stdout if label else sys.stderr, flush=True)
 

@@ -49,9 +49,7 @@ class Runtime:
             notify(f"not set in the container, since their paths are not mounted: {words.listing(dropped, 12)}")
         self._is_rootless = self.name == "podman" and os.geteuid() != 0
         if self.name == "docker":
-            info = self._ask(
-                "info", "--format", "{{range .SecurityOptions}}{{.}} {{end}}{{range .ServerErrors}}{{.}}{{end}}"
-            )
+            info = self._ask("info", "--format", "{{range .ServerErrors}}{{.}}{{else}}{{.SecurityOptions}}{{end}}")
             if info.returncode or "connect" in info.stdout.lower():
                 raise self.explain(info.stdout)
             self._is_rootless = "rootless" in info.stdout
@@ -95,7 +93,7 @@ class Runtime:
                 self._ask("rm", "--force", *["--time=0"] * (self.name == "podman"), self._container)
 
     def explain(self, said: str) -> MusterError:
-        lines = [line.strip() for line in said.splitlines() if line.strip() and "--help" not in line]
+        lines = [line.strip() for line in words.printable(said).splitlines() if line.strip() and "--help" not in line]
         evidence = "\n".join(words.shorten(line, 300) for line in lines[-2:])
         has = said.lower().__contains__
         for piece, meaning, hint in _FAULTS:
