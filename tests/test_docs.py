@@ -52,7 +52,8 @@ def reader(ws, cluster):
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.add_special_tokens(["<|endoftext|>"])
     ws.write("tokenizer.json", tokenizer.to_str())
-    ws.write("web/a.jsonl", '{"text": "word word"}\n' * 10)
+    for name in ("web/a.jsonl", "web.jsonl"):
+        ws.write(name, '{"text": "word word"}\n' * 10)
     ws.write("train.py", TRAIN)
     ws.write("task.yaml", "run: echo trained")
     ws.write("hosts", "a slots=2\nb slots=2\n")
