@@ -8,7 +8,8 @@ import time
 
 from .modules import Finder, Module, Unreadable, dotted
 
-PATIENCE = 3.0  # seconds; past this, a very large checkout is taken to be capable of anything
+PATIENCE = 3.0  # seconds of CPU; past this, a very large checkout is taken to be capable of anything
+_LONGEST = 15.0  # by the clock, for a slow file server
 ANY = "*"
 
 
@@ -21,9 +22,9 @@ class Survey:
         self.modules = list(roots)
         self._seen = {module.name for module in roots}
         self._edits_path = self._prepends_path = self._missed_module = False
-        deadline = time.monotonic() + PATIENCE
+        budget, deadline = time.process_time() + PATIENCE, time.monotonic() + _LONGEST
         for module in self.modules:
-            if time.monotonic() > deadline:
+            if time.process_time() > budget or time.monotonic() > deadline:
                 self.writes.append((ANY, "", 0))
                 break
             self._read(module)
