@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from muster.agent.events import Command, Event
+from muster import words
+from muster.agent.events import Command, Event, Notice
 
 LEADER = -1  # the host at the other end of a follower's stream
 
@@ -17,3 +18,7 @@ class Record(NamedTuple):
 
 
 Action = Send | Record
+
+
+def say(text: str) -> Record:
+    return Record(Notice(words.printable(text)))

@@ -5,11 +5,10 @@ It goes on until every host has been heard, even when one has already failed, so
 
 from typing import Literal
 
-from muster import words
 from muster.agent import events
 from muster.agent.events import Finding
 from muster.coordinator import addresses
-from muster.coordinator.actions import Action, Record, Send
+from muster.coordinator.actions import Action, Send, say
 from muster.diagnosis import findings
 from muster.job.hostfile import MAX_SLOTS
 from muster.job.model import Job
@@ -118,7 +117,7 @@ class Gathering:
         if not (certain and self._open):
             return []
         text = f"the job cannot start: {self.names[host]}: {certain[0]}. Waiting for the other hosts, to tell them"
-        return [Record(events.Notice(words.printable(text)))]
+        return [say(text)]
 
     def _probe(self) -> list[Action]:
         targets = {

@@ -8,7 +8,7 @@ Gathering waits for each host's findings, and opening for the store's port. Whil
 `Saving` sees a preemption through. Settling is a short wait after the first sign of failure: for the cause, if only
 symptoms have been seen, and otherwise for other ranks to hit the same error. Any phase can go straight to stopping,
 which ends when every host is clear or lost, or at a deadline. Regrouping waits, if it must, for a lost host to have
-ended its ranks, or for enough hosts.
+ended its ranks, or for enough hosts; `Membership` knows which there are.
 
 A signal that reaches only one host stops the job, unless the job can go on without that host. Then ranks are asked to
 save, the host is dismissed, and the rest start again.
@@ -23,10 +23,11 @@ from typing import Literal
 from muster import words
 from muster.agent import events
 from muster.agent.events import Command, Event
-from muster.coordinator.actions import Action, Record, Send
+from muster.coordinator import closing
+from muster.coordinator.actions import Action, Record, Send, say
 from muster.coordinator.gathering import Gathering
+from muster.coordinator.membership import Membership
 from muster.coordinator.recovery import Failed, Recovery
-from muster.coordinator.roster import Roster
 from muster.coordinator.saving import Saving
 from muster.coordinator.watch import Watch
 from muster.diagnosis import findings
@@ -53,9 +54,9 @@ class Machine:
         self._attempt = -1 if job.script and job.script.stage == "setup" else earlier_attempts
         self._gathering = Gathering(job)
         self._names = self._gathering.names
-        self._roster = Roster(job, ())
+        self._hosts = Membership(job, self._gathering, self._verdict_of)
+        self._roster, self._connected = self._hosts.roster, self._hosts.connected
         self._recovery = Recovery(job)
-        self._connected = set(range(len(job.hosts)))
         self._uncleared: set[int] = set()
         self._plan = events.Planned(0, ())
         self._places: dict[int, int] = {}
@@ -96,7 +97,7 @@ class Machine:
         elif host is None or host in self._places:
             self._on_members_event(host, event, now)
         else:
-            self._on_bystanders_event(host, event, now)
+            self._actions += self._hosts.on_bystanders_event(host, event, now)
         if host is not None and isinstance(event, events.Joined):
             self._connected.add(host)
         elif host is not None and isinstance(event, events.Lost):
@@ -124,7 +125,7 @@ class Machine:
             # One that was cut off before it was told keeps its ranks for --host-timeout, and then for the grace.
             self._fence = max(self._fence, now - STOP_MARGIN + self._job.host_timeout + 1)
         elif self.phase == "regrouping" and not self._roster.enough:
-            self._conclude(now, self._shortage())
+            self._conclude(now, self._hosts.shortage)
         return self._advance(None, now)
 
     # Events
@@ -137,12 +138,12 @@ class Machine:
         if not gathering.complete:
             return
         warnings = [Record(events.Notice(text)) for text in findings.warnings(gathering.findings, self._names)]
-        self._roster = Roster(self._job, gathering.usable)
+        self._roster.enrol(gathering.usable)
         if refusal := findings.refusal(gathering.findings, self._names):
             self._evidence.refuse(refusal)
             self._actions += warnings
         elif self._job.check == "only":
-            self._actions += [Record(self._planned(self._attempt + 1)), *warnings]
+            self._actions += [Record(self._hosts.plan(self._attempt + 1)), *warnings]
             self._finish(events.Verdict(self._run, "succeeded", 0, 0, now - self._began))
         else:
             self._open(now)
@@ -164,20 +165,6 @@ class Machine:
             if isinstance(event, events.Pulse) and self._watch.has_moved and self._watch.moved_at == now:
                 self._carry_out(self._recovery.on_movement(self._evidence.step, now), now)
 
-    def _on_bystanders_event(self, host: int, event: Event, now: float) -> None:
-        """A spare, or a host that has come late."""
-        if isinstance(event, events.Lost | events.Broke) and host in self._roster.reserve:
-            self._roster.drop(host)
-            self._say(f"the spare {self._names[host]} is gone: {event.text}")
-        elif (problem := self._gathering.add_late(host, event)) is not None:
-            if problem:
-                self._say(f"{self._names[host]} cannot join: {problem.cause.summary}")
-                self._dismiss(host, problem, now)
-            else:
-                self._roster.admit(host)
-                waits = not self._roster.has_room and self._roster.available > len(self._roster.members)
-                self._say(f"{self._names[host]} has joined" + ", and stands by" * waits)
-
     def _may_leave(self, host: int) -> bool:
         if self.phase == "gathering" or self._interrupted_at is not None or (self._job.join and host == 0):
             return False
@@ -195,7 +182,7 @@ class Machine:
         if host in self._roster.reserve:
             self._say(f"the spare {name} is gone: it received {words.signal_name(event.signal)}")
         if host not in self._places or self.phase == "regrouping":
-            self._dismiss(host, outcome, now)
+            self._actions += self._hosts.dismiss(host, outcome, now)
             return
         self._leaving[host] = event.signal, now
         self._roster.drop(host)
@@ -208,25 +195,15 @@ class Machine:
             self._stop(signal.SIGTERM, self._job.grace(failed=True), now)
 
     def _departure(self, host: int, number: int) -> findings.Outcome:
-        name = self._names[host]
-        text = f"{name} received {words.signal_name(number)}"
-        ranks = tuple(self._evidence.ranks.on(self._places.get(host)))
-        kind: events.Kind = "preempted" if number in (signal.SIGTERM, signal.SIGUSR1) else "interrupted"
-        return findings.Outcome(events.Cause(kind, text, text, ranks, (name,)), 128 + number)
+        return closing.departure(self._names[host], self._evidence.ranks.on(self._places.get(host)), number)
 
-    def _dismiss(self, host: int, outcome: findings.Outcome, now: float) -> None:
-        """The host, which has no rank running, gets a verdict of its own and is hung up on."""
-        if host in self._connected:
-            verdict = outcome.verdict(self._run, max(self._attempt, 1), now - self._began)
-            self._actions.append(Send(host, verdict))
-        self._connected.discard(host)
-        self._roster.drop(host)
+    def _verdict_of(self, outcome: findings.Outcome, now: float) -> events.Verdict:
+        return outcome.verdict(self._run, max(self._attempt, 1), now - self._began)
 
     def _lose(self, host: int, now: float) -> None:
         may_have_ranks = self.phase in ("running", "settling") or (self.phase == "stopping" and host in self._uncleared)
-        self._connected.discard(host)
+        self._hosts.lose(host)
         self._uncleared.discard(host)
-        self._roster.drop(host)
         if host in self._places and may_have_ranks:
             self._fence = max(self._fence, now + self._job.grace(failed=True) + 1)
             if self._saving and self.phase == "running":
@@ -340,22 +317,12 @@ class Machine:
         """As under torchrun, a late host restarts the job, unless some rank has already finished."""
         if not self._evidence.has_finished_rank:
             self._growing = True
-            self._say(f"starting again, to take in {words.listing([self._names[n] for n in self._roster.reserve])}")
+            self._say(f"starting again, to take in {words.listing(self._hosts.standing_by)}")
             self._ask_to_save(signal.SIGTERM, now, firm=True)
-
-    def _planned(self, attempt: int) -> events.Planned:
-        hosts, first_rank = [], 0
-        for index in self._roster.members:
-            arrived, address = self._gathering.arrived[index], self._gathering.addresses.get(index, "")
-            hosts.append(
-                events.PlannedHost(self._names[index], first_rank, arrived.ranks, arrived.devices, address, index)
-            )
-            first_rank += arrived.ranks
-        return events.Planned(attempt, tuple(hosts), tuple(self._names[index] for index in self._roster.reserve))
 
     def _open(self, now: float) -> None:
         self._attempt += 1
-        self._plan = self._planned(self._attempt)
+        self._plan = self._hosts.plan(self._attempt)
         self._places = {host: place for place, host in enumerate(self._roster.members)}
         self._evidence = Evidence(self._job.folder, self._plan.hosts)
         self._watch, self._saving, self._growing, self._asked_for_stacks = None, None, False, False
@@ -404,11 +371,11 @@ class Machine:
             blamed = {self._roster.members[place] for place in evidence.ranks.places_of(outcome.cause.ranks)}
             lone = blamed.pop() if len(blamed) == 1 and not self._job.join else None
             failed = Failed(outcome.cause, evidence.error, evidence.step, lone if lone in self._connected else None)
-            decision = recovery.decide(failed, has_spare=self._roster.available > len(self._roster.members))
+            decision = recovery.decide(failed, has_spare=self._roster.has_spare)
             if decision.refusal is not None or evidence.is_broken:
                 self._conclude(now, decision.refusal)
             elif not self._roster.enough and not self._job.takes_late_hosts:
-                self._conclude(now, self._shortage())
+                self._conclude(now, self._hosts.shortage)
             else:
                 if decision.retire is not None:
                     self._roster.drop(decision.retire)
@@ -427,7 +394,7 @@ class Machine:
         )
         self._carry_out(self._recovery.note(setback, stopped_at, self._evidence.step, now), now)
         for host, (number, _) in self._leaving.items():
-            self._dismiss(host, self._departure(host, number), now)
+            self._actions += self._hosts.dismiss(host, self._departure(host, number), now)
         self._leaving.clear()
         self.phase, self._due = "regrouping", None
         if self._roster.enough and now < self._fence:
@@ -436,57 +403,36 @@ class Machine:
     def _regroup(self, now: float) -> None:
         if not self._roster.enough:
             if not (self._job.join and self._job.takes_late_hosts):
-                self._conclude(now, self._shortage())
+                self._conclude(now, self._hosts.shortage)
             elif self._due is None:
                 self._due = now + self._job.join.timeout
-                self._say(f"{self._shortage()}; waiting up to {words.duration(self._job.join.timeout)} for more")
+                self._say(f"{self._hosts.shortage}; waiting up to {words.duration(self._job.join.timeout)} for more")
         elif now < self._fence:
             self._due = self._fence
         else:
-            for left, came in self._roster.regroup():
-                if left is not None:
-                    name = self._names[left] + ", which keeps failing" * (left in self._connected)
-                    self._say(f"going on without {name}" if came is None else f"{self._names[came]} replaces {name}")
+            self._actions += self._hosts.regroup()
             self._open(now)
-
-    def _shortage(self) -> str:
-        return f"the job needs {words.count(self._roster.least, 'host')}, and has {self._roster.available} left"
 
     def _conclude(self, now: float, refusal: str | None = None) -> None:
         verdict = self._evidence.verdict(self._run, max(self._attempt, 1), now - self._began)
         if cause := verdict.cause:
             cause = findings.recall(cause, self._gathering.findings, self._names)
-            verdict = verdict._replace(cause=self._placed(cause._replace(logs=cause.logs or self._logs(cause))))
+            own_runs = self._gathering.runs if self._job.join else None
+            cause = closing.with_logs(cause, self._evidence.ranks, self._run, own_runs)
+            if len(self._signalled) == 1 and len(self._places) > 1:
+                ((host, event),) = self._signalled.items()
+                if host is not None and event.by == "signal":
+                    cause = closing.placed(cause, self._departure(host, event.signal).cause)
+            verdict = verdict._replace(cause=cause)
         earlier = [each for each in self._recovery.setbacks if each.attempt < self._attempt or self._interrupted_at]
         self._finish(verdict._replace(earlier=tuple(earlier), no_retry=refusal or None))
-
-    def _placed(self, cause: events.Cause) -> events.Cause:
-        """A signal that reached just one of several hosts was that host's doing, and the user must know which."""
-        if cause.kind not in ("preempted", "interrupted") or len(self._signalled) != 1 or len(self._places) < 2:
-            return cause
-        ((host, event),) = self._signalled.items()
-        if host is None or event.by != "signal":
-            return cause
-        own = self._departure(host, event.signal).cause
-        headline = cause.headline.replace(cause.summary, own.summary)
-        return cause._replace(headline=headline, summary=own.summary, ranks=own.ranks, hosts=own.hosts)
-
-    def _logs(self, cause: events.Cause) -> str | None:
-        if not cause.ranks or cause.kind == "check":
-            return None
-        if not self._job.join:
-            return f"muster logs {self._run} --rank {cause.ranks[0]}"
-        # Each joined host keeps its own ranks' logs.
-        host = self._plan.hosts[self._evidence.ranks.places_of(cause.ranks[:1])[0]]
-        run = self._gathering.runs.get(host.stream or 0, self._run)
-        return f"muster logs {run} --rank {cause.ranks[0]} (on {host.name})"
 
     def _finish(self, verdict: events.Verdict) -> None:
         self._actions.append(Record(verdict))
         self.phase, self._due = "done", None
 
     def _say(self, text: str) -> None:
-        self._actions.append(Record(events.Notice(words.printable(text))))
+        self._actions.append(say(text))
 
     def _broadcast(self, command: Command) -> None:
         self._actions += [Send(host, command) for host in self._places if host in self._connected]

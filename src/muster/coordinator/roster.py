@@ -6,11 +6,15 @@ from muster.job.model import Job
 
 
 class Roster:
-    def __init__(self, job: Job, usable: Iterable[int]) -> None:
+    def __init__(self, job: Job) -> None:
         self.least, self._most = job.host_range
+        self.members: list[int] = []
+        self.reserve: list[int] = []
+        self._gone: set[int] = set()
+
+    def enrol(self, usable: Iterable[int]) -> None:
         hosts = sorted(usable)
         self.members, self.reserve = hosts[: self._most], hosts[self._most :]
-        self._gone: set[int] = set()
 
     @property
     def enough(self) -> bool:
@@ -19,6 +23,10 @@ class Roster:
     @property
     def available(self) -> int:
         return len(self.members) - len(self._gone) + len(self.reserve)
+
+    @property
+    def has_spare(self) -> bool:
+        return self.available > len(self.members)
 
     @property
     def has_room(self) -> bool:

@@ -2,24 +2,21 @@
 
 import functools
 import os
-import resource
 import signal
 import socket
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 from muster.agent import events, network, processes, wire
 from muster.agent.loop import Loop, Timer
 from muster.coordinator.actions import LEADER, Action, Send
 from muster.coordinator.backlog import Backlog
+from muster.coordinator.fleet import Fleet
 from muster.coordinator.follower import Follower
-from muster.coordinator.hosts import HostStream
 from muster.coordinator.logbook import Logbook
 from muster.coordinator.machine import Machine
-from muster.engines import local
 from muster.job import plan
-from muster.job.model import Host, Job, Join
+from muster.job.model import Job, Join
 from muster.runs import endpoint, layout
 from muster.runs.writer import RunWriter, new_folder, note_queued
 
@@ -61,15 +58,11 @@ class Coordinator:
         self._screen.on_drained = self._on_screen_drained
         self._backlog = Backlog(self._screen, self._run)
         self._machine: Machine | Follower = self._new_machine()
-        self._hosts: dict[int, HostStream] = {}
-        self._followers: list[HostStream] = []
+        self._fleet = Fleet(loop, self._on_message, self._end_if_done)
         self._askers: list[wire.Channel] = []  # of `muster stacks`
-        self._present = 0  # hosts that are not yet gone
         self._notifying = 0
         self._timer: tuple[float, Timer] | None = None
-        self._on_wind_up: list[Callable[[], object]] = []
         self._interruption: events.Interrupted | None = None
-        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._tenancy: Tenancy | None = None
         self._logbook = Logbook(self._run, self._warn)
         self._plan = events.Planned(1, ())
@@ -85,7 +78,7 @@ class Coordinator:
             self._tenancy = tenancy.Tenancy(loop, job, job.allocation, self._announce)
             if not job.allocation.run:
                 note_queued(self._run.folder, events.Queued("slurm", job.allocation.id, job.program.target))
-        self._start_agents()
+        self._fleet.start_agents(self._job, self._terminal, self._tenancy)
         loop.every(layout.HEARTBEAT, self._run.beat)
         name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         where = network.machine(), os.getpid(), endpoint.serve(loop, self._on_visitor), name
@@ -100,84 +93,18 @@ class Coordinator:
     def _begin_next_stage(self) -> None:
         self._job = self._later_stages.pop(0)
         self._machine = self._new_machine()
-        self._start_agents()
+        self._fleet.start_agents(self._job, self._terminal, self._tenancy)
         if self._interruption:  # it came too late for the stage before
             self._act(self._machine.handle(None, self._interruption, time.monotonic()))
 
-    def _start_agents(self) -> None:
-        """A later stage gets new agents, which leave alone what a setup left running. Enclosed ones have to stay."""
-        job, remote = self._job, []
-        resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
-        for index, (host, seat) in enumerate(zip(job.hosts, plan.seats(job), strict=True)):
-            assign = events.Assign(job._replace(hosts=(host,), notify=None), seat, self._terminal)
-            if earlier := self._hosts.get(index):
-                if job.is_enclosed:
-                    earlier.send(assign)
-                    continue
-                earlier.hang_up()
-            stream = self._add_host(index, local=host.local)
-            stream.send(assign)
-            if host.local:
-                local.start(self._loop, stream, in_container=job.container is not None)
-            else:
-                remote.append((host, stream))
-        # Raised only now, since ranks on this machine are to inherit the user's limit.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1], self._open_files[1]))
-        if remote:
-            engine = self._engine()
-            for host, stream in remote:
-                engine(host, stream)
-
-    def _engine(self) -> Callable[[Host, HostStream], object]:
-        if self._tenancy and self._job.uses_srun:
-            from muster.engines.slurm import Srun
-
-            srun = Srun(self._loop, self._job)
-            self._tenancy.steps = srun.carriers
-            return srun.start
-        from muster.engines.ssh import Ssh
-
-        ssh = Ssh(self._loop, self._job)
-        self._on_wind_up.append(ssh.cancel)
-        return ssh.start
-
     def _meet(self, join: Join) -> None:
-        from muster.engines.join import Dialer, Lobby, claim_lead
+        def admits() -> bool:
+            return self._machine.phase == "gathering" or (self._machine.phase != "done" and self._job.takes_late_hosts)
 
-        loop, job, run = self._loop, self._job, self._run.name
-
-        def on_member(index: int, channel: wire.Channel, joined: events.Joined) -> None:
-            if self._machine.phase == "done" or not (self._machine.phase == "gathering" or job.takes_late_hosts):
-                channel.close()
-                return
-            self._followers.append(stream := self._add_host(index, local=False))
-            stream.adopt(channel)
-            self._on_event(index, joined)
-
-        def on_welcome(channel: wire.Channel) -> None:
-            self._hosts[LEADER].adopt(channel)
-            self._on_message(LEADER, events.Welcome(""))
-
-        if listener := claim_lead(job, join):
-            lobby = Lobby(loop, listener, job, join, on_member, self._announce)
-            if join.node_rank is not None and not network.is_own_address(job.meeting.address or ""):
-                # That may be a forwarded address of ours, or another host that also takes itself for node 0.
-                dialer = Dialer(loop, job, join, run, wire.Channel.close, self._announce, lobby.instance)
-                lobby.on_gathered = dialer.cancel
-        else:
-            self._machine = Follower(job, run, time.monotonic())
-            self._add_host(LEADER, local=False)
+        if not self._fleet.meet(self._job, join, self._run.name, admits, self._on_event, self._announce):
+            self._machine = Follower(self._job, self._run.name, time.monotonic())
             if self._tenancy:
                 self._tenancy.leads = False
-            self._on_wind_up.append(Dialer(loop, job, join, run, on_welcome, self._announce).cancel)
-
-    def _add_host(self, index: int, *, local: bool) -> HostStream:
-        limit = None if local else self._job.host_timeout
-        self._hosts[index] = HostStream(
-            self._loop, limit, lambda message: self._on_message(index, message), self._on_gone
-        )
-        self._present += 1
-        return self._hosts[index]
 
     def _on_message(self, host: int, message: events.Message) -> None:
         trusted = host == 0 or not self._job.join
@@ -187,9 +114,9 @@ class Coordinator:
             self._run.write_output(message)
             self._backlog.push(message)
         elif isinstance(message, events.Wanted) and trusted:
-            self._hosts[host].ship(self._job.shipments, message.files)
+            self._fleet.streams[host].ship(self._job.shipments, message.files)
         elif not trusted and not _is_possible(message):
-            self._hosts[host].hang_up()
+            self._fleet.streams[host].hang_up()
             self._on_event(host, events.Lost(f"it sent an impossible {type(message).__name__} event"))
         elif isinstance(message, events.AgentEvent | events.Lost):
             self._on_event(host, message)
@@ -203,7 +130,7 @@ class Coordinator:
     def _on_visitor(self, request: events.Message, channel: wire.Channel) -> None:
         if isinstance(request, events.AskStacks):
             self._askers.append(channel)
-            for index, host in self._hosts.items():
+            for index, host in self._fleet.streams.items():
                 if index != LEADER and host.is_connected:
                     host.send(request._replace(stalled=False))
         else:
@@ -214,7 +141,7 @@ class Coordinator:
             self._on_event(None, request)
         elif isinstance(request, events.Resize):
             for index in range(len(self._job.hosts)):
-                self._hosts[index].send(request)
+                self._fleet.streams[index].send(request)
 
     def _on_screen_lost(self) -> None:
         self._on_event(None, events.Interrupted(signal.SIGKILL, "screen-lost"))
@@ -250,7 +177,7 @@ class Coordinator:
     def _act(self, actions: list[Action]) -> None:
         for action in actions:
             if isinstance(action, Send):
-                stream = self._hosts[action.host]
+                stream = self._fleet.streams[action.host]
                 stream.send(action.message)
                 if isinstance(action.message, events.Stop) and not stream.is_connected:  # it has nothing to stop
                     self._loop.after(0, functools.partial(self._on_event, action.host, events.Cleared()))
@@ -262,7 +189,8 @@ class Coordinator:
                 self._begin_next_stage()
             else:
                 self._share(self._tenancy.conclude(action.event) if self._tenancy else action.event)
-                self._wind_up()
+                self._fleet.hang_up(self._job.grace(failed=True))
+                self._end_if_done()
         deadline = self._machine.deadline
         if self._timer and self._timer[0] != deadline:
             self._timer[1].cancel()
@@ -277,7 +205,7 @@ class Coordinator:
     def _share(self, event: events.Event) -> None:
         self._record(None, event)
         if isinstance(event, _SHARED):
-            for follower in self._followers:
+            for follower in self._fleet.followers:
                 follower.send(event)
 
     def _record(self, host: int | None, event: events.Event) -> None:
@@ -310,24 +238,6 @@ class Coordinator:
     def _warn(self, text: str) -> None:
         self._loop.after(0, lambda: self._on_event(None, events.Notice(text)))
 
-    def _wind_up(self) -> None:
-        for callback in self._on_wind_up:
-            callback()
-        for host in self._hosts.values():
-            host.hang_up()
-        self._loop.after(self._job.grace(failed=True) + processes.KILL_WAIT + 1, self._give_up_on_hosts)
-        self._end_if_done()
-
-    def _give_up_on_hosts(self) -> None:
-        for host in self._hosts.values():
-            host.abandon()
-        self._present = 0
-        self._end_if_done()
-
-    def _on_gone(self) -> None:
-        self._present -= 1
-        self._end_if_done()
-
     def _end_if_done(self) -> None:
-        if self._machine.phase == "done" and self._present <= 0 and not self._notifying and self._backlog.empty:
+        if self._machine.phase == "done" and self._fleet.is_gone and not self._notifying and self._backlog.empty:
             self._loop.stop()

@@ -1,0 +1,126 @@
+"""The coordinator's streams to all hosts: started through the job's engine, or met in a join, and hung up on."""
+
+import resource
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from muster.agent import events, network, processes, wire
+from muster.agent.loop import Loop
+from muster.coordinator.actions import LEADER
+from muster.coordinator.hosts import HostStream
+from muster.engines import local
+from muster.job import plan
+from muster.job.model import Host, Job, Join
+
+if TYPE_CHECKING:
+    from muster.coordinator.tenancy import Tenancy
+
+
+class Fleet:
+    def __init__(
+        self, loop: Loop, on_message: Callable[[int, events.Message], object], on_gone: Callable[[], object]
+    ) -> None:
+        self.streams: dict[int, HostStream] = {}
+        self.followers: list[HostStream] = []
+        self._loop, self._on_message, self._on_gone = loop, on_message, on_gone
+        self._present = 0  # hosts that are not yet gone
+        self._cancels: list[Callable[[], object]] = []
+        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    @property
+    def is_gone(self) -> bool:
+        return self._present <= 0
+
+    def start_agents(self, job: Job, terminal: events.Terminal, tenancy: "Tenancy | None") -> None:
+        """A later stage gets new agents, which leave alone what a setup left running. Enclosed ones have to stay."""
+        remote = []
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
+        for index, (host, seat) in enumerate(zip(job.hosts, plan.seats(job), strict=True)):
+            assign = events.Assign(job._replace(hosts=(host,), notify=None), seat, terminal)
+            if earlier := self.streams.get(index):
+                if job.is_enclosed:
+                    earlier.send(assign)
+                    continue
+                earlier.hang_up()
+            stream = self._add(index, None if host.local else job.host_timeout)
+            stream.send(assign)
+            if host.local:
+                local.start(self._loop, stream, in_container=job.container is not None)
+            else:
+                remote.append((host, stream))
+        # Raised only now, since ranks on this machine are to inherit the user's limit.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1], self._open_files[1]))
+        if remote:
+            engine = self._engine(job, tenancy)
+            for host, stream in remote:
+                engine(host, stream)
+
+    def meet(
+        self,
+        job: Job,
+        join: Join,
+        run: str,
+        admits: Callable[[], bool],
+        on_joined: Callable[[int, events.Joined], object],
+        announce: Callable[[events.Event], object],
+    ) -> bool:
+        """Returns whether this host leads."""
+        from muster.engines.join import Dialer, Lobby, claim_lead
+
+        def on_member(index: int, channel: wire.Channel, joined: events.Joined) -> None:
+            if not admits():
+                channel.close()
+                return
+            self.followers.append(stream := self._add(index, job.host_timeout))
+            stream.adopt(channel)
+            on_joined(index, joined)
+
+        def on_welcome(channel: wire.Channel) -> None:
+            self.streams[LEADER].adopt(channel)
+            self._on_message(LEADER, events.Welcome(""))
+
+        if not (listener := claim_lead(job, join)):
+            self._add(LEADER, job.host_timeout)
+            self._cancels.append(Dialer(self._loop, job, join, run, on_welcome, announce).cancel)
+            return False
+        lobby = Lobby(self._loop, listener, job, join, on_member, announce)
+        if join.node_rank is not None and not network.is_own_address(job.meeting.address or ""):
+            # That may be a forwarded address of ours, or another host that also takes itself for node 0.
+            lobby.on_gathered = Dialer(self._loop, job, join, run, wire.Channel.close, announce, lobby.instance).cancel
+        return True
+
+    def hang_up(self, grace: float) -> None:
+        """A host that has not gone once its ranks have had the grace is abandoned."""
+        for cancel in self._cancels:
+            cancel()
+        for stream in self.streams.values():
+            stream.hang_up()
+        self._loop.after(grace + processes.KILL_WAIT + 1, self._abandon)
+
+    def _engine(self, job: Job, tenancy: "Tenancy | None") -> Callable[[Host, HostStream], object]:
+        if tenancy and job.uses_srun:
+            from muster.engines.slurm import Srun
+
+            srun = Srun(self._loop, job)
+            tenancy.steps = srun.carriers
+            return srun.start
+        from muster.engines.ssh import Ssh
+
+        ssh = Ssh(self._loop, job)
+        self._cancels.append(ssh.cancel)
+        return ssh.start
+
+    def _add(self, index: int, limit: float | None) -> HostStream:
+        self.streams[index] = HostStream(self._loop, limit, lambda message: self._on_message(index, message), self._go)
+        self._present += 1
+        return self.streams[index]
+
+    def _go(self) -> None:
+        self._present -= 1
+        self._on_gone()
+
+    def _abandon(self) -> None:
+        for stream in self.streams.values():
+            stream.abandon()
+        self._present = 0
+        self._on_gone()
