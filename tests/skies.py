@@ -23,14 +23,16 @@ done
 exit 0
 """
 _CATALOGS = {
-    "vms": "InstanceType,AcceleratorName,AcceleratorCount,vCPUs,MemoryGiB,GpuInfo,Price,SpotPrice,Region,"
+    "common/accelerators": "AcceleratorName,Clouds\nT4,['AWS']\n",
+    "aws/vms": "InstanceType,AcceleratorName,AcceleratorCount,vCPUs,MemoryGiB,GpuInfo,Price,SpotPrice,Region,"
     "AvailabilityZone,Arch\ng4dn.xlarge,T4,1,4,16,,0.526,0.2,us-east-1,use1-az1,x86_64\n",
-    "images": "Tag,Region,OS,OSVersion,ImageId,CreationDate\n"
+    "aws/images": "Tag,Region,OS,OSVersion,ImageId,CreationDate\n"
     + "".join(
         f"skypilot:{tag},us-east-1,ubuntu,22.04,ami-12c6146b,20260101\n"
         for tag in ("custom-gpu-ubuntu", "custom-gpu-ubuntu-cuda13", "custom-cpu-ubuntu")
     ),
-    "instance_quota_mapping": "InstanceType,SpotInstanceCode,OnDemandInstanceCode\ng4dn.xlarge,L-3819A6DF,L-DB2E81BA\n",
+    "aws/instance_quota_mapping": "InstanceType,SpotInstanceCode,OnDemandInstanceCode\n"
+    "g4dn.xlarge,L-3819A6DF,L-DB2E81BA\n",
 }
 
 
@@ -77,10 +79,10 @@ class Sky:
 
     def use_mock_aws(self):
         for name, text in _CATALOGS.items():
-            self.write(f".sky/catalogs/v8/aws/{name}.csv", text)
+            self.write(f".sky/catalogs/v8/{name}.csv", text)
         self.write(".aws/credentials", "[default]\naws_access_key_id = mock\naws_secret_access_key = mock\n")
         self.write(".sky/config.yaml", "allowed_clouds: [aws]\n")
-        self.env["AWS_ENDPOINT_URL"] = "http://127.0.0.1:5000"
+        self.env |= {"AWS_ENDPOINT_URL": "http://127.0.0.1:5000", "AWS_DEFAULT_REGION": "us-east-1"}
         self.rig.shell("n1", f"setsid -f {SKY}/moto_server >/var/log/moto.log 2>&1 </dev/null")
         self.rig.shell("n1", "until bash -c ': </dev/tcp/127.0.0.1/5000' 2>/dev/null; do sleep 0.2; done")
         return self
