@@ -82,6 +82,12 @@ def test_an_hour_of_waiting_is_one_warning():
     assert job.run(5, lambda rank: Vitals(rank, 10)) == [events.Moving]
 
 
+def test_a_wait_for_a_data_loader_is_called_that():
+    loader = Frame("/env/site-packages/torch/utils/data/dataloader.py", 1291, "_try_get_data")
+    starved = SLEEPER._replace(frames=(*at("for batch in loader:"), loader))
+    assert lines(waits(WAITER, starved))[1].endswith("and waits for a DataLoader worker in train.py:40 in step")
+
+
 def test_a_rank_that_reports_progress_is_waited_for_beyond_the_timeout():
     job = Driver(WAITER, SLEEPER, WAITER._replace(rank=2), hang_timeout=20)
     assert job.run(600, lambda rank: Vitals(rank, job.now if rank == 1 else 9, waiting=rank != 1)) == []

@@ -109,17 +109,19 @@ class Ranks:
         sides: dict[tuple[str, str, str], list[int]] = {}
         for rank, stack in sorted(self._last_stacks().items()):
             if frame := tracebacks.own_frame(stack.frames):
-                side = call_of(stack) or frame.function, failures.place(frame, self.folder), self._size(rank, stack)
+                call = f"in {name} " if (name := call_of(stack)) else ""
+                side = call, failures.place(frame, self.folder), self._size(rank, stack)
                 sides.setdefault(side, []).append(rank)
         ordered = sorted(sides.items(), key=lambda side: len(side[1]))
         lines = [
-            f"{words.ranks(ranks).capitalize()} {'was' if len(ranks) == 1 else 'were'} in {call} at {where}"
+            f"{words.ranks(ranks).capitalize()} {'was' if len(ranks) == 1 else 'were'} {call}at {where}"
             + (f", with a tensor {'of ' * (size != _TOO_SMALL)}{size}." if size else ".")
             for (call, where, size), ranks in ordered[:6]
         ]
         sizes = {rank: size for (_, _, size), ranks in ordered for rank in ranks if size}
         if not (odd := self._of_odd_size(sizes)):
-            return cause._replace(evidence=(*cause.evidence, *lines))
+            headline = cause.headline + ", as the ranks' collectives did not match" * (_TOO_SMALL in sizes.values())
+            return cause._replace(headline=headline, evidence=(*cause.evidence, *lines))
         hosts = self.hosts_of(odd)
         text = f"{words.ranks(odd)} on {words.listing(hosts, 3)} gave a collective another size than the other ranks"
         where = next(side[1] for side, ranks in ordered if odd[0] in ranks)

@@ -141,6 +141,8 @@ class Telling:
         verb = "*is* blocked in the kernel (state D)" if stack.state == "D" else "*runs*" if runs else "*sleeps*"
         if stack.silent:
             return f"*holds* the GIL (state {stack.state}) and {verb} in {place}"
+        if verb == "*sleeps*" and _awaits_a_worker(stack):
+            return f"*waits* for a DataLoader worker in {place}"
         return f"{verb} in {place}" if place else f"{verb}, with no Python stack to show"
 
     def _place(self, stack: Stack, *, function: bool = True) -> str:
@@ -174,6 +176,13 @@ class Telling:
             metrics = "".join(f", {name} {_brief(value)}" for name, value in stack.metrics.items())
             lines.insert(0, f"rank {ranks[0]} last reported step {stack.step}{metrics}")
         return lines
+
+
+def _awaits_a_worker(stack: Stack) -> bool:
+    return any(
+        frame.function == "_try_get_data" and frame.file.endswith("torch/utils/data/dataloader.py")
+        for frame in stack.frames
+    )
 
 
 def _brief(number: str) -> str:
