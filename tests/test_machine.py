@@ -87,6 +87,16 @@ def test_the_odd_size_is_found_though_a_lost_connection_is_heard_first():
     assert (verdict.cause.kind, verdict.cause.ranks) == ("mismatch", (2,))
 
 
+def test_an_abort_by_gloo_is_called_a_mismatch_though_no_size_is_known():
+    job = Driver(hosts=1)
+    crash = "op.preamble.length <= op.nbytes\nFatal Python error: Aborted\n\nThread 0x1 (most recent call first):\n"
+    job.rank(Exited(1, -signal.SIGABRT, tail=crash + '  File "/work/train.py", line 16 in <module>\n'))
+    job.wait(1)
+    (verdict,) = job.clear(1)
+    assert verdict.cause.headline == "rank 1 on h0 crashed with SIGABRT, as the ranks' collectives did not match"
+    assert "Rank 1 was at train.py:16, with a tensor too small for what another rank sent." in verdict.cause.evidence
+
+
 def test_symptoms_alone_blame_no_rank_for_an_exception():
     job = Driver()
     job.rank(Raised(0, LOST_PEER))
@@ -218,6 +228,9 @@ def test_any_order_of_events_ends_in_one_true_verdict(seed):
     assert {None, "exception", "signal", "exit", "host-lost", "preempted"} <= outcomes
 
 
+REGROUPINGS = ("replaces", "which keeps failing", "going on without", "is to go on without it", "to take in")
+
+
 def simulate(seed):
     """Runs a job through trouble, and then either to its end or until it is preempted."""
     chance = random.Random(seed)
@@ -275,9 +288,11 @@ def test_stalls_spares_and_signals_in_any_order_keep_the_invariants(seeds):
         causes = [each.cause.kind for each in (*verdict.earlier, verdict) if each.cause]
         assert job.hang_timeout or "hang" not in causes
         seen |= {*causes, verdict.status, *(type(event) for event in cluster.recorded)}
-        seen |= {word for word in ("replaces", "going on without", "to take in") if word in str(cluster.recorded)}
+        seen |= {word for word in REGROUPINGS for notice in cluster.said(events.Notice) if word in notice.text}
+        seen.add((verdict.status, "restarted" if verdict.earlier else "at once"))
     assert {"succeeded", "exception", "hang", "mismatch", "early-exit", "host-lost", "preempted"} <= seen
-    assert {events.Stalled, events.Moving, "saved", "replaces", "going on without", "to take in"} <= seen
+    assert {events.Stalled, events.Moving, events.Retrying, "saved", *REGROUPINGS} <= seen
+    assert {(status, "restarted") for status in ("succeeded", "failed", "stopped")} <= seen
 
 
 def test_a_job_that_only_pauses_is_never_stopped():
