@@ -1,7 +1,6 @@
 """fastokens, for as long as it agrees with `tokenizers` on the user's own text."""
 
 import importlib
-import json
 import random
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from muster.data.errors import need
 from muster.data.tokens import encoders
 from muster.data.tokens.encoders import Encoded, Encoder, Tokenizers
 from muster.data.tokens.spec import Spec
@@ -102,13 +102,15 @@ def load(spec: Spec, threads: int) -> tuple[Encoder, Encoder | None]:
 
 def _definition(spec: Spec) -> str:
     """Empty for a model that fastokens would only refuse."""
+    msgspec = need("msgspec")
+    fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # the vocabulary is only copied, never parsed
     try:
-        whole = json.loads(spec.definition())
-        whole["model"]["dropout"] = None
-        unused = dict.fromkeys(("truncation", "padding", "post_processor"))
-        return json.dumps(whole | unused) if "merges" in whole["model"] else ""
-    except (OSError, ValueError, KeyError, TypeError):
+        whole = fields(spec.definition())
+        model = fields(whole["model"]) | {"dropout": None}
+    except (OSError, ValueError, KeyError, msgspec.DecodeError):
         return ""
+    unused = dict.fromkeys(("truncation", "padding", "post_processor"))
+    return msgspec.json.encode(whole | unused | {"model": model}).decode() if "merges" in model else ""
 
 
 def _parse(definition: str) -> Any:
