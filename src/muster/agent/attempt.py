@@ -113,6 +113,9 @@ class Attempt:
     def obey(self, command: events.AskStacks | events.Hold | events.StopAt | events.Warn) -> None:
         boards = [rank.board for rank in self._ranks]
         match command:
+            case events.AskStacks() if command.inner:
+                if launched := self._ranks[0].launched:
+                    launched.ask(command)
             case events.AskStacks():
                 self._watcher.look(command)
             case events.Hold():
@@ -160,6 +163,7 @@ class Attempt:
             return
         self._hooks.drain()
         rank.drain()
+        rank.review_inner()
         rank.pid = None
         if rank.signalled:  # it may have printed an exception, and been stopped before it could report that
             rank.sinks[STDERR].release(fatal=True)
@@ -170,12 +174,9 @@ class Attempt:
         tail = rank.sinks[STDERR].tail if own_failure and not (rank.dying and status == 1) else ""
         memory = self._memory.recent_kill() if status else None
         exited = Exited(rank.number, status, rank.signalled, tail, peak, memory, command, inner)
-        exited = exited._replace(footprint=self._gauges.footprint(rank.number))
-        self._uplink.send(
-            exited._replace(
-                went_on=rank.went_on, old_tail=rank.tail_is_old, step=rank.board.step, told=rank.board.was_told
-            )
-        )
+        exited = exited._replace(went_on=rank.went_on, old_tail=rank.tail_is_old, told=rank.board.was_told)
+        step, footprint = (rank.inner or rank.board).step, self._gauges.footprint(rank.number)
+        self._uplink.send(exited._replace(step=step, footprint=footprint))
 
     def stop(self, number: int | None, grace: float) -> None:
         self.stopping = True

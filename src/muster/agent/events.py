@@ -216,6 +216,7 @@ class Stop(NamedTuple):
 class AskStacks(NamedTuple):
     patience: float = 1.0
     stalled: bool = False  # no rank is making progress, so one that cannot answer may be signalled
+    inner: str = ""  # the endpoint of a job that a task launched, to ask in its place
 
 
 class Hold(NamedTuple):
@@ -381,6 +382,7 @@ class Opened(NamedTuple):
     pid: int = 0
     endpoint: str = ""
     node: str = ""  # the name of its host
+    task: str = ""  # the run of the task that launched this job
 
 
 class Queued(NamedTuple):
@@ -396,6 +398,7 @@ class Planned(NamedTuple):
     attempt: int
     hosts: tuple[PlannedHost, ...]
     spares: tuple[str, ...] = ()
+    leader: str = ""  # on a joined host that does not lead, the run of the one that does
 
 
 class Interrupted(NamedTuple):
@@ -431,6 +434,7 @@ class Stalled(NamedTuple):
     seconds: float
     lines: tuple[str, ...]
     ranks: tuple[int, ...] = ()  # those that the others wait for
+    hosts: tuple[str, ...] = ()
 
 
 class Moving(NamedTuple):
@@ -441,6 +445,30 @@ class Straggling(NamedTuple):
     ranks: tuple[int, ...]
     hosts: tuple[str, ...]
     cost: float  # the share of their time that the other ranks wait for these
+
+
+# Events from the agents of a task, about a job that it launched
+
+
+class Inner(NamedTuple):
+    """It comes from the host that coordinates that job."""
+
+    run: str
+    folder: str
+    pid: int
+    endpoint: str
+    began: float  # by that host's monotonic clock
+    hosts: tuple[PlannedHost, ...] = ()
+    live: bool = True
+    stall: Stalled | None = None
+    listens: bool = False  # it calls should_stop
+    saved: bool = False  # every rank stopped through that
+    step: int | None = None
+    metrics: dict[str, str] = {}  # noqa: RUF012
+
+
+class InnerStack(NamedTuple):
+    stack: Stack
 
 
 # The handshake of hosts that join
@@ -473,8 +501,8 @@ class Rejected(NamedTuple):
 
 
 Command = Assign | Piece | Probe | OpenStore | Start | Stop | AskStacks | Hold | StopAt | Warn | Resize | Received
-Passing = Stack | Pulse | Gauged | Held  # too many, or of no later use: a run does not record these
-RankEvent = Raised | Exited | Warned | Passing
+Passing = Stack | InnerStack | Pulse | Gauged | Held  # too many, or of no later use: a run does not record these
+RankEvent = Raised | Exited | Warned | Inner | Passing
 AgentEvent = RankEvent | Arrived | Probed | Checked | StoreOpened | Started | Broke | Cleared | Notice | Interrupted
 News = Notice | Retrying | Stalled | Moving | Straggling  # for every screen of a job
 Event = AgentEvent | News | Opened | Queued | Joined | Gathered | Planned | Lost | Setback | Verdict

@@ -80,7 +80,8 @@ class Gauges:
         gauges = [meter.read(pids) for meter, pids in families.items()]
         self._samples += 1
         if gauges and self._samples % self._samples_a_report == 0:
-            metrics = next(iter(families)).rank.board.metrics
+            first = next(iter(families)).rank
+            metrics = self._uplink.secrets.hide((first.inner or first.board).metrics)
             self._uplink.send(Gauged(tuple(map(self._with_gpu, gauges)), *self._memory.room(), metrics))
 
     def _with_gpu(self, gauge: Gauge) -> Gauge:

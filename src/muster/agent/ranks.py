@@ -2,18 +2,22 @@
 
 import os
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from muster.agent import processes
 from muster.agent.assignment import Assignment, with_hook
 from muster.agent.boards import Board
 from muster.agent.capture import Pace, Tap
+from muster.agent.events import Inner
 from muster.agent.loop import Loop
 from muster.agent.sink import Sink
 from muster.agent.uplink import Uplink
 from muster.job import plan
 from muster.job.model import STDERR, STDOUT
 from muster.job.variables import MEGATRON_HELPERS
+
+if TYPE_CHECKING:
+    from muster.agent.launched import Launched
 
 
 class Rank:
@@ -42,8 +46,12 @@ class Rank:
         self._args = self._argv[len(self._argv) - len(job.program.args) - job.local_rank_argument :]
         self._env = plan.rank_variables(job, assignment.share, place, local_rank, folder)
         self.task = assignment.task
+        self.launched: Launched | None = None
         if self.task:
+            from muster.agent import launched
+
             self._argv, self._env = self.task.begin(place), {}
+            self.launched = launched.Launched(loop, uplink, self.task.folder)
         self._cpus = assignment.cpus[local_rank]
         self._hook = f"{hook_address}:{local_rank}:{job.grace(failed=True)}:{place.attempt}:{self.board.path}"
         for stream in (STDOUT, STDERR):
@@ -71,6 +79,15 @@ class Rank:
             os.close(self._fds.popitem()[1])
 
     @property
+    def inner(self) -> Inner | None:
+        """In a task, the job that it launched, whose step and metrics are then this rank's."""
+        return self.launched.job if self.launched else None
+
+    def review_inner(self) -> None:
+        if self.launched:
+            self.launched.review()
+
+    @property
     def tail_is_old(self) -> bool:
         """Whether it went on working after its last words on standard error."""
         said = self.sinks[STDERR].written_at
@@ -82,6 +99,7 @@ class Rank:
 
     def close(self) -> None:
         self.started(None)
+        self.review_inner()  # it may have outlived the script, in order to save
         self.board.close()
         self.drain()
         for stream, tap in self.taps.items():

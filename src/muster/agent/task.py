@@ -12,7 +12,7 @@ from muster.job.devices import MASK
 from muster.job.model import Job, Script
 from muster.job.plan import Placement
 from muster.job.shell import untested_pipelines
-from muster.job.variables import TASK_SECRETS, TASK_VERDICT_FILE
+from muster.job.variables import TASK_HANG_TIMEOUT, TASK_HANG_WARN, TASK_SECRETS, TASK_VERDICT_FILE
 
 _PRELUDE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "task.bash")
 
@@ -22,12 +22,14 @@ class TaskRunner:
         self._job, self._script, self._scratch = job, script, scratch
         self._gpu_count = len(gpus) if script.gpus is None else script.gpus
         self._mask = ",".join(gpus[: script.gpus]) if gpus and script.gpus else mask
-        self._folder = scratch
+        self.folder = scratch
 
     def variables(self, place: Placement) -> dict[str, str]:
         prefix = "SKYPILOT_SETUP_" if self._script.stage == "setup" else "SKYPILOT_"
         env = {
             TASK_SECRETS: " ".join(self._job.secrets),
+            TASK_HANG_WARN: str(self._job.hang_warn),
+            TASK_HANG_TIMEOUT: str(self._job.hang_timeout or 0),
             "MUSTER_TASK_PYTHON": sys.executable,
             "MUSTER_TASK_PATH": os.path.dirname(os.path.dirname(os.path.abspath(muster.__file__))),
         }
@@ -43,12 +45,12 @@ class TaskRunner:
 
     def begin(self, place: Placement) -> list[str]:
         """The command that runs the script. Its file has the task file's name, for bash's own messages."""
-        self._folder = os.path.join(self._scratch, str(place.attempt))
+        self.folder = os.path.join(self._scratch, str(place.attempt))
         os.makedirs(self._scratch, mode=0o700, exist_ok=True)
-        os.makedirs(os.path.join(self._folder, "script"))
-        path = os.path.join(self._folder, "script", os.path.basename(self._job.program.target))
+        os.makedirs(os.path.join(self.folder, "script"))
+        path = os.path.join(self.folder, "script", os.path.basename(self._job.program.target))
         pipelines = " ".join(f"{line}:{first}" for line, first in untested_pipelines(self._script.text).items())
-        prelude = shlex.join(["source", _PRELUDE, self._folder, pipelines])
+        prelude = shlex.join(["source", _PRELUDE, self.folder, pipelines])
         with open(path, "w", encoding="utf-8", errors="surrogateescape") as file:
             file.write(f"{prelude}; {self._script.text}\n\n__muster_end\n")
         return ["bash", path]
@@ -71,7 +73,7 @@ class TaskRunner:
 
     def _read(self, name: str) -> bytes:
         try:
-            with open(os.path.join(self._folder, name), "rb") as file:
+            with open(os.path.join(self.folder, name), "rb") as file:
                 return file.read(1 << 20)
         except OSError:
             return b""

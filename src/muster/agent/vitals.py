@@ -89,17 +89,19 @@ class Watcher:
         for track in self._tracks:
             if pid := track.pid:
                 track.measure_cpu(pid, table)
-                moves, board = track.moves, track.rank.board
+                track.rank.review_inner()
+                moves, board, inner = track.moves, track.rank.board, track.rank.inner
                 vitals = Vitals(
                     track.rank.number,
                     moves,
                     waiting=track.waiting and track.answers,
-                    busy=track.busy or (not moves and on_gpu()),
+                    # A job that a task launched has a watch of its own, which sees more.
+                    busy=track.busy or bool(inner and inner.live) or (not moves and on_gpu()),
                     samples=track.samples,
                     waits=track.waits,
-                    step=board.step,
+                    step=(inner or board).step,
                     told=board.was_told,
-                    listens=board.calls > 0,
+                    listens=inner.listens if inner else board.calls > 0,
                 )
                 found.append(vitals)
                 track.samples = track.waits = 0

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from muster import words
-from muster.agent.events import Output
+from muster.agent.events import Moving, Output, Stalled
 from muster.cli.parser import RunParser, whole
 from muster.diagnosis.ranks import Ranks
 from muster.errors import MusterError, UsageError
@@ -36,9 +36,14 @@ def main(argv: list[str]) -> int:
     if not attempts and not following:
         lines.say(f"muster: {run.name} started no rank; see `muster why {run.name}`")
 
+    here = {part.name for part in run.followers()}
+    if attempts and (elsewhere := [joined for joined in run.joined if joined.run not in here]):
+        places = words.listing([f"{joined.run} on {joined.name}" for joined in elsewhere], 3)
+        lines.say(words.printable(f"muster: other hosts keep their ranks' logs in runs of their own: {places}"))
+
     unfinished: dict[tuple[int, int], bytes] = {}
-    shown = None
-    for attempt, size, output in _outputs(run, options, following, lines.release_due):
+    shown, tell_news = None, _news(run, lines)
+    for attempt, size, output in _outputs(run, options, following, tell_news):
         rank, stream, data, _ = output
         if options.json:
             for line in _whole_lines(unfinished, output):
@@ -58,6 +63,24 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _news(run: Run, lines: Lines) -> Callable[[], None]:
+    """Says how the job stands now, and from then on what its own screen would."""
+    told: int | None = None
+
+    def tell() -> None:
+        nonlocal told
+        lines.release_due()
+        if told is None and ((verdict := run.verdict()).waiting or (verdict.status == "running" and verdict.cause)):
+            lines.say(render.verdict(verdict))
+        elif told is not None:
+            for attempt, event in run.news[told:]:
+                if not (run.inner and isinstance(event, Stalled | Moving)):  # that is in a task's logs already
+                    lines.say(render.news(event, attempt))
+        told = len(run.news)
+
+    return tell
+
+
 def _check(run: Run, options: argparse.Namespace, *, following: bool) -> None:
     attempts = run.logged_ranks()
     if options.attempt is not None and options.attempt not in attempts and not following:
@@ -74,16 +97,20 @@ def _outputs(
     run: Run, options: argparse.Namespace, following: bool, idle: Callable[[], object]
 ) -> Iterator[tuple[int, int, Output]]:
     """Each piece, with its attempt and that attempt's size."""
-    readers: dict[int, LogReader] = {}
+    readers: dict[tuple[str, int], LogReader] = {}
+    folders = [run.folder]
     finished: set[int] = set()
     asked = time.monotonic()
     sizes = run.logged_ranks()
     while True:
+        if len(folders) <= len(run.joined):
+            folders[1:] = [part.folder for part in run.followers()]
         for attempt in [each for each in sizes if each not in finished and options.attempt in (None, each)]:
-            reader = readers.setdefault(attempt, LogReader(run.folder, attempt, _wanted(run, attempt, options)))
-            is_over = not following or attempt < max(sizes)
-            for output in reader.to_the_end(sizes[attempt]) if is_over else reader.so_far():
-                yield attempt, sizes[attempt], output
+            is_over, wanted = not following or attempt < max(sizes), _wanted(run, attempt, options)
+            for folder in folders:
+                reader = readers.setdefault((folder, attempt), LogReader(folder, attempt, wanted))
+                for output in reader.to_the_end(sizes[attempt]) if is_over else reader.so_far():
+                    yield attempt, sizes[attempt], output
             finished |= {attempt} if is_over else set()
         if not following or options.attempt in finished:
             return

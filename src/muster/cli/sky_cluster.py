@@ -14,14 +14,14 @@ from collections.abc import Callable
 from typing import Any
 
 from muster import words
-from muster.agent import codec, events, network
+from muster.agent import codec, endpoint, events, network
 from muster.agent.loop import Loop
 from muster.cli.parser import notice
 from muster.diagnosis.sky import conclude
 from muster.errors import MusterError, UsageError
 from muster.job.model import STDOUT, Job
 from muster.job.sky import VERDICT_MARK, split_line
-from muster.runs import endpoint, layout, notify, render, writer
+from muster.runs import layout, notify, render, writer
 
 # With --down, the cluster ends itself after this long idle, should this process not live to end it.
 _DOWN_ANYWAY = 10

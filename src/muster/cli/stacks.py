@@ -23,7 +23,7 @@ def main(argv: list[str]) -> int:
     parser = RunParser("stacks", description, "  muster stacks\n  muster stacks train --json", live=True)
     parser.add_argument("--json", action="store_true", help="print each rank's stack as JSON")
     options = parser.parse_args(argv)
-    run = find_run(options.run, prefer_live=True)
+    run = find_run(options.run, prefer_live=True, to_ask=True)
     if waiting := run.verdict().waiting:
         raise MusterError(f"{run.name} has no ranks now: {waiting}")
     if not run.is_alive() or not run.opened:
@@ -34,12 +34,14 @@ def main(argv: list[str]) -> int:
         return code
     if not run.plan:
         raise MusterError(f"{run.name} has started no rank yet", hint="its screen says what it is waiting for")
-    ranks = Ranks(run.opened.folder, run.plan.hosts)
+    inner = run.inner
+    ranks = Ranks(inner.folder, inner.hosts) if inner else Ranks(run.opened.folder, run.plan.hosts)
     # On a joined host that does not lead, only its own agent can be asked.
     arrived = [entry.event for entry in run.entries() if isinstance(entry.event, events.Arrived)]
-    follows = len(arrived) == 1 < len(ranks.hosts)
+    follows = len(arrived) == 1 < len(run.plan.hosts)
+    ask = events.AskStacks(_PATIENCE, inner=inner.endpoint if inner else "")
     with run.connect("stacks") as connection:
-        stacks = _ask(connection, ranks.size, arrived[0].ranks if follows else ranks.size)
+        stacks = _ask(connection, ask, ranks.size, arrived[0].ranks if follows else ranks.size)
     if options.json:
         show(json.dumps([_as_json(rank, ranks, stacks.get(rank)) for rank in range(ranks.size)]))
         return 0
@@ -58,15 +60,19 @@ def _as_json(rank: int, ranks: Ranks, stack: events.Stack | None) -> dict[str, o
     return {"rank": rank, "host": ranks.hosts_of([rank])[0], "step": stack and stack.step, "frames": frames}
 
 
-def _ask(connection: socket.socket, size: int, expected: int) -> dict[int, events.Stack]:
+def _ask(connection: socket.socket, ask: events.AskStacks, size: int, expected: int) -> dict[int, events.Stack]:
     stacks: dict[int, events.Stack] = {}
     decoder, deadline = wire.Decoder(), time.monotonic() + _PATIENCE + 0.3
     with contextlib.suppress(OSError):
-        connection.sendall(wire.frame(events.AskStacks(_PATIENCE)))
+        connection.sendall(wire.frame(ask))
         while len(stacks) < expected and (left := deadline - time.monotonic()) > 0:
             connection.settimeout(left)
             if not (data := connection.recv(wire.CHUNK)):
                 break
-            heard = (each for each in decoder.feed(data) if isinstance(each, events.Stack))
+            answers = list(decoder.feed(data))
+            if ask.inner:
+                heard = [each.stack for each in answers if isinstance(each, events.InnerStack)]
+            else:
+                heard = [each for each in answers if isinstance(each, events.Stack)]
             stacks |= {each.rank: each for each in heard if 0 <= each.rank < size}
     return stacks

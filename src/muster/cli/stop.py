@@ -20,16 +20,21 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
     parser.add_argument("--no-wait", action="store_true", help="return once the job has been asked")
     options = parser.parse_args(argv)
-    run = find_run(options.run, prefer_live=True)
+    run = find_run(options.run, prefer_live=True, to_ask=True)
     if not run.is_alive():
         notice(f"{run.name} is not running; it had already ended")
     else:
         _ask(run)
         if options.no_wait:
             return 0
+        notice(f"asked {run.name} to stop, and waiting for its end")
+        told = len(run.news)
         while run.is_alive():
             time.sleep(0.05 if run.is_here else 0.5)
             run.refresh()
+            for attempt, event in run.news[told:]:
+                print(render.news(event, attempt), file=sys.stderr)
+            told = len(run.news)
     verdict = run.verdict()
     if run.queued and verdict != run.recorded and verdict.cause and verdict.cause.kind != "unknown":
         writer.record_verdict(run.folder, verdict)  # Slurm will soon have forgotten

@@ -31,13 +31,13 @@ def main(argv: list[str]) -> int:
     run = find_run(options.run, prefer_live=True)
     verdict = run.verdict()
     if options.json:
-        view = Overview(run, verdict)
+        view = _view(run, verdict)
         job = {"step": view.job.step, "rate": view.job.rate} if view.job else {"step": None, "rate": None}
         show(
             json.dumps({"run": run.name, "state": run.state(verdict), **job, "ranks": [r._asdict() for r in view.rows]})
         )
     elif options.once or verdict.status != "running" or not (sys.stdout.isatty() and sys.stdin.isatty()):
-        show("\n".join(Overview(run, verdict).lines(200, None)))
+        show("\n".join(_view(run, verdict).lines(200, None)))
     else:
         with _whole_screen():
             verdict = _watch(run, verdict)
@@ -46,12 +46,18 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _view(run: Run, verdict: Verdict) -> Overview:
+    """A task's own ranks are only its shells."""
+    launched = run.launched() if verdict.status == "running" and not verdict.waiting else None
+    return Overview(launched, launched.verdict()) if launched else Overview(run, verdict)
+
+
 def _watch(run: Run, verdict: Verdict) -> Verdict:
     by_host, skip, asked = None, 0, time.monotonic()
     while verdict.status == "running":
         width, height = os.get_terminal_size()
         width, height = width or 80, height or 24
-        view = Overview(run, verdict)
+        view = _view(run, verdict)
         lines = view.lines(width, height - 1, by_host=by_host, skip=skip)[: height - 1]
         skip = view.skipped
         lines = [f"\x1b[7m{line}\x1b[m" if line.startswith("!") else line for line in lines]

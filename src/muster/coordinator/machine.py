@@ -419,6 +419,8 @@ class Machine:
             cause = findings.recall(cause, self._gathering.findings, self._names)
             own_runs = self._gathering.runs if self._job.join else None
             cause = closing.with_logs(cause, self._evidence.ranks, self._run, own_runs)
+            if self._job.container and self._evidence.ranks.inner and cause.logs:  # that job's run ends with it
+                cause = cause._replace(logs=f"muster logs {self._run}")
             if len(self._signalled) == 1 and len(self._places) > 1:
                 ((host, event),) = self._signalled.items()
                 if host is not None and event.by == "signal":

@@ -4,18 +4,10 @@ import os
 import signal
 from collections.abc import Callable
 
-from muster import words
 from muster.agent import events, processes
 from muster.agent.loop import Loop
-from muster.diagnosis.ranks import Ranks
 from muster.engines import Carrier
 from muster.runs import notify
-
-
-def verdict_of(stall: events.Stalled, run: str, plan: events.Planned, seconds: float) -> events.Verdict:
-    text = f"no progress for {words.duration(stall.seconds)}: " + "; ".join(line.strip() for line in stall.lines)
-    cause = events.Cause("hang", text, text, stall.ranks, Ranks("", plan.hosts).hosts_of(stall.ranks))
-    return events.Verdict(run, "running", None, plan.attempt, seconds, cause)
 
 
 def send(loop: Loop, command: str, verdict: events.Verdict, on_done: Callable[[str], object]) -> None:

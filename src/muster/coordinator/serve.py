@@ -7,7 +7,7 @@ import socket
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
-from muster.agent import events, network, processes, wire
+from muster.agent import endpoint, events, network, processes, wire
 from muster.agent.loop import Loop, Timer
 from muster.coordinator.actions import LEADER, Action, Send
 from muster.coordinator.backlog import Backlog
@@ -17,10 +17,12 @@ from muster.coordinator.logbook import Logbook
 from muster.coordinator.machine import Machine
 from muster.job import plan
 from muster.job.model import Job, Join
-from muster.runs import endpoint, layout
+from muster.job.variables import TASK_FOLDER, TASK_RUN
+from muster.runs import layout, render
 from muster.runs.writer import RunWriter, new_folder, note_queued
 
 if TYPE_CHECKING:
+    from muster.coordinator.herald import Herald
     from muster.coordinator.tenancy import Tenancy
 
 # What the leader of a joined job tells its followers, for their own screens and runs.
@@ -49,11 +51,13 @@ def _is_possible(message: events.Message) -> bool:
 class Coordinator:
     def __init__(self, job: Job, terminal: events.Terminal, screen: int, reopened: Reopened | None) -> None:
         """`screen` is a socket to whoever started us. The job stops if that closes."""
-        self._job, *self._later_stages = plan.stages(job)
         self._terminal, self._began = terminal, time.monotonic()
         self._loop = loop = Loop()
         run, self._earlier_attempts = reopened or (new_folder(job.name or layout.default_name(job.program)), 0)
         self._run = RunWriter(os.path.join(layout.runs_folder(), run), self._warn, self._earlier_attempts)
+        if job.script:
+            job = job._replace(env=job.env | {TASK_RUN: self._run.name})
+        self._job, *self._later_stages = plan.stages(job)
         self._screen = wire.Channel(loop, screen, screen, self._on_request, self._on_screen_lost)
         self._screen.on_drained = self._on_screen_drained
         self._backlog = Backlog(self._screen, self._run)
@@ -65,7 +69,7 @@ class Coordinator:
         self._interruption: events.Interrupted | None = None
         self._tenancy: Tenancy | None = None
         self._logbook = Logbook(self._run, self._warn)
-        self._plan = events.Planned(1, ())
+        self._herald: Herald | None = None
 
     def run(self) -> None:
         """Returns when the job has ended, every host is clean, and the screen has been told all."""
@@ -82,9 +86,14 @@ class Coordinator:
         loop.every(layout.HEARTBEAT, self._run.beat)
         name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         where = network.machine(), os.getpid(), endpoint.serve(loop, self._on_visitor), name
-        self._record(None, events.Opened(layout.FORMAT, self._run.name, job.program.target, job.folder, *where))
+        opened = events.Opened(layout.FORMAT, self._run.name, job.program.target, job.folder, *where)
+        self._record(None, opened._replace(task=os.environ.get(TASK_RUN, "")))
         if job.join:
             self._meet(job.join)
+        if (task := os.environ.get(TASK_FOLDER)) and isinstance(self._machine, Machine) and job.check != "only":
+            from muster.coordinator import herald
+
+            self._herald = herald.Herald(task, opened)
         loop.run()
 
     def _new_machine(self) -> Machine:
@@ -162,14 +171,14 @@ class Coordinator:
             return
         if isinstance(event, events.Interrupted):
             self._interruption = event
-        if isinstance(event, events.Stack):
+        if isinstance(event, events.Stack | events.InnerStack):
             self._askers = [channel for channel in self._askers if not channel.closed]
             for channel in self._askers:
                 channel.send(event)
         if isinstance(event, events.Pulse) and self._tenancy:
             self._tenancy.on_pulse(event)
         if isinstance(event, events.Passing):
-            self._logbook.add(host, event)
+            self._observe(host, event)
         else:
             self._record(host, event)
         self._act(self._machine.handle(host, event, time.monotonic()))
@@ -204,18 +213,23 @@ class Coordinator:
 
     def _share(self, event: events.Event) -> None:
         self._record(None, event)
+        if isinstance(event, events.Planned):
+            event = event._replace(leader=self._run.name)
         if isinstance(event, _SHARED):
             for follower in self._fleet.followers:
                 follower.send(event)
 
+    def _observe(self, host: int | None, event: events.Event) -> None:
+        self._logbook.add(host, event)
+        if self._herald:
+            self._herald.add(event)
+
     def _record(self, host: int | None, event: events.Event) -> None:
         entry = events.Entry(time.time(), host, event)
-        self._logbook.add(host, event)
+        self._observe(host, event)
         self._run.write(entry)
         self._backlog.push(entry)
-        if isinstance(event, events.Planned):
-            self._plan = event
-        elif self._job.notify and isinstance(event, events.Stalled | events.Verdict):
+        if self._job.notify and isinstance(event, events.Stalled | events.Verdict):
             self._notify(self._job.notify, event)
 
     def _notify(self, command: str, event: events.Stalled | events.Verdict) -> None:
@@ -224,7 +238,8 @@ class Coordinator:
         if isinstance(self._machine, Follower) and not self._machine.has_decided:  # the leader does
             return
         if isinstance(event, events.Stalled):
-            event = notifier.verdict_of(event, self._run.name, self._plan, time.monotonic() - self._began)
+            seconds = time.monotonic() - self._began
+            event = events.Verdict(self._run.name, "running", None, self._run.attempts, seconds, render.stall(event))
 
         def on_done(failure: str) -> None:
             if failure:

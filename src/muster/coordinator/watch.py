@@ -49,6 +49,7 @@ class Watch:
         self._doomed: object = None  # what the last look found, if it found no way on
         self._confirmation_due = now
         self._stalled: tuple[float, set[int]] | None = None  # since when, and which ranks, if that has been said
+        self._inner_stalls: dict[int, tuple[events.Stalled, float]] = {}  # by the host that coordinates each job
         self._excused: dict[int, float] = {}  # ranks that were found to wait for one that moves, and when
 
     @property
@@ -68,6 +69,8 @@ class Watch:
                 self._store_starting = event.store_starting
             ours = [vitals for vitals in event.ranks if vitals.rank in own and vitals.rank in self._moved]
             return self._resumed([vitals.rank for vitals in ours if self._on_vitals(vitals, now)], now)
+        if isinstance(event, events.Inner) and self._job.script:
+            return self._on_inner(host, event, now)
         if isinstance(event, events.Exited) and event.rank in own and self._moved.pop(event.rank, None) is not None:
             self._vitals.pop(event.rank, None)
             self.moved_at = now
@@ -108,6 +111,17 @@ class Watch:
             self.has_moved = True
             self._excused.pop(vitals.rank, None)
         return moved
+
+    def _on_inner(self, host: int, job: events.Inner, now: float) -> list[Conclusion]:
+        """A task is stalled while a job that it launched is."""
+        known = self._inner_stalls.get(host)
+        if job.stall and not (known and known[0] == job.stall):
+            self._inner_stalls[host] = job.stall, now - job.stall.seconds
+            return [job.stall]
+        if known and not job.stall:
+            del self._inner_stalls[host]
+            return [] if self._inner_stalls else [events.Moving(now - known[1])]
+        return []
 
     def _is_at_work(self) -> bool:
         vitals = self._vitals.values()
@@ -168,7 +182,8 @@ class Watch:
             return [told.hang(f"no progress for {words.duration(timeout)}")]
         if told := self._explain(still := self._newly_stalled(now), waits, now):
             self._stalled = max(self._moved[rank] for rank in still), still
-            return [events.Stalled(self._job.hang_warn, tuple(told.lines()), tuple(told.culprits))]
+            blamed = tuple(told.culprits), self._ranks.hosts_of(told.culprits)
+            return [events.Stalled(self._job.hang_warn, tuple(told.lines()), *blamed)]
         return []
 
     def _explain(self, still: set[int], waits: Waits, now: float) -> Telling | None:

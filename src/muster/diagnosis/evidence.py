@@ -104,6 +104,8 @@ class Evidence:
             case events.Pulse(vitals):
                 for each in vitals:
                     self._reach(each.step)
+            case events.Inner() if host is not None:
+                ranks.inner[host] = event
             case events.Warned(caught) if self._request:
                 self._request.catchers.update(rank for rank in caught if rank in ranks.on(host))
             case events.Broke(text, hint, status):

@@ -3,7 +3,7 @@
 import signal
 
 from muster import words
-from muster.agent.events import Cause, Exited, Interrupted
+from muster.agent.events import Cause, Interrupted
 from muster.diagnosis import tracebacks
 from muster.diagnosis.failures import Failure
 from muster.diagnosis.findings import Outcome
@@ -46,7 +46,7 @@ class Request:
             text,
             hint="if ranks need longer to save, raise --shutdown-timeout" if ran_out else None,
             aftermath=_aftermath(ranks, mishap),
-            saved=0 < ranks.size == sum(_has_saved(ranks, each) for each in ranks.exited.values()),
+            saved=_has_saved(ranks),
         )
         return Outcome(cause, 128 + self._event.signal)
 
@@ -65,13 +65,16 @@ class Request:
         return exited.status == -self._event.signal or (asked and exited.status > 0)
 
 
-def _has_saved(ranks: Ranks, exited: Exited) -> bool:
-    if exited.inner and exited.inner.cause:  # a task has, if the job that it launched has
-        return exited.inner.cause.saved
-    return exited.told and exited.status >= 0 and exited.rank not in ranks.raised
+def _has_saved(ranks: Ranks) -> bool:
+    if ranks.inner:  # a task has, if the jobs that it launched have
+        return all(job.saved for job in ranks.inner.values())
+    exits = ranks.exited.values()
+    return 0 < ranks.size == sum(each.told and each.status >= 0 and each.rank not in ranks.raised for each in exits)
 
 
 def _aftermath(ranks: Ranks, mishap: Outcome | None) -> str | None:
+    if ranks.inner and _has_saved(ranks):
+        return "The ranks that it launched stopped through should_stop()."
     exits = ranks.exited.values()
     raised = {rank: each.error for rank, each in ranks.raised.items() if not tracebacks.is_symptom(each.error)}
     left = [each for each in exits if each.status >= 0 and each.rank not in ranks.raised]

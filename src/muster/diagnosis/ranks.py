@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 
 from muster import words
-from muster.agent.events import Cause, Exited, Frame, PlannedHost, Raised, Stack
+from muster.agent.events import Cause, Exited, Frame, Inner, PlannedHost, Raised, Stack
 from muster.diagnosis import failures, tracebacks
 from muster.diagnosis.failures import Failure
 from muster.diagnosis.findings import Outcome
@@ -32,6 +32,7 @@ class Ranks:
         self.symptoms: set[int] = set()  # those of the failures that point at another rank
         self.finished: list[int] = []
         self.stacks: dict[int, Stack] = {}  # as they were after the first failure
+        self.inner: dict[int, Inner] = {}  # in a task, the last job that each host coordinated
 
     def on(self, host: int | None) -> range:
         if host is None or not 0 <= host < len(self.hosts):

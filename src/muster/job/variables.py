@@ -9,8 +9,12 @@ from muster.job.model import Job, Mount
 
 # --megatron-helpers travels as a variable, and so reaches the jobs that a task launches too.
 MEGATRON_HELPERS = "MUSTER_MEGATRON_HELPERS"
-# What a task tells the jobs that it launches: a folder in which to leave their verdict, and which variables are secret.
-TASK_FOLDER, TASK_VERDICT_FILE, TASK_SECRETS = "MUSTER_TASK", "verdict", "MUSTER_TASK_SECRETS"
+# What a task tells the jobs that it launches.
+TASK_RUN = "MUSTER_TASK_RUN"
+TASK_SECRETS = "MUSTER_TASK_SECRETS"  # the names of the variables that are secret
+TASK_HANG_WARN, TASK_HANG_TIMEOUT = "MUSTER_TASK_HANG_WARN", "MUSTER_TASK_HANG_TIMEOUT"
+TASK_FOLDER = "MUSTER_TASK"  # in which they leave these:
+TASK_VERDICT_FILE, TASK_JOB_FILES = "verdict", "job-"
 
 _CARRIED_PREFIXES = (
     "ACCELERATE_", "CUBLAS", "CUDA_", "CUDNN_", "DEEPSPEED_", "DS_", "FI_", "GLOO_", "HF_", "HUGGING", "MKL_", "MLFLOW",

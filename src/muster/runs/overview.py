@@ -48,6 +48,8 @@ class Overview:
             return "stopped" if exited.signalled else "failed" if exited.status else "finished"
         if self._verdict.status != "running" or self._verdict.waiting:
             return "gone"
+        if run.stall and run.inner:  # the ranks that it names are those of the job that the task launched
+            return "stalled"
         if run.stall and (rank in run.stall.ranks or not (run.stall.ranks or (reading and reading.waiting))):
             return "stalled"
         if run.straggling and rank in run.straggling.ranks:
@@ -88,10 +90,12 @@ class Overview:
         if job and (job.step is not None or job.metrics):
             metrics = [f"{name} {_number(value)}" for name, value in job.metrics.items()]
             lines.append(", ".join([f"step {job.step}", *[f"{_rate(job.rate)} steps/s"] * bool(job.rate), *metrics]))
-        if verdict.cause or verdict.waiting:
-            lines.append(verdict.cause.headline if verdict.cause else verdict.waiting or "")
+        if verdict.waiting:
+            lines.append(verdict.waiting)
+        elif verdict.cause and verdict.status != "running":
+            lines.append(verdict.cause.headline)
         elif news := run.stall or run.straggling:
-            lines += render.watched(news).removeprefix("muster: ").split("\n")[:3]
+            lines += render.news(news, verdict.attempts).removeprefix("muster: ").split("\n")[:3]
         if job and verdict.status == "running" and not verdict.waiting and (age := time.time() - job.at) > 15:
             lines.append(f"these figures are {words.age(age)} old")
         return [*map(words.printable, lines), ""]

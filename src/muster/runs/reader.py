@@ -12,9 +12,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from muster import words
-from muster.agent import codec, events, network
+from muster.agent import codec, endpoint, events, network
 from muster.errors import MusterError, UsageError
-from muster.runs import endpoint, layout
+from muster.job.model import STDERR, STDOUT
+from muster.job.variables import TASK_RUN
+from muster.runs import layout, render
 
 if TYPE_CHECKING:
     from muster.runs.queued import SlurmJob
@@ -32,8 +34,11 @@ def run_names() -> list[str]:
     return sorted(created, key=lambda run: (created[run], len(run), run), reverse=True)
 
 
-def find_run(name: str | None, *, prefer_live: bool = False) -> "Run":
-    """By its full name or its folder, else the newest with that `--name` or script; without a name, the newest."""
+def find_run(name: str | None, *, prefer_live: bool = False, to_ask: bool = False) -> "Run":
+    """By its full name or its folder, else the newest with that `--name` or script; without a name, the newest.
+
+    Unless it was named in full, a part of a job stands for the whole. `to_ask` keeps a part that answers from here.
+    """
     home = layout.runs_folder()
     for folder in [os.path.join(home, name), name] if name else []:
         if os.path.isfile(os.path.join(folder, layout.CREATED)):
@@ -44,7 +49,11 @@ def find_run(name: str | None, *, prefer_live: bool = False) -> "Run":
     pattern = rf"\d{{4}}-\d{{4}}-{re.escape(layout.safe_name(name))}(\+\d+)?" if name else ".*"
     if found := [os.path.join(home, run) for run in runs if re.fullmatch(pattern, run)]:
         live = (Run(run) for run in found if prefer_live and might_be_live(run))
-        return next(filter(Run.is_alive, live), None) or Run(found[0])
+        run = next(filter(Run.is_alive, live), None) or Run(found[0])
+        for step in (Run.leader, Run.task)[: 1 if name or TASK_RUN in os.environ else 2]:
+            if (whole := step(run)) and not (to_ask and run.is_here and not whole.is_here):
+                run = whole
+        return run
     raise UsageError(f"no run is named {name!r} in {home}", evidence=f"the newest are: {words.listing(runs)}")
 
 
@@ -76,6 +85,9 @@ class Run:
         self.stall: events.Stalled | None = None  # unless the job has moved since
         self.straggling: events.Straggling | None = None
         self.exits: dict[int, events.Exited] = {}  # in the last attempt
+        self.news: list[tuple[int, events.News]] = []  # each with its attempt
+        self.joined: list[events.Joined] = []
+        self._inner: dict[int | None, events.Inner] = {}
         self._setbacks: dict[int, events.Setback] = {}
         self._offset = 0
         self.opened: events.Opened | None = None
@@ -94,6 +106,34 @@ class Run:
     def plan(self) -> events.Planned | None:
         """The last attempt's."""
         return next(reversed(self.plans.values()), None)
+
+    @property
+    def inner(self) -> events.Inner | None:
+        """The job that this task is now running. Of several, one that is stalled."""
+        live = (job for job in self._inner.values() if job.live)
+        return max(live, key=lambda job: job.stall is not None, default=None)
+
+    # One job may have several runs. These give the others, where their hosts share this folder.
+
+    def leader(self) -> "Run | None":
+        leader = self._sibling(self.plan.leader) if self.plan else None
+        return leader if leader and any(joined.run == self.name for joined in leader.joined) else None
+
+    def followers(self) -> "list[Run]":
+        found = (self._sibling(name) for name in dict.fromkeys(joined.run for joined in self.joined))
+        return [run for run in found if run and run.plan and run.plan.leader == self.name]
+
+    def task(self) -> "Run | None":
+        return self._sibling(self.opened.task) if self.opened else None
+
+    def launched(self) -> "Run | None":
+        run = self._sibling(self.inner.run) if self.inner else None
+        return run if run and run.opened and self.inner and run.opened.endpoint == self.inner.endpoint else None
+
+    def _sibling(self, name: str) -> "Run | None":
+        folder = os.path.join(os.path.dirname(self.folder), name)
+        is_other = name not in ("", self.name) and "/" not in name
+        return Run(folder) if is_other and os.path.isfile(os.path.join(folder, layout.CREATED)) else None
 
     @property
     def in_slurm(self) -> "SlurmJob | None":
@@ -174,9 +214,9 @@ class Run:
             self.refresh()  # it may have ended just now
             return self._ending(slurm)
         waiting = slurm.waiting if slurm else None
-        return events.Verdict(
-            self.name, "running", None, max([1, *self.plans]), time.time() - self.began, waiting=waiting
-        )
+        stall = render.stall(self.stall) if self.stall and not (waiting or self.recorded) else None
+        verdict = events.Verdict(self.name, "running", None, max([1, *self.plans]), time.time() - self.began, stall)
+        return verdict._replace(earlier=tuple(self._setbacks.values()), waiting=waiting)
 
     def _ending(self, slurm: "SlurmJob | None") -> events.Verdict:
         if self.recorded and not self.recorded.requeued:
@@ -191,15 +231,22 @@ class Run:
     def logged_ranks(self) -> dict[int, int]:
         """How many ranks each attempt had. The logs can outlast the events that say so, as on a disk that filled."""
         sizes = {attempt: sum(host.ranks for host in plan.hosts) for attempt, plan in self.plans.items()}
-        for path in glob.glob("attempt-*/rank-*", root_dir=self.folder):
-            if found := re.fullmatch(r"attempt-(\d+)/rank-(\d+)\.\w+", path):
-                sizes[int(found[1])] = max(sizes.get(int(found[1]), 0), int(found[2]) + 1)
+        for attempt, rank, _ in self.logs():
+            sizes[attempt] = max(sizes.get(attempt, 0), rank + 1)
         return dict(sorted(sizes.items()))
+
+    def logs(self) -> list[tuple[int, int, int]]:
+        """The attempt, rank and stream of each."""
+        paths = glob.glob("attempt-*/rank-*", root_dir=self.folder)
+        found = filter(None, (re.fullmatch(r"attempt-(\d+)/rank-(\d+)\.(stdout|stderr)", path) for path in paths))
+        return sorted((int(each[1]), int(each[2]), STDOUT if each[3] == "stdout" else STDERR) for each in found)
 
     def refresh(self) -> None:
         self.queued = self.queued or read_queued(self.folder)
-        for (at, _, event), self._offset in self._entries_from(self._offset):  # noqa: B020
+        for (at, host, event), self._offset in self._entries_from(self._offset):  # noqa: B020
             self.last = at
+            if host is None and isinstance(event, events.News):
+                self.news.append((self.plan.attempt if self.plan else 1, event))
             match event:
                 case events.Opened():
                     self.began = self.began if self.opened else at
@@ -207,6 +254,11 @@ class Run:
                 case events.Planned(attempt):
                     self.plans.pop(attempt, None)  # a setup runs again after a requeue
                     self.plans[attempt], self.exits, self.stall, self.straggling = event, {}, None, None
+                    self._inner = {host: job._replace(live=False) for host, job in self._inner.items()}
+                case events.Inner():
+                    self._inner[host] = event
+                case events.Joined():
+                    self.joined.append(event)
                 case events.Exited(rank):
                     self.exits[rank] = event
                 case events.Stalled():

@@ -6,6 +6,8 @@ from muster import words
 from muster.agent.events import (
     Cause,
     Moving,
+    News,
+    Notice,
     Opened,
     Planned,
     PlannedHost,
@@ -13,7 +15,6 @@ from muster.agent.events import (
     Setback,
     Stalled,
     Started,
-    Straggling,
     Verdict,
 )
 from muster.job.model import Job
@@ -80,12 +81,18 @@ def start(started: Started) -> str:
     return f"{text}; no more, as {started.reason}" if started.reason else text
 
 
-def watched(event: Stalled | Moving | Straggling) -> str:
+def news(event: News, attempt: int) -> str:
+    """What is said of a job while it runs."""
+    if isinstance(event, Notice):
+        return words.printable(f"muster: {event.text}")
+    if isinstance(event, Retrying):
+        left = words.count(event.restarts_left, "restart")
+        text = f"attempt {attempt} failed: {_in_a_line(event.cause)}; starting again, with {left} left"
+        return words.printable(f"muster: {text}")
     if isinstance(event, Moving):
         return f"muster: the job is moving again, after {words.duration(event.seconds)}"
     if isinstance(event, Stalled):
-        seconds = f"{event.seconds:g}s" if event.seconds < 120 else words.duration(event.seconds)
-        return words.printable(f"muster: no progress for {seconds}: " + "\n  ".join(event.lines))
+        return words.printable("muster: " + "\n  ".join(stall(event).evidence))
     verb, them = ("is", "it") if len(event.ranks) == 1 else ("are", "them")
     return words.printable(
         f"muster: {words.ranks(event.ranks)} on {words.listing(event.hosts, 3)} {verb} steadily the last to arrive at "
@@ -93,11 +100,12 @@ def watched(event: Stalled | Moving | Straggling) -> str:
     )
 
 
-def retry(retrying: Retrying, attempt: int) -> str:
-    left = words.count(retrying.restarts_left, "restart")
-    return words.printable(
-        f"muster: attempt {attempt} failed: {_in_a_line(retrying.cause)}; starting again, with {left} left"
-    )
+def stall(stalled: Stalled) -> Cause:
+    """For the verdict of a job that is still running."""
+    seconds = f"{stalled.seconds:g}s" if stalled.seconds < 120 else words.duration(stalled.seconds)
+    lines = (f"no progress for {seconds}: " + "".join(stalled.lines[:1]), *stalled.lines[1:])
+    text = "; ".join(lines)
+    return Cause("hang", text, text, stalled.ranks, stalled.hosts, evidence=lines)
 
 
 def _in_a_line(cause: Cause) -> str:
@@ -124,7 +132,8 @@ def verdict(verdict: Verdict) -> str:
     if verdict.waiting:
         return words.printable(f"muster: run {verdict.run} has not ended: {verdict.waiting}")
     if verdict.status == "running":
-        return f"muster: run {verdict.run} is still running, after {took}"
+        head = f"muster: run {verdict.run} is {'stalled' if cause else 'still running'}, after {took}"
+        return words.printable("\n  ".join([head, *(cause.evidence if cause else ()), *_history(verdict.earlier)]))
     if not verdict.attempts and cause is None:
         return "muster: nothing stands in the job's way"
     if cause is None:
@@ -160,6 +169,7 @@ def verdict_json(verdict: Verdict) -> dict[str, Any]:
         "cause": verdict.cause and cause_json(verdict.cause),
         "not_restarted": verdict.no_retry,
         "waiting": verdict.waiting,
+        "requeued": verdict.requeued,
         "earlier_attempts": [
             {
                 "attempt": each.attempt,

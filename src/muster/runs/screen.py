@@ -76,16 +76,14 @@ class Screen:
                     render.start(event), host if self._started else None, key=repr((event.preloaded, event.reason))
                 )
                 self._started = True
-            case events.Notice(text) if host is None:
-                self.lines.say(words.printable(f"muster: {text}"))
-            case events.Stalled() | events.Moving() | events.Straggling():
-                self.lines.say(render.watched(event))
-            case events.Notice(text):
+            case events.Notice(text) if host is not None:
                 self._say_once(f"muster: {text}", host, key=text)
+            case events.Stalled() | events.Moving() if self._job.script:
+                pass  # the job that the task launched has said so itself
+            case _ if isinstance(event, events.News):
+                self.lines.say(render.news(event, self.attempt))
             case events.Raised(rank, error):
                 self._errors[rank] = error
-            case events.Retrying():
-                self.lines.say(render.retry(event, self.attempt))
             case events.Setback(attempt):
                 self.setbacks[attempt] = event
             case events.Verdict():

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from muster import words
 from muster.agent.events import Verdict
-from muster.job.model import STDERR, STDOUT
 from muster.runs import layout
 from muster.runs.reader import Run
 
@@ -42,11 +41,9 @@ def excerpts(run: Run, verdict: Verdict) -> tuple[list[Excerpt], int]:
 
 
 def _logs(run: Run) -> Iterator[tuple[int, int, int, str]]:
-    for attempt, size in run.logged_ranks().items():
-        for rank in range(size):
-            for stream in (STDOUT, STDERR):
-                if os.path.exists(path := os.path.join(run.folder, layout.log_file(attempt, rank, stream))):
-                    yield attempt, rank, stream, path
+    for part in (run, *run.followers()):
+        for attempt, rank, stream in part.logs():
+            yield attempt, rank, stream, os.path.join(part.folder, layout.log_file(attempt, rank, stream))
 
 
 def _ends(path: str, size: int, most_lines: int) -> list[str]:

@@ -103,10 +103,8 @@ class Page:
                 case events.Planned(attempt, hosts):
                     where = words.listing([host.name for host in hosts], 4)
                     text = f"attempt {attempt} begins on {where}" if attempt else f"setup begins on {where}"
-                case events.Retrying():
-                    text = render.retry(event, attempt)
-                case events.Stalled() | events.Moving() | events.Straggling():
-                    text = render.watched(event)
+                case events.Retrying() | events.Stalled() | events.Moving() | events.Straggling():
+                    text = render.news(event, attempt)
                 case events.Notice(text) | events.Lost(text) if text not in said:
                     said.add(text)
                 case events.Verdict():

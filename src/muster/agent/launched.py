@@ -1,0 +1,62 @@
+"""The jobs that a task launches, as its agent sees them. `coordinator/herald.py` is the other side."""
+
+import contextlib
+import os
+
+from muster.agent import codec, endpoint, events, procfs, wire
+from muster.agent.events import Inner
+from muster.agent.loop import Loop
+from muster.agent.uplink import Uplink
+from muster.job.variables import TASK_JOB_FILES
+
+
+class Launched:
+    def __init__(self, loop: Loop, uplink: Uplink, folder: str) -> None:
+        self.job: Inner | None = None
+        self._loop, self._uplink, self._folder = loop, uplink, folder
+        self._reported: Inner | None = None
+
+    def review(self) -> None:
+        """Of several jobs, one that is stalled speaks for all, else the live one that began last, else the last."""
+        jobs = self._read()
+        if not jobs:
+            return
+        *others, chosen = sorted(jobs, key=lambda path: (jobs[path].live, bool(jobs[path].stall), jobs[path].began))
+        self.job = jobs[chosen]
+        for path in others:
+            if not jobs[path].live:
+                with contextlib.suppress(OSError):
+                    os.unlink(path)
+        # The figures change all the time, and travel in pulses.
+        if (news := self.job._replace(step=None, metrics={})) != self._reported:
+            self._reported = news
+            self._uplink.send(news)
+
+    def ask(self, ask: events.AskStacks) -> None:
+        job = self.job
+        if not (job and job.endpoint == ask.inner and (connection := endpoint.connect(job.endpoint, job.pid))):
+            return
+
+        def relay(answer: events.Message) -> None:
+            if isinstance(answer, events.Stack):
+                self._uplink.send(events.InnerStack(answer))
+
+        fd = connection.detach()
+        channel = wire.Channel(self._loop, fd, fd, relay, lambda: None)
+        channel.send(ask._replace(inner=""))
+        self._loop.after(ask.patience + 1, channel.close)
+
+    def _read(self) -> dict[str, Inner]:
+        jobs = {}
+        with contextlib.suppress(OSError):
+            for entry in os.scandir(self._folder):
+                if entry.name.startswith(TASK_JOB_FILES) and (job := _load(entry.path)):
+                    jobs[entry.path] = job
+        return jobs
+
+
+def _load(path: str) -> Inner | None:
+    with contextlib.suppress(OSError, codec.Malformed), open(path, "rb") as file:
+        if isinstance(job := codec.decode(file.read()), Inner):
+            return job if procfs.status(job.pid) else job._replace(live=False, stall=None)
+    return None

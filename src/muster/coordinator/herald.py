@@ -1,0 +1,42 @@
+"""Tells the task that launched this job how it is doing, through a file. `agent/launched.py` is the other side."""
+
+import time
+
+from muster.agent import codec, events
+from muster.job.variables import TASK_JOB_FILES
+from muster.runs.writer import replace_file
+
+
+class Herald:
+    def __init__(self, task_folder: str, opened: events.Opened) -> None:
+        self._folder = task_folder
+        self._job = events.Inner(opened.run, opened.folder, opened.pid, opened.endpoint, time.monotonic())
+        self._written, self._written_at = self._job, 0.0
+
+    def add(self, event: events.Event) -> None:
+        job = self._job
+        match event:
+            case events.Planned(_, hosts):
+                job = job._replace(hosts=hosts, stall=None, step=None)
+            case events.Stalled():
+                job = job._replace(stall=event)
+            case events.Moving():
+                job = job._replace(stall=None)
+            case events.Pulse(ranks):
+                job = _reached(job, *(each.step for each in ranks))
+                job = job._replace(listens=job.listens or any(each.listens for each in ranks))
+            case events.Exited():
+                job = _reached(job, event.step)
+            case events.Gauged(ranks) if ranks and ranks[0].rank == 0:
+                job = job._replace(metrics=event.metrics)
+            case events.Verdict():
+                job = job._replace(live=False, stall=None, saved=bool(event.cause and event.cause.saved))
+        self._job, now = job, time.monotonic()
+        can_wait = isinstance(event, events.Passing) and now - self._written_at < 0.5
+        if job.hosts and job != self._written and not can_wait:
+            self._written, self._written_at = job, now
+            replace_file(self._folder, f"{TASK_JOB_FILES}{job.endpoint}", codec.encode(job))
+
+
+def _reached(job: events.Inner, *steps: int | None) -> events.Inner:
+    return job._replace(step=max((step for step in (job.step, *steps) if step is not None), default=None))
