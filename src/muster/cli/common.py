@@ -164,6 +164,8 @@ def submit(job: Job, options: argparse.Namespace, task: "Task | None" = None) ->
         for destination in options.given.keys() & flags.split():
             if options.on not in engine.split(" or "):
                 raise UsageError(f"{options.given[destination]} needs --on {engine}", hint="add that, or drop the flag")
+    if options.on and not options.dry_run and job.check != "never":
+        _check_script(job)
     if options.on == "slurm":
         from muster.cli import sbatch
 
@@ -173,6 +175,14 @@ def submit(job: Job, options: argparse.Namespace, task: "Task | None" = None) ->
 
         return sky.submit(job, options, task)
     return None
+
+
+def _check_script(job: Job) -> None:
+    """Preflight comes only after hours in a queue, or on machines that cost money. An absolute path may be theirs."""
+    kind, target = job.program[:2]
+    if kind == "script" and not os.path.isabs(target) and not os.path.exists(target):
+        hint = "check its name; --no-check submits it all the same"
+        raise UsageError(f"there is no script {target} in {job.folder}", hint=hint)
 
 
 def run_here(job: Job, options: argparse.Namespace) -> int:

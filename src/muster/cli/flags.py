@@ -15,7 +15,7 @@ def add_own_flags(parser: LaunchParser) -> None:
         if not parser.has(name):
             parser.flag(name, original=False, **options)
 
-    warn, timeout = os.environ.get(TASK_HANG_WARN, HANG_WARN), os.environ.get(TASK_HANG_TIMEOUT)
+    warn, end = os.environ.get(TASK_HANG_WARN, HANG_WARN), os.environ.get(TASK_HANG_TIMEOUT)
     flag("-n", dest="ranks", type=whole(1, hostfile.MAX_SLOTS), metavar="N", help="ranks per host")
     flag("--hosts", metavar="A,B", help="where to run; each may have a count, as in localhost:4")
     flag("--hostfile", metavar="FILE", help="the same, from a file with lines such as `localhost slots=4`")
@@ -30,13 +30,7 @@ def add_own_flags(parser: LaunchParser) -> None:
     flag("--spares", type=whole(0), default=0, metavar="N", help="keep the last N hosts warm, to replace others")
     flag("--nnodes", type=host_range, metavar="MIN:MAX", help="how many of the hosts to use, and how few will do")
     flag("--hang-warn", type=seconds, default=warn, metavar="SECONDS", help="report a stall this long (60)")
-    flag(
-        "--hang-timeout",
-        type=seconds,
-        default=timeout,
-        metavar="SECONDS",
-        help="end an attempt stalled so long (never)",
-    )
+    flag("--hang-timeout", type=seconds, default=end, metavar="SECONDS", help="end an attempt stalled so long (never)")
     flag("--shutdown-timeout", type=seconds, metavar="SECONDS", help="the grace between stopping and killing ranks")
     flag("--no-check", action="store_true", help="no preflight")
     flag(

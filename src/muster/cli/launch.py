@@ -23,9 +23,9 @@ def launch(
     reopened: Reopened | None = None,
     *,
     on_start: Callable[[str], object] | None = None,
-    on_verdict: Callable[[events.Verdict], object] = lambda _: None,
+    on_news: Callable[[events.Stalled | events.Moving | events.Verdict], object] = lambda _: None,
 ) -> events.Verdict:
-    """`on_start` is for a screen that will let go of its terminal. `on_verdict` comes before the verdict is shown."""
+    """`on_start` is for a screen that will let go of its terminal. `on_news` hears before the screen does."""
     began = time.monotonic()
     gc.freeze()  # the forked processes then share these pages, and this one exits sooner
     ours, theirs = socket.socketpair()
@@ -48,7 +48,7 @@ def launch(
 
     screen = Screen(job, on_start)
     with ours:
-        _watch(ours, screen)
+        _watch(ours, screen, on_news)
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     verdict = screen.verdict
     if status or verdict is None:
@@ -57,7 +57,7 @@ def launch(
         loss.await_clean_up(job.grace(failed=True) + STOP_MARGIN)
         verdict = verdict or loss.record_loss(screen, status, time.monotonic() - began, job.notify)
     screen.lines.release_all()
-    on_verdict(verdict)
+    on_news(verdict)
     leave_termination_message(render.verdict(verdict))
     folder = os.environ.get(TASK_FOLDER)  # of a task that launched this job, and takes its verdict
     screen.finish(verdict, in_task=bool(folder))
@@ -83,7 +83,9 @@ def _tell_task(path: str, verdict: events.Verdict, since: float) -> None:
             os.unlink(path)
 
 
-def _watch(coordinator: socket.socket, screen: Screen) -> None:
+def _watch(
+    coordinator: socket.socket, screen: Screen, on_stall: Callable[[events.Stalled | events.Moving], object]
+) -> None:
     decoder = wire.Decoder()
     while True:
         if select.select([coordinator], [], [], screen.lines.wait)[0]:
@@ -94,6 +96,8 @@ def _watch(coordinator: socket.socket, screen: Screen) -> None:
             if not data:
                 return
             for message in decoder.feed(data):
+                if isinstance(message, events.Entry) and isinstance(message.event, events.Stalled | events.Moving):
+                    on_stall(message.event)
                 screen.show(message)
         screen.lines.release_due()
 

@@ -73,8 +73,9 @@ def _news(run: Run, lines: Lines) -> Callable[[], None]:
         if told is None and ((verdict := run.verdict()).waiting or (verdict.status == "running" and verdict.cause)):
             lines.say(render.verdict(verdict))
         elif told is not None:
+            is_in_the_logs = run.inner or run.is_on_a_cloud  # as what a launched job said
             for attempt, event in run.news[told:]:
-                if not (run.inner and isinstance(event, Stalled | Moving)):  # that is in a task's logs already
+                if not (is_in_the_logs and isinstance(event, Stalled | Moving)):
                     lines.say(render.news(event, attempt))
         told = len(run.news)
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from muster.job.task import Task
 
 _SUBMISSIONS_OWN = "on dry_run gpus cluster cloud spot idle_minutes down detach notify nnodes sync env image"
+_NOT_FOR_A_TASK = "ranks python cold max_restarts hang_warn hang_timeout shutdown_timeout host_timeout include exclude"
 
 
 def submit(job: Job, options: argparse.Namespace, task: "Task | None") -> int:
@@ -30,6 +31,8 @@ def submit(job: Job, options: argparse.Namespace, task: "Task | None") -> int:
     if job.spares or job.host_range[0] < job.host_range[1]:
         raise UsageError("a SkyPilot cluster has a fixed size", hint="leave out --spares, and give --nnodes one number")
     notice_unused(options, "mount container_runtime", "SkyPilot starts the container; use a task file's file_mounts")
+    if task:
+        notice_unused(options, _NOT_FOR_A_TASK, "SkyPilot runs the task; give it to the launcher in the task's `run`")
     config = _config(job, options, task)
     if options.dry_run:
         show(_as_yaml(config | {"secrets": dict.fromkeys(config["secrets"])}))

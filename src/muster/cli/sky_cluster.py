@@ -33,6 +33,7 @@ class Cluster:
         self._name = options.cluster or f"muster-{os.urandom(3).hex()}"
         self._number: int | None = None
         self._sky: Any = None
+        self._is_to_stop = False
 
     def rehearse(self) -> int:
         """SkyPilot's choice of machines and their price, with none started."""
@@ -49,10 +50,16 @@ class Cluster:
         run = self._open_run()
         notice(f"run {run.name}: {self._job.program.target} on the SkyPilot cluster {self._name}")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
-        log = _Log(run, self._config.get("num_nodes", 1))
+
+        def on_stall(stall: events.Stalled) -> None:
+            self._notify(events.Verdict(run.name, "running", None, 1, time.monotonic() - began, render.stall(stall)))
+
+        log = _Log(run, self._config.get("num_nodes", 1), on_stall)
         blank = events.Verdict(run.name, "failed", 1, 1, 0)
         try:
             self._number = self._launch(task, dryrun=False)
+            if self._is_to_stop:  # it was asked while there was no job to cancel
+                self._cancel()
             on_start(run.name)
             verdict = conclude(blank, self._follow(log), log.verdicts, log.last_lines)
         except KeyboardInterrupt:
@@ -72,15 +79,26 @@ class Cluster:
         run.write(events.Entry(time.time(), None, verdict))
         print(render.verdict(verdict), file=sys.stderr)
         notice(machines)
+        self._notify(verdict)
+        return verdict.exit_code or 0
+
+    def _notify(self, verdict: events.Verdict) -> None:
         if self._job.notify and (failure := notify.run(self._job.notify, verdict)):
             notice(failure)
-        return verdict.exit_code or 0
+
+    def _cancel(self) -> None:
+        self._is_to_stop = True
+        try:
+            if self._number:
+                self._sky.get(self._sky.cancel(self._name, job_ids=[self._number]))
+        except Exception as error:
+            notice(f"SkyPilot would not cancel the job: {_told(error)}")
 
     def _task(self) -> Any:
         try:
             import sky
         except ImportError:
-            raise UsageError("--on sky needs SkyPilot", hint="pip install 'muster-train[sky]'") from None
+            raise UsageError("--on sky needs SkyPilot", hint=words.install("sky")) from None
         self._sky = sky
         try:
             return sky.Task.from_yaml_config(dict(self._config))
@@ -114,8 +132,8 @@ class Cluster:
         writer.note_queued(run.folder, events.Queued("sky", self._name, job.program.target))
 
         def on_request(request: events.Message, _: object) -> None:
-            if isinstance(request, events.Interrupted) and self._number:
-                self._sky.cancel(self._name, job_ids=[self._number])
+            if isinstance(request, events.Interrupted):
+                threading.Thread(target=self._cancel, daemon=True).start()
 
         loop = Loop()
         loop.every(layout.HEARTBEAT, run.beat)
@@ -154,13 +172,13 @@ class Cluster:
 
 
 class _Log(io.TextIOBase):
-    """Takes SkyPilot's log: shows it, keeps it in the run with a rank for each node, and picks out the verdicts."""
+    """Shows SkyPilot's log, keeps it in the run with a rank for each node, and picks out stalls and verdicts."""
 
-    def __init__(self, run: writer.RunWriter, nodes: int) -> None:
+    def __init__(self, run: writer.RunWriter, nodes: int, on_stall: Callable[[events.Stalled], object]) -> None:
         self.verdicts: list[events.Verdict] = []
         self.last_lines: collections.deque[str] = collections.deque(maxlen=8)
         self.is_whole = False
-        self._run, self._nodes = run, nodes
+        self._run, self._nodes, self._on_stall = run, nodes, on_stall
         self._concluded: set[str] = set()  # what these still write is their own telling of the verdict
         self._rest = ""
         self._seen = self._skip = 0
@@ -183,10 +201,15 @@ class _Log(io.TextIOBase):
         label, node, text = split_line(line)
         if text.startswith(VERDICT_MARK):
             with contextlib.suppress(codec.Malformed):
-                if isinstance(verdict := codec.decode(text.removeprefix(VERDICT_MARK).encode()), events.Verdict):
-                    self.verdicts.append(verdict)
+                news = codec.decode(text.removeprefix(VERDICT_MARK).encode())
+                if isinstance(news, events.Verdict):
+                    self.verdicts.append(news)
                     self._concluded.add(label)
-                    return
+                elif isinstance(news, events.Stalled | events.Moving):
+                    self._run.write(events.Entry(time.time(), None, news))
+                if isinstance(news, events.Stalled):
+                    self._on_stall(news)
+                return
         self._run.write_output(events.Output(min(node, self._nodes - 1), STDOUT, f"{text}\n".encode(errors="replace")))
         if text.strip() and not (label and label in self._concluded):
             self.last_lines.append(words.printable(text))

@@ -25,7 +25,7 @@ def main() -> None:
         script=Script("setup" if stage == "setup" else "run", text, placed=True),
     )
 
-    def report(verdict: events.Verdict) -> None:
-        print(f"\n{VERDICT_MARK} {codec.encode(verdict).decode()}", file=sys.stderr, flush=True)
+    def report(news: events.Event) -> None:
+        print(f"\n{VERDICT_MARK} {codec.encode(news).decode()}", file=sys.stderr, flush=True)
 
-    sys.exit(launch(job, on_verdict=report).exit_code)
+    sys.exit(launch(job, on_news=report).exit_code)

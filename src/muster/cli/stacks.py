@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
         raise MusterError(f"{run.name} has no ranks now: {waiting}")
     if not run.is_alive() or not run.opened:
         raise MusterError(f"{run.name} is not running", hint=f"`muster why {run.name}` says how it ended")
-    if run.queued and run.queued.engine == "sky":
+    if run.queued and run.is_on_a_cloud:
         raise MusterError(f"{run.name} runs on a cloud", hint=f"try `ssh {run.queued.id}`, and `muster stacks` there")
     if (code := remote.run_there(run, ["stacks", *["--json"] * options.json])) is not None:
         return code

@@ -26,6 +26,8 @@ class Tenancy:
         self._loop, self._job, self._allocation, self._announce = loop, job, allocation, announce
         self._id = allocation.id
         self._warned = self._listens = False
+        self._left_at_first: float | None = None
+        self._log_began: int | None = None  # what comes before is of earlier steps, or from before a requeue
         if processes.which("scontrol", os.environ):
             loop.after(1, self._watch_clock)
 
@@ -38,6 +40,9 @@ class Tenancy:
         def on_exit() -> None:
             with open(reading, errors="replace") as output:
                 record = read_record(output.read())
+            if record and self._log_began is None:
+                with contextlib.suppress(OSError):
+                    self._log_began = os.stat(record.log).st_size
             if record and record.limit:
                 self._consider(record.limit, record.limit - record.elapsed)
             else:
@@ -48,7 +53,9 @@ class Tenancy:
 
     def _consider(self, limit: float, left: float) -> None:
         asked = self._allocation.save_ahead
-        lead = min(SAVE_AHEAD, limit / 5) if asked is None else asked
+        # A job that starts late in its allocation is not to be stopped at its first step.
+        self._left_at_first = self._left_at_first or max(left, 1)
+        lead = min(SAVE_AHEAD, limit / 5, self._left_at_first / 2) if asked is None else asked
         if not lead:
             return
         if left > lead + 1:
@@ -77,8 +84,7 @@ class Tenancy:
         record = None
         with contextlib.suppress(slurm.Unanswered):
             record = slurm.show(self._id)
-        # The log also holds what was said before a requeue, so it counts only where there was none.
-        log = slurm.end_of_log(record.log) if record and not self._allocation.requeues else ""
+        log = slurm.end_of_log(record.log, self._log_began) if record and self._log_began is not None else ""
         said = "\n".join([*(step.said for step in self.steps), log])
         ending = diagnosis.ending(self._id, record, said, self._allocation.requeues)
         if record and not ending and self._warned and verdict.cause.kind == "preempted":

@@ -147,7 +147,8 @@ class Evidence:
         """None for a success."""
         ranks = self.ranks
         if self._request and self._preempted():
-            return self._request.outcome(ranks, self._first if isinstance(self._first, Outcome) else None)
+            mishap = self._first if isinstance(self._first, Outcome) else None
+            return self._request.outcome(ranks, mishap, cooperative=self.cooperative)
         if self.all_finished:
             return None
         if isinstance(self._first, Outcome):

@@ -36,16 +36,22 @@ class Request:
             return len(self.catchers) == ranks.size and self._ended_soon
         return self.firm or (self._ended_soon and not self.catchers.isdisjoint([*ranks.finished, *ranks.failures]))
 
-    def outcome(self, ranks: Ranks, mishap: Outcome | None) -> Outcome:
+    def outcome(self, ranks: Ranks, mishap: Outcome | None, *, cooperative: bool) -> Outcome:
         by_command = self._event.by == "command"
         text = "`muster stop` asked for it" if by_command else f"received {words.signal_name(self._event.signal)}"
         ran_out = any(each.signalled and each.status == -signal.SIGKILL for each in ranks.exited.values())
+        hint = "if ranks need longer to save, raise --shutdown-timeout" if ran_out else None
+        if ran_out and cooperative and not mishap and not any(each.told for each in ranks.exited.values()):
+            hint = "if a step takes that long, raise --shutdown-timeout"
+            aftermath: str | None = "No rank came to its next call of should_stop() in time, so none was told to save."
+        else:
+            aftermath = _aftermath(ranks, mishap)
         cause = Cause(
             "interrupted" if by_command else "preempted",
             text if by_command else f"preempted: {text}",
             text,
-            hint="if ranks need longer to save, raise --shutdown-timeout" if ran_out else None,
-            aftermath=_aftermath(ranks, mishap),
+            hint=hint,
+            aftermath=aftermath,
             saved=_has_saved(ranks),
         )
         return Outcome(cause, 128 + self._event.signal)

@@ -62,9 +62,9 @@ def account(job: str) -> slurm.Record | None:
     return None
 
 
-def end_of_log(path: str) -> str:
+def end_of_log(path: str, start: int = 0) -> str:
     with contextlib.suppress(OSError), open(path, "rb") as log:
-        log.seek(max(os.fstat(log.fileno()).st_size - (16 << 10), 0))
+        log.seek(max(os.fstat(log.fileno()).st_size - (16 << 10), start))
         return log.read(16 << 10).decode(errors="replace")
     return ""
 

@@ -48,7 +48,7 @@ class Overview:
             return "stopped" if exited.signalled else "failed" if exited.status else "finished"
         if self._verdict.status != "running" or self._verdict.waiting:
             return "gone"
-        if run.stall and run.inner:  # the ranks that it names are those of the job that the task launched
+        if run.stall and (run.inner or run.is_on_a_cloud):  # the ranks that it names are not these
             return "stalled"
         if run.stall and (rank in run.stall.ranks or not (run.stall.ranks or (reading and reading.waiting))):
             return "stalled"

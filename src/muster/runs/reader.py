@@ -185,6 +185,10 @@ class Run:
         return "stalled" if self.stall else "running"
 
     @property
+    def is_on_a_cloud(self) -> bool:
+        return self.queued is not None and self.queued.engine == "sky"
+
+    @property
     def is_here(self) -> bool:
         return self.opened is not None and self.opened.machine == network.machine()
 
@@ -222,9 +226,10 @@ class Run:
         if self.recorded and not self.recorded.requeued:
             return self.recorded
         text = "the run holds no verdict: its coordinator was killed, its host went down, or its disk was full"
-        if self.queued and self.queued.engine == "sky":
-            text = f"Muster stopped following it on the cluster {self.queued.id}: see `sky queue {self.queued.id}`"
+        if self.queued and self.is_on_a_cloud:
+            text = f"Muster stopped following it, and it may be running still: see `sky queue {self.queued.id}`"
         verdict = unexplained_end(self.name, max([1, *self.plans]), self.last - self.began, text)
+        verdict = verdict._replace(status="stopped") if self.is_on_a_cloud else verdict
         verdict = verdict._replace(earlier=tuple(self._setbacks.values()))
         return slurm.explain(verdict) if slurm else verdict
 

@@ -6,17 +6,19 @@ from collections.abc import Mapping
 from muster.agent.secrets import Secrets
 from muster.job.variables import TASK_SECRETS
 
-_NAME = r"(?:token|secret|passw(?:or)?d|(?:api|access|private|secret)[_-]?key|credentials?|authorization|signature)"
+_NAME = (
+    r"(?:token|secret|passw(?:or)?d|(?:api|access|private|secret|wandb)[_ -]?key|credentials?|authorization|signature)"
+)
 _SHAPES = re.compile(
     r"-----BEGIN [A-Z ]{0,30}PRIVATE KEY-----.*|^[A-Za-z0-9+/]{64,76}={0,2}$"
     r"|\b(?:hf_|gh[pousr]_|github_pat_|glpat-|sk-|xox[abprs]-|wandb_v1_|nvapi-|AIza)[\w-]{16,}"
     r"|\b(?:AKIA|ASIA)[A-Z0-9]{16}\b|\beyJ[\w-]{8,}\.[\w.-]{8,}"
     r"|(?<=://)[^/\s:@]{0,200}:[^/\s@]{1,500}(?=@)|(?<=Bearer )[\w.~+/=-]{8,}"
 )
-# `tokens=512` and `pad_token='<pad>'` are no secrets.
+# `tokens=512`, `pad_token='<pad>'` and `loss per token: 2.3456` are no secrets. Megatron lists its flags with dots.
 _ASSIGNMENTS = re.compile(
-    rf"""(?i)((?:{_NAME}["']?\s?[=:]\s?|--[\w-]{{0,30}}{_NAME} )["']?(?:Basic )?)"""
-    r"""(?![<\[*]|Bearer )[^\s"',;&)}]{6,}"""
+    rf"""(?i)((?:{_NAME}["']?\s{{0,40}}(?:[=:]|(?<= )\.{{3,80}})\s{{0,40}}|--[\w-]{{0,30}}{_NAME} )["']?(?:Basic )?)"""
+    r"""(?![<\[*.]|Bearer |-?\d+\.\d+(?:e-?\d+)?[mu]?s?(?![\w.-]))[^\s"',;&)}]{6,}"""
 )
 
 
