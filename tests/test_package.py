@@ -92,7 +92,7 @@ def test_a_git_url_gives_the_same_wheel_which_runs(ws, wheel, tmp_path):
 def test_a_missing_extra_names_the_command_that_adds_it(ws, bare, command, extra):
     result = ws.run("/bin/sh", "-c", f"python {command}", env={"PATH": str(bare)})
     assert result.returncode
-    assert re.search(rf"pip install .*'muster-train\[{extra}\]'", result.stderr)
+    assert re.search(rf'pip install .*"\.\[{extra}\]"` in a clone of Muster', result.stderr)
 
 
 @pytest.mark.parametrize("command", ["", *_COMMANDS])

@@ -69,7 +69,7 @@ def _missing(problem: Problem) -> Finding:
     where = f"{display(problem.module.file)}:{problem.line}" if problem.module.file else "-m"
     hint = f"if it is a library, install it there: {installer()} {packages.package_for(problem.missing)}"
     if problem.module.name.startswith(("muster.recipes", "muster.training")):
-        hint = f"the recipes need an extra: {installer()} 'muster-train[train]'"
+        hint = f'the recipes need an extra: run `{installer()} ".[train]"` in a clone of Muster'
     elif problem.missing in megatron_helpers.COMPILED:
         hint = "Megatron builds it with make and g++; with --megatron-helpers it needs neither"
     return {
