@@ -15,7 +15,7 @@ from muster.job.model import Job, Program, Script
 from muster.job.plan import Placement
 from muster.job.shell import version_redirections
 from muster.job.task import read_task
-from tests.harness import wait_until
+from tests.harness import Live, wait_until
 from tests.steps import finish, pid_in, script
 
 # A script, its exit code, and the line to blame.
@@ -243,9 +243,9 @@ def test_a_launched_jobs_verdict_becomes_the_tasks(ws, launch):
     ws.write("inner.sh", "torchrun train.py\n")
     ws.write("task.yaml", f"name: outer\nrun: |\n  {launch}\n  echo done\n")
     ws.muster("run", "task.yaml", code=1)
-    (run,) = (ws.home / "runs").glob("*outer*")
-    cause = ws.why(run.name)["cause"]
-    assert (cause["kind"], cause["where"]) == ("exception", "train.py:2")
+    verdict = ws.why()
+    assert verdict["run"].endswith("outer")
+    assert (verdict["cause"]["kind"], verdict["cause"]["where"]) == ("exception", "train.py:2")
 
 
 def test_the_last_launched_jobs_verdict_stands(ws):
@@ -254,6 +254,68 @@ def test_the_last_launched_jobs_verdict_stands(ws):
     assert ws.muster("run", "task.yaml", code=3).stdout == "handled 3\n"
     ws.write("task.yaml", "run: torchrun train.py || torchrun --no-python true\n")
     ws.muster("run", "task.yaml")
+
+
+STALLS_AND_SAVES = """
+    def read_shard():
+        wait("go")
+
+    muster.progress(7)
+    muster.should_stop()
+    read_shard()
+    while not muster.should_stop():
+        muster.progress(8)
+        time.sleep(0.02)
+    wait("disk")
+"""
+
+
+def test_a_task_sees_the_stall_of_its_job_and_waits_for_its_save(ws):
+    script(ws, STALLS_AND_SAVES, imports="import muster")
+    ws.write("task.yaml", "name: outer\nrun: torchrun --nproc-per-node 2 train.py | tee log\n")
+    job = Live(ws, "muster", "run", "--hang-warn", "1", "--notify", "cat >>told", "task.yaml")
+    told = ws.path / "told"
+    stall = json.loads(wait_until(lambda: told.exists() and told.read_text()))
+    assert (stall["run"][10:], stall["status"], stall["cause"]["kind"]) == ("outer", "running", "hang")
+    assert ws.why()["cause"] == stall["cause"]
+    assert [rank["step"] for rank in json.loads(ws.muster("stacks", "--json", stall["run"]).stdout)] == [7, 7]
+    job.release("go")
+    job.says("moving again")
+    ws.muster("stop", "--no-wait")
+    job.says("ranks have 10m30s")
+    job.release("disk")
+    job.finish(143)
+    assert "it launched stopped through should_stop()" in job.said
+    assert job.said.count("no progress") == 1
+
+
+def test_a_task_says_that_it_cut_a_save_short(ws):
+    script(ws, STALLS_AND_SAVES, imports="import muster")
+    ws.write("task.yaml", "run: torchrun train.py\n")
+    job = Live(
+        ws, "muster", "run", "--hang-warn", "1", "--notify", "touch told", "--shutdown-timeout", "0.2", "task.yaml"
+    )
+    ws.wait_for("told")
+    job.process.terminate()
+    job.finish(143)
+    assert "did not all stop through should_stop(), so a save may not be whole" in job.said
+
+
+def test_a_tasks_limits_hold_for_its_job(ws):
+    body = """
+        def on_term(*_):
+            time.sleep(0.5)
+            mark("outlived")
+
+        signal.signal(signal.SIGTERM, on_term)
+        muster.progress(1)
+        idle()
+    """
+    script(ws, body, imports="import muster")
+    ws.write("task.yaml", "run: torchrun train.py\n")
+    ws.muster("run", "--hang-timeout", "0.5", "--shutdown-timeout", "0", "task.yaml", code=1)
+    assert ws.why()["cause"]["kind"] == "hang"
+    assert not (ws.path / "outlived").exists()
 
 
 def on_hosts(ws, rig, *flags):

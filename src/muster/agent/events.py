@@ -461,7 +461,7 @@ class Inner(NamedTuple):
     hosts: tuple[PlannedHost, ...] = ()
     live: bool = True
     stall: Stalled | None = None
-    listens: bool = False  # it calls should_stop
+    listens: bool = False  # it calls should_stop, and has not ended by itself
     saved: bool = False  # every rank stopped through that
     step: int | None = None
     metrics: dict[str, str] = {}  # noqa: RUF012

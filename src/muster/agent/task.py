@@ -12,7 +12,13 @@ from muster.job.devices import MASK
 from muster.job.model import Job, Script
 from muster.job.plan import Placement
 from muster.job.shell import untested_pipelines
-from muster.job.variables import TASK_HANG_TIMEOUT, TASK_HANG_WARN, TASK_SECRETS, TASK_VERDICT_FILE
+from muster.job.variables import (
+    TASK_HANG_TIMEOUT,
+    TASK_HANG_WARN,
+    TASK_SECRETS,
+    TASK_SHUTDOWN_TIMEOUT,
+    TASK_VERDICT_FILE,
+)
 
 _PRELUDE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "task.bash")
 
@@ -30,6 +36,7 @@ class TaskRunner:
             TASK_SECRETS: " ".join(self._job.secrets),
             TASK_HANG_WARN: str(self._job.hang_warn),
             TASK_HANG_TIMEOUT: str(self._job.hang_timeout or 0),
+            TASK_SHUTDOWN_TIMEOUT: "" if self._job.shutdown_timeout is None else str(self._job.shutdown_timeout),
             "MUSTER_TASK_PYTHON": sys.executable,
             "MUSTER_TASK_PATH": os.path.dirname(os.path.dirname(os.path.abspath(muster.__file__))),
         }

@@ -5,7 +5,13 @@ import os
 from muster.cli.parser import LaunchParser, host_range, seconds, whole
 from muster.job import hostfile
 from muster.job.model import HANG_WARN, HOST_TIMEOUT
-from muster.job.variables import TASK_HANG_TIMEOUT, TASK_HANG_WARN
+from muster.job.variables import TASK_HANG_TIMEOUT, TASK_HANG_WARN, TASK_SHUTDOWN_TIMEOUT
+
+_FROM_A_TASK = {
+    "hang_warn": TASK_HANG_WARN,
+    "hang_timeout": TASK_HANG_TIMEOUT,
+    "shutdown_timeout": TASK_SHUTDOWN_TIMEOUT,
+}
 
 
 def add_own_flags(parser: LaunchParser) -> None:
@@ -15,7 +21,6 @@ def add_own_flags(parser: LaunchParser) -> None:
         if not parser.has(name):
             parser.flag(name, original=False, **options)
 
-    warn, end = os.environ.get(TASK_HANG_WARN, HANG_WARN), os.environ.get(TASK_HANG_TIMEOUT)
     flag("-n", dest="ranks", type=whole(1, hostfile.MAX_SLOTS), metavar="N", help="ranks per host")
     flag("--hosts", metavar="A,B", help="where to run; each may have a count, as in localhost:4")
     flag("--hostfile", metavar="FILE", help="the same, from a file with lines such as `localhost slots=4`")
@@ -29,8 +34,8 @@ def add_own_flags(parser: LaunchParser) -> None:
     flag("--max-restarts", type=whole(0), metavar="N", help="start all ranks again after a failure")
     flag("--spares", type=whole(0), default=0, metavar="N", help="keep the last N hosts warm, to replace others")
     flag("--nnodes", type=host_range, metavar="MIN:MAX", help="how many of the hosts to use, and how few will do")
-    flag("--hang-warn", type=seconds, default=warn, metavar="SECONDS", help="report a stall this long (60)")
-    flag("--hang-timeout", type=seconds, default=end, metavar="SECONDS", help="end an attempt stalled so long (never)")
+    flag("--hang-warn", type=seconds, default=HANG_WARN, metavar="SECONDS", help="report a stall this long (60)")
+    flag("--hang-timeout", type=seconds, metavar="SECONDS", help="end an attempt stalled so long (never)")
     flag("--shutdown-timeout", type=seconds, metavar="SECONDS", help="the grace between stopping and killing ranks")
     flag("--no-check", action="store_true", help="no preflight")
     flag(
@@ -60,3 +65,4 @@ def add_own_flags(parser: LaunchParser) -> None:
     flag("--spot", action="store_true", help="SkyPilot: use spot machines")
     flag("--idle-minutes", type=whole(0), metavar="N", help="SkyPilot: stop the machines after this long idle")
     flag("--down", action="store_true", help="SkyPilot: end the machines when the job ends, however it does")
+    parser.set_defaults(**{limit: os.environ[name] for limit, name in _FROM_A_TASK.items() if os.environ.get(name)})

@@ -30,7 +30,8 @@ class Herald:
             case events.Gauged(ranks) if ranks and ranks[0].rank == 0:
                 job = job._replace(metrics=event.metrics)
             case events.Verdict():
-                job = job._replace(live=False, stall=None, saved=bool(event.cause and event.cause.saved))
+                listens, saved = job.listens and event.status == "stopped", bool(event.cause and event.cause.saved)
+                job = job._replace(live=False, stall=None, listens=listens, saved=saved)
         self._job, now = job, time.monotonic()
         can_wait = isinstance(event, events.Passing) and now - self._written_at < 0.5
         if job.hosts and job != self._written and not can_wait:

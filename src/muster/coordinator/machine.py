@@ -252,7 +252,9 @@ class Machine:
     def _ask_to_save(self, number: int, now: float, *, firm: bool) -> None:
         if self._saving and self._saving.firm:
             return
-        self._saving = Saving(self._job, number, self._connected.intersection(self._places), now, firm=firm)
+        hosts = self._connected.intersection(self._places)
+        listens = any(job.live and job.listens for job in self._evidence.ranks.inner.values())
+        self._saving = Saving(self._job, number, hosts, now, firm=firm, inner_listens=listens)
         self._broadcast(events.Hold())
 
     def _carry_out(self, conclusions: Iterable[object], now: float) -> None:

@@ -16,11 +16,14 @@ SAVE_GRACE = 600.0
 class Saving:
     """A `firm` request ends the attempt whatever the script does. Any other is only a warning, which it may outlive."""
 
-    def __init__(self, job: Job, number: int, hosts: Iterable[int], now: float, *, firm: bool) -> None:
+    def __init__(
+        self, job: Job, number: int, hosts: Iterable[int], now: float, *, firm: bool, inner_listens: bool
+    ) -> None:
+        """`inner_listens` is for a task, if a job that it launched calls should_stop."""
         self.number, self.firm = number, firm
         self.due: float | None = now + HOLD_WAIT
         self.cooperative = False  # the script calls should_stop
-        self._job, self._began = job, now
+        self._job, self._began, self._inner_listens = job, now, inner_listens
         self._unheard: set[int] | None = set(hosts)
         self._calls = 0
 
@@ -61,6 +64,8 @@ class Saving:
             ]
         if not self.firm:
             return [stop_at, events.Warn(self.number)]
+        if self._inner_listens and self._job.shutdown_timeout is None:
+            grace += SAVE_GRACE  # that job sees whether it is saving or stuck, and keeps its own limits
         return [
             events.Notice(f"stopping on {name}: ranks have {words.duration(grace)}"),
             stop_at,

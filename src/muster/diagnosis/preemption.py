@@ -81,6 +81,8 @@ def _has_saved(ranks: Ranks) -> bool:
 def _aftermath(ranks: Ranks, mishap: Outcome | None) -> str | None:
     if ranks.inner and _has_saved(ranks):
         return "The ranks that it launched stopped through should_stop()."
+    if any(job.listens and not job.saved for job in ranks.inner.values()):
+        return "The ranks that it launched did not all stop through should_stop(), so a save may not be whole."
     exits = ranks.exited.values()
     raised = {rank: each.error for rank, each in ranks.raised.items() if not tracebacks.is_symptom(each.error)}
     left = [each for each in exits if each.status >= 0 and each.rank not in ranks.raised]
