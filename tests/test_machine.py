@@ -9,6 +9,7 @@ from muster.agent import events
 from muster.agent.events import Exited, Raised
 from muster.coordinator.actions import Record, Send
 from muster.coordinator.machine import CAUSE_WAIT, Machine
+from muster.coordinator.recovery import NO_PAST, Past
 from muster.coordinator.saving import SAVE_GRACE
 from muster.job.model import Host, Job, Program
 from tests.simulation import BUG, LOST_PEER, Cluster, random_job
@@ -17,10 +18,10 @@ from tests.simulation import BUG, LOST_PEER, Cluster, random_job
 class Driver:
     """Two ranks on each host, started."""
 
-    def __init__(self, hosts=2, earlier_attempts=0, **settings):
+    def __init__(self, hosts=2, past=NO_PAST, **settings):
         names = tuple(Host(f"h{index}") for index in range(hosts))
         job = Job("run", Program("script", "train.py"), "/work", names, **settings)
-        self.machine, self.now, self.actions = Machine(job, "run", 0, earlier_attempts), 0, []
+        self.machine, self.now, self.actions = Machine(job, "run", 0, past), 0, []
         for index in range(hosts):
             self.tell(index, events.Arrived(f"h{index}", 2))
             self.tell(index, events.Checked())
@@ -176,12 +177,24 @@ def test_losing_a_host_whose_ranks_have_finished_harms_nothing():
 
 
 def test_a_reopened_run_goes_on_numbering_its_attempts():
-    job = Driver(earlier_attempts=2, max_restarts=1)
+    job = Driver(past=Past(2), max_restarts=1)
     job.rank(Exited(0, -9))
     assert not job.clear()
     job.tell(0, events.StoreOpened("127.0.0.1", 4001))
     places = [send.message.placement for send in job.sent(events.Start) if send.host == 1]
     assert [(place.attempt, place.restarts, place.port) for place in places] == [(3, 0, 4000), (4, 1, 4001)]
+
+
+def test_a_reopened_run_is_charged_for_its_wait_until_it_is_as_far_again():
+    requeue = events.Setback(1, events.Cause("preempted", "time limit", "time limit"), 600, step=40)
+    job = Driver(hosts=1, past=Past(1, 900, (requeue,), idle=300))
+    for step in (39, 40, 41):
+        job.wait(1)
+        job.tell(0, events.Pulse(tuple(events.Vitals(rank, step, step=step) for rank in (0, 1))))
+    job.rank(Exited(0, 0))
+    job.rank(Exited(1, 0))
+    (verdict,) = job.clear()
+    assert (verdict.seconds, verdict.earlier) == (903, (requeue._replace(cost=302),))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -6,6 +6,9 @@ import shutil
 
 import pytest
 
+from muster.agent import events
+from muster.runs.report import timeline
+from muster.runs.report.redaction import Redactor
 from tests.steps import script
 
 sync_api = pytest.importorskip("playwright.sync_api")
@@ -84,3 +87,17 @@ def test_a_run_that_never_started_has_a_page_too(ws):
     ws.muster("run", "train.py", code=1)
     assert "no_such_module" in ws.muster("report", "-o", "-").stdout
     assert "cannot write" in ws.muster("report", "-o", os.path.join("no", "folder.html"), code=2).stderr
+
+
+@pytest.mark.parametrize(("lost", "last"), [(1, "useful"), (0, "stopping")])
+def test_the_loss_of_a_spare_does_not_end_useful_time(lost, last):
+    plan = events.Planned(1, (events.PlannedHost("a", 0, 1),), spares=("b",))
+    story = [(None, plan), (0, events.Started((1,))), (lost, events.Lost("it went silent"))]
+    entries = [events.Entry(at, host, event) for at, (host, event) in enumerate(story)]
+    assert timeline.spans(entries, [], 0, 100)[-1].kind == last
+
+
+def test_a_key_in_megatrons_listing_is_hidden_and_a_loss_per_token_is_not():
+    redact = Redactor({})
+    assert redact("  wandb_key ........ 0123abcd") == "  wandb_key ........ ***"
+    assert redact("loss per token: 2.345678") == "loss per token: 2.345678"

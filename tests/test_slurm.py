@@ -1,5 +1,6 @@
 """A real Slurm, on three test hosts."""
 
+import json
 import os
 import signal
 
@@ -90,6 +91,22 @@ def test_a_batch_script_trains_over_srun_and_not_ssh(ws, login):
     assert (ws.path / "out").read_text().count("total 4") == 4
 
 
+def test_the_tasks_of_srun_are_told_of_and_listed_as_one_job(ws, login):
+    script(ws, "sys.exit(3) if muster.attempt() == 1 and RANK == 1 else print('is', RANK)", imports="import muster")
+    said = login.run("srun", "-N3", "muster", "run", "--max-restarts", "1", "train.py").stderr
+    assert [said.count(text) for text in ("on 3 ranks", "starting again", "job succeeded")] == [1, 1, 1]
+    assert [len(json.loads(login.muster("ps", "--json", *flags).stdout)) for flags in ([], ["--all"])] == [1, 3]
+    assert {"0", "1", "2"} == set(shown(login.muster("logs", "--attempt", "2").stdout))
+
+
+def test_an_earlier_steps_cancellation_is_not_the_cause_of_a_crash(ws, login):
+    script(ws, "os.kill(os.getpid(), signal.SIGSEGV)")
+    cancelled = 'echo "slurmstepd: error: *** STEP $SLURM_JOB_ID.0 ON n1 CANCELLED AT 2026-01-01T00:00:00 ***"'
+    login.run("sbatch", "--output=out", input=f"#!/bin/sh\n{cancelled}\nmuster run train.py\n")
+    login.await_empty_queue()
+    assert login.why()["cause"]["kind"] == "signal"
+
+
 def test_task_counts_that_contradict_the_request_get_the_lines_to_write(login):
     request = ["srun", "-N2", "--ntasks-per-node=2", "--gpus-per-node=2"]
     result = login.run(*request, "muster", "run", "-n", "2", "show.py", code=2)
@@ -129,6 +146,7 @@ def test_the_dry_runs_script_works_by_itself(ws, login):
 def test_what_slurm_refuses_leaves_no_run(ws, login):
     result = login.muster("run", "--on", "slurm", "--partition", "none", "show.py", code=2)
     assert "Slurm did not take the job" in result.stderr
+    assert "there is no script shwo.py" in login.muster("run", "--on", "slurm", "shwo.py", code=2).stderr
     assert not list(ws.home.glob("runs/*"))
 
 
@@ -202,7 +220,11 @@ def test_ranks_save_ahead_of_the_limit_and_the_same_run_goes_on(ws, login, limit
     job.says("about to reach its time limit")
     login.hurry(job.number)
     assert job.finish().count("attempt") == 4
-    assert (login.why()["status"], login.why()["attempts"]) == ("succeeded", 2)
+    verdict = login.why()
+    assert (verdict["status"], verdict["attempts"]) == ("succeeded", 2)
+    (first,) = verdict["earlier_attempts"]
+    assert "time limit" in first["cause"]["summary"]
+    assert 0 < first["seconds"] < first["seconds"] + first["cost_seconds"] <= verdict["seconds"]
     assert len(list(ws.home.glob("runs/*"))) == 1
 
 
@@ -211,7 +233,7 @@ def test_requeues_are_bounded(ws, login, limit_is_near):
     flags, env = limit_is_near
     job = login.submit(*TWO, *flags, "--max-requeues", "0", "train.py", env=env)
     job.finish(138)
-    assert "--max-requeues" in job.said
+    assert "requeueing is turned off, by --max-requeues 0" in job.said
     assert login.field(job.number, "Restarts") == "0"
 
 

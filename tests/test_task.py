@@ -373,7 +373,8 @@ def test_hosts_join_with_a_token_of_the_tasks(ws, rig):
             --master_addr $(echo "$SKYPILOT_NODE_IPS" | head -n1) --master_port 29731 train.py
     """
     ws.write("task.yaml", text)
-    assert finish(on_hosts(ws, rig))[0] == 6
+    code, said = finish(on_hosts(ws, rig))
+    assert (code, said.count("train.py on 3 ranks")) == (6, 1)
     (run,) = (ws.home / "runs").glob("*outer*")
     assert ws.why(run.name)["cause"]["hosts"] == ["n3"]
 

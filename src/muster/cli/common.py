@@ -11,7 +11,7 @@ from muster.agent import processes
 from muster.cli import hosts
 from muster.cli.launch import launch
 from muster.cli.parser import notice, notice_unused
-from muster.cli.surroundings import Surroundings, resume
+from muster.cli.surroundings import Surroundings
 from muster.errors import UsageError
 from muster.job import plan
 from muster.job.model import MAX_NODES, Container, Dialect, Host, Job, Meeting, Mount, Program
@@ -186,10 +186,13 @@ def _check_script(job: Job) -> None:
 
 
 def run_here(job: Job, options: argparse.Namespace) -> int:
-    job, reopened = resume(job) if job.allocation else (job, None)
-    if options.detach and not job.allocation:
+    if job.allocation:
+        from muster.cli.requeued import resume
+
+        notice_unused(options, "detach", "the job would end with its Slurm allocation; submit it with --on slurm")
+        return launch(*resume(job, job.allocation)).exit_code or 0
+    if options.detach:
         from muster.cli.detach import detached
 
-        return detached(lambda on_start: launch(job, reopened, on_start=on_start).exit_code or 0)
-    notice_unused(options, "detach", "the job would end with its Slurm allocation; submit it with --on slurm")
-    return launch(job, reopened).exit_code or 0
+        return detached(lambda on_start: launch(job, on_start=on_start).exit_code or 0)
+    return launch(job).exit_code or 0

@@ -28,7 +28,10 @@ def main(argv: list[str]) -> int:
         has_room = options.all or ended < _MOST_ENDED
         try:
             if has_room or might_be_live(folder):
-                row = describe(Run(folder))
+                run = Run(folder)
+                if not options.all and run.leader():  # whose line stands for every host of the job
+                    continue
+                row = describe(run)
                 found += [row] * (has_room or row["status"] == "running")
                 ended += row["status"] != "running"
         except MusterError as error:

@@ -21,6 +21,6 @@ def main(argv: list[str]) -> int:
             file.write(page)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}", hint="name another file with --output") from None
-    notice("what looked like a secret was left out; look through the logs before you share the page")
+    notice("anything that looks like a secret is left out, but look through the logs before you share the page")
     show(path)
     return 0

@@ -9,11 +9,9 @@ import zlib
 from muster import words
 from muster.agent import processes
 from muster.cli.parser import notice
-from muster.coordinator.serve import Reopened
-from muster.errors import MusterError, UsageError
+from muster.errors import UsageError
 from muster.job.model import Allocation, Dialect, Host, Job, Join, Meeting
 from muster.job.variables import TASK_FOLDER
-from muster.runs import layout
 
 # Set by the scripts that Muster generates: the engine, and the run that is waiting for the job.
 SUBMITTED, RUN = "MUSTER_SUBMITTED", "MUSTER_RUN"
@@ -44,6 +42,7 @@ class Surroundings:
         self.hosts = self._nodes() if self._id and self._is_open and not self._tasks else (Host(),)
 
     def place(self, job: Job) -> Job:
+        job = job._replace(shares_screen=self._tasks > 1 or self._engine == "sky" or TASK_FOLDER in os.environ)
         if self._engine == "sky" and (count := _number("SKYPILOT_NUM_NODES")) > 1:
             first, key = os.environ["SKYPILOT_NODE_IPS"].split()[0], os.environ.get("SKYPILOT_TASK_ID", "sky")
             return _joined(job, first, key, count, _number("SKYPILOT_NODE_RANK"))
@@ -109,8 +108,7 @@ class Surroundings:
 
 def _joined(job: Job, first: str, key: str, count: int, node: int) -> Job:
     port = _PORTS[zlib.crc32(key.encode()) % len(_PORTS)]
-    # All hosts write to one log, in which one banner is enough.
-    return job._replace(meeting=Meeting(first, port, key), join=Join(count, count, port, node), quiet=node > 0)
+    return job._replace(meeting=Meeting(first, port, key), join=Join(count, count, port, node))
 
 
 def _take_siblings_cores() -> None:
@@ -118,34 +116,3 @@ def _take_siblings_cores() -> None:
     with contextlib.suppress(ValueError, OSError):
         masks = [int(mask, 16) for mask in os.environ.get("SLURM_CPU_BIND_LIST", "").split(",")]
         os.sched_setaffinity(0, {cpu for mask in masks for cpu in range(mask.bit_length()) if mask >> cpu & 1})
-
-
-def resume(job: Job) -> tuple[Job, Reopened | None]:
-    """The run that a Slurm job belongs to, if it has one already, and the job with the restarts that it has left."""
-    from muster.diagnosis.slurm import restarts_used
-    from muster.runs import reader
-
-    allocation = job.allocation
-    assert allocation
-    name = allocation.run
-    if not name and allocation.requeues and not (job.join and job.join.node_rank):
-        for each in reader.run_names():
-            queued = reader.read_queued(os.path.join(layout.runs_folder(), each))
-            if queued and queued[:3] == ("slurm", allocation.id, job.program.target):
-                run = reader.Run(os.path.join(layout.runs_folder(), each))
-                if not run.recorded or run.recorded.requeued:
-                    name = each
-                    break
-    if not name:
-        return job, None
-    run = reader.Run(os.path.join(layout.runs_folder(), name))
-    attempts = max([0, *run.plans])
-    left = job.max_restarts - restarts_used(attempts, run.verdicts)
-    has_saved = run.recorded and run.recorded.cause and run.recorded.cause.saved
-    is_unasked = left < 0 and not has_saved and not allocation.may_start_over
-    if allocation.submitted and (is_unasked or allocation.requeues > allocation.max_requeues):
-        raise MusterError(
-            f"Slurm requeued job {allocation.id} {words.count(allocation.requeues, 'time')}, and no restart is left",
-            hint="--max-restarts and --max-requeues set the limits",
-        )
-    return job._replace(max_restarts=max(left, 0)), Reopened(name, attempts)

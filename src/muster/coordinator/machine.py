@@ -27,7 +27,7 @@ from muster.coordinator import closing
 from muster.coordinator.actions import Action, Record, Send, say
 from muster.coordinator.gathering import Gathering
 from muster.coordinator.membership import Membership
-from muster.coordinator.recovery import Failed, Recovery
+from muster.coordinator.recovery import NO_PAST, Failed, Past, Recovery
 from muster.coordinator.saving import Saving
 from muster.coordinator.watch import Watch
 from muster.diagnosis import findings
@@ -46,17 +46,17 @@ Phase = Literal["gathering", "opening", "running", "settling", "stopping", "regr
 
 
 class Machine:
-    def __init__(self, job: Job, run: str, now: float, earlier_attempts: int = 0) -> None:
+    def __init__(self, job: Job, run: str, now: float, past: Past = NO_PAST) -> None:
         self.phase: Phase = "gathering"
         self._due: float | None = None  # the end of this phase
-        self._job, self._run, self._began = job, run, now
+        self._job, self._run, self._began = job, run, now - past.seconds
         # A task's setup comes before the first attempt, and so has the number 0.
-        self._attempt = -1 if job.script and job.script.stage == "setup" else earlier_attempts
+        self._attempt = -1 if job.script and job.script.stage == "setup" else past.attempts
         self._gathering = Gathering(job)
         self._names = self._gathering.names
         self._hosts = Membership(job, self._gathering, self._verdict_of)
         self._roster, self._connected = self._hosts.roster, self._hosts.connected
-        self._recovery = Recovery(job)
+        self._recovery = Recovery(job, past, now)
         self._uncleared: set[int] = set()
         self._plan = events.Planned(0, ())
         self._places: dict[int, int] = {}
@@ -428,7 +428,7 @@ class Machine:
                 if host is not None and event.by == "signal":
                     cause = closing.placed(cause, self._departure(host, event.signal).cause)
             verdict = verdict._replace(cause=cause)
-        earlier = [each for each in self._recovery.setbacks if each.attempt < self._attempt or self._interrupted_at]
+        earlier = [each for each in self._recovery.setbacks if each.attempt != self._attempt or self._interrupted_at]
         self._finish(verdict._replace(earlier=tuple(earlier), no_retry=refusal or None))
 
     def _finish(self, verdict: events.Verdict) -> None:

@@ -20,18 +20,33 @@ class Failed(NamedTuple):
     host: int | None  # if the culprits were all on one
 
 
+class Past(NamedTuple):
+    """What a run had been through before this coordinator took it up."""
+
+    attempts: int = 0
+    seconds: float = 0.0  # since it first began
+    setbacks: tuple[Setback, ...] = ()
+    idle: float = 0.0  # since its last work
+
+
+NO_PAST = Past()
+
+
 class Decision(NamedTuple):
     refusal: str | None = None  # why there is no next attempt; empty where that needs no saying
     retire: int | None = None
 
 
 class Recovery:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, past: Past, now: float) -> None:
         self._job = job
         self.restarts = 0
-        self.setbacks: list[Setback] = []
+        self.setbacks = list(past.setbacks)
         self._last: Failed | None = None
         self._behind: tuple[float, int | None] | None = None  # when work stopped, and the step to get back to
+        if past.setbacks:
+            self._behind = now - past.idle, past.setbacks[-1].step
+            self._charge(now)
 
     @property
     def left(self) -> int:

@@ -15,6 +15,7 @@ from muster.coordinator.fleet import Fleet
 from muster.coordinator.follower import Follower
 from muster.coordinator.logbook import Logbook
 from muster.coordinator.machine import Machine
+from muster.coordinator.recovery import NO_PAST, Past
 from muster.job import plan
 from muster.job.model import Job, Join
 from muster.job.variables import TASK_FOLDER, TASK_RUN
@@ -31,7 +32,7 @@ _SHARED = events.Planned | events.News | events.Verdict
 
 class Reopened(NamedTuple):
     run: str
-    attempts: int = 0
+    past: Past
 
 
 def _is_possible(message: events.Message) -> bool:
@@ -53,8 +54,8 @@ class Coordinator:
         """`screen` is a socket to whoever started us. The job stops if that closes."""
         self._terminal, self._began = terminal, time.monotonic()
         self._loop = loop = Loop()
-        run, self._earlier_attempts = reopened or (new_folder(job.name or layout.default_name(job.program)), 0)
-        self._run = RunWriter(os.path.join(layout.runs_folder(), run), self._warn, self._earlier_attempts)
+        run, self._past = reopened or (new_folder(job.name or layout.default_name(job.program)), NO_PAST)
+        self._run = RunWriter(os.path.join(layout.runs_folder(), run), self._warn, self._past.attempts)
         if job.script:
             job = job._replace(env=job.env | {TASK_RUN: self._run.name})
         self._job, *self._later_stages = plan.stages(job)
@@ -79,7 +80,7 @@ class Coordinator:
         if job.allocation:
             from muster.coordinator import tenancy
 
-            self._tenancy = tenancy.Tenancy(loop, job, job.allocation, self._announce)
+            self._tenancy = tenancy.Tenancy(loop, job, job.allocation, self._past.attempts, self._announce)
             if not job.allocation.run:
                 note_queued(self._run.folder, events.Queued("slurm", job.allocation.id, job.program.target))
         self._fleet.start_agents(self._job, self._terminal, self._tenancy)
@@ -97,7 +98,7 @@ class Coordinator:
         loop.run()
 
     def _new_machine(self) -> Machine:
-        return Machine(self._job, self._run.name, self._began, self._earlier_attempts)
+        return Machine(self._job, self._run.name, self._began, self._past)
 
     def _begin_next_stage(self) -> None:
         self._job = self._later_stages.pop(0)
@@ -212,7 +213,8 @@ class Coordinator:
         self._act(self._machine.tick(time.monotonic()))
 
     def _share(self, event: events.Event) -> None:
-        self._record(None, event)
+        is_an_echo = self._job.shares_screen and self._machine.phase == "following" and isinstance(event, events.News)
+        self._record(None, event, shown=not is_an_echo)
         if isinstance(event, events.Planned):
             event = event._replace(leader=self._run.name)
         if isinstance(event, _SHARED):
@@ -224,11 +226,12 @@ class Coordinator:
         if self._herald:
             self._herald.add(event)
 
-    def _record(self, host: int | None, event: events.Event) -> None:
+    def _record(self, host: int | None, event: events.Event, *, shown: bool = True) -> None:
         entry = events.Entry(time.time(), host, event)
         self._observe(host, event)
         self._run.write(entry)
-        self._backlog.push(entry)
+        if shown:
+            self._backlog.push(entry)
         if self._job.notify and isinstance(event, events.Stalled | events.Verdict):
             self._notify(self._job.notify, event)
 
@@ -238,7 +241,7 @@ class Coordinator:
         if isinstance(self._machine, Follower) and not self._machine.has_decided:  # the leader does
             return
         if isinstance(event, events.Stalled):
-            seconds = time.monotonic() - self._began
+            seconds = time.monotonic() - self._began + self._past.seconds
             event = events.Verdict(self._run.name, "running", None, self._run.attempts, seconds, render.stall(event))
 
         def on_done(failure: str) -> None:

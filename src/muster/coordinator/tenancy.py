@@ -19,12 +19,17 @@ _RECHECK = 900.0  # a limit can be changed, and the clock stops while a job is s
 
 class Tenancy:
     def __init__(
-        self, loop: Loop, job: Job, allocation: Allocation, announce: Callable[[events.Event], object]
+        self,
+        loop: Loop,
+        job: Job,
+        allocation: Allocation,
+        earlier_attempts: int,
+        announce: Callable[[events.Event], object],
     ) -> None:
         self.steps: list[Carrier] = []
         self.leads = True  # of the hosts of a joined job, only one deals with Slurm
         self._loop, self._job, self._allocation, self._announce = loop, job, allocation, announce
-        self._id = allocation.id
+        self._id, self._earlier_attempts = allocation.id, earlier_attempts
         self._warned = self._listens = False
         self._left_at_first: float | None = None
         self._log_began: int | None = None  # what comes before is of earlier steps, or from before a requeue
@@ -94,7 +99,7 @@ class Tenancy:
 
     def _requeue(self, verdict: events.Verdict, record: Record) -> events.Verdict:
         assert verdict.cause
-        left = self._job.max_restarts - len(verdict.earlier)
+        left = self._job.max_restarts - sum(each.attempt > self._earlier_attempts for each in verdict.earlier)
         refusal = diagnosis.why_not_requeue(verdict.cause, self._allocation, left)
         if record.restarts > self._allocation.requeues:  # Slurm has done it
             if not (refusal and self._allocation.submitted):

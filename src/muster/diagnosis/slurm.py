@@ -108,6 +108,8 @@ def restarts_used(attempts: int, verdicts: Sequence[Verdict]) -> int:
 
 
 def why_not_requeue(cause: Cause, allocation: Allocation, restarts_left: int) -> str | None:
+    if not allocation.max_requeues:
+        return "requeueing is turned off, by --max-requeues 0 or sbatch's --no-requeue"
     if allocation.requeues >= allocation.max_requeues:
         return (
             f"it has been requeued {words.count(allocation.requeues, 'time')}, which is all that --max-requeues allows"

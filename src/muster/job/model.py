@@ -146,6 +146,7 @@ class Job(NamedTuple):
     name: str | None = None
     warm: bool = True
     quiet: bool = False
+    shares_screen: bool = False  # its joined hosts all write to one, where what the leader says is enough
     role: str = "default"
     local_rank_argument: bool = False
     virtual_local_rank: bool = False

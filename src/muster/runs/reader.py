@@ -88,7 +88,8 @@ class Run:
         self.news: list[tuple[int, events.News]] = []  # each with its attempt
         self.joined: list[events.Joined] = []
         self._inner: dict[int | None, events.Inner] = {}
-        self._setbacks: dict[int, events.Setback] = {}
+        self.setbacks: dict[int, events.Setback] = {}
+        self.planned_at = 0.0  # when the last attempt began
         self._offset = 0
         self.opened: events.Opened | None = None
         self.plans: dict[int, events.Planned] = {}
@@ -220,7 +221,7 @@ class Run:
         waiting = slurm.waiting if slurm else None
         stall = render.stall(self.stall) if self.stall and not (waiting or self.recorded) else None
         verdict = events.Verdict(self.name, "running", None, max([1, *self.plans]), time.time() - self.began, stall)
-        return verdict._replace(earlier=tuple(self._setbacks.values()), waiting=waiting)
+        return verdict._replace(earlier=tuple(self.setbacks.values()), waiting=waiting)
 
     def _ending(self, slurm: "SlurmJob | None") -> events.Verdict:
         if self.recorded and not self.recorded.requeued:
@@ -230,7 +231,7 @@ class Run:
             text = f"Muster stopped following it, and it may be running still: see `sky queue {self.queued.id}`"
         verdict = unexplained_end(self.name, max([1, *self.plans]), self.last - self.began, text)
         verdict = verdict._replace(status="stopped") if self.is_on_a_cloud else verdict
-        verdict = verdict._replace(earlier=tuple(self._setbacks.values()))
+        verdict = verdict._replace(earlier=tuple(self.setbacks.values()))
         return slurm.explain(verdict) if slurm else verdict
 
     def logged_ranks(self) -> dict[int, int]:
@@ -257,6 +258,7 @@ class Run:
                     self.began = self.began if self.opened else at
                     self.opened, self.recorded, self.openings = event, None, self.openings + 1
                 case events.Planned(attempt):
+                    self.planned_at = at if attempt else self.planned_at
                     self.plans.pop(attempt, None)  # a setup runs again after a requeue
                     self.plans[attempt], self.exits, self.stall, self.straggling = event, {}, None, None
                     self._inner = {host: job._replace(live=False) for host, job in self._inner.items()}
@@ -273,7 +275,8 @@ class Run:
                 case events.Straggling():
                     self.straggling = event
                 case events.Setback(attempt):
-                    self._setbacks[attempt] = event
+                    self.setbacks[attempt] = event
                 case events.Verdict():
                     self.recorded = event
                     self.verdicts.append(event)
+                    self.setbacks |= {each.attempt: each for each in event.earlier}

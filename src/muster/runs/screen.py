@@ -36,6 +36,7 @@ class Screen:
         self._names = dict(enumerate(host.name for host in job.hosts))
         self._from_hosts = 0
         self._started = False
+        self._quiet = job.quiet
 
     def show(self, message: events.Message) -> None:
         if isinstance(message, events.Output):
@@ -56,7 +57,7 @@ class Screen:
             verdict = verdict._replace(cause=events.Cause(*verdict.cause[:3]))
         if verdict.cause and not os.path.isdir(os.path.join(layout.runs_folder(), verdict.run)):
             verdict = verdict._replace(cause=verdict.cause._replace(logs=None))
-        if verdict.cause or not self._job.quiet:
+        if verdict.cause or not self._quiet:
             self.lines.say(render.verdict(verdict))
 
     def _event(self, host: int | None, event: events.Event) -> None:
@@ -64,6 +65,7 @@ class Screen:
             case events.Opened():
                 self.opened = event
             case events.Planned(attempt, hosts):
+                self._quiet |= self._job.shares_screen and bool(event.leader)
                 if self.opened and (not self._first_ranks or not self.attempt):
                     self._banner(self.opened, event)
                 self._names |= {each.stream: each.name for each in hosts if each.stream is not None}
@@ -71,7 +73,7 @@ class Screen:
                 self._errors.clear()
                 self.attempt, self._first_ranks = attempt, [host.first_rank for host in hosts]
                 self.lines.alone = sum(host.ranks for host in hosts) == 1
-            case events.Started() if not self._job.quiet and not self._job.script:
+            case events.Started() if not self._quiet and not self._job.script:
                 self._say_once(
                     render.start(event), host if self._started else None, key=repr((event.preloaded, event.reason))
                 )
@@ -93,7 +95,7 @@ class Screen:
         job = self._job
         if job.check == "only":
             self.lines.say(render.plan(job, planned), STDOUT)
-        elif not job.quiet:
+        elif not self._quiet:
             stage = "run" if planned.attempt else "setup"
             self.lines.say(render.task_banner(opened, planned, stage) if job.script else render.banner(opened, planned))
 

@@ -30,12 +30,14 @@ def spans(entries: Sequence[events.Entry], history: Sequence[Point], began: floa
     attempt, working, reached = 0, began, None
     kind: Kind = "starting"
     has_started = is_ending = False
-    for at, _, event in entries:
+    members: set[int | None] = set()
+    for at, host, event in entries:
         match event:
             case events.Opened():
                 marks.append((at, "starting", attempt + 1))
             case events.Planned():
                 attempt, has_started, is_ending = event.attempt, False, False
+                members = {place if each.stream is None else each.stream for place, each in enumerate(event.hosts)}
                 marks.append((at, "starting", attempt))
             case events.Started() if not has_started:
                 has_started = True
@@ -52,6 +54,8 @@ def spans(entries: Sequence[events.Entry], history: Sequence[Point], began: floa
                 marks.append((max(at - seconds, marks[-1][0] if marks[-1][0] <= at else began), "stalled", attempt))
             case events.Moving() if not is_ending:
                 marks.append((at, kind, attempt))
+            case events.Lost() if host not in members:  # a spare
+                pass
             case events.Raised(final=True) | events.Lost() | events.Exited() if not is_ending:
                 if not isinstance(event, events.Exited) or event.status:
                     is_ending = True
