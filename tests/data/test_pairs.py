@@ -82,6 +82,15 @@ def test_the_official_lists(articles, tmp_path):
         data.pair_datasets(articles, small.tokenizer(), titles=tmp_path)
 
 
+def test_the_official_lists_have_no_punctuation(tmp_path):
+    titles = ["How to Wrap a Horse's Leg5", "How to Mix 1.5", "How to Mix 15"]
+    path = save(tmp_path / "a.csv", ("headline", "title", "text"), [(n, each, BODY) for n, each in enumerate(titles)])
+    for name, text in {"train": "HowtoWrapaHorsesLeg5\nHowtoMix15", "val": "How to Mix 1.5", "test": ""}.items():
+        (tmp_path / f"all_{name}.txt").write_text(text)
+    found = data.pair_datasets(path, small.tokenizer(), titles=tmp_path)
+    assert [[target for _, target in pairs(each)] for each in found] == [["0", "2"], ["1"], []]
+
+
 def test_named_columns_are_cut_and_padded_as_transformers_would(tmp_path):
     tok, rows = small.tokenizer(wraps=True), small.preferences(9)
     tok.pad_token = "<|start|>"

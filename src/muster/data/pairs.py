@@ -98,8 +98,13 @@ class Pairs(NamedTuple):
         return [f"{split}_{side}" for split in _SPLITS for side in ("source", "target")]
 
     def settings(self) -> dict[str, Any]:
-        listed = {"fields": list(self.fields), "shares": list(self.shares), "lists": digests.of_all(self.lists)}
-        return self._asdict() | listed
+        return {
+            "columns": list(self.fields),
+            "wikihow": self.wikihow,
+            "prefix": self.prefix,
+            "split": list(self.shares),
+            "titles": digests.of_all(self.lists),
+        }
 
     def read(self, row: dict[str, Any]) -> tuple[Any, str]:
         source, target = ((text_of(row, field) or "").replace("\r\n", "\n").strip() for field in self.fields[:2])
@@ -117,7 +122,9 @@ class Pairs(NamedTuple):
 
     def _split_of(self, title: str) -> int | None:
         if self.lists:
-            return _listed(self.lists).get(title)
+            # WikiHow's own lists keep only a title's letters and digits.
+            listed = _listed(self.lists)
+            return listed.get(title, listed.get("".join(filter(str.isalnum, title))))
         place = int.from_bytes(hashlib.sha256(title.encode()).digest()[:6], "big") / (1 << 48) * sum(self.shares)
         return next(n for n, end in enumerate(itertools.accumulate(self.shares)) if place < end)
 
