@@ -183,3 +183,13 @@ def test_a_malformed_row_is_named_or_skipped(tmp_path):
 def test_bad_arguments(options, message, tmp_path):
     with pytest.raises(data.DataError, match=message):
         data.prompt_datasets(prompt_folder(tmp_path), small.tokenizer(), **options)
+
+
+def test_an_empty_cell_is_a_missing_field(tmp_path):
+    (tmp_path / "train.csv").write_text("prompt,chosen\nwhy,so\nhow,\n")
+    (tmp_path / "eval.csv").write_text("question,answer\nwhy,so\n")
+    with pytest.raises(data.DataError, match=r"(?s)eval.csv has no column 'prompt'.*--columns"):
+        data.prompt_datasets(tmp_path, small.tokenizer(), **ALL)
+    (tmp_path / "eval.csv").write_text("prompt,chosen\n")
+    train, _ = data.prompt_datasets(tmp_path, small.tokenizer(), **ALL)
+    assert (texts(small.tokenizer(), train), train.dropped) == ([f" why so{END}"], {"a field is missing": 1})

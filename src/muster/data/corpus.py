@@ -160,6 +160,14 @@ def prefix_of(name: str | os.PathLike[str]) -> str:
     return path
 
 
+def as_output_prefix(name: str | os.PathLike[str]) -> str:
+    path = os.path.expanduser(name)
+    if os.path.basename(path) in ("", ".", ".."):
+        hint = f"write {os.path.join(path, 'web')}"
+        raise DataError("the output prefix is the start of a file's name, not a folder", hint=hint)
+    return path
+
+
 def workshop_of(prefix: str) -> Path:
     """Holds the work on a corpus until it is whole."""
     return Path(prefix).with_name(f".{Path(prefix).name}.building")

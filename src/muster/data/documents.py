@@ -2,25 +2,25 @@
 
 import functools
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from muster.data import sources
 from muster.data.building import build, crew
-from muster.data.building.task import Malformed, Task
-from muster.data.corpus import Corpus
+from muster.data.building.task import Task, not_text
+from muster.data.corpus import Corpus, as_output_prefix
 from muster.data.errors import DataError, need
 from muster.data.tokens import spec
 from muster.data.tokens.encoders import Encoder, with_affixes
 from muster.data.writer import Batch
 
-Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+_NAMING = "name the column of text with --json-keys (key=)"
 
 
 def prepare(
-    inputs: Paths,
+    inputs: sources.Paths,
     tokenizer: Any,
     *,
     key: str = "text",
@@ -34,18 +34,10 @@ def prepare(
     """Tokenise the column `key` of `inputs`, unless that has been done. Call it on every rank: one does the work."""
     if not isinstance(key, str):
         raise DataError(f"key is the name of one column, not {key!r}", hint="call prepare once for each")
-    found = sources.find(names(inputs), format=format)
+    found = sources.find(inputs, format=format)
     documents = Documents((key,), bool(append_eod), bool(add_special_tokens))
-    return documents.prepare(found, spec.find(tokenizer), eod_token, bool(skip_malformed), output_prefix, crew.Share())[
-        0
-    ]
-
-
-def names(inputs: Paths) -> list[str]:
-    listed = list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
-    if not listed or not all(isinstance(each, str | os.PathLike) for each in listed):
-        raise DataError(f"expected a path or a list of paths, not {repr(inputs)[:80]}")
-    return [os.fspath(each) for each in listed]
+    (corpus,) = documents.prepare(found, spec.find(tokenizer), eod_token, bool(skip_malformed), output_prefix)
+    return corpus
 
 
 class Documents(NamedTuple):
@@ -62,18 +54,13 @@ class Documents(NamedTuple):
         eod_token: str | None,
         skip_malformed: bool,
         output_prefix: str | os.PathLike[str] | None,
-        share: crew.Share,
+        share: crew.Share = crew.ALONE,
     ) -> list[Corpus]:
         level = "sentence" if self.sentences else "document"
-        base = output_prefix and os.path.expanduser(output_prefix)
-        if base and os.path.basename(base) in ("", ".", ".."):
-            example = os.path.join(base, "web")
-            raise DataError("the output prefix is the start of a file's name, not a folder", hint=f"write {example}")
+        base = output_prefix and as_output_prefix(output_prefix)
         prefixes = [f"{base}_{key.replace(os.sep, '_')}_{level}" for key in self.streams] if base else []
         tokenizer = tokenizer.configured(eos_token=eod_token) if eod_token else tokenizer
-        built = build.corpora(Task(inputs, tokenizer, self, skip_malformed), prefixes, share)
-        build.report_dropped(build.name_of(inputs), built[0].dropped)
-        return built
+        return build.corpora(Task(inputs, tokenizer, self, skip_malformed, _NAMING), prefixes, share)
 
     @property
     def columns(self) -> tuple[Sequence[str], Sequence[str]]:
@@ -93,7 +80,7 @@ class Documents(NamedTuple):
             return _sentences(value, self.sentences, self.keep_newlines) if self.sentences else [value] * bool(value)
         if value is None or (isinstance(value, list) and all(isinstance(each, str) for each in value)):
             return [each for each in value or () if each]
-        raise Malformed(f"{key} is not text", f"it is {repr(value)[:60]}")
+        raise not_text(key, value)
 
     def encode(self, items: list[Any], encoder: Encoder) -> Sequence[Batch]:
         return [self._batch([item[stream] for item in items], encoder) for stream in range(len(self.streams))]

@@ -3,7 +3,9 @@
 import os
 import re
 import sys
+from collections.abc import Mapping
 
+from muster import words
 from muster.data.errors import notice
 
 # The rank, the number of ranks, and the number on this host.
@@ -37,3 +39,9 @@ def announce(text: str) -> None:
     """What every rank could say, one says."""
     if speaks():
         notice(text)
+
+
+def report_dropped(what: str, dropped: Mapping[str, int]) -> None:
+    if dropped:
+        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
+        announce(f"{what}: left out {words.count(sum(dropped.values()), 'row')} ({reasons})")

@@ -15,8 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from muster.data import batches, cache, rows
-from muster.data.building.build import report_dropped
+from muster.data import batches, cache, launcher, rows
 from muster.data.corpus import Corpus
 from muster.data.errors import DataError, whole
 
@@ -29,7 +28,7 @@ _FULL, _ROUNDS, _SEARCHES = 0.99, 32, 20_000
 def pack(dataset: Any, seq_len: int, *, drop_long: bool = False) -> "Packed":
     """Pack a corpus's sequences, or any rows with `input_ids`. A row longer than `seq_len` is an error, or dropped."""
     packed = Packed(dataset, whole("seq_len", seq_len, 1, 1 << 24), drop_long)
-    report_dropped("packing", packed.dropped)
+    launcher.report_dropped("packing", packed.dropped)
     return packed
 
 

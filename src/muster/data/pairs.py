@@ -16,13 +16,14 @@ from muster.data import cache, digests, rows, sources
 from muster.data.building import build
 from muster.data.building.task import Task, text_of
 from muster.data.corpus import Corpus
-from muster.data.documents import Paths, names
 from muster.data.errors import DataError, whole
+from muster.data.indices import SPLITS
+from muster.data.sources import Paths
 from muster.data.tokens import spec
 from muster.data.tokens.encoders import Encoder, with_affixes
 from muster.data.writer import Batch
 
-_SPLITS = ("train", "valid", "test")
+_NAMING = "name the two columns with --source_column and --target_column (source=, target=, and group= for a third)"
 _ONLY_PUNCTUATION = ";, \t\n"  # the text of a step that has a heading and no body
 _TITLE_LISTS = ("all_train.txt", "all_val.txt", "all_test.txt")
 
@@ -45,15 +46,14 @@ def pair_datasets(
     if (source, target) != (None, None) and not (source and target):
         raise DataError("name both the source and the target column, or neither for WikiHow's layout")
     limits = whole("max_source_len", max_source_len, 1), whole("max_target_len", max_target_len, 1)
-    found = sources.find(names(inputs))
+    found = sources.find(inputs)
     fields = (source, target, group or source) if source and target else ("text", "headline", group or "title")
     lists = _title_lists(titles) if titles else ()
     shares = rows.shares_of(split, 1, 'give the shares of train, valid and test: "90,5,5"')
     pairs = Pairs(fields, source is None, prefix, () if lists else shares, lists)
     # WikiHow's files are published with incomplete rows, and its own loader passes over them.
     skip = pairs.wikihow if skip_malformed is None else skip_malformed
-    corpora = build.corpora(Task(found, spec.find(tokenizer), pairs, skip))
-    build.report_dropped(build.name_of(found), corpora[0].dropped)
+    corpora = build.corpora(Task(found, spec.find(tokenizer), pairs, skip, _NAMING))
     train, valid, test = (
         PairDataset(corpora[2 * n], corpora[2 * n + 1], limits) if lists or pairs.shares[n] else None for n in range(3)
     )
@@ -95,7 +95,7 @@ class Pairs(NamedTuple):
 
     @property
     def streams(self) -> Sequence[str]:
-        return [f"{split}_{side}" for split in _SPLITS for side in ("source", "target")]
+        return [f"{split}_{side}" for split in SPLITS for side in ("source", "target")]
 
     def settings(self) -> dict[str, Any]:
         return {
@@ -166,7 +166,7 @@ def _text(path: str) -> str:
 
 
 def _title_lists(titles: Paths) -> tuple[str, ...]:
-    paths = [os.path.abspath(os.path.expanduser(each)) for each in names(titles)]
+    paths = [os.path.abspath(os.path.expanduser(each)) for each in sources.listed(titles)]
     if len(paths) == 1 and os.path.isdir(paths[0]):
         paths = [os.path.join(paths[0], name) for name in _TITLE_LISTS]
     hint = f"give three files, for train, valid and test, or a folder with {', '.join(_TITLE_LISTS)}"

@@ -1,15 +1,13 @@
 """From a path as DeepSpeed-Chat takes it to the files of a prompt set, and the way to read them."""
 
-import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from muster.data import sources
-from muster.data.building.build import name_of
 from muster.data.errors import DataError
 from muster.data.prompt_sets import NAMED, PREFERENCES
 from muster.data.prompt_tokens import Chats, Exchanges
@@ -17,7 +15,6 @@ from muster.data.tokens.spec import Spec
 
 _EVALUATION = ("eval", "validation", "valid", "val", "dev", "test", "evaluation", "testing")
 _USUAL_FILES = ("train.json", "eval.json")
-_COLUMNS_HINT = 'name the prompt and the answer, as in columns=("question", "answer")'
 
 
 class Files(NamedTuple):
@@ -57,9 +54,8 @@ def converter(
     files: Files, columns: Sequence[str] | None, tokenizer: Spec, phase: int, end_token: str | None
 ) -> Exchanges | Chats:
     first = files.train[0]
-    sparse = all("json" in source.format for source in files.train + files.valid)
     if files.named:
-        return Exchanges(files.named, NAMED[files.named].columns, phase, end_token, False)
+        return Exchanges(files.named, NAMED[files.named].columns, phase, end_token)
     given = (columns,) if isinstance(columns, str) else tuple(columns or ())
     if given == ("messages",) or (not given and _has(first, "messages") and not _has(first, "chosen")):
         if phase == 2:
@@ -74,14 +70,9 @@ def converter(
         raise DataError(
             f"phase {phase} needs a column for each of: {', '.join(needed)}", evidence=f"columns={columns!r}"
         )
-    return Exchanges("", (given or needed)[: len(needed)], phase, end_token, sparse)
-
-
-def nothing_in(files: Files, dropped: Mapping[str, int]) -> DataError:
-    evidence = [f"{reason}: {count:,}" for reason, count in dropped.items()]
-    with contextlib.suppress(DataError):
-        evidence.append(f"its columns are: {', '.join(sources.columns(files.train[0])) or 'none'}")
-    return DataError(f"{name_of(files.train)} has no row to train on", evidence="\n".join(evidence), hint=_COLUMNS_HINT)
+    formats = {source.format for source in files.train + files.valid}
+    sparse, cells = formats <= {"json", "jsonl"}, bool(formats & {"csv", "tsv"})
+    return Exchanges("", (given or needed)[: len(needed)], phase, end_token, sparse, cells)
 
 
 def _has(source: sources.Source, column: str) -> bool:

@@ -34,7 +34,8 @@ class Exchanges(NamedTuple):
     fields: tuple[str, ...]
     phase: int
     end_token: str | None  # None: the tokenizer's EOS
-    sparse: bool  # a row may leave out a field that is null, as in JSON
+    sparse: bool = False  # a row may leave out a field that is null, as in JSON
+    cells: bool = False  # an empty field is null, as in CSV
 
     @property
     def columns(self) -> tuple[Sequence[str], Sequence[str]]:
@@ -45,11 +46,18 @@ class Exchanges(NamedTuple):
         return STREAMS[self.phase]
 
     def settings(self) -> dict[str, Any]:
-        return {"set": self.named, "columns": list(self.fields), "phase": self.phase, "end token": self.end_token}
+        return {
+            "set": self.named,
+            "columns": list(self.fields),
+            "phase": self.phase,
+            "end token": self.end_token,
+            "empty is null": self.cells,
+        }
 
     def read(self, row: dict[str, Any]) -> tuple[Any, str]:
         if not self.named:
-            exchange = prompt_sets.spaced(*(text_of(row, field) for field in self.fields))
+            texts = (text_of(row, field) for field in self.fields)
+            exchange = prompt_sets.spaced(*(text or None if self.cells else text for text in texts))
         else:
             try:
                 exchange = prompt_sets.NAMED[self.named].read(row)

@@ -9,17 +9,17 @@ from numpy.typing import NDArray
 from muster.data import batches, cache, launcher, prompt_files, prompt_order, rows, sources
 from muster.data.building import build
 from muster.data.building.task import Task
-from muster.data.corpus import Corpus
-from muster.data.documents import Paths, names
-from muster.data.errors import notice, whole
+from muster.data.errors import whole
 from muster.data.prompt_order import Part, Rules
 from muster.data.prompt_tokens import Chats
+from muster.data.sources import Paths
 from muster.data.tokens import spec
 
+_NAMING = 'name the prompt and the answer, as in --columns question answer (columns=("question", "answer"))'
 _HELD_OUT = (9.0, 1.0)
 _ALL = (10.0, 0.0, 0.0)
 # A short row takes many times its size while it is encoded, and the builder shares its host with the ranks.
-_LARGEST_PART = 1 << 19
+_PART = 1 << 19
 
 
 def prompt_datasets(
@@ -51,25 +51,21 @@ def prompt_datasets(
         files = prompt_files.locate(path)
         converter = prompt_files.converter(files, columns, found, phase, end_token)
 
-        def prepared(inputs: list[sources.Source]) -> list[Corpus]:
-            # An eval file may be empty, and many sets have no rejected answers.
-            task = Task(inputs, found, converter, skip_malformed, allow_empty=True, largest_part=_LARGEST_PART)
-            corpora = build.corpora(task)
-            build.report_dropped(build.name_of(inputs), corpora[0].dropped)
-            return corpora
-
-        train = prepared(files.train)
+        # An eval file may be empty, and many sets have no rejected answers.
+        task = Task(files.train, found, converter, skip_malformed, _NAMING, allow_empty=True, largest_part=_PART)
+        train = build.corpora(task)
         if not (len(train[0]) or files.named):
-            raise prompt_files.nothing_in(files, train[0].dropped)
+            raise build.nothing_found(task, train[0].dropped)
         suffix = 0 if isinstance(converter, Chats) else rows.fact(train[0], "suffix_length")
         cut = (_ALL, 0) if extra else (shares, phase - 1)
         if files.valid:
-            return Part(train, [cut], suffix, extra), Part(prepared(files.valid), [cut], suffix, extra)
+            valid = build.corpora(task._replace(inputs=files.valid))
+            return Part(train, [cut], suffix, extra), Part(valid, [cut], suffix, extra)
         return Part(train, [(_HELD_OUT, 0), cut], suffix, extra), Part(train, [(_HELD_OUT, 1), cut], suffix, extra)
 
-    extras = names(sft_only) if sft_only and phase == 1 else []
+    extras = sources.listed(sft_only) if sft_only and phase == 1 else []
     train, valid = zip(
-        *(parts(path, False) for path in names(paths)), *(parts(path, True) for path in extras), strict=True
+        *(parts(path, False) for path in sources.listed(paths)), *(parts(path, True) for path in extras), strict=True
     )
     return PromptDataset("train", train, rules), PromptDataset("valid", valid, rules)
 
@@ -87,10 +83,10 @@ class PromptDataset(rows.Dataset):
         reason = f"{'prompt longer than' if rules.phase == 3 else 'no answer within'} {rules.max_seq_len} tokens"
         left_out = {reason: too_long} if too_long else {}
         self.dropped = ({"a field is missing": lacking} if lacking else {}) | left_out
-        build.report_dropped(name, left_out)
-        if self.cut_off and launcher.speaks():
-            limit = rules.max_seq_len
-            notice(f"{name}: the answer is cut off at {limit} tokens in {self.cut_off:,} of {len(self):,} rows")
+        launcher.report_dropped(name, left_out)
+        if self.cut_off:
+            share = f"{self.cut_off:,} of {len(self):,} rows"
+            launcher.announce(f"{name}: the answer is cut off at {rules.max_seq_len} tokens in {share}")
 
     def __len__(self) -> int:
         return len(self._order["row"])

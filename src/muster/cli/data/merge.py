@@ -5,7 +5,7 @@ from pathlib import Path
 
 from muster.cli.parser import Parser, notice
 from muster.data import upkeep
-from muster.data.corpus import Corpus, prefix_of
+from muster.data.corpus import Corpus, as_output_prefix, prefix_of
 from muster.errors import UsageError
 
 
@@ -16,7 +16,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--input", action="append", default=[], metavar="FOLDER", help="as in Megatron's tool")
     parser.add_argument("--output-prefix", required=True, metavar="P", help="write P.bin and P.idx")
     options = parser.parse_intermixed_args(argv)
-    output = prefix_of(options.output_prefix)
+    output = prefix_of(as_output_prefix(options.output_prefix))
     names: list[str] = []
     for name in [*options.prefixes, *options.input]:
         if os.path.isdir(name) and not os.path.exists(f"{name}.idx"):

@@ -30,7 +30,8 @@ _TYPES = {
 def main(argv: list[str]) -> int:
     options = _parser().parse_intermixed_args(argv)
     if not (inputs := [*options.inputs, *options.input]):
-        raise UsageError("name the files to prepare", hint="see `muster data prepare --help`")
+        hint = "put them first: --json-keys takes every word that follows it" if len(options.json_keys) > 1 else ""
+        raise UsageError("name the files to prepare", hint=hint or "see `muster data prepare --help`")
     # Not before: --help should need no NumPy, nor the time to import it.
     from muster.data import launcher, sources
     from muster.data.building.crew import Share

@@ -23,23 +23,25 @@ from muster.data.lease import Lease
 from muster.data.progress import Progress
 from muster.data.writer import Writer
 
-_ALONE = crew.Share()
 _ROUNDS = 4  # one is enough, unless parts were damaged or set aside
 
 
-def corpora(task: Task, prefixes: Sequence[str] = (), share: crew.Share = _ALONE) -> list[Corpus]:
+def corpora(task: Task, prefixes: Sequence[str] = (), share: crew.Share = crew.ALONE) -> list[Corpus]:
     """One for each stream, at `prefixes` or else in the cache."""
-    return _Build(task, prefixes, share).run()
+    built = _Build(task, prefixes, share).run()
+    launcher.report_dropped(task.name(), built[0].dropped)
+    return built
 
 
-def report_dropped(what: str, dropped: Mapping[str, int]) -> None:
-    if dropped:
-        reasons = ", ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
-        launcher.announce(f"{what}: left out {words.count(sum(dropped.values()), 'row')} ({reasons})")
-
-
-def name_of(inputs: Sequence[sources.Source]) -> str:
-    return words.listing([source.name for source in inputs], 2)
+def nothing_found(task: Task, dropped: Mapping[str, int]) -> DataError:
+    evidence = [f"{reason}: {words.count(count, 'row')}" for reason, count in dropped.items()]
+    with contextlib.suppress(DataError):
+        evidence.append(f"its columns are: {', '.join(sources.columns(task.inputs[0])) or 'none'}")
+    return DataError(
+        f"no row of {task.name()} gives any tokens",
+        evidence="\n".join(evidence),
+        hint=f"check that this is the right file, and {task.naming}",
+    )
 
 
 class _Build:
@@ -87,7 +89,7 @@ class _Build:
                 if self._share.rank == 0:
                     self._begin(parts)
                 self._tokenise(parts)
-            waiting = cache.waiting_for(name_of(self._task.inputs))
+            waiting = cache.waiting_for(self._task.name())
             Lease(self._workshop / "join.lease").see_to(self._done, lambda: self._lead(parts), waiting)
         except (DataError, OSError):
             if not self._done():  # or else another builder finished first, and cleared the folder under us
@@ -142,27 +144,19 @@ class _Build:
                 progress.advance(about["bytes"])
             if not (self._task.allow_empty or any(writer.tokens for writer in writers)):
                 parts.remove()
-                raise self._nothing_found(dropped)
+                raise nothing_found(self._task, dropped)
             for writer in writers:
                 writer.seal({"key": self._key, **facts, **self._record, "dropped": dict(dropped)})
             for writer in writers:
                 writer.publish()
 
-    def _nothing_found(self, dropped: Mapping[str, int]) -> DataError:
-        evidence = [f"{reason}: {words.count(count, 'row')}" for reason, count in dropped.items()]
-        with contextlib.suppress(DataError):
-            evidence.append(f"its columns are: {', '.join(sources.columns(self._task.inputs[0]))}")
-        return DataError(
-            f"no row of {name_of(self._task.inputs)} gives any tokens",
-            evidence="\n".join(evidence),
-            hint="check that this is the right file, and the right column",
-        )
-
     def _say_what_changed(self) -> None:
         prefix = self._prefixes[0]
         if old := _manifest_of(prefix) or self._predecessor():
-            reasons = manifest.changes(old, self._record) or ["its files are damaged or missing"]
-            notice(f"preparing {name_of(self._task.inputs)} again: {'; '.join(reasons)}")
+            same = old.get("key") == self._key
+            otherwise = "its files are damaged or missing" if same else "another version of Muster prepared it"
+            reasons = manifest.changes(old, self._record) or [otherwise]
+            notice(f"preparing {self._task.name()} again: {'; '.join(reasons)}")
         elif os.path.exists(f"{prefix}.idx"):
             notice(f"replacing {prefix}, which has no manifest to say what it was made from")
 

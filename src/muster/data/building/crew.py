@@ -41,6 +41,9 @@ class Share(NamedTuple):
     ranks_here: int = 1
 
 
+ALONE = Share()
+
+
 def tokenise(task: Task, parts: Parts, stamps: dict[str, list[int]], share: Share, needed: Callable[[], bool]) -> None:
     """Returns when every part is there, or none is `needed` because others have finished the corpus."""
     cores = share.cores or -(-min(_host_cores(), _quota()) // share.ranks_here)

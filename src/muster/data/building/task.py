@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
+from muster import words
 from muster.data import sources
 from muster.data.tokens.encoders import Encoder
 from muster.data.tokens.spec import Spec
@@ -42,11 +43,15 @@ class Task(NamedTuple):
     tokenizer: Spec
     converter: Converter
     skip_malformed: bool
+    naming: str  # a hint at how to ask for other columns
     allow_empty: bool = False  # otherwise an input that gives no token at all is an error
     largest_part: int = 1 << 23
 
     def size(self) -> int:
         return sum(source.size for source in self.inputs)
+
+    def name(self) -> str:
+        return words.listing([source.name for source in self.inputs], 2)
 
     def part_size(self) -> int:
         """Small enough to share a small input out, and to bound a worker's memory on a large one."""
@@ -56,5 +61,9 @@ class Task(NamedTuple):
 def text_of(row: dict[str, Any], column: str) -> str | None:
     value = row[column]
     if value is not None and not isinstance(value, str):
-        raise Malformed(f"{column} is not text", f"it is {repr(value)[:60]}")
+        raise not_text(column, value)
     return value
+
+
+def not_text(column: str, value: Any) -> Malformed:
+    return Malformed(f"{column} is not text", f"it is {repr(value)[:60]}")

@@ -46,6 +46,8 @@ def main() -> None:
     try:
         with writing(order.parts.folder):
             _work(order)
+    except sources.NoColumn as error:
+        pickle.dump((error.message, error.evidence, error.hint or order.task.naming), answer)
     except DataError as error:
         pickle.dump((error.message, error.evidence, error.hint), answer)
     answer.close()
@@ -140,10 +142,7 @@ class _Worker:
             try:
                 item, reason = converter.read(row)
             except Malformed as error:
-                if not skip:
-                    hint = "mend that row, or skip such rows with --skip-malformed (skip_malformed=True)"
-                    raise DataError(f"{rows.where(mark)}: {error.reason}", evidence=error.evidence, hint=hint) from None
-                skip(error.reason)
+                rows.malformed(mark, error.reason, error.evidence)
                 continue
             items.append(item)
             if reason:

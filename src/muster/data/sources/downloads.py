@@ -6,7 +6,6 @@ Libraries repeat addresses in their errors, so their texts are never shown.
 
 import contextlib
 import errno
-import json
 import os
 import queue
 import re
@@ -120,7 +119,7 @@ def offer(
             raise
         announce(f"{failure.message}; using the copy in the cache")
         return _entries(recalled, partial(_kept, address, failure))
-    _remember(record, listing)
+    files.remember(record, listing)
     return _entries(listing, partial(_fetch, address, download))
 
 
@@ -148,17 +147,8 @@ def _kept(address: str, failure: RemoteError, file: File) -> str:
     return str(copy)
 
 
-def _remember(record: Path, listing: Listing) -> None:
-    """A cache that cannot be written may still hold the files."""
-    with contextlib.suppress(OSError):
-        record.parent.mkdir(parents=True, exist_ok=True)
-        scratch = files.scratch_name(record)
-        scratch.write_text(json.dumps(listing))
-        scratch.replace(record)
-
-
 def _recall(record: Path) -> Listing:
     try:
-        return {split: [File(*file) for file in found] for split, found in json.loads(record.read_text()).items()}
-    except (OSError, ValueError, TypeError, AttributeError):
+        return {split: [File(*file) for file in found] for split, found in files.recall(record).items()}
+    except (TypeError, AttributeError):
         return {}

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from muster import words
 from muster.data.errors import DataError
@@ -15,16 +15,26 @@ _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]*://")
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(?:/\*\*)?")
 _WITH_SPLIT = re.compile(r"([^?]+):([A-Za-z][\w.-]*)")
 
+Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-def find(inputs: Sequence[str], *, format: str | None = None) -> list[Source]:
+
+def listed(inputs: Paths) -> list[str]:
+    paths = list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
+    if not paths or not all(isinstance(each, str | os.PathLike) for each in paths):
+        raise DataError(
+            f"expected a path or a list of paths, not {repr(inputs)[:80]}",
+            hint="name a file, a folder, a URL or a set on the hub",
+        )
+    return [os.fspath(each) for each in paths]
+
+
+def find(inputs: Paths, *, format: str | None = None) -> list[Source]:
     """The files of all inputs, in order. A set with splits gives its train split, and `LOCATION:split` another."""
     if format is not None and format not in FORMATS:
         raise DataError(f"there is no format {format!r}", hint=f"choose from {', '.join(FORMATS)}")
-    if not inputs:
-        raise DataError("no input was given", hint="name a file, a folder, a URL or a set on the hub")
     sources = []
-    for typed in [inputs] if isinstance(inputs, str | os.PathLike) else inputs:
-        location, split = _parse(os.fspath(typed))
+    for typed in listed(inputs):
+        location, split = _parse(typed)
         shown, splits = _look(location, any_ending=format is not None)
         sources += [identify(entry.name, entry.fetch(), format) for entry in _choose(splits, split, shown)]
     return sources

@@ -11,6 +11,10 @@ from muster.data.sources.model import Piece, Source
 Row = tuple[int, dict[str, Any]]
 
 
+class NoColumn(DataError):
+    """It may have no hint, since only the caller knows how its users name columns."""
+
+
 def whole(source: Source) -> Piece:
     return Piece(source, 0, source.size, False, source.size)
 
@@ -77,9 +81,9 @@ class Reader(ABC):
                 raise self.no_column(name, columns)
         return found
 
-    def no_column(self, name: str, columns: Sequence[str], hint: str = "") -> DataError:
-        return DataError(
+    def no_column(self, name: str, columns: Sequence[str], hint: str = "") -> NoColumn:
+        return NoColumn(
             f"{self.source.name} has no column {name!r}",
             evidence=f"its columns: {quoted([column for column in columns if column])}",
-            hint=hint or "ask for one of those, or rename the column in the file",
+            hint=hint,
         )

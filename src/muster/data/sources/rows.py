@@ -56,6 +56,10 @@ class Rows:
         """`web/a.jsonl:1412` or `x.parquet, row 17`. It may read the file up to the piece, so ask only for errors."""
         return self._reader.where(mark)
 
+    def malformed(self, mark: int, reason: str, evidence: str) -> None:
+        """For a row that was read, and is of no use to the caller."""
+        self._reader.malformed(mark, reason, evidence)
+
     @property
     def done(self) -> int:
         """Roughly how much of `piece.size` has been read."""
