@@ -2,6 +2,7 @@
 
 import importlib
 import random
+import types
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -103,7 +104,8 @@ def load(spec: Spec, threads: int) -> tuple[Encoder, Encoder | None]:
 def _definition(spec: Spec) -> str:
     """Empty for a model that fastokens would only refuse."""
     msgspec = need("msgspec")
-    fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode  # the vocabulary is only copied, never parsed
+    # The vocabulary is only copied, never parsed.
+    fields = msgspec.json.Decoder(types.GenericAlias(dict, (str, msgspec.Raw))).decode
     try:
         whole = fields(spec.definition())
         model = fields(whole["model"]) | {"dropout": None}
