@@ -38,6 +38,11 @@ def test_every_layout_gives_the_losses_of_one_rank_and_of_a_plain_loop(lab):
         rotary=CALM + "--position-embedding-type rope --reset-position-ids --reset-attention-mask --eod-mask-loss "
         "--tokenizer-type Llama2Tokenizer --tokenizer-model pieces.model",
         tuned=CALM + "--load gpt --finetune --lr 0 --train-iters 1",
+        untuned=CALM + "--load nowhere --finetune",
+        misled=CALM + "--load opt",
+        early=CALM + "--load nowhere --train-iters 1",
+        shortened=(CALM + "--train-iters 1", ("gpt", 4)),
+        dense=SHAPES["llama"] + "--ffn-hidden-size 24 --moe-ffn-hidden-size 8 --train-iters 1",
     )
     layouts = {
         "gpt_tensor": CALM + "--tensor-model-parallel-size 2",
@@ -82,6 +87,10 @@ def test_every_layout_gives_the_losses_of_one_rank_and_of_a_plain_loop(lab):
     skipped = lab.metrics("half", "skipped")
     assert skipped[0] and not skipped[-1] and lab.metrics("half")[-1] < lab.metrics("half")[0]
     assert lab.metrics("tuned", "step") == [1] and lab.weights("tuned") == lab.weights("gpt")
+    assert all("holds no checkpoint to start from" in each.error for each in (alone.untuned, alone.misled))
+    assert "starts from the beginning" in alone.early.said and lab.metrics("early", "step") == [1]
+    assert "nothing left to train" in alone.shortened.said and lab.weights("shortened") == lab.weights("gpt")
+    assert load("dense").config.intermediate_size == 24
 
 
 @pytest.mark.parametrize(
@@ -96,9 +105,16 @@ def test_every_layout_gives_the_losses_of_one_rank_and_of_a_plain_loop(lab):
         ("--swiglu --hidden-dropout 0.1", "no Llama with --hidden-dropout"),
         ("--lr-decay-stile cosine", "did you mean --lr-decay-style"),
         ("--lr nan", "expected a number"),
+        ("--qk-layernorm --lr-decay-stile cosine", "--qk-layernorm, --lr-decay-stile\n.*did you mean.*Megatron itself"),
+        ("--swiglu --hidden-size 12", "heads of an even size, not 3"),
+        ("--hidden-size 18", "18 is no multiple of --num-attention-heads 4"),
+        ("--adam-beta2 1", "must be below 1"),
+        ("--finetune", "--load, which is not given"),
+        ("--load theirs", "holds Megatron's own checkpoints"),
     ],
 )
-def test_what_cannot_be_done_is_refused_before_a_model_is_built(lab, monkeypatch, flags, expected):
+def test_what_cannot_be_done_is_refused_before_a_model_is_built(lab, ws, monkeypatch, flags, expected):
+    ws.write("theirs/latest_checkpointed_iteration.txt", "2000")
     monkeypatch.setenv("WORLD_SIZE", "4")
     monkeypatch.setattr("sys.argv", [*PRETRAIN.split(), *flags.split()])
     monkeypatch.setattr(World, "join", None)

@@ -1,5 +1,7 @@
+import hashlib
 import json
 import os
+import shutil
 import signal
 import subprocess
 
@@ -38,12 +40,16 @@ def test_a_resumed_run_is_bit_for_bit_an_unbroken_one_with_dropout_on(lab, ws):
     model.save_pretrained("broken")
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (ws.path / "broken" / name).write_bytes((ws.path / "opt" / name).read_bytes())
+    forget_flags(shutil.copytree("ddp/checkpoints/step-00000002", ws.path / "unrecorded/checkpoints/step-00000002"))
     results = lab.run(
         2,
         ddp=SFT + small + "--zero_stage 3",
         other_data=(SFT + small + "--data_path fewer.json", ("ddp", 2)),
         other_model=(SFT + small + "--model_name_or_path broken", ("ddp", 2)),
         not_finite=SFT + small + "--model_name_or_path broken",
+        shorter=(SFT + small + "--max_seq_len 12", ("ddp", 2)),
+        unrecorded=SFT + small,
+        few=SFT + "--per_device_train_batch_size 49",
     )
     assert "passing over the checkpoint" in results.ddp.said and "does not match its checksum" in results.ddp.said
     assert lab.metrics("ddp", "step") == [1, 2, 3, 4] and lab.metrics("ddp", "tokens") == tokens
@@ -53,6 +59,18 @@ def test_a_resumed_run_is_bit_for_bit_an_unbroken_one_with_dropout_on(lab, ws):
     )
     assert "the model has changed" in results.other_model.error and "weights: was " in results.other_model.error
     assert "the loss is nan at step 1" in results.not_finite.error
+    assert "--max_seq_len: was 32, is now 12" in results.shorter.error
+    assert lab.metrics("unrecorded", "step") == [3, 4]
+    assert "96 samples to train on, too few for one step of 98" in results.few.error
+
+
+def forget_flags(checkpoint):
+    manifest = json.loads((checkpoint / "manifest.json").read_text())
+    del manifest["sha256"]
+    about = manifest["identity"]["data set"]
+    manifest["identity"]["data set"] = {name: about[name] for name in ("rows", "fingerprint", "seed")}
+    manifest["sha256"] = hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+    (checkpoint / "manifest.json").write_text(json.dumps(manifest))
 
 
 def test_kills_and_preemptions_change_nothing(lab, ws):

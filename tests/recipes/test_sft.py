@@ -51,6 +51,7 @@ def test_lora_packing_and_deepspeed_chats_own_line(lab, ws):
         padded=whole + "96",
         packed=whole + f"{len(data.pack(train, 32))} --pack",
         grown=SFT + "--add_eot_token --eot_token <end> --lora_dim 2",
+        unevaluated=(SFT + "--add_eot_token --eot_token <end> --lora_dim 2", ("grown", 4)),
     )
 
     assert results.line.error is None and lab.metrics("line", "step") == list(range(1, 11))
@@ -62,3 +63,6 @@ def test_lora_packing_and_deepspeed_chats_own_line(lab, ws):
     for key in ("loss", "grad_norm", "tokens"):
         assert lab.metrics("packed", key) == pytest.approx(lab.metrics("padded", key), rel=1e-5)
     assert AutoTokenizer.from_pretrained("grown").encode("<end>")[0] < load("grown").config.vocab_size
+    # A job that died in its last evaluation has only that left to do.
+    assert lab.metrics("grown", "step", "eval") == [0, 4] and lab.metrics("unevaluated", "step", "eval") == [4]
+    assert lab.metrics("unevaluated", file="eval") == lab.metrics("grown", file="eval")[1:]

@@ -33,4 +33,5 @@ def test_each_strategy_trains_as_a_plain_loop_does_with_padding_out_of_the_loss(
     assert lab.metrics("full", "split", "eval") == ["valid", "valid", "summaries", "summaries"]
     assert all(word in results.full.said for word in ("rougeL", "reference", "before", "after", "peak memory"))
     assert "computing in fp32" in results.half.said
+    assert "--split has no effect, since --validation_path" in results.named.said
     assert lab.metrics("named", "lr") == [0.002, 0.002, 0.001, 0.001]

@@ -50,7 +50,7 @@ def gpt_datasets(
     if not isinstance(split, str):
         raise DataError(f"split must be text, not {split!r}", hint='write it as in "98,2,0"')
     spans, requests = indices.split_spans(split), _requests(num_samples)
-    sources, weights = _read_blend(blend)
+    sources, weights = read_blend(blend)
     corpora = _open(sources)
     parts = [(corpus, _masking(corpus, eod_id, pad_id, eod_mask_loss, reset_position_ids)) for corpus in corpora]
 
@@ -178,7 +178,8 @@ def _requests(num_samples: Any) -> list[int | None]:
     return counts + [None] * (len(SPLITS) - len(counts))
 
 
-def _read_blend(blend: Any) -> tuple[list[Source], list[float] | None]:
+def read_blend(blend: Any) -> tuple[list[Source], list[float] | None]:
+    """The corpora, and their weights if they have any."""
     items = list(blend) if isinstance(blend, list | tuple) else [blend]
     weights = [_number(item) for item in items[::2]] if len(items) % 2 == 0 else []
     weighted = any(weight is not None for weight in weights)

@@ -1,10 +1,12 @@
 """Megatron's command line, for `pretrain`: what is followed, what only tunes speed, and what is refused."""
 
 import argparse
+import os
 from pathlib import Path
 
 from muster.errors import UsageError
-from muster.training.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags
+from muster.training.course import folder_of
+from muster.training.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags, number
 from muster.training.world import World
 
 MEGATRON_ITSELF = "run Megatron itself under Muster: muster torchrun --megatron-helpers ... pretrain_gpt.py ..."
@@ -19,12 +21,14 @@ _IDLE_SWITCHES = """
     no-gradient-accumulation-fusion no-masked-softmax-fusion no-mmap-bin-files no-persist-layer-norm no-rope-fusion
     overlap-grad-reduce overlap-param-gather sequence-parallel tp-comm-overlap use-cpu-initialization
     use-distributed-optimizer use-flash-attn use-mcore-models use-torch-fsdp2 exit-signal-handler legacy-tokenizer
+    log-straggler moe-layer-recompute moe-router-fusion no-barrier-with-level-1-timing no-one-logger profile
 """
 _IDLE_VALUES = """
     attention-backend ckpt-format data-cache-path distributed-backend distributed-timeout-minutes local-rank
     manual-gc-interval moe-token-dispatcher-type num-dataset-builder-threads num-workers recompute-method
     recompute-num-layers tensorboard-log-interval tensorboard-queue-size timing-log-level transformer-impl
-    wandb-exp-name wandb-project wandb-save-dir
+    wandb-exp-name wandb-project wandb-save-dir cross-entropy-fusion-impl ddp-bucket-size empty-unused-memory-level
+    profile-step-end profile-step-start
 """
 # Taken only at the value that turns them off.
 _ONLY = {
@@ -46,7 +50,6 @@ def parse(description: str | None, world: World) -> argparse.Namespace:
     for name in (*_IDLE_VALUES.split(), *_ONLY):
         flags.add_argument(f"--{name}", help=argparse.SUPPRESS)
     args = flags.parse()
-    args.given = flags.given
     for name, only in _ONLY.items():
         if (value := getattr(args, name.replace("-", "_"))) not in (None, only, only.removesuffix(".0")):
             raise UsageError(f"--{name} {value} is not supported", hint=MEGATRON_ITSELF)
@@ -108,7 +111,8 @@ def _optimisation(flags: Flags) -> None:
     flag("--adam-eps", type=AMOUNT, default=1e-8)
     switch("--bf16")
     switch("--fp16")
-    flag("--initial-loss-scale", type=AMOUNT, default=2.0**32)
+    switch("--calculate-per-token-loss", help="no effect: it always is")
+    flag("--initial-loss-scale", type=number(float, 1), default=2.0**32)
     flag("--loss-scale-window", type=COUNT, default=1000)
     switch("--recompute-activations")
     flag("--recompute-granularity", choices=("full", "selective"))
@@ -166,3 +170,11 @@ def _settle(args: argparse.Namespace) -> None:
         raise UsageError("--reset-attention-mask and --reset-position-ids work only together", hint=MEGATRON_ITSELF)
     if args.min_lr > args.lr:
         raise UsageError(f"--min-lr {args.min_lr} is above --lr {args.lr}")
+    if max(args.adam_beta1, args.adam_beta2) == 1:
+        raise UsageError("--adam-beta1 and --adam-beta2 must be below 1")
+    if args.finetune and not args.load:
+        raise UsageError("--finetune takes the weights of --load, which is not given")
+    for folder in map(folder_of, (args.load, args.save)):
+        if folder and os.path.exists(folder / "latest_checkpointed_iteration.txt"):
+            hint = f"name another folder; or, to go on from it, {MEGATRON_ITSELF}"
+            raise UsageError(f"{folder} holds Megatron's own checkpoints, which this recipe cannot read", hint=hint)

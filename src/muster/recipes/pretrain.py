@@ -9,7 +9,6 @@ The same command resumes from the newest checkpoint in --save.
 
 import argparse
 import math
-import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -19,13 +18,15 @@ import transformers
 from transformers import AutoModelForCausalLM  # noqa: F401  (imported here so that a warm start loads it once)
 
 from muster import data
-from muster.data import indices
+from muster.data import gpt, indices
 from muster.data.tokens import encoders, spec
 from muster.errors import UsageError
 from muster.recipes import megatron_flags, shapes
 from muster.training import losses, packed, precision, pretrained
+from muster.training.course import Course, Keeping, Objective, folder_of
 from muster.training.engines import Adam, TorchEngine
-from muster.training.loop import Course, Keeping, Objective, Training, batch_on_resuming, folder_of
+from muster.training.loop import Training
+from muster.training.resuming import batch_on_resuming
 from muster.training.world import World, run
 
 
@@ -33,7 +34,8 @@ def main(world: World) -> None:
     args = megatron_flags.parse(__doc__, world)
     output = folder_of(args.save)
 
-    corpora = [data.open(each) for each in prefixes(args.data_path or args.train_data_path)]
+    prefixes, shares = gpt.read_blend(args.data_path or args.train_data_path)
+    corpora = [data.open(each) for each in prefixes]
     tokenizer, vocabulary, eod = find_tokenizer(args, corpora, world)
     config = shapes.configure(args, vocabulary, eod, world)
     layout = shapes.layout(args, config, world.size)
@@ -41,7 +43,7 @@ def main(world: World) -> None:
     # The order of the samples depends on how many are asked for, so that must not change with the number of ranks.
     batch_size = args.global_batch_size or batch_on_resuming(sources, args.micro_batch_size, ranks)
     steps = args.train_iters or max(args.train_samples // batch_size, 1)
-    train, valid, test = build_datasets(args, steps, batch_size, eod, world)
+    train, valid, test = build_datasets(args, corpora, steps, batch_size, eod, world)
 
     world.join()
     model = shapes.empty_model(config)
@@ -100,7 +102,7 @@ def main(world: World) -> None:
     )
     keeping = Keeping(
         output,
-        {"model": describe(config), "data set": describe_data(args, corpora)},
+        {"model": describe(config), "data set": describe_data(args, corpora, shares)},
         args.save_interval,
         args.keep_checkpoints,
         source=folder_of(args.load),
@@ -118,12 +120,11 @@ def main(world: World) -> None:
             mean = training.evaluate(
                 dataset, args.micro_batch_size, start=turn * samples, samples=min(samples, len(dataset))
             )
-            training.reporter.evaluation(training.step, name, loss=mean, perplexity=math.exp(min(mean, 700)))
+            training.reporter.evaluation(training.step, name, loss=mean, perplexity=losses.perplexity(mean))
 
-    for step in training.steps(
-        until=args.exit_interval and (training.step // args.exit_interval + 1) * args.exit_interval
-    ):
-        if step % args.eval_interval == 0 or step == steps:
+    exit_at = args.exit_interval and (training.step // args.exit_interval + 1) * args.exit_interval
+    for step in training.steps(until=exit_at):
+        if (step and step % args.eval_interval == 0) or step == steps:
             evaluate("valid", valid, math.ceil(step / args.eval_interval) - 1)
         if step == steps:
             evaluate("test", test, 0)
@@ -143,11 +144,6 @@ def main(world: World) -> None:
             export_tokenizer(tokenizer, folder)
 
 
-def prefixes(blend: list[str]) -> list[str]:
-    weighted = len(blend) % 2 == 0 and not os.path.exists(f"{blend[0]}.idx") and blend[0][:1] in "0123456789.-+"
-    return blend[1::2] if weighted else blend
-
-
 def find_tokenizer(args: argparse.Namespace, corpora: list[Any], world: World) -> tuple[Any, int, int | None]:
     """The tokenizer, if it is known; the size of the vocabulary; and EOD."""
     recorded = corpora[0].manifest or {}
@@ -162,15 +158,15 @@ def find_tokenizer(args: argparse.Namespace, corpora: list[Any], world: World) -
                 f"warning: {corpora[0].prefix} was prepared with {recorded['tokenizer']['name']}, not {found.name}"
             )
         return found, encoder.size, encoder.special_id("eos_token")
-    if not (size := args.vocab_size or recorded.get("vocab_size")):
-        raise UsageError(
-            f"{corpora[0].prefix} does not record its tokenizer", hint="give --tokenizer-model or --vocab-size"
-        )
+    size, needs_eod = args.vocab_size or recorded.get("vocab_size"), args.eod_mask_loss or args.reset_position_ids
+    if not size or (needs_eod and recorded.get("eod_id") is None):
+        hint = "give --tokenizer-model" + ("" if needs_eod else " or --vocab-size")
+        raise UsageError(f"{corpora[0].prefix} does not record its tokenizer", hint=hint)
     return recorded.get("tokenizer", {}).get("source"), size, recorded.get("eod_id")
 
 
 def build_datasets(
-    args: argparse.Namespace, steps: int, batch_size: int, eod: int | None, world: World
+    args: argparse.Namespace, corpora: list[Any], steps: int, batch_size: int, eod: int | None, world: World
 ) -> tuple[Any, Any, Any]:
     evaluated = args.eval_iters * batch_size
     sizes = [args.train_samples or steps * batch_size, (steps // args.eval_interval + 1) * evaluated, evaluated]
@@ -183,12 +179,9 @@ def build_datasets(
     }
     found: list[Any]
     if args.data_path:
-        counts = [len(data.open(each)) for each in prefixes(args.data_path)]
         for place, span in enumerate(indices.split_spans(args.split)):
-            if place and span and sizes[place] and not all(indices.sequences_in(span, count) for count in counts):
-                world.notice(
-                    f"there is no {('train', 'valid', 'test')[place]} set: --split {args.split} gives it no document"
-                )
+            if place and span and sizes[place] and not all(indices.sequences_in(span, len(each)) for each in corpora):
+                world.notice(f"there is no {indices.SPLITS[place]} set: --split {args.split} gives it no document")
                 sizes[place] = 0
         found = list(data.gpt_datasets(args.data_path, split=args.split, num_samples=sizes, **options))
     else:
@@ -238,12 +231,11 @@ def describe(config: Any) -> dict[str, Any]:
     return {name: getattr(config, name) for name in names.split() if hasattr(config, name)}
 
 
-def describe_data(args: argparse.Namespace, corpora: list[Any]) -> dict[str, Any]:
+def describe_data(args: argparse.Namespace, corpora: list[Any], shares: list[float] | None) -> dict[str, Any]:
     """Not the number of samples, so that a run can be made longer, as in Megatron."""
-    blend = args.data_path or args.train_data_path
     return {
         "corpora": ", ".join(f"{len(each.tokens):,} tokens ({each.fingerprint[:12]})" for each in corpora),
-        "weights": [float(each) for each in blend[::2]] if len(blend) > len(corpora) else None,
+        "weights": shares,
         "--split": args.split.replace(" ", "") if args.data_path else None,
         "--seq-length": args.seq_length,
         "--seed": args.seed,
@@ -258,9 +250,8 @@ def export_tokenizer(tokenizer: Any, folder: Path) -> None:
     if found and found.kind == "sentencepiece":
         shutil.copyfile(found.paths[0], folder / "tokenizer.model")
     elif found and isinstance(encoder := encoders.load(found), encoders.Tokenizers):
-        special = {role: token for role in spec.SPECIAL if (token := found.config.get(role))} | {
-            "eos_token": encoder.eos()
-        }
+        special = {role: token for role in spec.SPECIAL if (token := found.config.get(role))}
+        special["eos_token"] = encoder.eos()
         transformers.PreTrainedTokenizerFast(tokenizer_object=encoder.backend, **special).save_pretrained(folder)
 
 

@@ -13,32 +13,25 @@ from typing import Any
 
 import peft  # noqa: F401  (imported here so that a warm start loads it once)
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_scheduler
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 from muster import data, words
 from muster.errors import UsageError
 from muster.training import lora, losses, packed, precision, pretrained
+from muster.training.course import Course, Keeping, Objective, folder_of
 from muster.training.engines import Adam, Engine, TorchEngine
-from muster.training.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags
-from muster.training.loop import Course, Keeping, Objective, Training, folder_of
+from muster.training.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags, flags_among
+from muster.training.loop import Training
 from muster.training.parallel import Layout
 from muster.training.world import World, run
 
 SCHEDULES = ("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup")
-DROPOUTS = (
-    "dropout",
-    "attention_dropout",
-    "hidden_dropout",
-    "activation_dropout",
-    "attn_pdrop",
-    "resid_pdrop",
-    "embd_pdrop",
-)
 
 
 def main(world: World) -> None:
     args = parse(world)
     output = folder_of(args.output_dir)
+    pretrained.check_apart(args.model_name_or_path, output)
 
     tokenizer = pretrained.load(AutoTokenizer, args.model_name_or_path)
     if args.add_eot_token:
@@ -82,7 +75,8 @@ def main(world: World) -> None:
         steps=args.max_steps,
         batch_follows_ranks=True,
     )
-    about_data = {"rows": len(rows), "fingerprint": rows.fingerprint, "seed": args.seed}
+    about_data = flags_among(args, "max_seq_len", "pack", "answers_only")
+    about_data |= {"seed": args.seed, "rows": len(rows), "fingerprint": rows.fingerprint}
     keeping = Keeping(
         output,
         {"model": identity, "data set": about_data},
@@ -94,18 +88,10 @@ def main(world: World) -> None:
     objective = Objective(lambda batch: losses.next_tokens(batch["labels"]), loss, useful_tokens)
     training = Training(engine, objective, course, keeping, world)
 
-    def evaluate() -> None:
-        if args.eval and len(valid):
-            mean = training.evaluate(valid, args.per_device_eval_batch_size)
-            training.reporter.evaluation(training.step, "valid", loss=mean, perplexity=math.exp(min(mean, 700)))
-
-    epoch = training.epoch
-    if training.step == 0:
-        evaluate()
     for step in training.steps():
-        if training.epoch > epoch or step == training.total:
-            epoch = training.epoch
-            evaluate()
+        if training.between_epochs and args.eval and len(valid):
+            mean = training.evaluate(valid, args.per_device_eval_batch_size)
+            training.reporter.evaluation(step, "valid", loss=mean, perplexity=losses.perplexity(mean))
     training.reporter.close()
 
     if output is None:
@@ -125,12 +111,9 @@ def main(world: World) -> None:
 
 
 def build_model(args: argparse.Namespace, tokenizer: Any) -> tuple[Any, dict[str, Any]]:
-    config = pretrained.load(AutoConfig, args.model_name_or_path)
+    config = pretrained.config(args.model_name_or_path, args.dropout)
     if args.max_seq_len > (limit := getattr(config, "max_position_embeddings", None) or math.inf):
         raise UsageError(f"--max_seq_len is {args.max_seq_len}, and this model takes {limit}", hint=f"use {limit}")
-    for name in DROPOUTS if args.dropout is not None else ():
-        if hasattr(config, name):
-            setattr(config, name, args.dropout)
     torch.manual_seed(args.seed)
     model = pretrained.load(AutoModelForCausalLM, args.model_name_or_path, config=config, dtype=torch.float32)
     identity = pretrained.identity(model) | {"tokens": len(tokenizer)}
@@ -188,7 +171,7 @@ def parse(world: World) -> argparse.Namespace:
     flag("--data_path", nargs="+", default=["Dahoas/rm-static"], help="named sets, folders or files")
     flag("--data_split", default="2,4,4", help="the shares of DeepSpeed-Chat's three steps; this is the first")
     flag("--sft_only_data_path", nargs="*", default=[], help="sets of which every row is used")
-    flag("--columns", nargs=2, metavar=("PROMPT", "ANSWER"), help="where they are not prompt and chosen")
+    flag("--columns", nargs="+", metavar="NAME", help="in place of prompt and chosen; or messages, for chats")
     switch("--answers_only", help="leave prompts out of the loss")
     switch("--skip_malformed", help="count malformed rows, and go on")
     switch("--pack", help="fill each row with whole examples")
@@ -237,6 +220,10 @@ def parse(world: World) -> argparse.Namespace:
         raise UsageError(
             "--deepspeed_config cannot be used: the flags make the config", hint="use --zero_stage and --dtype"
         )
+    if args.columns and args.columns != ["messages"] and len(args.columns) != 2:
+        raise UsageError("--columns takes the prompt's and the answer's", hint="for chats, write --columns messages")
+    if "data_split" not in flags.given:
+        world.notice("as in DeepSpeed-Chat, only a fifth of the rows are used; --data_split 1,0,0 takes all")
     if args.only_optimize_lora and not args.lora_dim:
         world.notice("--only_optimize_lora has no effect without --lora_dim")
         args.only_optimize_lora = False

@@ -29,10 +29,14 @@ def configure(args: argparse.Namespace, vocabulary: int, eod: int | None, world:
     groups = args.num_query_groups if args.group_query_attention else heads
     rotary = args.position_embedding_type == "rope" or args.use_rotary_position_embeddings
     gated = bool(args.num_experts or args.swiglu or args.normalization == "RMSNorm")
-    if (args.hidden_size % heads and not args.kv_channels) or heads % groups:
-        raise UsageError(
-            f"{heads} heads must divide --hidden-size {args.hidden_size}, and be a multiple of {groups} groups"
-        )
+    any_head_size = args.num_experts or (rotary and not gated)  # transformers' OPT and Llama insist on the multiple
+    if args.hidden_size % heads and not (args.kv_channels and any_head_size):
+        raise UsageError(f"--hidden-size {args.hidden_size} is no multiple of --num-attention-heads {heads}")
+    if heads % groups:
+        raise UsageError(f"--num-attention-heads {heads} is no multiple of --num-query-groups {groups}")
+    if (rotary or gated) and (head := args.kv_channels or args.hidden_size // heads) % 2:
+        hint = "change --hidden-size, --num-attention-heads or --kv-channels"
+        raise UsageError(f"rotary positions need heads of an even size, not {head}", hint=hint)
     if args.seq_length > (args.max_position_embeddings or args.seq_length):
         raise UsageError(f"--seq-length {args.seq_length} is above --max-position-embeddings")
     common = {
@@ -92,7 +96,8 @@ def _gated(args: argparse.Namespace, common: dict[str, Any], world: World) -> An
     }
     if any(implied.values()):
         world.notice(f"this is {family}'s shape, so it also has {' '.join(flag for flag in implied if implied[flag])}")
-    width = args.moe_ffn_hidden_size or args.ffn_hidden_size or max(int(8 * args.hidden_size / 3 / 64), 1) * 64
+    width = args.ffn_hidden_size or max(int(8 * args.hidden_size / 3 / 64), 1) * 64
+    width = (args.num_experts and args.moe_ffn_hidden_size) or width
     head = args.kv_channels or args.hidden_size // args.num_attention_heads
     common |= {"intermediate_size": width, "rms_norm_eps": args.norm_epsilon, "head_dim": head}
     if not args.num_experts:

@@ -17,9 +17,10 @@ import muster
 from muster import data, words
 from muster.errors import UsageError
 from muster.training import losses, precision, pretrained, rouge
+from muster.training.course import Course, Keeping, Objective, folder_of
 from muster.training.engines import Adam, TorchEngine
-from muster.training.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags
-from muster.training.loop import Course, Keeping, Objective, Training, folder_of
+from muster.training.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags, flags_among
+from muster.training.loop import Training
 from muster.training.parallel import Layout, Sharding
 from muster.training.reporting import peak_memory
 from muster.training.world import World, run
@@ -33,17 +34,15 @@ STRATEGIES: dict[str, Sharding] = {
 
 
 def main(world: World) -> None:
-    args = parse()
+    args = parse(world)
     output = folder_of(args.output_dir)
+    pretrained.check_apart(args.model_name, output)
 
     tokenizer = pretrained.load(AutoTokenizer, args.model_name)
     train, valid = read_pairs(args, tokenizer)
     model = build_model(args)
-    identity, head, shift = (
-        pretrained.identity(model),
-        model.get_output_embeddings(),
-        model.prepare_decoder_input_ids_from_labels,
-    )
+    identity = pretrained.identity(model)
+    head, shift = model.get_output_embeddings(), model.prepare_decoder_input_ids_from_labels
     if args.fsdp_activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
@@ -69,7 +68,8 @@ def main(world: World) -> None:
         steps=args.max_steps,
         batch_follows_ranks=True,
     )
-    about_data = {"rows": len(train), "fingerprint": train.fingerprint, "seed": args.seed}
+    about_data = flags_among(args, "source_prefix", "max_source_length", "max_target_length")
+    about_data |= {"seed": args.seed, "rows": len(train), "fingerprint": train.fingerprint}
     keeping = Keeping(
         output,
         {"model": identity, "data set": about_data},
@@ -85,23 +85,16 @@ def main(world: World) -> None:
     )
     training = Training(engine, objective, course, keeping, world)
     validating = args.run_validation and bool(valid)
+    if args.run_validation and valid is not None and not validating:
+        world.notice("there is no validation, since no row is held out for it")
 
-    def evaluate() -> None:
-        if validating:
-            mean = training.evaluate(
-                valid, args.test_batch_size, samples=min(len(valid), args.max_eval_samples or len(valid))
-            )
-            training.reporter.evaluation(training.step, "valid", loss=mean)
-
-    epoch = training.epoch
-    if training.step == 0:
-        evaluate()
     for step in training.steps():
-        if training.epoch > epoch or step == training.total:
-            epoch = training.epoch
-            evaluate()
-            if args.track_memory:
-                world.say(peak_memory(world))
+        if training.between_epochs and validating:
+            samples = min(len(valid), args.max_eval_samples or len(valid))
+            mean = training.evaluate(valid, args.test_batch_size, samples=samples)
+            training.reporter.evaluation(step, "valid", loss=mean)
+        if training.between_epochs and args.track_memory and step:
+            world.say(peak_memory(world))
 
     weights = engine.whole_weights()
     if world.rank == 0:
@@ -141,8 +134,8 @@ def read_pairs(args: argparse.Namespace, tokenizer: Any) -> tuple[Any, Any]:
 
 
 def build_model(args: argparse.Namespace) -> Any:
-    dropout = {} if args.dropout is None else {"dropout_rate": args.dropout}
-    return pretrained.load(AutoModelForSeq2SeqLM, args.model_name, dtype=torch.float32, **dropout)
+    config = pretrained.config(args.model_name, args.dropout)
+    return pretrained.load(AutoModelForSeq2SeqLM, args.model_name, config=config, dtype=torch.float32)
 
 
 def compare(
@@ -175,7 +168,7 @@ def compare(
         world.say(words.printable("\n".join(["", *lines])))
 
 
-def parse() -> argparse.Namespace:
+def parse(world: World) -> argparse.Namespace:
     flags = Flags("summarize", __doc__)
     flag, switch = flags.flag, flags.switch
     flag("--model_name", "--model_name_or_path", default="google-t5/t5-base")
@@ -216,7 +209,11 @@ def parse() -> argparse.Namespace:
     flag("--save_interval", type=COUNT, default=500, help="steps between checkpoints")
     flag("--keep_checkpoints", type=COUNT, default=2)
     flag("--tensorboard_path")
-    return flags.parse()
+    args = flags.parse()
+    ways = [name for name in ("validation_path", "titles", "split") if name in flags.given]
+    for unused in ways[1:]:
+        world.notice(f"--{unused} has no effect, since --{ways[0]} says which rows are held out")
+    return args
 
 
 if __name__ == "__main__":

@@ -73,9 +73,6 @@ class Checkpoints:
             )
         return None
 
-    def load(self, path: Path, tensors: dict[str, Any]) -> None:
-        dcp.load(tensors, checkpoint_id=path)
-
     def save(self, step: int, tensors: dict[str, Any], record: dict[str, Any]) -> None:
         """Returns once the tensors have been copied."""
         self.wait()
@@ -141,6 +138,10 @@ class Checkpoints:
             if digests.compute(path / name, lambda _: muster.progress(manifest["step"])) != entry["sha256"]:
                 return manifest, f"{name} does not match its checksum"
         return manifest, None
+
+
+def load(path: Path, tensors: dict[str, Any]) -> None:
+    dcp.load(tensors, checkpoint_id=path)
 
 
 def glimpse(folder: Path) -> dict[str, Any] | None:

@@ -19,7 +19,7 @@ class Flags(argparse.ArgumentParser):
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        self.given: dict[str, str] = {}  # the flags that were used, by destination
+        self.given: set[str] = set()  # the destinations of the flags that were used
 
     def flag(self, *names: str, help: str = "", **options: Any) -> None:
         if options.get("default") not in (None, False, [], ""):
@@ -31,28 +31,38 @@ class Flags(argparse.ArgumentParser):
         action: Any = argparse.BooleanOptionalAction if default else "store_true"
         self.add_argument(*names, action=action, default=default, help=help)
 
-    def parse(self, argv: list[str] | None = None) -> argparse.Namespace:
+    def parse(self) -> argparse.Namespace:
         actions = self._option_string_actions
         spelled = {name.replace("_", "-"): name for name in actions}
-        words = []
-        for word in sys.argv[1:] if argv is None else argv:
+        words, unknown = [], []
+        for word in sys.argv[1:]:
             name, equals, value = word.partition("=")
             if name.startswith("--") and " " not in name:
                 if (known := spelled.get(name.replace("_", "-"))) is None:
-                    self._unknown(name, list(spelled))
-                self.given[actions[known].dest], word = name, known + equals + value
+                    unknown.append(name)
+                    continue
+                self.given.add(actions[known].dest)
+                word = known + equals + value
             words.append(word)
+        if unknown:
+            self._refuse(unknown, spelled)
         return self.parse_args(words)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message, hint=f"see `python -m {self.prog} --help`")
 
-    def _unknown(self, name: str, known: list[str]) -> NoReturn:
-        close = difflib.get_close_matches(name.replace("_", "-"), known, n=1, cutoff=0.85)
-        raise UsageError(
-            f"{self.prog} does not support {name}",
-            hint=f"did you mean {close[0]}?" if close else self.epilog or f"see `python -m {self.prog} --help`",
-        )
+    def _refuse(self, names: list[str], spelled: dict[str, str]) -> NoReturn:
+        """All at once, since each try costs the time to import torch."""
+        close = [difflib.get_close_matches(name.replace("_", "-"), spelled, n=1, cutoff=0.85) for name in names]
+        hints = [f"did you mean {spelled[each[0]]}?" for each in close if each]
+        if not all(close):
+            hints.append(self.epilog or f"see `python -m {self.prog} --help`")
+        raise UsageError(f"{self.prog} does not support {', '.join(names)}", hint=" ".join(hints))
+
+
+def flags_among(args: argparse.Namespace, *destinations: str) -> dict[str, Any]:
+    """Their values, under the names that the user knows."""
+    return {f"--{name}": getattr(args, name) for name in destinations}
 
 
 def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:

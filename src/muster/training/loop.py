@@ -6,101 +6,71 @@ for each step and rank, so a checkpoint has no generator to restore.
 """
 
 import hashlib
+import itertools
 import math
-import os
 import signal
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 import muster
 from muster import data, words
 from muster.errors import MusterError, UsageError
-from muster.training.checkpoints import Checkpoints, glimpse
+from muster.training import checkpoints, resuming
+from muster.training.course import Batch, Course, Keeping, Objective
 from muster.training.engines import Engine
 from muster.training.losses import IGNORED
 from muster.training.reporting import Reporter
 from muster.training.world import Preempted, World
 
-Batch = dict[str, Any]
-
-
-class Objective(NamedTuple):
-    targets: Callable[[Batch], Any]  # what each position is to predict, or IGNORED
-    loss: Callable[[Any, Batch, Any], tuple[Any, Any]]  # the summed loss, and any penalty for each token, or None
-    tokens: Callable[[Batch], int]  # how many are not padding
-    labels_follow_inputs: bool = True
-
-
-class Course(NamedTuple):
-    """How much to train on, and in what order."""
-
-    dataset: Any
-    micro_batch: int
-    global_batch: int
-    seed: int
-    peak_rate: float
-    schedule: Callable[["Training"], float]  # the share of the peak rates for the coming step
-    epochs: int | None = None
-    steps: int | None = None  # whichever of the two ends first
-    shuffle: bool = True
-    copies: int = 1  # neighbouring ranks that get the same batch
-    batch_follows_ranks: bool = False  # the global batch was not asked for, but follows from the number of ranks
-
-
-class Keeping(NamedTuple):
-    folder: Path | None
-    identity: dict[str, Any]  # a checkpoint is resumed only if all of this is as it was
-    interval: int
-    keep: int
-    source: Path | None = None  # to start from, while `folder` has no checkpoint
-    weights_only: bool = False  # of the source
-    tensorboard: Path | None = None
-    log_interval: int | None = None
-
 
 class Training:
     def __init__(self, engine: Engine, objective: Objective, course: Course, keeping: Keeping, world: World) -> None:
-        self.engine, self._objective, self._course, self._keeping, self._world = (
-            engine,
-            objective,
-            course,
-            keeping,
-            world,
-        )
-        self.step = self._saved = 0
+        self.engine, self._world = engine, world
+        self._objective, self._course, self._keeping = objective, course, keeping
+        self.step = self._signal = 0
         self.reporter = Reporter(world, keeping.folder, keeping.tensorboard, keeping.log_interval)
         self._place: dict[str, Any] = {"rank": world.rank // course.copies, "world_size": world.size // course.copies}
-        self._signal = 0
-        self._checkpoints = self._open_checkpoints()
-        self._resume()
-        self.reporter.begin(self.step)
+        self._checkpoints = resuming.own_checkpoints(keeping, world)
+        self._loader = self._new_loader(course.global_batch)
+        if start := resuming.find_start(self._checkpoints, keeping, world):
+            self._resume(start)
+        self._evaluated = world.gather(self.reporter.begin(self.step))[0]
         self.total = self._count_steps()
 
     @property
     def epoch(self) -> int:
         """Whole passes over the data so far."""
-        state = self._loader.state_dict()
-        return int(state["epoch"] + (state["position"] + self._loader.global_batch > state["size"]))
+        return int(self._loader.epoch + self._has_no_batch_left())
+
+    @property
+    def between_epochs(self) -> bool:
+        """Or at the start, or the end."""
+        return self.step in (0, self.total) or self._has_no_batch_left()
 
     def steps(self, until: int | None = None) -> Iterator[int]:
-        """Trains, and yields after each step, for the recipe to evaluate. Raises `Preempted`."""
+        """Trains, and yields before the first step and after each, for the recipe to evaluate. Raises `Preempted`.
+
+        A step is saved before it is yielded, so that a failed evaluation loses no training. It is yielded again on
+        resuming, unless it has been evaluated.
+        """
         world, loader = self._world, self._loader
+        if not self._evaluated:
+            yield self.step
+        if self.step >= self.total:
+            world.say(f"step {self.step} has been reached, so there is nothing left to train")
+            return
         self._heed_signals()
         size = words.count(world.size, "rank")
-        world.say(
-            f"training on {size} ({self.engine.description}): {self.total} steps of {loader.global_batch} samples"
-        )
-        batches = (batch for _ in iter(int, 1) for batch in loader)
+        amount = f"{words.count(self.total, 'step')} of {words.count(loader.global_batch, 'sample')}"
+        world.say(f"training on {size} ({self.engine.description}): {amount}")
+        batches = (batch for _ in itertools.count() for batch in loader)
         last = min(until or self.total, self.total)
         while self.step < last:
             began, factor = time.monotonic(), self._course.schedule(self)
             stop = self._train_on(next(batches), factor, began)
-            if not stop:
-                yield self.step
             if stop or self.step == last or self.step % self._keeping.interval == 0:
                 self._save()
             if stop:
@@ -108,6 +78,7 @@ class Training:
                 saved = "saved; the same command goes on from there" if self._checkpoints else "with nowhere to save it"
                 world.say(f"stopped at step {self.step}, {saved}")
                 raise Preempted(stop if stop > 1 else 0)  # Muster gives its own verdict; another launcher needs a code
+            yield self.step
         self._finish()
 
     def evaluate(self, dataset: Any, micro_batch: int, *, start: int = 0, samples: int | None = None) -> float:
@@ -185,69 +156,20 @@ class Training:
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, lambda number, _: setattr(self, "_signal", number))
 
-    # Checkpoints
-
-    def _open_checkpoints(self) -> Checkpoints | None:
-        if self._keeping.folder is None:
-            return None
-        checkpoints = Checkpoints(self._keeping.folder / "checkpoints", self._keeping.keep, self._world)
-        if checkpoints.prepare():
-            return checkpoints
-        self._world.notice(
-            f"warning: the hosts do not share {self._keeping.folder}, so there will be no checkpoints to resume from; "
-            "the result is written on the first host"
-        )
-        return None
-
-    def _resume(self) -> None:
-        keeping, course, world = self._keeping, self._course, self._world
-        store = self._checkpoints
-        found = store.newest() if store else None
-        fresh = found is None and keeping.weights_only
-        if found is None and keeping.source and keeping.source != keeping.folder:
-            store = Checkpoints(keeping.source / "checkpoints", 1, world)
-            if (found := store.newest()) is None:
-                world.notice(f"{keeping.source} holds no checkpoint, so training starts from the beginning")
-        self._loader = self._new_loader(course.global_batch)
-        if store is None or found is None:
-            return
-        path, manifest = found
-        self._check_identity(path, manifest["identity"], only=("model",) if fresh else None)
-        if self.engine.needs_rehearsal:
-            self._accumulate(next(iter(self._new_loader(course.global_batch))), 0.0)
-            self.engine.step(manifest["step"], 0.0)
-        tensors = self.engine.tensors()
-        store.load(path, {name: each for name, each in tensors.items() if not fresh or name.startswith("weight/")})
-        if fresh:
-            self.engine.restore(tensors, self.engine.values() | {"updates": 0})
-            world.say(f"starting from the weights of {path}")
-            return
-        self.engine.restore(tensors, manifest["engine"])
-        before, ranks = manifest["global_batch"], self._place["world_size"]
-        if course.batch_follows_ranks:
-            self._loader = self._new_loader(_kept_batch(manifest, course.global_batch // ranks, ranks))
-        if self._loader.global_batch != before:
-            world.notice(f"a step had {before} samples, and has {self._loader.global_batch} from here")
-        self._loader.load_state_dict(self._loader.state_dict() | manifest["data"])
-        self.step = self._saved = manifest["step"]
-        world.say(f"resuming from {path}")
-
-    def _check_identity(self, path: Path, saved: dict[str, Any], only: tuple[str, ...] | None) -> None:
-        for part, facts in self._keeping.identity.items():
-            was = saved.get(part, {})
-            differing = [name for name in {**was, **facts} if was.get(name) != facts.get(name)]
-            if differing and part in (only or (part,)):
-                raise UsageError(
-                    f"cannot resume from {path}: the {part} has changed",
-                    evidence="\n".join(
-                        f"{name}: was {was.get(name)}, is now {facts.get(name)}" for name in differing[:3]
-                    ),
-                    hint="go back to what it was, or train into another folder",
-                )
+    # The place in the data
 
     def _new_loader(self, global_batch: int) -> Any:
         course = self._course
+        if len(course.dataset) < global_batch:
+            raise UsageError(
+                f"there are {len(course.dataset):,} samples to train on, too few for one step of {global_batch:,}",
+                hint="use a smaller batch or fewer ranks, or give training a larger share of the data",
+            )
         return data.Loader(course.dataset, global_batch, course.seed, shuffle=course.shuffle, **self._place)
+
+    def _has_no_batch_left(self) -> bool:
+        state = self._loader.state_dict()
+        return bool(state["position"] + self._loader.global_batch > state["size"])
 
     def _count_steps(self) -> int:
         course, loader = self._course, self._loader
@@ -258,9 +180,35 @@ class Training:
         left = this_epoch + (course.epochs - state["epoch"] - 1) * len(loader) if state["epoch"] < course.epochs else 0
         return int(min(self.step + left, course.steps or math.inf))
 
+    # Checkpoints
+
+    def _resume(self, start: resuming.Start) -> None:
+        engine, course, world, manifest = self.engine, self._course, self._world, start.manifest
+        if engine.needs_rehearsal:
+            self._accumulate(next(iter(self._new_loader(course.global_batch))), 0.0)
+            engine.step(manifest["step"], 0.0)
+        tensors = engine.tensors()
+        if start.weights_only:
+            checkpoints.load(start.path, {name: each for name, each in tensors.items() if name.startswith("weight/")})
+            engine.restore(tensors, engine.values() | {"updates": 0})
+            world.say(f"starting from the weights of {start.path}")
+            return
+        checkpoints.load(start.path, tensors)
+        engine.restore(tensors, manifest["engine"])
+        before, ranks = manifest["global_batch"], self._place["world_size"]
+        if course.batch_follows_ranks:
+            self._loader = self._new_loader(resuming.kept_batch(manifest, course.global_batch // ranks, ranks))
+        if self._loader.global_batch != before:
+            world.notice(f"a step had {before} samples, and has {self._loader.global_batch} from here")
+        # Megatron's sets are shorter where fewer steps are asked for.
+        position = min(manifest["data"]["position"], len(course.dataset))
+        self._loader.load_state_dict(self._loader.state_dict() | manifest["data"] | {"position": position})
+        self.step = manifest["step"]
+        world.say(f"resuming from {start.path}")
+
     def _save(self) -> None:
-        if self._checkpoints and self._saved != self.step:
-            state, self._saved = self._loader.state_dict(), self.step
+        if self._checkpoints:
+            state = self._loader.state_dict()
             record = {
                 "identity": self._keeping.identity,
                 "engine": self.engine.values(),
@@ -273,20 +221,3 @@ class Training:
     def _finish(self) -> None:
         if self._checkpoints:
             self._checkpoints.wait(needed=True)
-
-
-def batch_on_resuming(folders: list[Path | None], each: int, ranks: int) -> int:
-    """The global batch that `Training` will take, where the flags give only that of each rank."""
-    manifests = (glimpse(folder / "checkpoints") for folder in folders if folder)
-    manifest = next(filter(None, manifests), None)
-    return _kept_batch(manifest, each, ranks) if manifest else each * ranks
-
-
-def _kept_batch(manifest: dict[str, Any], each: int, ranks: int) -> int:
-    """Another number of ranks alone is no reason to change it, if they can share it."""
-    before: int = manifest["global_batch"]
-    return before if manifest["asked_of_each"] == each and before % ranks == 0 else each * ranks
-
-
-def folder_of(name: str | None) -> Path | None:
-    return Path(os.path.abspath(os.path.expanduser(name))) if name else None

@@ -5,19 +5,27 @@ gradient is written over them.
 """
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-IGNORED = -100
+from muster.data.batches import IGNORED
+
+__all__ = ["IGNORED", "next_tokens", "perplexity", "summed"]
+
 _ELEMENTS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 27}
 
 
 def next_tokens(labels: Any) -> Any:
     """What each position is to predict, from labels as transformers has them."""
     return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
+
+
+def perplexity(mean: float) -> float:
+    return math.exp(min(mean, 700))  # more would overflow
 
 
 def summed(model: Any, head: Any, targets: Any, **inputs: Any) -> Any:

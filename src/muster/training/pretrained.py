@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 import shutil
 from collections.abc import Iterator
@@ -11,30 +12,52 @@ from typing import Any
 import torch
 import transformers
 
-from muster.data import files
+from muster.data import files, launcher
 from muster.data.errors import writing
 from muster.errors import UsageError
 from muster.training.world import World
+
+_DROPOUTS = (
+    *("dropout", "dropout_rate", "attention_dropout", "hidden_dropout", "activation_dropout"),
+    *("attn_pdrop", "resid_pdrop", "embd_pdrop"),
+)
 
 
 def load(kind: Any, name: str, **options: Any) -> Any:
     """`kind.from_pretrained`, without asking the hub about what is already cached."""
     transformers.utils.logging.disable_progress_bar()
-    transformers.utils.logging.set_verbosity(transformers.logging.WARNING if os.environ.get("RANK", "0") == "0" else 40)
+    transformers.logging.set_verbosity(logging.WARNING if launcher.speaks() else logging.ERROR)
     name = os.path.expanduser(name)
-    with contextlib.suppress(OSError, ValueError, AttributeError):
+    options["trust_remote_code"] = False  # or each rank would wait for an answer from the keyboard
+    with contextlib.suppress(Exception):
         if _is_whole(found := kind.from_pretrained(name, local_files_only=True, **options)):
             return found
     try:
         if _is_whole(found := kind.from_pretrained(name, **options)):
             return found
         raise ValueError("it has no vocabulary")
-    except (OSError, ValueError) as error:
+    except Exception as error:  # each library that reads a damaged file has a class of its own
+        remote = "check the name, and HF_TOKEN if it is gated; or download it to a folder, and name that"
         raise UsageError(
             f"cannot load the {'tokenizer' if 'Tokenizer' in kind.__name__ else 'model'} {name}",
             evidence=str(error).strip().partition("\n")[0][:300],
-            hint="check the name, and HF_TOKEN if it is gated; or download it to a folder, and name that",
+            hint="check that the folder holds all of it, undamaged" if os.path.isdir(name) else remote,
         ) from None
+
+
+def config(name: str, dropout: float | None) -> Any:
+    """With `dropout`, if it is given, in place of each of the model's own."""
+    found = load(transformers.AutoConfig, name)
+    for setting in _DROPOUTS if dropout is not None else ():
+        if hasattr(found, setting):
+            setattr(found, setting, dropout)
+    return found
+
+
+def check_apart(name: str, output: Path | None) -> None:
+    """Resuming and an adapter both need the model as it was."""
+    if output and os.path.realpath(os.path.expanduser(name)) == os.path.realpath(output):
+        raise UsageError(f"the result would overwrite the model in {output}", hint="give another --output_dir")
 
 
 def _is_whole(loaded: Any) -> bool:

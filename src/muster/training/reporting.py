@@ -27,15 +27,8 @@ class Reporter:
         self._recent: collections.deque[tuple[float, int]] = collections.deque(maxlen=50)  # seconds, and tokens
         self._said_at: float | None = None
 
-    def begin(self, step: int) -> None:
-        """Forgets the steps after this one, which are about to be made again."""
-        for name in ("metrics.jsonl", "eval.jsonl") if self._folder else ():
-            assert self._folder
-            path = self._folder / name
-            if path.exists():
-                with path.open("r+b") as lines:  # in place, since the disk may have no room for a copy
-                    ends = (lines.tell() for line in lines if step and _step_of(line) <= step)
-                    lines.truncate(max(ends, default=0))
+    def begin(self, step: int) -> bool:
+        """Forgets the steps after this one, which are about to be made again. Says whether it has been evaluated."""
         if self._tensorboard:
             try:
                 writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
@@ -44,6 +37,10 @@ class Reporter:
                 raise UsageError("TensorBoard is not installed", hint=words.install("train")) from None
             except OSError as error:
                 raise UsageError(f"cannot write to {self._tensorboard}: {error.strerror}") from None
+        if not self._folder:
+            return False
+        _forget_after(self._folder / "metrics.jsonl", step)
+        return _forget_after(self._folder / "eval.jsonl", step)
 
     def step(self, step: int, total: int, seconds: float, tokens: int, **metrics: Any) -> None:
         self._recent.append((seconds, tokens))
@@ -89,6 +86,20 @@ def peak_memory(world: World) -> str:
         return f"peak memory of a rank: {words.size(resident)} resident"
     allocated, reserved = max(world.gather((torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())))
     return f"peak memory of a rank: {words.size(allocated)} allocated and {words.size(reserved)} reserved on its GPU"
+
+
+def _forget_after(path: Path, step: int) -> bool:
+    """In place, since the disk may have no room for a copy. Says whether a line is of that very step."""
+    if not path.exists():
+        return False
+    size, found = 0, False
+    with path.open("r+b") as lines:
+        for line in lines:
+            if not step or (own := _step_of(line)) > step:
+                break
+            size, found = size + len(line), found or own == step
+        lines.truncate(size)
+    return found
 
 
 def _step_of(line: bytes) -> float:

@@ -10,9 +10,11 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from muster.data import launcher
 from muster.errors import MusterError, UsageError
 
 _ECHO_WAIT = 3.0
+_MEETING = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 class Preempted(Exception):
@@ -29,6 +31,13 @@ class World:
 
     def join(self) -> None:
         """Call once the data is ready, so that no collective waits for its preparation."""
+        lacking = [name for name in _MEETING if name not in os.environ]
+        if lacking and (ranks := max(launcher.place()[1], self.size)) > 1:
+            raise UsageError(
+                f"this is one of {ranks} processes that cannot meet, and each would train by itself",
+                evidence=f"not set: {', '.join(lacking)}",
+                hint="start the recipe with `muster run` or torchrun, in place of a bare srun or mpirun",
+            )
         if torch.cuda.is_available():
             local_rank, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
             if local_rank >= count:
@@ -37,7 +46,7 @@ class World:
             self.device = torch.device("cuda", local_rank)
             torch.cuda.set_device(self.device)
         backend = "cpu:gloo,cuda:nccl" if self.on_gpu else "gloo"
-        alone = {} if "MASTER_ADDR" in os.environ and "RANK" in os.environ else {"store": dist.HashStore()}
+        alone = {"store": dist.HashStore()} if lacking else {}
         if not dist.is_initialized():
             dist.init_process_group(backend, rank=self.rank, world_size=self.size, **alone)
 
