@@ -171,7 +171,7 @@ def test_input_that_grows_after_it_was_found_is_not_cut_short(tmp_path):
     found = sources.find([str(jsonl(tmp_path / "a.jsonl", ["a"]))])
     jsonl(tmp_path / "a.jsonl", ["a", "b"])
     with pytest.raises(data.DataError, match="changed while"):
-        build.corpora(Task(found, spec.find(tiny()), Documents(("text",), True, False), False))
+        build.corpora(Task(found, spec.find(tiny()), Documents(("text",), True, False), False, naming=""))
 
 
 @pytest.mark.parametrize(
