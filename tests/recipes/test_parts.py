@@ -7,7 +7,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 from muster.errors import UsageError
 from muster.recipes.pretrain import imbalance
-from muster.training import lora, losses, packed, rouge
+from muster.training import lora, losses, packed, pretrained, rouge
 
 SMALL = {
     "vocab_size": 50,
@@ -67,6 +67,15 @@ def test_lora_adapts_gpt2s_transposed_layers_and_says_what_they_are_called():
     adapted = lora.adapt(tiny("gpt2"), "transformer.h.", 2, 1, only_adapters=True)
     trained = [name for name, parameter in adapted.named_parameters() if parameter.requires_grad]
     assert len(trained) == 2 * 4 * 2 and all("lora_" in name for name in trained)
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+def test_activations_are_recomputed_with_no_warning():
+    model, passes = tiny("llama", **WIDE).train(), []
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda *_: passes.append(1))
+    pretrained.recompute_activations(model)
+    model(torch.tensor([[1, 2, 3]]), use_cache=False).logits.sum().backward()
+    assert len(passes) == 2
 
 
 def test_the_balancing_loss_is_megatrons():

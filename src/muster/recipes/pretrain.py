@@ -48,7 +48,7 @@ def main(world: World) -> None:
     world.join()
     model = shapes.empty_model(config)
     if args.recompute_activations or args.recompute_granularity:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        pretrained.recompute_activations(model)
     head = model.get_output_embeddings()
     balance = args.moe_aux_loss_coeff if args.num_experts and args.moe_router_load_balancing_type != "none" else 0
 

@@ -120,7 +120,7 @@ def build_model(args: argparse.Namespace, tokenizer: Any) -> tuple[Any, dict[str
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=8)
     if args.gradient_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        pretrained.recompute_activations(model)
     if args.lora_dim:
         only = args.only_optimize_lora
         model = lora.adapt(model, args.lora_module_name, args.lora_dim, args.lora_alpha, only_adapters=only)

@@ -44,7 +44,7 @@ def main(world: World) -> None:
     identity = pretrained.identity(model)
     head, shift = model.get_output_embeddings(), model.prepare_decoder_input_ids_from_labels
     if args.fsdp_activation_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        pretrained.recompute_activations(model)
 
     def loss(wrapped: Any, batch: dict[str, Any], targets: Any) -> tuple[Any, None]:
         # Padding has the label -100, and so no part in the loss.

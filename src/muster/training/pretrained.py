@@ -54,6 +54,12 @@ def config(name: str, dropout: float | None) -> Any:
     return found
 
 
+def recompute_activations(model: Any) -> None:
+    """transformers 5 began with the second name, and deprecates it."""
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
 def check_apart(name: str, output: Path | None) -> None:
     """Resuming and an adapter both need the model as it was."""
     if output and os.path.realpath(os.path.expanduser(name)) == os.path.realpath(output):
