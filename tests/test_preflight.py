@@ -8,7 +8,7 @@ import venv
 import pytest
 
 from muster.agent.rank import packages
-from tests.test_devices import NVML
+from tests.gpus import NVML
 
 RAN = "open('ran', 'w').close()\n"
 ADD_VENDOR = "import sys\ndef add():\n    sys.path.append('vendor')\n"

@@ -10,8 +10,9 @@ import textwrap
 
 import pytest
 
+from tests.gpus import NVML
 from tests.harness import Live
-from tests.test_devices import NVML
+from tests.steps import script
 
 HOLDS = """
 import ctypes, os, select, signal, sys, threading, time
@@ -91,7 +92,7 @@ def test_each_kind_of_stall_is_explained_once_and_left_alone(ws):
     resume(job, "native")
     job.says(r"all_reduce #4 .*\n  rank 1 .* is stopped \(state T\); last known position, \S+ ago: .* in freeze")
     stopped, waiting = ws.muster("stacks").stdout.split("\n\n")
-    assert re.match(r"rank 1 on \S+ is stopped .*\n  rank 1 last reported step 49, loss 0.5\n", stopped)
+    assert re.match(r"rank 1 on \S+ is stopped .*\n  rank 1 last reported step 49, loss 0.5.*\n", stopped)
     assert re.match(r"ranks 0, 2 on \S+ wait in all_reduce #4", waiting)
     assert "    dist.all_reduce(x)" in waiting
     os.kill(int((ws.path / "pid").read_text()), signal.SIGCONT)
@@ -399,3 +400,12 @@ def test_a_torch_without_the_private_api_falls_back_to_stacks(ws):
     )
     result = ws.muster("run", "-n", "2", "--cold", "--hang-timeout", "1.5", "train.py", code=1)
     assert re.search(r"rank 0 waits in all_reduce \(.*\n  rank 1 on \S+ sleeps in .* in hold", result.stderr)
+
+
+def test_stacks_do_not_pass_an_earlier_steps_metrics_off_as_the_last_ones(ws):
+    script(ws, "muster.progress(3, loss=9); muster.progress(4); ready(); wait('go')", imports="import muster")
+    job = Live(ws, "muster", "run", "train.py")
+    ws.wait_for("ready0")
+    assert "last reported step 4, loss 9 (at step 3)" in ws.muster("stacks").stdout
+    job.release("go")
+    job.finish()

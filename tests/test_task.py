@@ -281,12 +281,12 @@ def test_a_task_sees_the_stall_of_its_job_and_waits_for_its_save(ws):
     assert [rank["step"] for rank in json.loads(ws.muster("stacks", "--json", stall["run"]).stdout)] == [7, 7]
     job.release("go")
     job.says("moving again")
+    assert job.said.partition("moving again")[0].count("no progress") == 1
     ws.muster("stop", "--no-wait")
     job.says("ranks have 10m30s")
     job.release("disk")
     job.finish(143)
     assert "it launched stopped through should_stop()" in job.said
-    assert job.said.count("no progress") == 1
 
 
 def test_a_task_says_that_it_cut_a_save_short(ws):

@@ -7,7 +7,7 @@ import sys
 
 from muster.agent.events import Frame
 from muster.agent.rank import board
-from muster.agent.rank.board import CALLS, HOLD, RELAYS, REPORTS, STEP, STOP_AT
+from muster.agent.rank.board import CALLS, HOLD, METRICS_STEP, RELAYS, REPORTS, STEP, STOP_AT
 
 
 class Board:
@@ -32,6 +32,10 @@ class Board:
     def metrics(self) -> dict[str, str]:
         text = os.pread(self._fd, board.METRICS.stop, 0)[board.METRICS].partition(b"\0")[0].decode(errors="replace")
         return dict(re.findall(r"(.+)=([-+.\w]+)\n", text))
+
+    @property
+    def metrics_step(self) -> int:
+        return self._get(METRICS_STEP)
 
     @property
     def calls(self) -> int:

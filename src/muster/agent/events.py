@@ -321,6 +321,7 @@ class Stack(NamedTuple):
     gave_up: bool = False  # the frames are those of torch's timeout
     step: int | None = None
     metrics: dict[str, str] = {}  # noqa: RUF012
+    metrics_step: int | None = None  # they are not read at every step
 
 
 class Pulse(NamedTuple):

@@ -105,4 +105,5 @@ class Looker:
             busy=track.busy,
             step=track.rank.board.step,
             metrics={hide(name): hide(value) for name, value in track.rank.board.metrics.items()},
+            metrics_step=track.rank.board.metrics_step,
         )

@@ -174,7 +174,8 @@ class Telling:
             lines[:0] = [*(line for frame in outer for line in failures.frame_lines(frame, self._folder)), "..."]
         if stack.step is not None:
             metrics = "".join(f", {name} {_brief(value)}" for name, value in stack.metrics.items())
-            lines.insert(0, f"rank {ranks[0]} last reported step {stack.step}{metrics}")
+            then = f" (at step {stack.metrics_step})" if metrics and stack.metrics_step != stack.step else ""
+            lines.insert(0, f"rank {ranks[0]} last reported step {stack.step}{metrics}{then}")
         return lines
 
 

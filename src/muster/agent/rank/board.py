@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 # Slots of 8 bytes. The agent writes HOLD and STOP_AT, and the rank the others.
-STEP, REPORTS, CALLS, HOLD, STOP_AT, RELAYS = range(6)
+STEP, REPORTS, CALLS, HOLD, STOP_AT, RELAYS, METRICS_STEP = range(7)
 METRICS = slice(64, 1024)
 SIZE = 4096  # what follows in the file is faulthandler's
 
@@ -52,6 +52,7 @@ class Board:
             room = METRICS.stop - METRICS.start
             text = "".join(f"{name}={number!r}\n" for name, number in _numbers(metrics))
             self._page[METRICS] = text.encode(errors="replace")[:room].ljust(room, b"\0")
+            self._slots[METRICS_STEP] = self._slots[STEP]
 
     def should_stop(self) -> bool:
         if not self._open():
