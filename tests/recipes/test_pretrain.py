@@ -40,7 +40,7 @@ def test_every_layout_gives_the_losses_of_one_rank_and_of_a_plain_loop(lab):
         tuned=CALM + "--load gpt --finetune --lr 0 --train-iters 1",
         untuned=CALM + "--load nowhere --finetune",
         misled=CALM + "--load opt",
-        early=CALM + "--load nowhere --train-iters 1",
+        early=CALM + "--load nowhere --exit-interval 1",
         shortened=(CALM + "--train-iters 1", ("gpt", 4)),
         dense=SHAPES["llama"] + "--ffn-hidden-size 24 --moe-ffn-hidden-size 8 --train-iters 1",
     )
@@ -89,6 +89,7 @@ def test_every_layout_gives_the_losses_of_one_rank_and_of_a_plain_loop(lab):
     assert lab.metrics("tuned", "step") == [1] and lab.weights("tuned") == lab.weights("gpt")
     assert all("holds no checkpoint to start from" in each.error for each in (alone.untuned, alone.misled))
     assert "starts from the beginning" in alone.early.said and lab.metrics("early", "step") == [1]
+    assert "stopped at step 1 of 4" in alone.early.said and "stopped" not in alone.gpt.said
     assert "nothing left to train" in alone.shortened.said and lab.weights("shortened") == lab.weights("gpt")
     assert load("dense").config.intermediate_size == 24
 

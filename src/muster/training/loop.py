@@ -80,6 +80,8 @@ class Training:
                 raise Preempted(stop if stop > 1 else 0)  # Muster gives its own verdict; another launcher needs a code
             yield self.step
         self._finish()
+        if self.step < self.total:
+            world.say(f"stopped at step {self.step} of {self.total}, as asked")
 
     def evaluate(self, dataset: Any, micro_batch: int, *, start: int = 0, samples: int | None = None) -> float:
         """The mean loss for each token, with no sample counted twice."""
