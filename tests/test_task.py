@@ -260,6 +260,7 @@ STALLS_AND_SAVES = """
     def read_shard():
         wait("go")
 
+    helper = subprocess.Popen(["sleep", "600"])
     muster.progress(7)
     muster.should_stop()
     read_shard()
@@ -267,6 +268,8 @@ STALLS_AND_SAVES = """
         muster.progress(8)
         time.sleep(0.02)
     wait("disk")
+    assert helper.poll() is None
+    helper.kill()
 """
 
 
@@ -284,6 +287,7 @@ def test_a_task_sees_the_stall_of_its_job_and_waits_for_its_save(ws):
     assert job.said.partition("moving again")[0].count("no progress") == 1
     ws.muster("stop", "--no-wait")
     job.says("ranks have 10m30s")
+    wait_until(lambda: '"Exited"' in (ws.home / "runs" / stall["run"] / "events.jsonl").read_text())
     job.release("disk")
     job.finish(143)
     assert "it launched stopped through should_stop()" in job.said

@@ -17,6 +17,7 @@ _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 KILL_WAIT = 3.0  # a process that outlasts SIGKILL this long is stuck in the kernel
+COORDINATOR = "muster-coord"  # the name of that process
 
 
 def heeded(numbers: Iterable[int]) -> set[int]:

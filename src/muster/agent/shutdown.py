@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from muster import words
-from muster.agent import processes
+from muster.agent import processes, procfs
 from muster.agent.loop import Loop, Timer
 from muster.agent.ranks import Rank
 
@@ -53,7 +53,12 @@ class Shutdown:
         elif self._signal and not self._swept:
             # Not before the ranks have gone: one may need a helper of its own in order to save.
             self._swept = True
-            processes.send(left, signal.SIGKILL if self._signal == signal.SIGKILL else signal.SIGTERM)
+            if self._signal == signal.SIGKILL:
+                processes.send(left, signal.SIGKILL)
+                return
+            # A job that a task launched may be saving, and ends its own ranks, helpers and streams.
+            jobs = [pid for pid in left if procfs.name(pid) == processes.COORDINATOR]
+            processes.send([*jobs, *processes.descendants([*self._spared(), *jobs])], signal.SIGTERM)
 
     def _signal_ranks(self, number: int) -> None:
         for rank in self._ranks:

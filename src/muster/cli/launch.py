@@ -41,7 +41,7 @@ def launch(
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.become_subreaper()
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
-    pid = processes.fork("muster-coord", coordinator, keep=[theirs.fileno()])
+    pid = processes.fork(processes.COORDINATOR, coordinator, keep=[theirs.fileno()])
     theirs.close()
     _forward_signals(ours, stops, patience=job.grace(failed=False) + STOP_MARGIN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
