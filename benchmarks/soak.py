@@ -414,9 +414,9 @@ class Soak:
         for (name, *_), usage in job.usage.items():
             if len(usage) < 4 or len(job.blames) < 4:
                 continue
-            # The first restart imports and allocates what all later ones use.
-            settled = usage[len(usage) // 4 + 1 :]
-            grown = Usage(*(last - first for first, last in zip(settled[0], settled[-1], strict=True)))
+            # The first restart imports and allocates what all later ones use, and a log is opened at its first line.
+            settled = map(max, *usage[: len(usage) // 4 + 2])
+            grown = Usage(*(last - early for early, last in zip(settled, usage[-1], strict=True)))
             self._growth[name] = Usage(*map(max, grown, self._growth.get(name, Usage(0, 0))))
             if grown.descriptors > 0 or grown.memory > MOST_GROWTH:
                 self._complain(f"{name} grew by {grown}: {usage}")
