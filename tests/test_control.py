@@ -159,6 +159,7 @@ def test_growing_memory_is_foretold_and_its_curve_is_in_the_verdict(limited, ws)
 CURVES = {
     "flat": lambda second: 0,
     "a cache that fills": lambda second: int(4000 * (1 - 0.5 ** (second / 3))),
+    "slow first steps": lambda second: 60 * min(second, 25),
     "an evaluation every minute": lambda second: 3000 * (second % 60 > 45),
     "one step up": lambda second: 3000 * (second > 100),
 }

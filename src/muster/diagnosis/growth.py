@@ -8,6 +8,7 @@ _MOST_SAMPLES = 240
 _LEAST_GROWTH = 32 << 20
 # How far ahead to look, in multiples of the time observed. Before its first step, a job is expected to grow.
 _FORESIGHT, _FORESIGHT_WHILE_LOADING = 100, 2
+_SETTLING = 600.0  # the first steps allocate gradients and moments, so foresight is earned over this many seconds
 
 
 class Forecast(NamedTuple):
@@ -36,7 +37,8 @@ class Growth:
             if span >= _SHORTEST and (rate := _steady_rate(samples)):
                 # What rises over a small part of the run is more often an evaluation or a save than a leak.
                 is_long = training and 2 * len(samples) >= len(self._samples)
-                if room / rate < span * (_FORESIGHT if is_long else _FORESIGHT_WHILE_LOADING):
+                foresight = _FORESIGHT * min(span / _SETTLING, 1) if is_long else 0
+                if room / rate < span * max(foresight, _FORESIGHT_WHILE_LOADING):
                     return Forecast(rate, room / rate)
         return None
 
