@@ -12,7 +12,7 @@ run: |
   library=$(python -c 'import os; print(os.path.dirname(os.__file__))')
   corpus=$(python -m muster data prepare "${DATA:-$library/*.py}" --format "$FORMAT" --tokenizer "$TOKENIZER" --append-eod)
   launch=(torchrun --nnodes "$SKYPILOT_NUM_NODES" --node-rank "$SKYPILOT_NODE_RANK" --nproc-per-node "$RANKS"
-          --master-addr "${SKYPILOT_NODE_IPS%%[[:space:]]*}")
+          --master-addr "${SKYPILOT_NODE_IPS%%[[:space:]]*}" --master-port 29500)
   flags=(
     --data-path "$corpus" --save "$OUT" --train-iters "$STEPS" --lr-decay-style cosine --weight-decay 0.1
     --swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear

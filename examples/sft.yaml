@@ -9,7 +9,7 @@ envs:
   OUT: out/sft
 run: |
   launch=(torchrun --nnodes "$SKYPILOT_NUM_NODES" --node-rank "$SKYPILOT_NODE_RANK" --nproc-per-node "$RANKS"
-          --master-addr "${SKYPILOT_NODE_IPS%%[[:space:]]*}")
+          --master-addr "${SKYPILOT_NODE_IPS%%[[:space:]]*}" --master-port 29500)
   flags=(
     --model_name_or_path "$MODEL" --output_dir "$OUT" --max_steps "$STEPS"
     --pack --max_seq_len 512 --only_optimize_lora

@@ -8,7 +8,7 @@ envs:
   OUT: out/summarize
 run: |
   launch=(torchrun --nnodes "$SKYPILOT_NUM_NODES" --node-rank "$SKYPILOT_NODE_RANK" --nproc-per-node "$RANKS"
-          --master-addr "${SKYPILOT_NODE_IPS%%[[:space:]]*}")
+          --master-addr "${SKYPILOT_NODE_IPS%%[[:space:]]*}" --master-port 29500)
   flags=(
     --model_name "$MODEL" --data_path "$DATA" --output_dir "$OUT" --max_steps "$STEPS" --source_prefix "summarize: "
     --batch-size 2                               # 4
