@@ -1,4 +1,5 @@
 import os
+import signal
 
 import hypothesis
 import pytest
@@ -10,6 +11,10 @@ from tests.hosts import Rig
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
 hypothesis.settings.load_profile("seeded")
+
+# A shell starts a background command with these ignored, and every process of every test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
 ALLOWED_SKIPS = ("needs a GPU", "needs the model hub", "needs ../shared")
 
