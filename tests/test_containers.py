@@ -158,6 +158,7 @@ def test_scancel_lets_ranks_save_and_leaves_no_container(ws, login):
     assert len(list(ws.path.glob("saved*"))) == 2
 
 
+@pytest.mark.slow
 def test_the_mixtral_example_trains_on_two_slurm_nodes_in_docker(ws, login):
     ws.write("text.jsonl", "".join(json.dumps({"text": f"{n} {n % 7} {n % 13} " * 9}) + "\n" for n in range(200)))
     ws.muster(*PREPARE.split())

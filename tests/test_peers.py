@@ -80,7 +80,7 @@ def free_port():
         return str(server.getsockname()[1])
 
 
-@pytest.mark.parametrize("tool", ["torchrun", "deepspeed"])
+@pytest.mark.parametrize("tool", ["torchrun", pytest.param("deepspeed", marks=pytest.mark.slow)])
 def test_training_is_the_same_bit_for_bit(ws, tool):
     ws.write("code/train.py", TRAIN)
     # The real deepspeed always takes port 29500, which another job on this machine may hold.

@@ -25,6 +25,7 @@ def grip(library, name):
     pipe = os.open(name, os.O_RDWR)
     print("poll gave", library.poll((ctypes.c_int * 2)(pipe, select.POLLIN), 1, -1), flush=True)
 """
+HELD = "(sleeps|runs) in .* in hold"  # it wakes to look for its file, and may be caught at that
 TORCH = HOLDS + "import datetime, torch, torch.distributed as dist\nx = torch.ones(4)\n"
 JOINED = TORCH + "dist.init_process_group('gloo')\n"
 
@@ -79,7 +80,7 @@ def test_each_kind_of_stall_is_explained_once_and_left_alone(ws):
         """,
     )
     job = run(ws, "--hang-warn", "1")
-    job.says(r"1s: ranks 0, 2 wait in init_process_group .*\n  rank 1 on \S+ never entered it, and sleeps in .* hold")
+    job.says(rf"1s: ranks 0, 2 wait in init_process_group .*\n  rank 1 on \S+ never entered it, and {HELD}")
     resume(job, "init")
     job.says(
         rf"ranks 0, 2 wait in all_reduce #1 \({at('dist.all_reduce(x)')}\)\n  rank 1 .* never entered it, .*chatter"
@@ -171,7 +172,7 @@ def test_sends_and_an_earlier_group_do_not_confuse_the_count(ws):
     resume(job, "pipeline")
     job.says(r"ranks 0, 1 wait in barrier #1 .*\n  rank 2 .* never entered it")
     resume(job, "again")
-    job.says(r"no progress for 1s: rank 2 on \S+ sleeps in .* in hold")
+    job.says(rf"no progress for 1s: rank 2 on \S+ {HELD}")
     job.release("end")
     job.finish()
     assert "cannot match" not in job.said
@@ -251,7 +252,7 @@ def test_hang_timeout_on_cold_ranks_behind_a_wrapper_with_no_recorder(ws):
     result = ws.muster("run", "-n", "2", *flags, "./wrap.sh", env={"TORCH_FR_BUFFER_SIZE": "0"}, code=1)
     cause = ws.why()["cause"]
     assert (cause["kind"], cause["ranks"]) == ("hang", [1]), result.stderr
-    assert re.search(r"rank 0 waits in all_reduce \(.*\n  rank 1 on \S+ sleeps in .* in hold", result.stderr)
+    assert re.search(rf"rank 0 waits in all_reduce \(.*\n  rank 1 on \S+ {HELD}", result.stderr)
 
 
 def test_a_straggler_is_named(ws):
@@ -399,7 +400,7 @@ def test_a_torch_without_the_private_api_falls_back_to_stacks(ws):
         """,
     )
     result = ws.muster("run", "-n", "2", "--cold", "--hang-timeout", "1.5", "train.py", code=1)
-    assert re.search(r"rank 0 waits in all_reduce \(.*\n  rank 1 on \S+ sleeps in .* in hold", result.stderr)
+    assert re.search(rf"rank 0 waits in all_reduce \(.*\n  rank 1 on \S+ {HELD}", result.stderr)
 
 
 def test_stacks_do_not_pass_an_earlier_steps_metrics_off_as_the_last_ones(ws):

@@ -73,6 +73,7 @@ def forget_flags(checkpoint):
     (checkpoint / "manifest.json").write_text(json.dumps(manifest))
 
 
+@pytest.mark.slow
 def test_kills_and_preemptions_change_nothing(lab, ws):
     def start(*launcher):
         return ws.start(*launcher, "-m", "muster.recipes.pretrain", *LONG, "--save", "broken")
