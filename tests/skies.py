@@ -1,6 +1,7 @@
 """SkyPilot, in an environment of its own and only ever on test hosts, which have no route out."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -50,6 +51,9 @@ class Sky:
         for host in hosts:
             rig.move_home(host, home)
             rig.shell(host, f"cat {rig.path}/addresses >/etc/hosts; echo 127.0.0.1 localhost >>/etc/hosts")
+        # SkyPilot names its ssh control sockets in the shared /tmp after this, which it would derive from root@n1.
+        # Two rigs have the same addresses, so one would then be led into the other's hosts.
+        self.write(".sky/user_hash", os.urandom(4).hex())
         self.env = {
             "HOME": str(home),
             "PATH": f"{SKY}:/usr/bin:/bin",

@@ -1,5 +1,6 @@
 """`--on sky`. The generated task meets SkyPilot's parser here, and in `make slow` SkyPilot itself."""
 
+import json
 import sys
 
 import pytest
@@ -7,9 +8,10 @@ import yaml
 
 from muster.job.sky import VERDICT_MARK
 from tests.clusters import EXAMPLES
-from tests.harness import BIN
+from tests.harness import BIN, wait_until
 from tests.hosts import Rig
 from tests.skies import SKY, Sky, need_sky
+from tests.steps import script
 
 PARSE = """
     import sky, sys, yaml
@@ -101,21 +103,48 @@ def on_slurm(tmp_path_factory):
         yield sky
 
 
+@pytest.fixture
+def kept(on_slurm):
+    """The command for a cluster that stays up."""
+    yield ["muster", "run", "--on", "sky", "--cluster", "kept", "--nnodes", "2", "--python", BIN / "python"]
+    on_slurm.run("sky", "down", "--yes", "kept")
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
-def test_a_script_trains_on_two_nodes_which_then_stay_up(ws, on_slurm):
+def test_a_script_trains_on_two_nodes_which_then_stay_up(ws, on_slurm, kept):
     body = "dist.init_process_group('gloo')\ndist.all_reduce(total := torch.ones(1))\nprint('total', int(total))"
     ws.write("train.py", f"import torch, torch.distributed as dist\n{body}")
-    flags = ["--cluster", "kept", "--nnodes", "2", "--python", BIN / "python"]
-    result = on_slurm.run("muster", "run", "--on", "sky", *flags, "train.py", cwd=ws.path)
+    result = on_slurm.run(*kept, "train.py", cwd=ws.path)
     assert result.stdout.count("total 2") == 2
     assert "ARE STILL RUNNING. `sky down kept` ends them" in result.stderr
 
     ws.write("train.py", "import os, time\n1 / 0 if os.environ['RANK'] == '1' else time.sleep(600)")
-    on_slurm.run("muster", "run", "--on", "sky", *flags, "train.py", cwd=ws.path, code=1)
-    assert (on_slurm.why()["cause"]["ranks"], on_slurm.why()["cause"]["hosts"]) == ([1], ["n2"])
+    result = on_slurm.run(*kept, "train.py", cwd=ws.path, code=1)
+    cause = on_slurm.why()["cause"]
+    assert (cause["ranks"], cause["hosts"]) == ([1], ["n2"]), result.stderr
     assert "FAILED" in on_slurm.run("sky", "queue", "kept").stdout
-    on_slurm.run("sky", "down", "--yes", "kept")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+def test_a_stall_is_heard_from_afar_and_stop_cancels_the_job(ws, on_slurm, kept):
+    body = "dist.init_process_group('gloo')\nidle() if RANK == 1 else dist.barrier()"
+    script(ws, body, imports="import torch.distributed as dist")
+    watch = ["--detach", "--hang-warn", "3", "--notify", "cat >>told"]
+    on_slurm.run(*kept, *watch, "train.py", cwd=ws.path)
+    told = ws.path / "told"
+    wait_until(lambda: told.exists() and told.read_text(), timeout=300)
+    stalled = on_slurm.why()
+    assert (stalled["status"], stalled["cause"]["kind"], stalled["cause"]["ranks"]) == ("running", "hang", [1])
+
+    said = on_slurm.run("muster", "stop").stderr
+    assert "ARE STILL RUNNING. `sky down kept` ends them" in said
+    assert (on_slurm.why()["status"], on_slurm.why()["cause"]["kind"]) == ("stopped", "interrupted"), said
+    assert "CANCELLED" in on_slurm.run("sky", "queue", "kept").stdout
+    wait_until(lambda: told.read_text().count("\n") == 2)
+    assert [json.loads(line)["status"] for line in told.read_text().splitlines()] == ["running", "stopped"]
+    wait_until(lambda: not [each for each in on_slurm.rig.processes("n1", "n2") if each.name().startswith("muster")])
 
 
 @pytest.mark.slow
