@@ -15,6 +15,7 @@ from tests.hosts import Rig
 from tests.steps import script
 
 INSIDE = "os.path.exists('/.dockerenv') and os.path.exists('/bin/busybox') and not os.path.exists('/usr/bin/dockerd')"
+SLOW_TO_LEAVE = '#!/bin/sh\n[ "$1" = run ] || exec /usr/bin/docker "$@"\n/usr/bin/docker "$@"\nsleep 1\ntouch left\n'
 HOSTS = ("n1", "n2")
 PREPARE = "data prepare text.jsonl --tokenizer-type NullTokenizer --vocab-size 255 --append-eod --output-prefix text"
 SMALL_DATA = "--data-path text_text_document --tokenizer-type NullTokenizer --vocab-size 255 --save out --eval-iters 0"
@@ -156,6 +157,17 @@ def test_scancel_lets_ranks_save_and_leaves_no_container(ws, login):
     job.finish(143)
     assert login.why()["cause"]["kind"] == "interrupted"
     assert len(list(ws.path.glob("saved*"))) == 2
+
+
+def test_stop_returns_once_the_container_is_gone(ws, login):
+    script(ws, "ready(); idle()")
+    ws.write("bin/docker", SLOW_TO_LEAVE, executable=True)
+    login.muster("run", "--detach", *IMAGE, "train.py", env={"PATH": f"{ws.path}/bin:{ws.env['PATH']}"})
+    ws.wait_for("ready0")
+    login.muster("stop")
+    assert (ws.path / "left").exists()
+    assert not containers(login.rig)
+    wait_until(lambda: not ws.processes())
 
 
 @pytest.mark.slow

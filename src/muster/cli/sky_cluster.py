@@ -77,6 +77,7 @@ class Cluster:
         machines = self._tear_down() if self._options.down and has_ended else self._machines(ending=self._options.down)
         run.write(events.Entry(time.time(), None, events.Notice(machines)))
         run.write(events.Entry(time.time(), None, verdict))
+        run.leave()
         print(render.verdict(verdict), file=sys.stderr)
         notice(machines)
         self._notify(verdict)

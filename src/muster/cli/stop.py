@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
             return 0
         notice(f"asked {run.name} to stop, and waiting for its end")
         told = len(run.news)
-        while run.is_alive():
+        while run.is_alive() or run.is_held():
             time.sleep(0.05 if run.is_here else 0.5)
             run.refresh()
             for attempt, event in run.news[told:]:

@@ -17,19 +17,14 @@ if TYPE_CHECKING:
 
 
 class Fleet:
-    def __init__(
-        self, loop: Loop, on_message: Callable[[int, events.Message], object], on_gone: Callable[[], object]
-    ) -> None:
+    def __init__(self, loop: Loop, on_message: Callable[[int, events.Message], object]) -> None:
         self.streams: dict[int, HostStream] = {}
         self.followers: list[HostStream] = []
-        self._loop, self._on_message, self._on_gone = loop, on_message, on_gone
+        self._loop, self._on_message = loop, on_message
+        self._on_gone: Callable[[], object] | None = None
         self._present = 0  # hosts that are not yet gone
         self._cancels: list[Callable[[], object]] = []
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-
-    @property
-    def is_gone(self) -> bool:
-        return self._present <= 0
 
     def start_agents(self, job: Job, terminal: events.Terminal, tenancy: "Tenancy | None") -> None:
         """A later stage gets new agents, which leave alone what a setup left running. Enclosed ones have to stay."""
@@ -89,13 +84,15 @@ class Fleet:
             lobby.on_gathered = Dialer(self._loop, job, join, run, wire.Channel.close, announce, lobby.instance).cancel
         return True
 
-    def hang_up(self, grace: float) -> None:
+    def hang_up(self, grace: float, on_gone: Callable[[], object]) -> None:
         """A host that has not gone once its ranks have had the grace is abandoned."""
         for cancel in self._cancels:
             cancel()
         for stream in self.streams.values():
             stream.hang_up()
         self._loop.after(grace + processes.KILL_WAIT + 1, self._abandon)
+        self._on_gone = on_gone
+        self._tell_if_gone()
 
     def _engine(self, job: Job, tenancy: "Tenancy | None") -> Callable[[Host, HostStream], object]:
         if tenancy and job.uses_srun:
@@ -117,10 +114,14 @@ class Fleet:
 
     def _go(self) -> None:
         self._present -= 1
-        self._on_gone()
+        self._tell_if_gone()
 
     def _abandon(self) -> None:
         for stream in self.streams.values():
             stream.abandon()
         self._present = 0
-        self._on_gone()
+        self._tell_if_gone()
+
+    def _tell_if_gone(self) -> None:
+        if self._present <= 0 and self._on_gone:
+            self._on_gone()

@@ -63,7 +63,8 @@ class Coordinator:
         self._screen.on_drained = self._on_screen_drained
         self._backlog = Backlog(self._screen, self._run)
         self._machine: Machine | Follower = self._new_machine()
-        self._fleet = Fleet(loop, self._on_message, self._end_if_done)
+        self._fleet = Fleet(loop, self._on_message)
+        self._is_clean = False
         self._askers: list[wire.Channel] = []  # of `muster stacks`
         self._notifying = 0
         self._timer: tuple[float, Timer] | None = None
@@ -199,8 +200,7 @@ class Coordinator:
                 self._begin_next_stage()
             else:
                 self._share(self._tenancy.conclude(action.event) if self._tenancy else action.event)
-                self._fleet.hang_up(self._job.grace(failed=True))
-                self._end_if_done()
+                self._fleet.hang_up(self._job.grace(failed=True), self._on_hosts_gone)
         deadline = self._machine.deadline
         if self._timer and self._timer[0] != deadline:
             self._timer[1].cancel()
@@ -256,6 +256,11 @@ class Coordinator:
     def _warn(self, text: str) -> None:
         self._loop.after(0, lambda: self._on_event(None, events.Notice(text)))
 
+    def _on_hosts_gone(self) -> None:
+        self._is_clean = True
+        self._run.leave()
+        self._end_if_done()
+
     def _end_if_done(self) -> None:
-        if self._machine.phase == "done" and self._fleet.is_gone and not self._notifying and self._backlog.empty:
+        if self._is_clean and not self._notifying and self._backlog.empty:
             self._loop.stop()

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from muster.runs.queued import SlurmJob
 
 _HEARTBEAT_PATIENCE = 60.0  # covers a network disk's cache, and some difference between hosts' clocks
+_SILENT = 3 * layout.HEARTBEAT
 
 
 def run_names() -> list[str]:
@@ -175,13 +176,17 @@ class Run:
     def is_alive(self) -> bool:
         return self.verdict().status == "running"
 
+    def is_held(self) -> bool:
+        """A coordinator keeps it past the verdict, until the hosts are clean: a container takes a while to go."""
+        return os.path.exists(os.path.join(self.folder, layout.ALIVE)) and self.silence() <= _SILENT
+
     def state(self, verdict: events.Verdict) -> str:
         """The verdict's status, told more finely for a job that has not ended."""
         if verdict.status != "running":
             return verdict.status
         if verdict.waiting or self.recorded or not self.opened:
             return "queued"
-        if self.silence() > 3 * layout.HEARTBEAT:  # seen from another machine, it may have died just now
+        if self.silence() > _SILENT:  # seen from another machine, it may have died just now
             return "silent"
         return "stalled" if self.stall else "running"
 

@@ -52,7 +52,9 @@ def note_queued(folder: str, queued: events.Queued) -> None:
 
 def record_verdict(folder: str, verdict: events.Verdict) -> None:
     """For a run whose coordinator could not."""
-    RunWriter(folder, lambda _: None, verdict.attempts).write(events.Entry(time.time(), None, verdict))
+    run = RunWriter(folder, lambda _: None, verdict.attempts)
+    run.write(events.Entry(time.time(), None, verdict))
+    run.leave()
 
 
 class RunWriter:
@@ -78,15 +80,16 @@ class RunWriter:
             self._close([name for name in self._fds if os.path.dirname(name)])  # the logs of the attempt before
             with contextlib.suppress(OSError):
                 os.mkdir(os.path.join(self.folder, os.path.dirname(layout.order_file(event.attempt))))
-        last = isinstance(event, events.Verdict)
-        if last:
+        if isinstance(event, events.Verdict):
             with contextlib.suppress(OSError):
                 os.truncate(os.path.join(self.folder, layout.ALIVE), 0)
         self._append(layout.EVENTS, codec.encode(entry) + b"\n")
-        if last:
-            self._close(list(self._fds))
-            with contextlib.suppress(OSError):
-                os.unlink(os.path.join(self.folder, layout.ALIVE))
+
+    def leave(self) -> None:
+        """The verdict is written, and nothing of the job is left."""
+        self._close(list(self._fds))
+        with contextlib.suppress(OSError):
+            os.unlink(os.path.join(self.folder, layout.ALIVE))
 
     def write_output(self, output: events.Output) -> None:
         rank, stream, data, _ = output
