@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from muster.errors import UsageError
 from muster.job import slurm
 from tests.clusters import Login
-from tests.harness import wait_until
+from tests.harness import Live, wait_until
 from tests.hosts import Rig
 from tests.steps import script
 
@@ -97,6 +97,26 @@ def test_the_tasks_of_srun_are_told_of_and_listed_as_one_job(ws, login):
     assert [said.count(text) for text in ("on 3 ranks", "starting again", "job succeeded")] == [1, 1, 1]
     assert [len(json.loads(login.muster("ps", "--json", *flags).stdout)) for flags in ([], ["--all"])] == [1, 3]
     assert {"0", "1", "2"} == set(shown(login.muster("logs", "--attempt", "2").stdout))
+
+
+@pytest.mark.parametrize("flags", [[], ["--kill-on-bad-exit"]])
+def test_the_tasks_of_srun_give_one_verdict(ws, login, flags):
+    script(ws, "1 / 0 if RANK == 2 else idle()")
+    result = login.run("srun", "-N3", *flags, "muster", "run", "train.py", code=None)
+    assert result.returncode
+    assert result.stderr.count("job failed") == result.stderr.count("rank 2 on n3 raised ZeroDivisionError") == 1
+
+
+def test_a_task_of_srun_that_loses_the_leader_says_so_itself(ws, login):
+    script(ws, "ready(); idle()")
+    job = Live(ws, *login.rig.on("n1"), "srun", "-N2", "muster", "run", "train.py")
+    ws.wait_for("ready0", "ready1")
+    for process in login.rig.processes("n1"):
+        if process.name() in ("muster", "muster-coord"):
+            process.kill()
+    job.says("it coordinated the job, which cannot go on without it")
+    job.process.communicate(timeout=60)
+    wait_until(lambda: not ws.processes())
 
 
 def test_an_earlier_steps_cancellation_is_not_the_cause_of_a_crash(ws, login):

@@ -15,6 +15,7 @@ class Send(NamedTuple):
 
 class Record(NamedTuple):
     event: Event
+    is_leaders: bool = False  # a follower only repeats it
 
 
 Action = Send | Record

@@ -4,7 +4,7 @@ import collections
 import os
 
 from muster.agent import wire
-from muster.agent.events import Entry, Notice, Output
+from muster.agent.events import Entry, Notice, Output, Verdict
 from muster.runs.writer import RunWriter, has_room
 
 _COMFORTABLE = 4 << 20
@@ -27,7 +27,7 @@ class Backlog:
     def empty(self) -> bool:
         return self._channel.closed or (not self._items and self._channel.idle)
 
-    def push(self, message: Entry | Output) -> None:
+    def push(self, message: Entry | Output | Verdict) -> None:
         if self._channel.closed:
             return
         frame = wire.frame(message)

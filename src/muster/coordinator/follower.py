@@ -33,7 +33,6 @@ class Follower:
         self._ranks = 0
         self._planned = False
         self._agent_lost = False
-        self.has_decided = False  # for lack of a leader
 
     def handle(self, host: int | None, message: events.Message, now: float) -> list[Action]:
         if self.phase == "done":
@@ -87,10 +86,10 @@ class Follower:
                 self._attempts, self._planned = attempt, True
                 return [Record(message)]
             case _ if isinstance(message, events.News):
-                return [Record(message)]
+                return [Record(message, is_leaders=True)]
             case events.Verdict() if message.exit_code is not None and 0 <= message.exit_code < 256:
                 self.phase = "done"
-                return [Record(message._replace(run=self._run))]
+                return [Record(message._replace(run=self._run), is_leaders=True)]
             case events.Lost(text):
                 self._evidence.add(
                     0, events.Lost(f"{text}; it coordinated the job, which cannot go on without it"), now
@@ -110,5 +109,5 @@ class Follower:
         return [Send(0, events.Stop(signal.SIGTERM, grace))]
 
     def _finish(self, now: float) -> list[Action]:
-        self.phase, self.deadline, self.has_decided = "done", None, True
+        self.phase, self.deadline = "done", None
         return [Record(self._evidence.verdict(self._run, self._attempts, now - self._began))]

@@ -195,11 +195,11 @@ class Coordinator:
                 elif isinstance(action.message, events.Verdict):  # the job goes on without this host
                     stream.hang_up()
             elif not isinstance(action.event, events.Verdict):
-                self._share(action.event)
+                self._share(*action)
             elif self._later_stages and not action.event.cause:
                 self._begin_next_stage()
             else:
-                self._share(self._tenancy.conclude(action.event) if self._tenancy else action.event)
+                self._share(self._tenancy.conclude(action.event) if self._tenancy else action.event, action.is_leaders)
                 self._fleet.hang_up(self._job.grace(failed=True), self._on_hosts_gone)
         deadline = self._machine.deadline
         if self._timer and self._timer[0] != deadline:
@@ -212,9 +212,8 @@ class Coordinator:
         self._timer = None
         self._act(self._machine.tick(time.monotonic()))
 
-    def _share(self, event: events.Event) -> None:
-        is_an_echo = self._job.shares_screen and self._machine.phase == "following" and isinstance(event, events.News)
-        self._record(None, event, shown=not is_an_echo)
+    def _share(self, event: events.Event, is_leaders: bool = False) -> None:
+        self._record(None, event, is_leaders=is_leaders)
         if isinstance(event, events.Planned):
             event = event._replace(leader=self._run.name)
         if isinstance(event, _SHARED):
@@ -226,20 +225,20 @@ class Coordinator:
         if self._herald:
             self._herald.add(event)
 
-    def _record(self, host: int | None, event: events.Event, *, shown: bool = True) -> None:
+    def _record(self, host: int | None, event: events.Event, *, is_leaders: bool = False) -> None:
         entry = events.Entry(time.time(), host, event)
         self._observe(host, event)
         self._run.write(entry)
-        if shown:
+        if not (is_leaders and self._job.shares_screen):
             self._backlog.push(entry)
-        if self._job.notify and isinstance(event, events.Stalled | events.Verdict):
+        elif isinstance(event, events.Verdict):  # bare, for the exit code alone
+            self._backlog.push(event)
+        if self._job.notify and not is_leaders and isinstance(event, events.Stalled | events.Verdict):
             self._notify(self._job.notify, event)
 
     def _notify(self, command: str, event: events.Stalled | events.Verdict) -> None:
         from muster.coordinator import notifier
 
-        if isinstance(self._machine, Follower) and not self._machine.has_decided:  # the leader does
-            return
         if isinstance(event, events.Stalled):
             seconds = time.monotonic() - self._began + self._past.seconds
             event = events.Verdict(self._run.name, "running", None, self._run.attempts, seconds, render.stall(event))

@@ -37,10 +37,13 @@ class Screen:
         self._from_hosts = 0
         self._started = False
         self._quiet = job.quiet
+        self._leader_concludes = False  # on this same screen
 
     def show(self, message: events.Message) -> None:
         if isinstance(message, events.Output):
             self._output(message)
+        elif isinstance(message, events.Verdict):
+            self.verdict, self._leader_concludes = message, True
         elif isinstance(message, events.Entry):
             self._event(message.host, message.event)
             if self._on_start and self.opened and isinstance(message.event, events.Started):
@@ -57,7 +60,7 @@ class Screen:
             verdict = verdict._replace(cause=events.Cause(*verdict.cause[:3]))
         if verdict.cause and not os.path.isdir(os.path.join(layout.runs_folder(), verdict.run)):
             verdict = verdict._replace(cause=verdict.cause._replace(logs=None))
-        if verdict.cause or not self._quiet:
+        if (verdict.cause or not self._quiet) and not self._leader_concludes:
             self.lines.say(render.verdict(verdict))
 
     def _event(self, host: int | None, event: events.Event) -> None:
