@@ -9,7 +9,7 @@ demo: .venv/.demo
 test: .venv/.dev .venv/.sky
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
 
-slow: .venv/.dev .venv/.clouds
+slow: .venv/.dev .venv/.clouds .venv/.apptainer
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
 check: .venv/.dev
@@ -39,3 +39,7 @@ bench: .venv/.dev
 .venv/.clouds: .venv/.sky
 	.venv/sky/bin/pip install --quiet "skypilot[aws,slurm,remote]==0.14.1" "moto[server]" setuptools wheel
 	touch $@
+
+# Debian has no Apptainer. Without micromamba, its tests skip.
+.venv/.apptainer: | .venv/.demo
+	-micromamba create --quiet --yes --prefix $(CURDIR)/.venv/apptainer --channel conda-forge apptainer && touch $@

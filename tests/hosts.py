@@ -42,6 +42,10 @@ class Rig:
         self._start("docker.sh", "dockerd", *hosts)
         return self
 
+    def make_image(self):
+        """Leaves that image in the rig's folder, as `image` and `image.tar`."""
+        subprocess.run(["env", f"RIG_DIR={self.path}", SCRIPT.with_name("docker.sh"), "image"], check=True, timeout=60)
+
     def _start(self, script, daemon, *hosts):
         if not shutil.which(daemon, path="/usr/sbin:/usr/bin"):
             pytest.skip(f"needs {daemon}")
@@ -76,11 +80,11 @@ class Rig:
         self.shell(host, "mount --bind /mnt/local/passwd /etc/passwd")
 
     def processes(self, *hosts):
-        """What runs on those hosts besides init and sshd, with the ids that they have out here."""
+        """What runs on those hosts besides init and sshd, with the ids that they have out here, and an `info`."""
         inits = {int((self.path / host / "init").read_text().split()[0]) for host in hosts}
         spaces = {os.readlink(f"/proc/{pid}/ns/pid") for pid in inits}
         found = []
-        for process in psutil.process_iter():
+        for process in psutil.process_iter(["name", "cmdline"]):
             with contextlib.suppress(psutil.Error, OSError):
                 inside = os.readlink(f"/proc/{process.pid}/ns/pid") in spaces and process.pid not in inits
                 if inside and not process.name().startswith("sshd") and process.status() != psutil.STATUS_ZOMBIE:

@@ -144,7 +144,7 @@ def test_a_stall_is_heard_from_afar_and_stop_cancels_the_job(ws, on_slurm, kept)
     assert "CANCELLED" in on_slurm.run("sky", "queue", "kept").stdout
     wait_until(lambda: told.read_text().count("\n") == 2)
     assert [json.loads(line)["status"] for line in told.read_text().splitlines()] == ["running", "stopped"]
-    wait_until(lambda: not [each for each in on_slurm.rig.processes("n1", "n2") if each.name().startswith("muster")])
+    wait_until(lambda: not any("muster" in each.info["name"] for each in on_slurm.rig.processes("n1", "n2")))
 
 
 @pytest.mark.slow

@@ -112,7 +112,7 @@ def test_a_task_of_srun_that_loses_the_leader_says_so_itself(ws, login):
     job = Live(ws, *login.rig.on("n1"), "srun", "-N2", "muster", "run", "train.py")
     ws.wait_for("ready0", "ready1")
     for process in login.rig.processes("n1"):
-        if process.name() in ("muster", "muster-coord"):
+        if process.info["name"] in ("muster", "muster-coord"):
             process.kill()
     job.says("it coordinated the job, which cannot go on without it")
     job.process.communicate(timeout=60)
