@@ -1,7 +1,6 @@
 """What started this command, where that decides the job's hosts: a Slurm allocation, srun, or SkyPilot."""
 
 import argparse
-import contextlib
 import os
 import socket
 import zlib
@@ -59,6 +58,8 @@ class Surroundings:
         from muster.job import slurm
 
         names = slurm.expand(os.environ.get("SLURM_JOB_NODELIST", ""))
+        if _number("SLURM_HET_SIZE") > 1:
+            notice(f"Slurm job {self._id} is heterogeneous, and only the nodes of its first component are used")
         here = os.environ.get("SLURMD_NODENAME") or socket.gethostname().partition(".")[0]
         if names in ([], [here]):
             return (Host(),)
@@ -84,12 +85,15 @@ class Surroundings:
                 evidence="\n".join(["Muster starts each node's ranks itself:", *(f"  #SBATCH {n}" for n in lines)]),
                 hint="write those lines, and leave out `srun`",
             )
-        if max(per_node, default=1) > 1:
-            if _number("SLURM_LOCALID"):
-                raise SystemExit(0)
-            _take_siblings_cores()
-            job = job._replace(ranks_per_host=per_node[node])
         key = f"{self._id}.{_number('SLURM_STEP_ID')}.{_number('SLURM_RESTART_COUNT')}"
+        if max(per_node, default=1) > 1:
+            from muster.cli import siblings
+
+            if _number("SLURM_LOCALID"):
+                siblings.await_first(key)
+                raise SystemExit(0)
+            siblings.stand_in(key)
+            job = job._replace(ranks_per_host=per_node[node])
         return _joined(job, nodes[0], key, len(nodes), node) if len(nodes) > 1 else job
 
     def _contradiction(self, job: Job, nodes: int, most: int) -> str | None:
@@ -109,10 +113,3 @@ class Surroundings:
 def _joined(job: Job, first: str, key: str, count: int, node: int) -> Job:
     port = _PORTS[zlib.crc32(key.encode()) % len(_PORTS)]
     return job._replace(meeting=Meeting(first, port, key), join=Join(count, count, port, node))
-
-
-def _take_siblings_cores() -> None:
-    """The first task of a node runs the ranks of all its tasks, so it needs the cores that they were bound to."""
-    with contextlib.suppress(ValueError, OSError):
-        masks = [int(mask, 16) for mask in os.environ.get("SLURM_CPU_BIND_LIST", "").split(",")]
-        os.sched_setaffinity(0, {cpu for mask in masks for cpu in range(mask.bit_length()) if mask >> cpu & 1})
