@@ -175,6 +175,18 @@ def test_what_slurm_refuses_leaves_no_run(ws, login):
     assert not list(ws.home.glob("runs/*"))
 
 
+@pytest.mark.parametrize("option", ["--quiet", "--out=log"])
+def test_an_option_that_would_hide_the_job_from_muster_is_refused(login, option):
+    assert "for itself" in login.muster("run", "--on", "slurm", f"--sbatch={option}", "show.py", code=2).stderr
+
+
+def test_a_job_is_known_though_slurm_rewrites_the_path_of_its_log(ws, login):
+    env = {"MUSTER_HOME": str(ws.path / "a%jb")}
+    said = login.muster("run", "--on", "slurm", "--detach", "--sbatch=--hold", "show.py", env=env).stderr
+    assert "asks for none of the partition's GPUs" in said
+    assert "pending" in login.muster("ps", env=env).stdout
+
+
 def test_a_pending_job_says_why_outlives_ctrl_c_and_can_be_stopped(login):
     job = login.submit("--sbatch=--hold", "show.py")
     job.says("is pending: it is held")

@@ -27,8 +27,9 @@ if TYPE_CHECKING:
 
 _SUBMISSIONS_OWN = "on dry_run gpus partition account time sbatch detach"
 _CORES_A_GPU = 4
+_GPU_OPTIONS = ("--gpus-per-node", "--gres", "--gpus", "-G", "--gpus-per-task")
 _REQUEUES = ("--requeue", "--no-requeue")
-_MUSTERS_OWN = ("--output", "-o", "--error", "-e", "--open-mode", "--wrap", "--wait", "-W", "--array", "-a")
+_MUSTERS_OWN = "--output -o --error -e --open-mode --wrap --wait -W --array -a --quiet -Q"
 
 
 def submit(job: Job, options: argparse.Namespace, task: "Task | None") -> int:
@@ -83,7 +84,7 @@ def _options(job: Job, options: argparse.Namespace, task: "Task | None", name: s
     """What the user gives through --sbatch stands in place of our own choice of the same."""
     theirs = _passed_on(options.sbatch)
     names = {option.partition("=")[0] if option.startswith("--") else option[:2] for option in theirs}
-    if clash := names.intersection(_MUSTERS_OWN):
+    if clash := [own for own in _MUSTERS_OWN.split() if own.startswith(tuple(names))]:  # sbatch takes a prefix
         raise UsageError(f"Muster needs sbatch's {min(clash)} for itself", hint="--dry-run prints a script to edit")
     least, most = (task.num_nodes,) * 2 if task and task.num_nodes and not options.nnodes else job.host_range
     least, most = least + job.spares, most + job.spares
@@ -93,13 +94,15 @@ def _options(job: Job, options: argparse.Namespace, task: "Task | None", name: s
     gpus = options.gpus or str(ranks if ranks and (gpus_there or gpus_there is None) else 0)
     if not (count := re.fullmatch(r"(?:[\w.-]+:)?(\d{1,4})", gpus)):
         raise UsageError(f"cannot read --gpus {gpus}", hint="give the number on each node, as in 8 or a100:8")
+    if gpus_there and not (options.gpus or ranks) and names.isdisjoint((*_GPU_OPTIONS, "--exclusive")):
+        notice("the job asks for none of the partition's GPUs: -n or --gpus says how many on each node")
     # A job gets one core unless it asks. More than its GPUs' share of a node could keep it waiting for ever.
     each = max(min(_CORES_A_GPU, cores // gpus_there), 1) if gpus_there and int(count[1]) else 1
     ours = {
         ("--job-name", "-J"): name,
         ("--nodes", "-N"): str(least) if least == most else f"{least}-{most}",
         ("--ntasks-per-node", "--ntasks", "-n"): "1",
-        ("--gpus-per-node", "--gres", "--gpus", "-G", "--gpus-per-task"): gpus if int(count[1]) else None,
+        _GPU_OPTIONS: gpus if int(count[1]) else None,
         ("--cpus-per-task", "-c", "--cpus-per-gpu", "--exclusive"): str(each * (int(count[1]) or ranks or 1)),
         ("--partition", "-p"): options.partition,
         ("--account", "-A"): options.account,

@@ -17,7 +17,8 @@ class SlurmJob:
         except slurm.Unanswered:
             self.is_known = False
         # An id comes round again, and another cluster that shares this disk has its own.
-        if self.record and self._log and self.record.log not in (self._log, self._log.replace("%", "%%")):
+        # Only the run's name and the file's are compared, since scontrol expands what it takes for patterns.
+        if self.record and self._log and self.record.log.split("/")[-2:] != self._log.split("/")[-2:]:
             self.record = None
 
     @property
