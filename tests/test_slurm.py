@@ -214,6 +214,18 @@ def test_sync_runs_the_code_as_it_was_at_submission(ws, login):
     assert shown(job.finish()) == ["old"]
 
 
+def test_sync_copies_a_workdir_that_lies_outside_this_folder(ws, login):
+    ws.write("code/train.py", "print('is old')")
+    ws.write("task.yaml", "workdir: ../code\nrun: python train.py")
+    (ws.path / "here").mkdir()
+    submit = "cd here && muster run --on slurm --sync --sbatch=--hold ../task.yaml"
+    job = Live(ws, *login.rig.on("n1"), "sh", "-c", submit)
+    job.says("a copy of its workdir")
+    ws.write("code/train.py", "print('is new')")
+    login.run("sh", "-c", "scontrol release $(squeue -h -o %i)")
+    assert shown(job.finish()) == ["old"]
+
+
 def test_why_logs_stacks_and_stop_work_from_the_login_node(ws, login):
     script(ws, "print('hello'); ready(); idle()")
     job = login.submit(*TWO, "--sbatch=--nodelist=n2,n3", "train.py")

@@ -13,7 +13,7 @@ from muster import words
 from muster.agent import events
 from muster.cli import shipping
 from muster.cli.parser import command_again, notice, show
-from muster.cli.surroundings import REQUEUE, RUN, SUBMITTED
+from muster.cli.surroundings import REQUEUE, RUN, SUBMITTED, WORKDIR
 from muster.engines import slurm
 from muster.errors import MusterError, UsageError
 from muster.job.model import STDERR, STDOUT, Job
@@ -51,17 +51,20 @@ def submit(job: Job, options: argparse.Namespace, task: "Task | None") -> int:
             raise MusterError(f"cannot write {run}", hint="set MUSTER_HOME to a folder that the nodes share")
         if options.sync:
             folder, command = _snapshot(job, options, os.path.basename(run))
+            if task and task.workdir:
+                env[WORKDIR] = _workdir(job.folder, folder)
         env |= {RUN: os.path.basename(run), "MUSTER_HOME": os.path.dirname(layout.runs_folder())}
         number = _sbatch(wanted, batch_script(wanted, folder, env, [*_muster(), *command]), run)
     except MusterError:
-        for made in {run, folder} - {os.getcwd()}:
+        for made in {run, folder, env.get(WORKDIR, run)} - {os.getcwd()}:
             shutil.rmtree(made, ignore_errors=True)
         raise
     log = os.path.join(run, layout.SLURM_LOGS[STDERR])
     writer.note_queued(run, events.Queued("slurm", number, job.program.target, log))
     notice(f"submitted Slurm job {number}, as the run {os.path.basename(run)}")
     if options.sync:
-        notice(f"it runs in a copy of this folder, where files with relative paths are then written: {folder}")
+        what, copy = ("its workdir", env[WORKDIR]) if WORKDIR in env else ("this folder", folder)
+        notice(f"it runs in a copy of {what}, where files with relative paths are then written: {copy}")
     if options.detach:
         show(os.path.basename(run))
         return 0
@@ -153,11 +156,26 @@ def _snapshot(job: Job, options: argparse.Namespace, run: str) -> tuple[str, lis
     here = os.getcwd()
     copy = shipping.snapshot(here, run)
     inside = os.path.isabs(options.script) and options.script.startswith(here + os.sep)
-    script = os.path.join(".", os.path.relpath(options.script, here)) if inside else None
-    command = command_again(options, f"{_SUBMISSIONS_OWN} sync", script)
+    script = os.path.join(".", os.path.relpath(options.script, here)) if inside else options.script
+
+    def anchored(text: str) -> str:
+        """The copy has another parent."""
+        return re.sub(r"^(--(?:mount|image|python)=)?(?=\.\./)", lambda found: f"{found[0]}{here}/", text)
+
+    again = argparse.Namespace(**vars(options) | {"typed": [(name, anchored(text)) for name, text in options.typed]})
+    command = command_again(again, f"{_SUBMISSIONS_OWN} sync", anchored(script))
+    if astray := [arg for arg in options.args if re.search(r"(^|=)\.\.(/|$)", arg)]:
+        notice(f"warning: in the copy, {astray[0]} leads somewhere else: give an absolute path")
     if job.container:  # what was left out of the copy is linked from it
-        command.insert(1, f"--mount={here}")
+        command[1:1] = [f"--mount={path}" for path in dict.fromkeys([here, job.folder])]
     return copy, command
+
+
+def _workdir(workdir: str, copy: str) -> str:
+    """A task's, as it is now: within the copy of this folder if it was copied with that, else in a copy of its own."""
+    within = os.path.normpath(os.path.join(copy, os.path.relpath(workdir)))
+    is_copied = f"{os.path.realpath(within)}/".startswith(f"{os.path.realpath(copy)}/")
+    return within if is_copied and os.path.isdir(within) else shipping.snapshot(workdir, os.path.basename(copy))
 
 
 def _sbatch(wanted: list[str], script: str, run: str) -> str:

@@ -55,6 +55,8 @@ def snapshot(folder: str, name: str) -> str:
     the job may write its checkpoints there.
     """
     root = os.path.join(folder, ".muster-sync", name)
+    while os.path.lexists(root):  # of a run that was deleted, or that is in another MUSTER_HOME
+        root += "+"
     paths = {file.path for file in shipment(folder, folder, filtered=True).files or ()}
     parents = {""} | {os.path.dirname(path) for path in paths}
     while above := {os.path.dirname(parent) for parent in parents} - parents:

@@ -15,6 +15,7 @@ from muster.job.variables import TASK_FOLDER
 # Set by the scripts that Muster generates: the engine, and the run that is waiting for the job.
 SUBMITTED, RUN = "MUSTER_SUBMITTED", "MUSTER_RUN"
 REQUEUE = "MUSTER_REQUEUE"  # the user's own `--requeue` or `--no-requeue`
+WORKDIR = "MUSTER_WORKDIR"  # the copy that `--sync` made of a task's
 
 _FIRST_SPECIAL_STEP = 0xFFFFFF00  # such as salloc's own shell
 _PORTS = range(20000, 29000)  # below the kernel's passing ports, and torchrun's

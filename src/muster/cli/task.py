@@ -8,6 +8,7 @@ import subprocess
 
 from muster.cli import common, hosts, shipping
 from muster.cli.parser import notice
+from muster.cli.surroundings import WORKDIR
 from muster.engines.join import TOKEN
 from muster.errors import UsageError
 from muster.job.model import Job, Program, Script
@@ -34,10 +35,11 @@ def run_task(job: Job, options: argparse.Namespace) -> int:
     script = Script("run", task.run or "", gpus)
     for stage in filter(None, [setup, script]):
         _check_syntax(stage, path)
+    workdir = os.environ.pop(WORKDIR, task.workdir)
     job = job._replace(
         dialect="task",
         program=Program("executable", path, python=job.program.python),
-        folder=_local_path(task.workdir, env, f"{path}: workdir") if task.workdir else job.folder,
+        folder=_local_path(workdir, env, f"{path}: workdir") if workdir else job.folder,
         ranks_per_host=1,
         name=job.name or task.name,
         env=env,
