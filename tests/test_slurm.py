@@ -107,6 +107,11 @@ def test_the_tasks_of_srun_give_one_verdict(ws, login, flags):
     assert result.stderr.count("job failed") == result.stderr.count("rank 2 on n3 raised ZeroDivisionError") == 1
 
 
+def test_the_tasks_of_srun_print_one_plan_with_every_node(login):
+    plan = login.run("srun", "-N2", "muster", "check", "show.py").stdout
+    assert [plan.count(text) for text in ("command:", "n1 (", "n2 (")] == [1, 1, 1]
+
+
 def test_no_task_of_srun_ends_before_the_ranks(ws, login):
     script(ws, "time.sleep(0.5); mark(f'done{RANK}')")
     login.run("srun", "-N1", "-n2", "sh", "-c", "muster run train.py && test -e done0 -a -e done1")

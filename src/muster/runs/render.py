@@ -46,9 +46,10 @@ def plan(job: Job, planned: Planned) -> str:
 
     what = f"task: {job.program.target}" if job.script else f"command: {shlex.join(command(job, None))}"
     lines = [what, f"folder: {job.folder}"]
-    for host, listed in zip(planned.hosts[:20], job.hosts, strict=False):
+    for index, host in enumerate(planned.hosts[:20]):
         address = f" ({host.address})" if host.address else ""
-        python = f", with {listed.python}" if listed.python else ""
+        listed = job.hosts[index].python if index < len(job.hosts) else None  # those that join are not listed
+        python = f", with {listed}" if listed else ""
         lines.append(f"{host.name}{address}: {'one shell' if job.script else _devices(host)}{python}")
     if len(planned.hosts) > 20:
         lines.append(f"and {words.count(len(planned.hosts) - 20, 'more host')}")

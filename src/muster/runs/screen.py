@@ -96,6 +96,8 @@ class Screen:
 
     def _banner(self, opened: events.Opened, planned: events.Planned) -> None:
         job = self._job
+        if job.shares_screen and planned.leader:
+            return
         if job.check == "only":
             self.lines.say(render.plan(job, planned), STDOUT)
         elif not self._quiet:
