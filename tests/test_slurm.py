@@ -107,6 +107,11 @@ def test_the_tasks_of_srun_give_one_verdict(ws, login, flags):
     assert result.stderr.count("job failed") == result.stderr.count("rank 2 on n3 raised ZeroDivisionError") == 1
 
 
+def test_the_notify_command_outlasts_slurms_sigterm(ws, login):
+    login.run("srun", "muster", "run", "--notify", "kill $$; cat >told", "show.py")
+    assert json.loads((ws.path / "told").read_text())["status"] == "succeeded"
+
+
 def test_the_tasks_of_srun_print_one_plan_with_every_node(login):
     plan = login.run("srun", "-N2", "muster", "check", "show.py").stdout
     assert [plan.count(text) for text in ("command:", "n1 (", "n2 (")] == [1, 1, 1]

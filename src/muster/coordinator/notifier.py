@@ -10,11 +10,15 @@ from muster.engines import Carrier
 from muster.runs import notify
 
 
-def send(loop: Loop, command: str, verdict: events.Verdict, on_done: Callable[[str], object]) -> None:
+def send(
+    loop: Loop, command: str, verdict: events.Verdict, on_done: Callable[[str], object], *, in_slurm: bool
+) -> None:
     """`on_done` gets what went wrong, if anything."""
     errors, their_errors = os.pipe()
 
     def main() -> None:
+        if in_slurm:  # which sends this to every process just then, on a requeue or under `srun --kill-on-bad-exit`
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, processes.STOP_SIGNALS)
         os.write(their_errors, (notify.run(command, verdict) or "").encode(errors="replace"))
 

@@ -250,7 +250,7 @@ class Coordinator:
             self._end_if_done()
 
         self._notifying += 1
-        notifier.send(self._loop, command, event, on_done)
+        notifier.send(self._loop, command, event, on_done, in_slurm=self._tenancy is not None)
 
     def _warn(self, text: str) -> None:
         self._loop.after(0, lambda: self._on_event(None, events.Notice(text)))
