@@ -159,11 +159,14 @@ def test_scancel_lets_ranks_save_and_leaves_no_container(ws, login):
     assert len(list(ws.path.glob("saved*"))) == 2
 
 
-def test_stop_returns_once_the_container_is_gone(ws, login):
-    script(ws, "ready(); idle()")
+@pytest.mark.parametrize("has_ended", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_stop_returns_once_the_container_is_gone(ws, login, has_ended):
+    script(ws, "ready()" if has_ended else "ready(); idle()")
     ws.write("bin/docker", SLOW_TO_LEAVE, executable=True)
     login.muster("run", "--detach", *IMAGE, "train.py", env={"PATH": f"{ws.path}/bin:{ws.env['PATH']}"})
     ws.wait_for("ready0")
+    if has_ended:
+        wait_until(lambda: login.why()["status"] != "running")
     login.muster("stop")
     assert (ws.path / "left").exists()
     assert not containers(login.rig)

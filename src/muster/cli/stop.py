@@ -29,12 +29,14 @@ def main(argv: list[str]) -> int:
             return 0
         notice(f"asked {run.name} to stop, and waiting for its end")
         told = len(run.news)
-        while run.is_alive() or run.is_held():
+        while run.is_alive():
             time.sleep(0.05 if run.is_here else 0.5)
             run.refresh()
             for attempt, event in run.news[told:]:
                 print(render.news(event, attempt), file=sys.stderr)
             told = len(run.news)
+    while not options.no_wait and run.is_held():
+        time.sleep(0.05 if run.is_here else 0.5)
     verdict = run.verdict()
     if run.queued and verdict != run.recorded and verdict.cause and verdict.cause.kind != "unknown":
         writer.record_verdict(run.folder, verdict)  # Slurm will soon have forgotten
