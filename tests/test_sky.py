@@ -94,6 +94,10 @@ def test_a_script_gets_its_arguments_and_no_secret_is_printed(ws, private):
     assert (result.returncode, result.stdout) == (5, """["$(id) 'x"]\n""")
 
 
+def test_a_script_that_would_not_be_shipped_is_refused_before_any_machine_starts(ws):
+    assert "outside this folder" in ws.muster("run", "--on", "sky", "--dry-run", "../train.py", code=2).stderr
+
+
 @pytest.fixture(scope="module")
 def on_slurm(tmp_path_factory):
     need_sky()

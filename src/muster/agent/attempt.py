@@ -101,6 +101,8 @@ class Attempt:
                 rank.spawn(env)
         except OSError as error:
             hint = "a script needs a first line such as #!/bin/bash" if error.errno in (2, 8) else ""
+            if hint and self._assignment.job.script:
+                hint = "a task file needs bash, on each host or in the image"
             self._uplink.send(Broke(f"cannot start {error.filename}: {error.strerror}", hint))
         else:
             self._uplink.send(Started(tuple(rank.pid or 0 for rank in self._ranks), reason=reason))

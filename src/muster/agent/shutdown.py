@@ -57,6 +57,7 @@ class Shutdown:
                 processes.send(left, signal.SIGKILL)
                 return
             # A job that a task launched may be saving, and ends its own ranks, helpers and streams.
+            # `Launched` would miss some: a joined job's followers, and jobs that a wrapper script started.
             jobs = [pid for pid in left if procfs.name(pid) == processes.COORDINATOR]
             processes.send([*jobs, *processes.descendants([*self._spared(), *jobs])], signal.SIGTERM)
 

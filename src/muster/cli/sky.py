@@ -58,6 +58,9 @@ def _config(job: Job, options: argparse.Namespace, task: "Task | None") -> dict[
         stages = [stage for stage in (job.setup, job.script) if stage]
     else:
         inside = options.script.startswith(job.folder + os.sep)
+        if job.program.kind == "script" and os.path.normpath(options.script).startswith("../"):
+            hint = "start from a folder that holds it"
+            raise UsageError(f"{options.script} is outside this folder, which is all that is shipped", hint=hint)
         command = command_again(options, _SUBMISSIONS_OWN, os.path.relpath(options.script) if inside else None)
         stages = [Script("run", f"{SUBMITTED}=sky muster {shlex.join(command)}")]
     if options.nnodes:

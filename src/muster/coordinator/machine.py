@@ -254,7 +254,8 @@ class Machine:
             return
         hosts = self._connected.intersection(self._places)
         listens = any(job.live and job.listens for job in self._evidence.ranks.inner.values())
-        self._saving = Saving(self._job, number, hosts, now, firm=firm, inner_listens=listens)
+        call = self._saving.call if self._saving else 0
+        self._saving = Saving(self._job, number, hosts, now, call, firm=firm, inner_listens=listens)
         self._broadcast(events.Hold())
 
     def _carry_out(self, conclusions: Iterable[object], now: float) -> None:

@@ -17,10 +17,13 @@ class Saving:
     """A `firm` request ends the attempt whatever the script does. Any other is only a warning, which it may outlive."""
 
     def __init__(
-        self, job: Job, number: int, hosts: Iterable[int], now: float, *, firm: bool, inner_listens: bool
+        self, job: Job, number: int, hosts: Iterable[int], now: float, call: int, *, firm: bool, inner_listens: bool
     ) -> None:
-        """`inner_listens` is for a task, if a job that it launched calls should_stop."""
-        self.number, self.firm = number, firm
+        """`call` is the one at which an earlier request made should_stop true, which stands; else 0.
+
+        `inner_listens` is for a task, if a job that it launched calls should_stop.
+        """
+        self.number, self.firm, self.call = number, firm, call
         self.due: float | None = now + HOLD_WAIT
         self.cooperative = False  # the script calls should_stop
         self._job, self._began, self._inner_listens = job, now, inner_listens
@@ -55,7 +58,8 @@ class Saving:
         self._unheard, self.due = None, None
         self.cooperative = self._calls > 0
         name, grace = words.signal_name(self.number), self._job.grace(failed=False)
-        stop_at = events.StopAt(self._calls + 1)
+        self.call = self.call or self._calls + 1
+        stop_at = events.StopAt(self.call)
         if self.cooperative:
             self.due = now + grace if self.firm else None
             return [
