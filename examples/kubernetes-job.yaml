@@ -24,7 +24,7 @@ spec:
         - name: train
           image: example.com/you/train:latest
           command: [muster, torchrun, --nnodes=2, "--node-rank=$(JOB_COMPLETION_INDEX)", --master-addr=train-0.train,
-                    --nproc-per-node=8, train.py]
+                    --nproc-per-node=8, --shutdown-timeout=100, train.py]
           resources:
             limits: {nvidia.com/gpu: 8}
           volumeMounts:
