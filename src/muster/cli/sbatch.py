@@ -97,7 +97,8 @@ def _options(job: Job, options: argparse.Namespace, task: "Task | None", name: s
     gpus = options.gpus or str(ranks if ranks and (gpus_there or gpus_there is None) else 0)
     if not (count := re.fullmatch(r"(?:[\w.-]+:)?(\d{1,4})", gpus)):
         raise UsageError(f"cannot read --gpus {gpus}", hint="give the number on each node, as in 8 or a100:8")
-    if gpus_there and not (options.gpus or ranks) and names.isdisjoint((*_GPU_OPTIONS, "--exclusive")):
+    has_own = names & {*_GPU_OPTIONS, "--exclusive"} or any(re.match("SBATCH_G(PUS|RES)", name) for name in os.environ)
+    if gpus_there and not (options.gpus or ranks or has_own):
         notice("the job asks for none of the partition's GPUs: -n or --gpus says how many on each node")
     # A job gets one core unless it asks. More than its GPUs' share of a node could keep it waiting for ever.
     each = max(min(_CORES_A_GPU, cores // gpus_there), 1) if gpus_there and int(count[1]) else 1
