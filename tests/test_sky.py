@@ -92,6 +92,7 @@ def test_a_script_gets_its_arguments_and_no_secret_is_printed(ws, private):
     assert "install" not in text
     result = on_node(ws, text)
     assert (result.returncode, result.stdout) == (5, """["$(id) 'x"]\n""")
+    assert "by train.py:1" not in result.stderr
 
 
 def test_a_script_that_would_not_be_shipped_is_refused_before_any_machine_starts(ws):

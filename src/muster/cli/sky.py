@@ -70,7 +70,9 @@ def _config(job: Job, options: argparse.Namespace, task: "Task | None") -> dict[
     digest, folder = bootstrap.unpacked_package()
     package = f"~/.muster/{digest}"
     config.pop("setup", None)
-    config |= {stage.stage: strict_script(stage, os.path.basename(job.program.target), package) for stage in stages}
+    # A verdict cites lines of this file, and the line that we generate is not one of the user's script.
+    file_name = os.path.basename(job.program.target) if task else "sky-task"
+    config |= {stage.stage: strict_script(stage, file_name, package) for stage in stages}
     return config | {
         "name": layout.safe_name(job.name or layout.default_name(job.program)).strip("_.-") or "job",
         "resources": overridden(config.get("resources") or {}, {key: value for key, value in chosen.items() if value}),
