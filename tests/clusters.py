@@ -11,7 +11,8 @@ from tests.harness import ROOT, Live, wait_until
 from tests.hosts import muster_on
 
 # The image is busybox. These make this very Python, with its libraries, the image's.
-_NEEDED = dict.fromkeys(["/lib", "/usr/lib", sys.base_prefix, sys.prefix, os.path.dirname(psutil.__path__[0])])
+_PYTHON = ["/usr/bin/python3", os.path.realpath(sys.executable)] if sys.base_prefix == "/usr" else [sys.base_prefix]
+_NEEDED = dict.fromkeys(["/lib", "/usr/lib", *_PYTHON, sys.prefix, os.path.dirname(psutil.__path__[0])])
 IMAGE = ("--image", "rig", "--python", sys.executable, *(f"--mount={path}:{path}:ro" for path in _NEEDED))
 EXAMPLES = ROOT / "examples"
 
