@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import time
 
 import psutil
 
@@ -48,6 +49,7 @@ class Login:
     def hurry(self, job):
         """Slurm holds a requeued job back for a while."""
         wait_until(lambda: self.field(job, "Restarts") != "0" and self.field(job, "JobState") != "COMPLETING")
+        time.sleep(1 - time.time() % 1)  # slurmd refuses a job within the second in which it was ended
         self.run("scontrol", "update", f"JobId={job}", "StartTime=now", code=None)
 
     def leave(self):

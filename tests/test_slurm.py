@@ -287,6 +287,19 @@ def test_ranks_save_ahead_of_the_limit_and_the_same_run_goes_on(ws, login, limit
     assert len(list(ws.home.glob("runs/*"))) == 1
 
 
+def test_a_requeued_job_that_cannot_start_again_has_failed(ws, login, limit_is_near):
+    script(ws, SAVES, imports="import muster")
+    flags, env = limit_is_near
+    job = login.submit(*TWO, *flags, "train.py", env=env | {"PYTHONPATH": str(ws.path / "lib")})
+    job.says("about to reach its time limit")
+    ws.write("lib/sitecustomize.py", "import os; os._exit(9)")
+    login.hurry(job.number)
+    job.finish(1)
+    verdict = login.why()
+    assert verdict["status"] == "failed"
+    assert "ended before Muster started in it again: Slurm gives it as FAILED" in verdict["cause"]["summary"]
+
+
 def test_requeues_are_bounded(ws, login, limit_is_near):
     script(ws, SAVES, imports="import muster")
     flags, env = limit_is_near

@@ -76,8 +76,9 @@ class Surroundings:
         node = _number("SLURM_NODEID")
         per_node = slurm.counts(os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")) or [1] * len(nodes)
         if problem := self._contradiction(job, len(nodes), max(per_node, default=1)):
-            if _number("SLURM_PROCID"):  # the first task says it
-                raise SystemExit(UsageError.exit_code)
+            # The first task says it, and gives srun its code. Another's failure could get that one killed too soon.
+            if _number("SLURM_PROCID"):
+                raise SystemExit(0)
             gpus = self._options.ranks if os.environ.get("SLURM_GPUS_ON_NODE") else None
             lines = [f"--nodes={(self._options.nnodes or [len(nodes)])[0]}", "--ntasks-per-node=1"]
             lines += [f"--gpus-per-node={gpus or max(per_node)}"] * ("SLURM_GPUS_ON_NODE" in os.environ)

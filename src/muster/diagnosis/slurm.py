@@ -92,10 +92,11 @@ def amend(verdict: Verdict, slurms: Outcome | None) -> Verdict:
     return verdict._replace(status="stopped" if stopped else "failed", exit_code=slurms.exit_code, cause=cause)
 
 
-def unexplained(job: str, record: Record | None, said: str, *, started: bool) -> Cause:
+def unexplained(job: str, record: Record | None, said: str, *, started: bool, again: bool) -> Cause:
     """For a job that ended without a verdict, and not by Slurm's doing."""
     state = f"Slurm gives it as {record.state}, with exit code {record.exit_code}" if record else "Slurm has no record"
-    text = f"Slurm job {job} ended {'without a verdict' if started else 'before Muster started in it'}: {state}"
+    when = "without a verdict" if started else "before Muster started in it" + " again" * again
+    text = f"Slurm job {job} ended {when}: {state}"
     last = [f"    {words.shorten(line, 300)}" for line in said.splitlines() if line.strip()][-8:]
     hint = None if started else "the nodes must share this folder, MUSTER_HOME and the Python that has Muster"
     evidence = ("The end of its log:", *last) if last else ()

@@ -39,13 +39,15 @@ class SlurmJob:
             return False
         return beating or requeued or self.is_ours or self.record.is_waiting
 
-    def explain(self, unexplained: Verdict) -> Verdict:
+    def explain(self, unexplained: Verdict, *, requeued: bool) -> Verdict:
+        """`requeued` if the last coordinator said so, and no other has come since."""
         record = self.record or (slurm.account(self.id) if self.is_known else None)
         said = slurm.end_of_log(self._log or (record.log if record else ""))
         # The state of a job that has ended is sure. Its log may be from before a requeue.
-        is_sure = record is not None and record.is_over and record.state not in ("FAILED", "COMPLETED")
+        is_sure = record is not None and record.is_over and (requeued or record.state not in ("FAILED", "COMPLETED"))
         if ending := diagnosis.ending(self.id, record, "" if is_sure else said, max(self._openings - 1, 0)):
             return diagnosis.amend(unexplained, ending)
         if not self.is_ours:
             return unexplained
-        return unexplained._replace(cause=diagnosis.unexplained(self.id, record, said, started=self._openings > 0))
+        started = self._openings > 0 and not requeued
+        return unexplained._replace(cause=diagnosis.unexplained(self.id, record, said, started=started, again=requeued))

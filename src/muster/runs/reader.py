@@ -237,7 +237,7 @@ class Run:
         verdict = unexplained_end(self.name, max([1, *self.plans]), self.last - self.began, text)
         verdict = verdict._replace(status="stopped") if self.is_on_a_cloud else verdict
         verdict = verdict._replace(earlier=tuple(self.setbacks.values()))
-        return slurm.explain(verdict) if slurm else verdict
+        return slurm.explain(verdict, requeued=bool(self.recorded)) if slurm else verdict
 
     def logged_ranks(self) -> dict[int, int]:
         """How many ranks each attempt had. The logs can outlast the events that say so, as on a disk that filled."""
