@@ -7,9 +7,12 @@ import signal
 import socket
 import subprocess
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 
+from muster.agent import procfs
+from muster.agent.tracks import Track
 from tests.gpus import NVML
 from tests.harness import Live
 from tests.steps import script
@@ -19,13 +22,17 @@ import ctypes, os, select, signal, sys, threading, time
 import muster
 rank = int(os.environ["RANK"])
 def hold(name):
+    libc = ctypes.CDLL(None)
+    new_files = libc.inotify_init()  # a rank that polled would not always be asleep
+    assert libc.inotify_add_watch(new_files, b".", 0x100) >= 0
     while not os.path.exists(name):
-        time.sleep(0.02)
+        os.read(new_files, 4096)
+    os.close(new_files)
 def grip(library, name):
     pipe = os.open(name, os.O_RDWR)
     print("poll gave", library.poll((ctypes.c_int * 2)(pipe, select.POLLIN), 1, -1), flush=True)
 """
-HELD = "(sleeps|runs) in .* in hold"  # it wakes to look for its file, and may be caught at that
+HELD = "sleeps in .* in hold"
 TORCH = HOLDS + "import datetime, torch, torch.distributed as dist\nx = torch.ones(4)\n"
 JOINED = TORCH + "dist.init_process_group('gloo')\n"
 
@@ -241,7 +248,7 @@ def test_torchs_own_timeout_still_names_the_absent_rank(ws):
     )
     result = ws.muster("run", "-n", "3", "train.py", code=1)
     cause = ws.why()["cause"]
-    assert (cause["kind"], cause["ranks"], cause["where"]) == ("hang", [1], at("time.sleep(0.02)")), result.stderr
+    assert (cause["kind"], cause["ranks"], cause["where"]) == ("hang", [1], at("os.read(new_files")), result.stderr
     assert "never entered all_reduce #1" in cause["summary"]
 
 
@@ -319,6 +326,22 @@ def test_without_collectives_only_an_idle_job_is_stalled(ws):
     )
     assert ws.muster("run", "--hang-timeout", "1.5", "train.py", code=1).stdout == "worked\n"
     assert ws.why()["cause"]["summary"].endswith("in hold")
+
+
+@pytest.mark.parametrize("seen", [1, 2], ids=["the rank", "its child"])
+@pytest.mark.parametrize(("states", "busy"), [("SRSRS", "-----"), ("SRRRS", "--++-")], ids=["polls", "is starved"])
+def test_a_process_that_gains_no_cpu_time_is_busy_only_while_it_stays_runnable(monkeypatch, seen, states, busy):
+    """The kernel's readings are given, since no test can choose the instant at which a real process is looked at."""
+    statuses = {pid: procfs.Status("S", pid - 1, 1, 0.0) for pid in (1, 2)}
+    monkeypatch.setattr(procfs, "status", statuses.get)
+    table = SimpleNamespace(statuses=statuses, below=lambda root: [2])
+    track = Track(SimpleNamespace(pid=1, board=SimpleNamespace(reports=0)), 0, None, None)
+    found = ""
+    for state in states:
+        statuses[seen] = statuses[seen]._replace(state=state)
+        track.measure_cpu(1, lambda: table)
+        found += "+" if track.busy else "-"
+    assert found == busy
 
 
 def test_a_busy_gpu_is_progress(ws):

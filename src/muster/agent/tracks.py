@@ -24,6 +24,7 @@ class Track:
         self.position_at = 0.0
         self.hook_cpu = 0.0
         self._cpu, self._cpu_below, self._cpu_at = 0.0, 0.0, time.monotonic()
+        self._was_runnable = False
 
     @property
     def link(self) -> Link | None:
@@ -62,9 +63,13 @@ class Track:
             return
         enough = max(_BUSY * (now - self._cpu_at), _LEAST_CPU)
         own = status.cpu - self.hook_cpu
-        self.busy = own - self._cpu > enough or status.state == "R"
+        worked, runnable = own - self._cpu > enough, status.state == "R"
         self._cpu, self._cpu_at = own, now
-        if not self.busy and not self.moves:
+        if not worked and not self.moves:
             others = [table().statuses[each] for each in table().below(self.rank.pid or pid) if each != pid]
             before, self._cpu_below = self._cpu_below, sum(each.cpu for each in others)
-            self.busy = self._cpu_below - before > enough or any(each.state == "R" for each in others)
+            worked = self._cpu_below - before > enough
+            runnable = runnable or any(each.state == "R" for each in others)
+        # A rank that is starved of CPU stays runnable. One that polls for a file is only caught so now and then.
+        self.busy = worked or (runnable and self._was_runnable)
+        self._was_runnable = runnable
