@@ -30,9 +30,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from muster.agent.rank import checks, imports
-from muster.agent.rank.leading import finder_for
-from muster.agent.rank.places import first_path_entry
+from muster.rank.analysis import findings as checks
+from muster.rank.analysis import missing_imports as imports
+from muster.rank.analysis.leading_imports import finder_for
+from muster.rank.paths import first_path_entry
 
 INSTALLED = """
     azure-core==1.32.0 blinker==1.9.0 certifi==2024.12.14 charset-normalizer==3.4.1 Deprecated==1.2.15

@@ -7,7 +7,7 @@ import venv
 
 import pytest
 
-from muster.agent.rank import packages
+from muster.rank.analysis import requirements
 from tests.gpus import NVML
 
 RAN = "open('ran', 'w').close()\n"
@@ -208,7 +208,7 @@ def test_check_prints_the_plan_and_starts_nothing(ws):
 def test_requirements_as_people_write_them(ws, line, met):
     ws.write("more/base.txt", "absent\n")
     path = ws.write("requirements.txt", line.encode())
-    assert (not list(packages.unmet(str(path), {"some-lib": "1.5.0+cu121"}))) == met
+    assert (not list(requirements.unmet(str(path), {"some-lib": "1.5.0+cu121"}))) == met
 
 
 def test_unmet_requirements_only_warn(ws):

@@ -9,13 +9,13 @@ import pytest
 
 from muster.agent import codec, events
 from muster.agent.events import AskStacks, Cause, Collective, Frame, Group, PlannedHost, Pulse, Stack, Vitals
-from muster.agent.rank import flight
 from muster.coordinator.watch import DEVICE_CONFIRMATION, Watch
 from muster.diagnosis.ranks import Ranks
 from muster.diagnosis.stalls import Telling
 from muster.diagnosis.stragglers import Arrivals
 from muster.diagnosis.waits import Waits
 from muster.job.model import Job, Program
+from muster.rank.hook import flight_recorder
 
 C10D = "/env/site-packages/torch/distributed/distributed_c10d.py"
 
@@ -341,8 +341,8 @@ def recorded(monkeypatch, rank, **recorders):
     }
     monkeypatch.setitem(sys.modules, "torch.distributed.distributed_c10d", types.SimpleNamespace(_world=state))
     monkeypatch.setitem(sys.modules, "torch._C._distributed_c10d", types.SimpleNamespace(**dumps))
-    monkeypatch.setattr(flight, "_launched_as", [str(rank), "2"])
-    return codec.build(tuple[Group, ...], flight.groups())
+    monkeypatch.setattr(flight_recorder, "_launched_as", [str(rank), "2"])
+    return codec.build(tuple[Group, ...], flight_recorder.groups())
 
 
 def test_nccls_records_are_read_apart_from_gloos(monkeypatch):

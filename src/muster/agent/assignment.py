@@ -16,7 +16,7 @@ from muster.job.model import Program
 if TYPE_CHECKING:
     from muster.agent.task import TaskRunner
 
-RANK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "rank")
+RANK_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "rank")
 
 
 class Assignment:

@@ -1,4 +1,4 @@
-"""The agent's side of `rank/board.py`."""
+"""The agent's side of `rank/hook/progress_page.py`."""
 
 import contextlib
 import os
@@ -6,15 +6,14 @@ import re
 import sys
 
 from muster.agent.events import Frame
-from muster.agent.rank import board
-from muster.agent.rank.board import CALLS, HOLD, METRICS_STEP, RELAYS, REPORTS, STEP, STOP_AT
+from muster.rank.hook.progress_page import CALLS, HOLD, METRICS, METRICS_STEP, RELAYS, REPORTS, SIZE, STEP, STOP_AT
 
 
 class Board:
     def __init__(self) -> None:
         self._fd = os.memfd_create("muster-board")
         with contextlib.suppress(OSError):  # under `ulimit -f`; the rank then does without
-            os.ftruncate(self._fd, board.SIZE)
+            os.ftruncate(self._fd, SIZE)
         self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
 
     def close(self) -> None:
@@ -30,7 +29,7 @@ class Board:
 
     @property
     def metrics(self) -> dict[str, str]:
-        text = os.pread(self._fd, board.METRICS.stop, 0)[board.METRICS].partition(b"\0")[0].decode(errors="replace")
+        text = os.pread(self._fd, METRICS.stop, 0)[METRICS].partition(b"\0")[0].decode(errors="replace")
         return dict(re.findall(r"(.+)=([-+.\w]+)\n", text))
 
     @property
@@ -61,13 +60,11 @@ class Board:
 
     def clear_dump(self) -> None:
         with contextlib.suppress(OSError):
-            os.ftruncate(self._fd, board.SIZE)
+            os.ftruncate(self._fd, SIZE)
 
     def dumped_stack(self) -> tuple[Frame, ...]:
         """The main thread's, which faulthandler writes last."""
-        main = (
-            os.pread(self._fd, 1 << 20, board.SIZE).decode(errors="replace").rpartition("(most recent call first):")[2]
-        )
+        main = os.pread(self._fd, 1 << 20, SIZE).decode(errors="replace").rpartition("(most recent call first):")[2]
         found = re.findall(r'File "(.*)", line (\d{1,9}) in (.*)', main)
         return tuple(Frame(file, int(line), function) for file, line, function in reversed(found))
 

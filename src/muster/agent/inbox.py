@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from muster.agent.loop import Loop
-from muster.agent.rank import packets
+from muster.rank import ipc
 
 
 class Inbox:
@@ -32,7 +32,7 @@ class Inbox:
                 return
             self._buffer += data
             try:
-                values = packets.unpack(self._buffer)
+                values = ipc.unpack(self._buffer)
             except (ValueError, EOFError, TypeError):  # a script wrote to a descriptor that is not its own
                 values, self._buffer = [], bytearray()
             for value in values:

@@ -9,9 +9,9 @@ from typing import Any
 from muster.agent import codec, procfs
 from muster.agent.events import AskStacks, Frame, Group, Stack
 from muster.agent.loop import Loop, Timer
-from muster.agent.rank import packets
 from muster.agent.tracks import SILENT, Track
 from muster.agent.uplink import Uplink
+from muster.rank import ipc
 
 _LONG_SILENT = 10.0  # a rank that has run no Python for this long is not making progress, whatever the others do
 _DUMP_WAIT = 0.2
@@ -37,7 +37,7 @@ class Looker:
         elif link is None or track.exiting or track.state in ("T", "t"):
             self._make_do()
         elif not self._dump():
-            link.ask(packets.LOOK)
+            link.ask(ipc.LOOK)
             self._after(wait, self._on_late)
 
     def on_report(self, report: tuple[Any, ...]) -> None:
@@ -77,10 +77,10 @@ class Looker:
         link, call, board = self._track.link, _TGKILL.get(os.uname().machine), self._track.rank.board
         if not (link and call and link.silence > (SILENT if self._stalled else _LONG_SILENT)):
             return False
-        if self._track.exiting or not procfs.catches(link.pid, packets.DUMP_SIGNAL):
+        if self._track.exiting or not procfs.catches(link.pid, ipc.DUMP_SIGNAL):
             return False
         board.clear_dump()
-        ctypes.CDLL(None).syscall(call, link.pid, link.thread, packets.DUMP_SIGNAL)
+        ctypes.CDLL(None).syscall(call, link.pid, link.thread, ipc.DUMP_SIGNAL)
         self._after(_DUMP_WAIT, lambda: self._make_do(board.dumped_stack()))
         return True
 

@@ -1,4 +1,4 @@
-"""The checks of the host itself. Those of the user's code run under the ranks' Python: see `rank/scan.py`."""
+"""The checks of the host itself. Those of the user's code run under the ranks' Python: see `rank/analysis/scan.py`."""
 
 import os
 from collections.abc import Iterator
@@ -97,7 +97,7 @@ def _late_flags(assignment: Assignment) -> Iterator[Finding]:
     job = assignment.job
     if not job.late_flags:
         return
-    from muster.agent.rank.scan import late_flag_finding
+    from muster.rank.analysis.scan import late_flag_finding
 
     try:
         with open(processes.which(job.program.target, assignment.inherited) or "", errors="replace") as file:

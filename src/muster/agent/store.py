@@ -15,9 +15,9 @@ from muster.agent.events import Broke
 from muster.agent.loop import Loop
 from muster.agent.network import is_own_address
 from muster.agent.ports import Port
-from muster.agent.rank.store import LIFELINE, LISTENER, NO_TORCH
 from muster.agent.uplink import Uplink
 from muster.job.model import Job
+from muster.rank.store_server import LIFELINE, LISTENER, NO_TORCH
 
 
 class Store:
@@ -77,7 +77,7 @@ class Store:
     def _start_cold(self) -> None:
         self._loop.on_readable(self._port.socket.fileno(), None)
         python = self._assignment.job.program.python
-        argv = [python if is_interpreter(python) else sys.executable, os.path.join(RANK_FOLDER, "store.py")]
+        argv = [python if is_interpreter(python) else sys.executable, os.path.join(RANK_FOLDER, "store_server.py")]
         with open(os.devnull, "r+b") as null:
             fds = dict.fromkeys((0, 1, 2), null.fileno())
             fds |= {LISTENER: self._port.socket.fileno(), LIFELINE: self._lifeline[0]}

@@ -12,11 +12,11 @@ from muster.agent.events import AskStacks, Pulse, Vitals
 from muster.agent.hooks import Hooks
 from muster.agent.looks import Looker
 from muster.agent.loop import Loop
-from muster.agent.rank import packets
 from muster.agent.ranks import Rank
 from muster.agent.store import Store
 from muster.agent.tracks import Track
 from muster.agent.uplink import Uplink
+from muster.rank import ipc
 
 _SAMPLES_A_PULSE = 4
 
@@ -80,7 +80,7 @@ class Watcher:
             self._pulse()
         for track in self._tracks:
             if (link := track.link) and not link.silence:
-                link.ask(packets.POSITION if turn == 1 or not track.position else packets.SAMPLE)
+                link.ask(ipc.POSITION if turn == 1 or not track.position else ipc.SAMPLE)
 
     def _pulse(self) -> None:
         table = functools.cache(procfs.Table)

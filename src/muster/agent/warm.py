@@ -13,10 +13,10 @@ from muster.agent.capture import Tap
 from muster.agent.events import Checked
 from muster.agent.inbox import Inbox
 from muster.agent.loop import Loop
-from muster.agent.rank import packets
 from muster.agent.uplink import Uplink
 from muster.job import plan
 from muster.job.model import STDERR, STDOUT
+from muster.rank import ipc
 
 
 class WarmParent:
@@ -59,7 +59,7 @@ class WarmParent:
             self.taps[stream] = Tap(loop, uplink, assignment.terminal_for(0, stream))
         (control, their_control), (findings, their_findings) = socket.socketpair(), socket.socketpair()
         fds = {stream: tap.writing for stream, tap in self.taps.items()}
-        fds |= {packets.CONTROL: their_control.detach(), packets.FINDINGS: their_findings.detach()}
+        fds |= {ipc.CONTROL: their_control.detach(), ipc.FINDINGS: their_findings.detach()}
         early_env = {name: value for name, value in env.items() if name not in plan.late_variables(job)}
         argv = plan.command(job, None) if warm else [job.program.python, "-c", ""]
         self.pid = self._group = processes.spawn(argv, with_hook(early_env, "parent"), fds)
@@ -143,7 +143,7 @@ class WarmParent:
     def _send(self, value: Any, fd_lists: Sequence[list[int]] = ()) -> None:
         assert self._control
         try:
-            self._control.socket.sendall(packets.pack(value))
+            self._control.socket.sendall(ipc.pack(value))
             for fds in fd_lists:
                 socket.send_fds(self._control.socket, [b"."], fds)
         except OSError:

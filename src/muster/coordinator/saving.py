@@ -1,4 +1,4 @@
-"""Asking ranks to save and stop, as on preemption. `agent/rank/board.py` has the protocol. No I/O."""
+"""Asking ranks to save and stop, as on preemption. `rank/hook/progress_page.py` has the protocol. No I/O."""
 
 import signal
 from collections.abc import Iterable

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from muster import words
 from muster.agent.events import Cause, Error, Exited, Frame, Kind
-from muster.agent.rank.packages import package_for
 from muster.diagnosis import signatures, tracebacks
+from muster.rank.analysis.requirements import package_for
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 _WIDTH = 300

@@ -10,10 +10,10 @@ import ast
 import time
 from collections.abc import Sequence
 
+from ..paths import display
 from .hazards import is_hazard, is_inert_extension, library_may_provide, library_reaches_out
-from .leading import LIBRARIES
+from .leading_imports import LIBRARIES
 from .modules import Finder, Module, Unreadable, dotted, live_branches, statements
-from .places import display
 from .survey import PATIENCE
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)

@@ -20,13 +20,13 @@ def _enter() -> None:
         __import__("_muster_rank.megatron_helpers").megatron_helpers.install()
     if role == "parent":
         try:
-            settings = __import__("_muster_rank.parent").parent.serve()
+            settings = __import__("_muster_rank.warm.parent").warm.parent.serve()
         except BaseException:
             # This process has the script's command line. Only a forked rank may get past here and run it.
             sys.excepthook(*sys.exc_info())
             os._exit(1)
     if role:
-        __import__("_muster_rank.hook").hook.install(settings)
+        __import__("_muster_rank.hook.hook").hook.hook.install(settings)
 
 
 del sys.modules[__name__]

@@ -10,14 +10,15 @@ import os
 import sys
 import time
 
-from . import packets, safety
-from .places import display, first_path_entry
+from .. import ipc
+from ..paths import display, first_path_entry
+from . import fork_safety
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, NoReturn
 
-    from .leading import Step
+    from ..analysis.leading_imports import Step
 
 _NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
@@ -29,21 +30,21 @@ class _TookOver(Exception):
 class Preloader:
     def __init__(self, order: dict[str, Any]) -> None:
         self._order = order
-        self._watch = safety.Watch(self._give_up)
+        self._watch = fork_safety.Watch(self._give_up)
         self._libraries: list[str] = []
         self._standby: tuple[int, int] | None = None  # its pid, and the pipe to it
         self._standby_modules = 0
 
     def run(self, plans: int) -> dict[str, Any]:
         began = time.monotonic()
-        steps, stop = packets.receive(plans) or ([], "the script could not be read")
+        steps, stop = ipc.receive(plans) or ([], "the script could not be read")
         # With this, torch.cuda.is_available() asks NVML, and leaves CUDA alone.
         original = os.environ.get(_NVML_CHECK)
         os.environ[_NVML_CHECK] = "1"
         sys.path.insert(0, entry := first_path_entry(self._order["kind"], self._order["target"]))
         with self._watch:
             unsafe = self._replay(steps, forbidden=self._order["late"])
-            wanted, extra_steps, written = packets.receive(plans) or (["unknown"], [], [])
+            wanted, extra_steps, written = ipc.receive(plans) or (["unknown"], [], [])
             if "torch" in sys.modules:
                 self._replay(extra_steps, forbidden=[*self._order["late"], *written])
         sys.path.remove(entry)
@@ -82,7 +83,7 @@ class Preloader:
             exec(compile("\n" * (line - 1) + statement, file, "exec"), {"__name__": module})
         except BaseException as error:
             self._give_up(f"fails with {type(error).__name__}")
-        if len(sys.modules) != loaded and (hazard := safety.hazard()):
+        if len(sys.modules) != loaded and (hazard := fork_safety.hazard()):
             self._give_up(hazard)
         if library and library not in self._libraries:
             self._libraries.append(library)
@@ -91,14 +92,14 @@ class Preloader:
     def _replace_standby(self) -> None:
         self._dismiss_standby()
         reading, writing = os.pipe()
-        pid = safety.fork()
+        pid = fork_safety.fork()
         if pid:
             os.close(reading)
             self._standby, self._standby_modules = (pid, writing), len(sys.modules)
             return
         os.close(writing)
         told: dict[str, Any] = {"importing": "an import", "why": "ends the interpreter"}
-        while "done" not in told and (news := packets.receive(reading)):
+        while "done" not in told and (news := ipc.receive(reading)):
             told.update([news])
         os.close(reading)
         self._libraries = [name for name in told.get("imported", self._libraries) if name in sys.modules]
@@ -113,7 +114,7 @@ class Preloader:
 
     def _tell_standby(self, key: str, value: Any) -> None:
         if self._standby:
-            packets.send(self._standby[1], (key, value))
+            ipc.send(self._standby[1], (key, value))
 
     def _give_up(self, why: str) -> NoReturn:
         self._tell_standby("why", why)

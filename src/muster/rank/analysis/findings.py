@@ -5,11 +5,12 @@ from __future__ import annotations
 import os
 import sys
 
-from . import megatron_helpers, packages
-from .describe import installer
-from .imports import IN_TRY, ImportCheck, Problem
+from .. import megatron_helpers
+from ..hook.exceptions import installer
+from ..paths import display, is_installed
+from . import requirements
+from .missing_imports import IN_TRY, ImportCheck, Problem
 from .modules import Finder, Module
-from .places import display, is_installed
 from .survey import Survey
 
 TYPE_CHECKING = False
@@ -67,7 +68,7 @@ def _error_text(module: str) -> str:
 
 def _missing(problem: Problem) -> Finding:
     where = f"{display(problem.module.file)}:{problem.line}" if problem.module.file else "-m"
-    hint = f"if it is a library, install it there: {installer()} {packages.package_for(problem.missing)}"
+    hint = f"if it is a library, install it there: {installer()} {requirements.package_for(problem.missing)}"
     if problem.module.name.startswith(("muster.recipes", "muster.training")):
         hint = f'the recipes need an extra: run `{installer()} ".[train]"` in a clone of Muster'
     elif problem.missing in megatron_helpers.COMPILED:
@@ -100,7 +101,7 @@ def requirement_findings(script_folder: str) -> Iterator[Finding]:
     """Only warnings: a file of requirements often lists what this script never imports."""
     paths = [os.path.join(folder, "requirements.txt") for folder in (script_folder, os.getcwd())]
     path = next(filter(os.path.isfile, paths), None)
-    unmet = list(packages.unmet(display(path), packages.installed())) if path else []
+    unmet = list(requirements.unmet(display(path), requirements.installed())) if path else []
     if path and unmet:
         wants = [f"{text} ({f'has {version}' if version else 'not installed'})" for _, text, version in unmet]
         yield {
@@ -115,9 +116,9 @@ def requirement_findings(script_folder: str) -> Iterator[Finding]:
 def facts(survey: Survey) -> dict[str, str]:
     import hashlib
 
-    imported = {packages.canonical(packages.package_for(name)) for name in survey.libraries}
+    imported = {requirements.canonical(requirements.package_for(name)) for name in survey.libraries}
     found = {"Python": sys.version.split()[0]}
-    for name, version in sorted(packages.installed().items()):
+    for name, version in sorted(requirements.installed().items()):
         if version and (name in imported or name in _ALWAYS_COMPARED or name.startswith("nvidia-nccl")):
             found[name] = version
     for module in survey.modules:

@@ -7,8 +7,8 @@ import importlib.machinery
 import os
 import sys
 
-from . import megatron_helpers
-from .places import is_installed, is_standard
+from .. import megatron_helpers
+from ..paths import is_installed, is_standard
 
 MAX_SOURCE_BYTES = 8 << 20
 

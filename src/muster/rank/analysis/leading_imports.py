@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import ast
 
+from ..paths import display
 from .modules import Finder, Module, Unreadable, dotted
-from .places import display
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -15,11 +15,13 @@ import gc
 import os
 import sys
 
-from . import hook, packets, quick_exit  # noqa: F401  (the hook is imported here so that the ranks share it)
-from .individual import make_individual, take_temporary_folders
-from .packets import CONTROL, FINDINGS
+from .. import ipc
+from ..hook import hook  # noqa: F401  (it is imported here so that the ranks share it)
+from ..ipc import CONTROL, FINDINGS
+from . import quick_exit
+from .after_fork import make_individual, take_temporary_folders
+from .fork_safety import fork
 from .preload import Preloader
-from .safety import fork
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +32,7 @@ def serve() -> str:
     """Returns only in a rank, with the settings for its hook."""
     for fd in (CONTROL, FINDINGS):
         os.set_inheritable(fd, False)
-    order = packets.receive(CONTROL)
+    order = ipc.receive(CONTROL)
     if order is None:
         os._exit(0)
     plans = _start_scan(order)
@@ -45,9 +47,9 @@ def serve() -> str:
     folders = take_temporary_folders()
     # A rank's collector would otherwise write to every preloaded object, and so copy the pages that hold them.
     gc.freeze()
-    packets.send(CONTROL, {**report, "temporary": [os.fsdecode(folder.name) for folder in folders]})
+    ipc.send(CONTROL, {**report, "temporary": [os.fsdecode(folder.name) for folder in folders]})
 
-    while (specs := packets.receive(CONTROL)) is not None:
+    while (specs := ipc.receive(CONTROL)) is not None:
         for spec in specs:
             spec["fds"] = _receive_fds(spec["fds"])
         own = _fork_all(specs)
@@ -67,7 +69,7 @@ def _start_scan(order: dict[str, Any]) -> int:
     if fork() == 0:
         try:
             os.close(CONTROL)
-            from . import scan
+            from ..analysis import scan
 
             scan.main(order, plans=writing, findings=FINDINGS)
         finally:
@@ -104,14 +106,14 @@ def _fork_all(specs: list[dict[str, Any]]) -> dict[str, Any] | None:
                     os._exit(1)
                 os.close(gate_reading)
                 return spec
-        packets.send(pids_writing, pids)
+        ipc.send(pids_writing, pids)
         os._exit(0)
     _close(pids_writing, *(fd for spec in specs for fd in spec["fds"]))
-    pids = packets.receive(pids_reading)
+    pids = ipc.receive(pids_reading)
     os.waitpid(spawner, 0)
     if pids is None:
         os._exit(1)
-    packets.send(CONTROL, pids)
+    ipc.send(CONTROL, pids)
     os.write(gate_writing, bytes(len(pids)))
     _close(pids_reading, gate_reading, gate_writing)
     return None
@@ -119,11 +121,11 @@ def _fork_all(specs: list[dict[str, Any]]) -> dict[str, Any] | None:
 
 def _become(spec: dict[str, Any]) -> str:
     if "port" in spec:
-        from . import store
+        from .. import store_server
 
         for stream in (0, 1, 2):
             os.dup2(os.open(os.devnull, os.O_RDWR), stream)
-        store.serve(spec["fds"][0], spec["fds"][1], spec["port"])
+        store_server.serve(spec["fds"][0], spec["fds"][1], spec["port"])
     for stream, fd in enumerate(spec["fds"], 1):
         os.dup2(fd, stream)
         os.close(fd)

@@ -14,7 +14,7 @@ import io
 import os
 import sys
 
-from .places import is_standard
+from ..paths import is_standard
 
 _SYSTEM = ("libnss_", "libgcc_s", "libresolv")
 

@@ -18,7 +18,8 @@ import sys
 import threading
 import time
 
-from . import board, describe, flight, packets, threads
+from .. import ipc
+from . import exceptions, flight_recorder, progress_page, stacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,10 +30,10 @@ _signal = sys.modules["_signal"]
 
 def install(settings: str) -> None:
     address, local_rank, grace, attempt, board_path = settings.split(":")
-    board.own = board.Board(board_path, int(attempt))
-    flight.note_place()
+    progress_page.own = progress_page.Board(board_path, int(attempt))
+    flight_recorder.note_place()
     if not any(finder.find_spec("muster", None) for finder in sys.meta_path if hasattr(finder, "find_spec")):
-        sys.path.append(os.path.join(os.path.dirname(__file__), "importable"))
+        sys.path.append(os.path.join(os.path.dirname(os.path.dirname(__file__)), "importable"))
     try:
         if not faulthandler.is_enabled():
             faulthandler.enable()
@@ -71,7 +72,7 @@ class _Hook:
         waiter.register(self._fd, select.POLLIN)
         work = itertools.chain(map(self._greet, [local_rank]), map(self._answer, iter(waiter.poll, None)))
         # With other signals blocked, it cannot take one that the script has blocked in order to wait for it.
-        previous = _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - {packets.DUMP_SIGNAL})
+        previous = _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - {ipc.DUMP_SIGNAL})
         self._answering.acquire()
         try:
             _thread.start_new_thread(any, (work,))
@@ -107,12 +108,14 @@ class _Hook:
         try:
             error, traceback = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
             # Debuggers and test runners set these too, for exceptions that never reached the top.
-            if error is not None and (describe.reached_top(traceback) if traceback else isinstance(error, SyntaxError)):
+            if error is not None and (
+                exceptions.reached_top(traceback) if traceback else isinstance(error, SyntaxError)
+            ):
                 final = traceback is not None and _only_prints(sys.excepthook)
-                described = describe.error(error)
+                described = exceptions.error(error)
                 self._send(("raised", described, final))
                 if isinstance(error, RuntimeError) and "Timed out waiting" in described["message"]:
-                    self._send(("timed-out", described["frames"], _attempt(flight.groups_at_timeout, [])))
+                    self._send(("timed-out", described["frames"], _attempt(flight_recorder.groups_at_timeout, [])))
         except Exception:
             pass
 
@@ -139,21 +142,21 @@ class _Hook:
         with self._answering:
             if self._exiting:
                 return
-            if question == packets.LOOK:  # in two parts, since the first is quick and the second may not be
-                self._send(("stack", *threads.look(self._main_thread, self._size)))
-                self._send(("groups", _attempt(flight.groups, [])))
+            if question == ipc.LOOK:  # in two parts, since the first is quick and the second may not be
+                self._send(("stack", *stacks.look(self._main_thread, self._size)))
+                self._send(("groups", _attempt(flight_recorder.groups, [])))
             else:
-                self._sample(position=question == packets.POSITION)
+                self._sample(position=question == ipc.POSITION)
 
     def _sample(self, *, position: bool) -> None:
-        in_distributed, place = threads.glance(self._main_thread, position=position)
-        counted, unfinished = _attempt(flight.counters, (self._counted, False))
+        in_distributed, place = stacks.glance(self._main_thread, position=position)
+        counted, unfinished = _attempt(flight_recorder.counters, (self._counted, False))
         if counted == self._counted:
-            self._sequence = _attempt(flight.sequence, 0) or self._sequence
+            self._sequence = _attempt(flight_recorder.sequence, 0) or self._sequence
         self._counted = counted
         moves = counted + self._sequence
         # With no counter, one long wait looks the same as many short ones.
-        waiting = unfinished or (in_distributed and (moves > 0 or not flight.has_world()))
+        waiting = unfinished or (in_distributed and (moves > 0 or not flight_recorder.has_world()))
         self._send(("sample", moves, waiting, place, time.thread_time()))
 
     def _fall_silent(self) -> None:
@@ -180,7 +183,7 @@ class _Hook:
     def _send(self, value: Any) -> None:
         with self._lock:
             if self._connected():
-                packets.send(self._fd, value)
+                ipc.send(self._fd, value)
 
 
 def _attempt(question: Any, otherwise: Any) -> Any:
@@ -199,7 +202,7 @@ def _dump_to(path: str) -> None:
     """For when the GIL is held, and only faulthandler can say where."""
     try:
         with open(path, "ab", buffering=0) as file:
-            faulthandler.register(packets.DUMP_SIGNAL, _out_of_the_way(file.fileno()), all_threads=True)
+            faulthandler.register(ipc.DUMP_SIGNAL, _out_of_the_way(file.fileno()), all_threads=True)
     except (OSError, RuntimeError, ValueError):
         pass
 

@@ -6,7 +6,7 @@ import _thread
 import os
 import sys
 
-from . import describe
+from . import exceptions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def look(main_thread: int, size: str | None) -> tuple[list[dict[str, Any]], bool
     working = _working(frames, main_thread)
     walked = _walk(working)
     alone = all(frame is working or _is_bystander(frame) for frame in frames.values())
-    return describe.frames(walked), _joins_whole_job(walked, size), alone
+    return exceptions.frames(walked), _joins_whole_job(walked, size), alone
 
 
 def _current_frames() -> dict[int, FrameType]:

@@ -8,17 +8,18 @@ import site
 import sys
 import warnings
 
-from . import checks, packets
-from .leading import LIBRARIES, finder_for, leading_imports
+from .. import ipc
+from ..paths import display, first_path_entry
+from . import findings as checks
+from .leading_imports import LIBRARIES, finder_for, leading_imports
 from .modules import Module, Unreadable
-from .places import display, first_path_entry
 from .survey import ANY, Survey, written_variables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .leading import Step
+    from .leading_imports import Step
 
 # Building any of these imports torch._dynamo, which takes as long as torch itself.
 _NEEDS_DYNAMO = frozenset(
@@ -42,7 +43,7 @@ def main(order: dict[str, Any], plans: int, findings: int) -> None:
     # The plan goes first: the rest of the reading then overlaps the imports.
     steps, stop = leading_imports(finder, modules) if order["plan"] else ([], None)
     if order["warm"]:
-        packets.send(plans, (steps, stop))
+        ipc.send(plans, (steps, stop))
     found: list[dict[str, str]] = []
     if order["check"]:
         # First, as it follows the program's edits of sys.path, which the survey then has the benefit of.
@@ -60,9 +61,9 @@ def main(order: dict[str, Any], plans: int, findings: int) -> None:
         "statements": [step[0] for step in steps],
         "written": written,
     }
-    packets.send(findings, {"findings": found, "facts": facts, "basis": basis})
+    ipc.send(findings, {"findings": found, "facts": facts, "basis": basis})
     if order["warm"]:
-        packets.send(plans, (sorted(LIBRARIES & survey.libraries.keys()), extra, written))
+        ipc.send(plans, (sorted(LIBRARIES & survey.libraries.keys()), extra, written))
 
 
 def _import_only_from(path: list[str]) -> None:

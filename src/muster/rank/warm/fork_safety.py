@@ -6,7 +6,7 @@ import _thread
 import os
 import sys
 
-from .places import display, is_installed
+from ..paths import display, is_installed
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

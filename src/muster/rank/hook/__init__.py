@@ -1,0 +1,1 @@
+"""The hook that stays in every rank, and reports to the agent."""
