@@ -70,6 +70,7 @@ def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
         spares=options.spares,
         container=container,
         notify=options.notify,
+        keep_warm=options.keep_warm,
     )
     return _with_recovery(around.place(job), options)
 

@@ -2,7 +2,7 @@
 
 import os
 
-from muster.cli.parser import LaunchParser, host_range, seconds, whole
+from muster.cli.parser import LaunchParser, duration, host_range, seconds, whole
 from muster.job import hostfile
 from muster.job.model import HANG_WARN, HOST_TIMEOUT
 from muster.job.variables import TASK_HANG_TIMEOUT, TASK_HANG_WARN, TASK_SHUTDOWN_TIMEOUT
@@ -30,6 +30,7 @@ def add_own_flags(parser: LaunchParser) -> None:
     flag("--sync", action="store_true", help="ship this folder to hosts that do not share it")
     flag("--env", action="append", default=[], metavar="KEY[=VALUE]", help="set a variable, or carry this shell's")
     flag("--cold", action="store_true", help="no warm start: each rank imports its own libraries")
+    flag("--keep-warm", type=duration, default=0.0, metavar="DURATION", help="keep the libraries loaded, as in 30m")
     flag("--megatron-helpers", action="store_true", help="serve Megatron's dataset helper, with no compiler")
     flag("--max-restarts", type=whole(0), metavar="N", help="start all ranks again after a failure")
     flag("--spares", type=whole(0), default=0, metavar="N", help="keep the last N hosts warm, to replace others")

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -145,3 +146,13 @@ def seconds(text: str) -> float:
     if not 0 <= value < 1e9:
         raise argparse.ArgumentTypeError(f"expected a number of seconds, not {text!r}")
     return value
+
+
+def duration(text: str, default_unit: str = "s") -> float:
+    """Return the seconds in a time such as `90s`, `30m`, `1.5h` or `1h30m`."""
+    units = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+    part = r"(\d{1,9}(?:\.\d+)?) ?([smhdw]|$)"
+    spelt = text.strip().lower()
+    if not re.fullmatch(f"({part} ?)+", spelt):
+        raise argparse.ArgumentTypeError(f"expected a number and s, m, h, d or w, as in 30m, not {text!r}")
+    return sum(float(number) * units[unit or default_unit] for number, unit in re.findall(part, spelt))

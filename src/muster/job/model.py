@@ -171,6 +171,7 @@ class Job(NamedTuple):
     container: Container | None = None
     allocation: Allocation | None = None
     notify: str | None = None
+    keep_warm: float = 0.0  # seconds for which this machine keeps the imported libraries after the job
 
     @property
     def uses_srun(self) -> bool:
