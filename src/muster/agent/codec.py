@@ -6,6 +6,7 @@ import types
 import typing
 from typing import Any
 
+from muster.agent import events
 from muster.agent.events import Entry, Event, Message
 
 
@@ -17,7 +18,63 @@ class Unknown(Malformed):
     """A message of a kind that this version does not have."""
 
 
-_TYPES = {kind.__name__: kind for kind in typing.get_args(Message)}
+# The tag is the value of "is" in a message's JSON. Recorded runs hold these tags, so a class may be renamed but its tag
+# may not. An `Entry` has no tag of its own: it is written as its event, with "at" and "host" added.
+TYPES_BY_TAG: dict[str, type] = {
+    # Events that a run records.
+    "Opened": events.Opened,
+    "Queued": events.Queued,
+    "Joined": events.Joined,
+    "Gathered": events.Gathered,
+    "Planned": events.Planned,
+    "Arrived": events.Arrived,
+    "Probed": events.Probed,
+    "Checked": events.Checked,
+    "StoreOpened": events.StoreOpened,
+    "Started": events.Started,
+    "Raised": events.Raised,
+    "Exited": events.Exited,
+    "Warned": events.Warned,
+    "Inner": events.Inner,
+    "Broke": events.Broke,
+    "Cleared": events.Cleared,
+    "Notice": events.Notice,
+    "Interrupted": events.Interrupted,
+    "Lost": events.Lost,
+    "Retrying": events.Retrying,
+    "Stalled": events.Stalled,
+    "Moving": events.Moving,
+    "Straggling": events.Straggling,
+    "Setback": events.Setback,
+    "Verdict": events.Verdict,
+    # The handshake of hosts that join, which may have different versions.
+    "Greeting": events.Greeting,
+    "Hello": events.Hello,
+    "Welcome": events.Welcome,
+    "Rejected": events.Rejected,
+    # Messages that agents send, and that `events.jsonl` does not hold.
+    "Stack": events.Stack,
+    "InnerStack": events.InnerStack,
+    "Pulse": events.Pulse,
+    "Gauged": events.Gauged,
+    "Held": events.Held,
+    "Output": events.Output,
+    "Wanted": events.Wanted,
+    # Commands to agents.
+    "Assign": events.Assign,
+    "Piece": events.Piece,
+    "Probe": events.Probe,
+    "OpenStore": events.OpenStore,
+    "Start": events.Start,
+    "Stop": events.Stop,
+    "AskStacks": events.AskStacks,
+    "Hold": events.Hold,
+    "StopAt": events.StopAt,
+    "Warn": events.Warn,
+    "Resize": events.Resize,
+    "Received": events.Received,
+}
+_TAGS_BY_TYPE = {kind: tag for tag, kind in TYPES_BY_TAG.items()}
 
 
 def encode(message: Message) -> bytes:
@@ -32,7 +89,7 @@ def encode(message: Message) -> bytes:
 def decode(data: bytes) -> Message:
     try:
         fields = json.loads(data)
-        kind = _TYPES.get(fields["is"])
+        kind = TYPES_BY_TAG.get(fields["is"])
     except (ValueError, KeyError, TypeError, RecursionError):
         raise Malformed("not a message") from None
     if kind is None:
@@ -46,7 +103,7 @@ def decode(data: bytes) -> Message:
 
 
 def _tagged(message: Any) -> dict[str, Any]:
-    return {"is": type(message).__name__, **plain(message)}
+    return {"is": _TAGS_BY_TYPE[type(message)], **plain(message)}
 
 
 def plain(value: Any) -> Any:
