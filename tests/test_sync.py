@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from muster.cli.shipping import shipment
+from muster.launch.sync import shipment
 from tests.hosts import Rig, muster_on
 
 

@@ -9,12 +9,12 @@ import venv
 import psutil
 import pytest
 
-from muster.agent.task import TaskRunner
 from muster.errors import UsageError
 from muster.job.model import Job, Program, Script
 from muster.job.plan import Placement
-from muster.job.shell import version_redirections
-from muster.job.task import read_task
+from muster.tasks.parse import read_task
+from muster.tasks.runner import TaskRunner
+from muster.tasks.shell_lint import version_redirections
 from tests.harness import Live, wait_until
 from tests.steps import finish, pid_in, script
 

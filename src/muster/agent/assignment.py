@@ -14,7 +14,7 @@ from muster.job import devices, plan, variables
 from muster.job.model import Program
 
 if TYPE_CHECKING:
-    from muster.agent.task import TaskRunner
+    from muster.tasks.runner import TaskRunner
 
 RANK_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "rank")
 
@@ -53,9 +53,9 @@ class Assignment:
         self.folders = LogFolders(job, scratch, notify)
         self.expected = assign.seat.guess(self.share.ranks)
         if job.script:
-            from muster.agent import task
+            from muster.tasks import runner
 
-            self.task = task.TaskRunner(job, job.script, scratch, self.share.mask, self.gpus())
+            self.task = runner.TaskRunner(job, job.script, scratch, self.share.mask, self.gpus())
 
     def environment(self, place: plan.Placement) -> dict[str, str]:
         """What every rank here gets."""

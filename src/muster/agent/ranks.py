@@ -17,7 +17,7 @@ from muster.job.model import STDERR, STDOUT
 from muster.job.variables import MEGATRON_HELPERS
 
 if TYPE_CHECKING:
-    from muster.agent.launched import Launched
+    from muster.tasks.nested_jobs import Launched
 
 
 class Rank:
@@ -48,10 +48,10 @@ class Rank:
         self.task = assignment.task
         self.launched: Launched | None = None
         if self.task:
-            from muster.agent import launched
+            from muster.tasks import nested_jobs
 
             self._argv, self._env = self.task.begin(place), {}
-            self.launched = launched.Launched(loop, uplink, self.task.folder)
+            self.launched = nested_jobs.Launched(loop, uplink, self.task.folder)
         self._cpus = assignment.cpus[local_rank]
         self._hook = f"{hook_address}:{local_rank}:{job.grace(failed=True)}:{place.attempt}:{self.board.path}"
         for stream in (STDOUT, STDERR):

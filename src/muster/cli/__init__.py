@@ -40,8 +40,8 @@ def main(argv: list[str] | None = None) -> int:
         return _dispatch(args)
     except MusterError as error:
         print(error.render(), file=sys.stderr)
-        if launch := sys.modules.get("muster.cli.launch"):
-            launch.leave_termination_message(error.render())
+        if foreground := sys.modules.get("muster.cli.foreground"):
+            foreground.leave_termination_message(error.render())
         return error.exit_code
     except KeyboardInterrupt:
         return 130

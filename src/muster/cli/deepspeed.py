@@ -7,12 +7,13 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from muster.cli import common, hosts
+from muster.cli import common
 from muster.cli.flags import add_own_flags
 from muster.cli.parser import LaunchParser, notice, notice_unused, whole
 from muster.errors import UsageError
 from muster.job.hostfile import MAX_SLOTS
 from muster.job.model import Binding, Job, Join, Logs, Meeting
+from muster.launch import hosts
 
 _EXAMPLES = """\
   muster deepspeed --num_gpus 2 train.py --deepspeed

@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING
 
 from muster import words
 from muster.agent import events
-from muster.cli import shipping
 from muster.cli.parser import command_again, notice, show
 from muster.cli.surroundings import REQUEUE, RUN, SUBMITTED, WORKDIR
 from muster.engines import slurm
 from muster.errors import MusterError, UsageError
 from muster.job.model import STDERR, STDOUT, Job
 from muster.job.slurm import batch_script
+from muster.launch import sync
 from muster.runs import layout, render, writer
 from muster.runs.lines import Lines
 from muster.runs.reader import Run
 
 if TYPE_CHECKING:
-    from muster.job.task import Task
+    from muster.tasks.parse import Task
 
 _SUBMISSIONS_OWN = "on dry_run gpus partition account time sbatch detach"
 _CORES_A_GPU = 4
@@ -155,7 +155,7 @@ def _node_size(partition: str | None) -> tuple[int, int | None]:
 
 def _snapshot(job: Job, options: argparse.Namespace, run: str) -> tuple[str, list[str]]:
     here = os.getcwd()
-    copy = shipping.snapshot(here, run)
+    copy = sync.snapshot(here, run)
     inside = os.path.isabs(options.script) and options.script.startswith(here + os.sep)
     script = os.path.join(".", os.path.relpath(options.script, here)) if inside else options.script
 
@@ -176,7 +176,7 @@ def _workdir(workdir: str, copy: str) -> str:
     """A task's, as it is now: within the copy of this folder if it was copied with that, else in a copy of its own."""
     within = os.path.normpath(os.path.join(copy, os.path.relpath(workdir)))
     is_copied = f"{os.path.realpath(within)}/".startswith(f"{os.path.realpath(copy)}/")
-    return within if is_copied and os.path.isdir(within) else shipping.snapshot(workdir, os.path.basename(copy))
+    return within if is_copied and os.path.isdir(within) else sync.snapshot(workdir, os.path.basename(copy))
 
 
 def _sbatch(wanted: list[str], script: str, run: str) -> str:

@@ -19,7 +19,7 @@ from muster.job.variables import TASK_SECRETS
 from muster.runs import layout
 
 if TYPE_CHECKING:
-    from muster.job.task import Task
+    from muster.tasks.parse import Task
 
 _SUBMISSIONS_OWN = "on dry_run gpus cluster cloud spot idle_minutes down detach notify nnodes sync env image"
 _NOT_FOR_A_TASK = "ranks python cold max_restarts hang_warn hang_timeout shutdown_timeout host_timeout include exclude"

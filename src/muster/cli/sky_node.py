@@ -4,7 +4,7 @@ import os
 import sys
 
 from muster.agent import codec, events
-from muster.cli.launch import launch
+from muster.cli.foreground import launch
 from muster.job.model import Job, Program, Script
 from muster.job.sky import VERDICT_MARK
 from muster.job.variables import TASK_SECRETS

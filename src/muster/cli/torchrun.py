@@ -12,6 +12,7 @@ from muster.cli.parser import LaunchParser, host_range, notice, notice_unused, s
 from muster.errors import UsageError
 from muster.job.hostfile import MAX_SLOTS
 from muster.job.model import Binding, Job, Join, Logs, Meeting, Streams
+from muster.launch.build import new_run_id
 
 _EXAMPLES = "  muster torchrun --nproc-per-node 8 train.py --lr 3e-4"
 _STATIC_PORT, _C10D_PORT = 29500, 29400
@@ -181,11 +182,11 @@ def _meeting(options: argparse.Namespace, *, alone: bool) -> Meeting:
         unused = "rdzv_endpoint rdzv_id master_addr master_port" + " rdzv_backend" * (not static)
         unused += " node_rank" * bool(options.node_rank)
         notice_unused(options, unused, "as under torchrun, a standalone job chooses its own address, port and id")
-        return Meeting(options.local_addr, 0, common.new_run_id())
+        return Meeting(options.local_addr, 0, new_run_id())
     if not static:
         unused = "rdzv_endpoint master_addr master_port" + " node_rank" * bool(options.node_rank)
         notice_unused(options, unused, "one host has no others to meet, and its store takes a free port")
-        return Meeting(options.local_addr, 0, options.rdzv_id or common.new_run_id())
+        return Meeting(options.local_addr, 0, options.rdzv_id or new_run_id())
     if options.node_rank:
         raise UsageError(f"--node-rank {options.node_rank} is outside a job of one host", hint="raise --nnodes")
     notice_unused(options, "local_addr", "with the static backend the address is --master-addr")
@@ -193,7 +194,7 @@ def _meeting(options: argparse.Namespace, *, alone: bool) -> Meeting:
     if options.rdzv_endpoint:
         notice_unused(options, "master_addr master_port", "--rdzv-endpoint is given")
         address, port = _endpoint(options.rdzv_endpoint, _STATIC_PORT)
-    return Meeting(address.strip("[]"), port, options.rdzv_id or common.new_run_id())
+    return Meeting(address.strip("[]"), port, options.rdzv_id or new_run_id())
 
 
 def _endpoint(text: str, default_port: int) -> tuple[str, int]:

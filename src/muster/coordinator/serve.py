@@ -23,8 +23,8 @@ from muster.runs import layout, render
 from muster.runs.writer import RunWriter, new_folder, note_queued
 
 if TYPE_CHECKING:
-    from muster.coordinator.herald import Herald
     from muster.coordinator.tenancy import Tenancy
+    from muster.tasks.nested_report import Herald
 
 # What the leader of a joined job tells its followers, for their own screens and runs.
 _SHARED = events.Planned | events.News | events.Verdict
@@ -93,9 +93,9 @@ class Coordinator:
         if job.join:
             self._meet(job.join)
         if (task := os.environ.get(TASK_FOLDER)) and isinstance(self._machine, Machine) and job.check != "only":
-            from muster.coordinator import herald
+            from muster.tasks import nested_report
 
-            self._herald = herald.Herald(task, opened)
+            self._herald = nested_report.Herald(task, opened)
         loop.run()
 
     def _new_machine(self) -> Machine:

@@ -23,9 +23,7 @@ class Screen:
         self._on_start = on_start
         self.lines = Lines()
         self.opened: events.Opened | None = None
-        self.verdict: events.Verdict | None = None
         self.attempt = 1
-        self.setbacks: dict[int, events.Setback] = {}
         self._job = job
         self._first_ranks: list[int] = []
         self._routes: dict[tuple[int, int], plan.Route] = {}
@@ -43,7 +41,7 @@ class Screen:
         if isinstance(message, events.Output):
             self._output(message)
         elif isinstance(message, events.Verdict):
-            self.verdict, self._leader_concludes = message, True
+            self._leader_concludes = True
         elif isinstance(message, events.Entry):
             self._event(message.host, message.event)
             if self._on_start and self.opened and isinstance(message.event, events.Started):
@@ -89,10 +87,6 @@ class Screen:
                 self.lines.say(render.news(event, self.attempt))
             case events.Raised(rank, error):
                 self._errors[rank] = error
-            case events.Setback(attempt):
-                self.setbacks[attempt] = event
-            case events.Verdict():
-                self.verdict = event
 
     def _banner(self, opened: events.Opened, planned: events.Planned) -> None:
         job = self._job

@@ -1,4 +1,4 @@
-"""Runs a task's `setup` or `run` under bash, and learns from `task.bash` which command failed."""
+"""Runs a task's `setup` or `run` under bash, and learns from `strict.bash` which command failed."""
 
 import os
 import re
@@ -11,7 +11,6 @@ from muster.agent.events import Frame, Verdict
 from muster.job.devices import MASK
 from muster.job.model import Job, Script
 from muster.job.plan import Placement
-from muster.job.shell import untested_pipelines
 from muster.job.variables import (
     TASK_HANG_TIMEOUT,
     TASK_HANG_WARN,
@@ -19,8 +18,9 @@ from muster.job.variables import (
     TASK_SHUTDOWN_TIMEOUT,
     TASK_VERDICT_FILE,
 )
+from muster.tasks.shell_lint import untested_pipelines
 
-_PRELUDE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "task.bash")
+_PRELUDE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "strict.bash")
 
 
 class TaskRunner:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import yaml
 
 from muster.errors import UsageError
-from muster.job import shell
+from muster.tasks import shell_lint
 
 MAX_BYTES = 1 << 20
 
@@ -160,12 +160,12 @@ class _Reader:
         if not isinstance(node, yaml.ScalarNode) or not text or not text.strip():
             return None
         text = "\n" * (node.start_mark.line + (node.style in ("|", ">"))) + text
-        for line, word in shell.version_redirections(text):
+        for line, word in shell_lint.version_redirections(text):
             self._notices.append(
                 f"warning: {self._path}:{line}: the shell reads {word} as a redirection, so the version is ignored"
                 f"\n  hint: put it in quotes: '{word}'"
             )
-        for line in shell.background_pipelines(text):
+        for line in shell_lint.background_pipelines(text):
             self._notices.append(
                 f"warning: {self._path}:{line}: a failure on the left of a pipeline in the background cannot be seen"
                 "\n  hint: write it as ( a | b ) &"

@@ -1,19 +1,18 @@
 """Where a job runs, and what travels there with it."""
 
-import argparse
 import os
 import pwd
 import socket
 
 from muster.agent import network, processes
-from muster.cli.parser import notice
 from muster.errors import UsageError
 from muster.job import filters, hostfile, variables
 from muster.job.devices import MASK
 from muster.job.model import Host, Job
+from muster.launch.options import Notify, Options
 
 
-def listed_hosts(options: argparse.Namespace, hosts: tuple[Host, ...]) -> tuple[Host, ...]:
+def listed_hosts(options: Options, hosts: tuple[Host, ...]) -> tuple[Host, ...]:
     """`hosts` are for a job that lists none."""
     if options.hosts is not None and options.hostfile is not None:
         raise UsageError("--hosts and --hostfile cannot be used together", hint="keep one of them")
@@ -50,12 +49,12 @@ def first_hosts(job: Job, least: int, most: int, flag: str) -> Job:
     return job._replace(hosts=active[:most] + spares)
 
 
-def locate(job: Job) -> Job:
+def locate(job: Job, notify: Notify) -> Job:
     """Settle which hosts are this machine, and pack for the others."""
     if job.join:
         return job
     alone = len(job.hosts) == 1
-    hosts = (host._replace(local=not job.uses_srun and _is_here(host, alone=alone)) for host in job.hosts)
+    hosts = (host._replace(local=not job.uses_srun and _is_here(host, notify, alone=alone)) for host in job.hosts)
     job = job._replace(hosts=tuple(hosts))
     if all(host.local for host in job.hosts) and alone:
         return job
@@ -68,7 +67,7 @@ def locate(job: Job) -> Job:
     if not processes.which("ssh", os.environ):
         raise UsageError("other hosts are reached with ssh, which is not on PATH", hint="install an OpenSSH client")
     if MASK in os.environ and MASK not in job.env:
-        notice(f"{MASK}={os.environ[MASK]} applies to this machine only; `--env {MASK}` applies it on every host")
+        notify(f"{MASK}={os.environ[MASK]} applies to this machine only; `--env {MASK}` applies it on every host")
     return job._replace(carried=variables.carried(os.environ))
 
 
@@ -77,7 +76,7 @@ def _own_names() -> set[str]:
     return {"localhost", "127.0.0.1", name, name.partition(".")[0]}
 
 
-def _is_here(host: Host, *, alone: bool) -> bool:
+def _is_here(host: Host, notify: Notify, *, alone: bool) -> bool:
     user, _, name = host.name.rpartition("@")
     # Among many hosts, no name is looked up: that could be slow, and ssh reaches this machine as well as any.
     literal = ":" in name or name.replace(".", "").isdecimal()
@@ -86,7 +85,7 @@ def _is_here(host: Host, *, alone: bool) -> bool:
     if not user or user in (entry.pw_name for entry in _own_account()):
         return True
     if alone:
-        notice(f"{name} is this machine, so the job runs as you and not as {user}")
+        notify(f"{name} is this machine, so the job runs as you and not as {user}")
     return alone
 
 

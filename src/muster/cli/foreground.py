@@ -5,15 +5,15 @@ import gc
 import os
 import select
 import signal
-import socket
 import time
 from collections.abc import Callable
 
-from muster.agent import codec, events, processes, wire
+from muster.agent import codec, events, processes
 from muster.coordinator.machine import STOP_MARGIN
-from muster.coordinator.serve import Coordinator, Reopened
+from muster.coordinator.serve import Reopened
 from muster.job.model import STDERR, STDOUT, Job
 from muster.job.variables import TASK_FOLDER, TASK_VERDICT_FILE
+from muster.launch.start import RunningJob, start
 from muster.runs import render
 from muster.runs.screen import Screen
 
@@ -28,34 +28,26 @@ def launch(
     """`on_start` is for a screen that will let go of its terminal. `on_news` hears before the screen does."""
     began = time.monotonic()
     gc.freeze()  # the forked processes then share these pages, and this one exits sooner
-    ours, theirs = socket.socketpair()
-    terminal = events.Terminal() if on_start else _terminal()
     stops = processes.heeded([*job.stop_signals, signal.SIGUSR1])
-
-    def coordinator() -> None:
-        # Whoever reads our output waits for every writer to close it. Errors of our own may still be told.
-        for fd in (STDOUT, STDERR) if on_start else (STDOUT,):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
-        Coordinator(job, terminal, theirs.fileno(), reopened).run()
-
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.become_subreaper()
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
-    pid = processes.fork(processes.COORDINATOR, coordinator, keep=[theirs.fileno()])
-    theirs.close()
-    _forward_signals(ours, stops, patience=job.grace(failed=False) + STOP_MARGIN)
+    running = start(job, events.Terminal() if on_start else _terminal(), reopened, keep_stderr=not on_start)
+    _forward_signals(running, stops, patience=job.grace(failed=False) + STOP_MARGIN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
 
     screen = Screen(job, on_start)
-    with ours:
-        _watch(ours, screen, on_news)
-    status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    verdict = screen.verdict
-    if status or verdict is None:
-        from muster.cli import loss
-
-        loss.await_clean_up(job.grace(failed=True) + STOP_MARGIN)
-        verdict = verdict or loss.record_loss(screen, status, time.monotonic() - began, job.notify)
+    for messages in running.events(timeout=lambda: screen.lines.wait):
+        for message in messages:
+            if isinstance(message, events.Entry) and isinstance(message.event, events.Stalled | events.Moving):
+                on_news(message.event)
+            screen.show(message)
+        screen.lines.release_due()
+    verdict = running.wait()
+    if running.coordinator_died:
+        _await_clean_up(job.grace(failed=True) + STOP_MARGIN)
+    if running.notify_failure:
+        screen.lines.say(f"muster: {running.notify_failure}")
     screen.lines.release_all()
     on_news(verdict)
     leave_termination_message(render.verdict(verdict))
@@ -83,32 +75,19 @@ def _tell_task(path: str, verdict: events.Verdict, since: float) -> None:
             os.unlink(path)
 
 
-def _watch(
-    coordinator: socket.socket, screen: Screen, on_stall: Callable[[events.Stalled | events.Moving], object]
-) -> None:
-    decoder = wire.Decoder()
-    while True:
-        if select.select([coordinator], [], [], screen.lines.wait)[0]:
-            try:
-                data = coordinator.recv(4 * wire.CHUNK)
-            except ConnectionError:
-                return
-            if not data:
-                return
-            for message in decoder.feed(data):
-                if isinstance(message, events.Entry) and isinstance(message.event, events.Stalled | events.Moving):
-                    on_stall(message.event)
-                screen.show(message)
-        screen.lines.release_due()
+def _await_clean_up(patience: float) -> None:
+    """A dead coordinator's keeper and ssh clients fall to us. Whoever retries at once must find the GPUs free."""
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
+        list(processes.reap())
+        if not any(processes.describe(pid).startswith(("muster-", "ssh ", "srun ")) for pid in processes.descendants()):
+            return
+        time.sleep(0.02)
 
 
-def _forward_signals(coordinator: socket.socket, stops: set[int], patience: float) -> None:
-    def send(message: events.Message) -> None:
-        with contextlib.suppress(OSError):
-            coordinator.send(wire.frame(message), socket.MSG_DONTWAIT)
-
+def _forward_signals(running: RunningJob, stops: set[int], patience: float) -> None:
     def interrupt(number: int, _: object) -> None:
-        send(events.Interrupted(number))
+        running.stop(number)
         if number != signal.SIGUSR1 and not signal.getitimer(signal.ITIMER_REAL)[0]:
             signal.setitimer(signal.ITIMER_REAL, patience)
 
@@ -120,7 +99,7 @@ def _forward_signals(coordinator: socket.socket, stops: set[int], patience: floa
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # for when it is not among the signals to handle
     signal.signal(signal.SIGALRM, abandon_output)
-    signal.signal(signal.SIGWINCH, lambda *_: send(events.Resize(_terminal())))
+    signal.signal(signal.SIGWINCH, lambda *_: running.resize(_terminal()))
     for number in stops:
         signal.signal(number, interrupt)
 

@@ -1,4 +1,4 @@
-"""Tells the task that launched this job how it is doing, through a file. `agent/launched.py` is the other side."""
+"""Tells the task that launched this job how it is doing, through a file. `nested_jobs.py` is the other side."""
 
 import time
 
