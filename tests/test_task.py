@@ -108,7 +108,7 @@ def test_which_command_failed(ws, text, code, line):
     job = Job("task", Program("executable", "task.yaml"), str(ws.path), (), 1)
     runner = TaskRunner(job, stage, str(ws.home), None, ())
     result = ws.run(*runner.begin(Placement(1, 0, 1, 0, 1)), timeout=60)
-    assert (result.returncode, runner.ending(result.returncode)[0].line) == (code, line)
+    assert (result.returncode, runner.failed_line(result.returncode).line) == (code, line)
     assert "no\n" not in result.stdout
 
 

@@ -14,7 +14,7 @@ from muster.job import devices, plan, variables
 from muster.job.model import Program
 
 if TYPE_CHECKING:
-    from muster.tasks.runner import TaskRunner
+    from muster.takeover.runner import CommandRunner
 
 RANK_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "rank")
 
@@ -36,9 +36,9 @@ class Assignment:
         self.inherited = variables.on_host(job, program.python, dict(os.environ), many=assign.seat.host_count > 1)
         if job.uses_srun:  # each node has a step of its own, in which it is node 0 of 1
             self.inherited |= {"SLURM_NODEID": str(assign.seat.host_index), "SLURM_NNODES": str(assign.seat.host_count)}
-        self.job = job = job._replace(program=program if job.script else _resolve(program, self.inherited))
+        self.job = job = job._replace(program=program if job.takes_over else _resolve(program, self.inherited))
         self.hardware = Hardware(job.program.python, self.inherited)
-        self.task: TaskRunner | None = None
+        self.task: CommandRunner | None = None  # for a task or a command
 
         ranks = None if job.ranks_per_host in ("gpu", "auto") and (host.include or host.exclude) else job.ranks_per_host
         self.share = devices.choose_share(
@@ -53,9 +53,13 @@ class Assignment:
         self.folders = LogFolders(job, scratch, notify)
         self.expected = assign.seat.guess(self.share.ranks)
         if job.script:
-            from muster.tasks import runner
+            from muster.tasks.runner import TaskRunner
 
-            self.task = runner.TaskRunner(job, job.script, scratch, self.share.mask, self.gpus())
+            self.task = TaskRunner(job, job.script, scratch, self.share.mask, self.gpus())
+        elif job.is_command:
+            from muster.takeover import runner
+
+            self.task = runner.CommandRunner(job, scratch)
 
     def environment(self, place: plan.Placement) -> dict[str, str]:
         """What every rank here gets."""

@@ -169,7 +169,7 @@ class Attempt:
         rank.pid = None
         if rank.signalled:  # it may have printed an exception, and been stopped before it could report that
             rank.sinks[STDERR].release(fatal=True)
-        command, inner = rank.task.ending(status) if rank.task else (None, None)
+        command, inner = (rank.task.failed_line(status), rank.task.failed_launch()) if rank.task else (None, None)
         if inner and not rank.signalled:
             status = status or inner.exit_code or 1
         own_failure = status != 0 and not (rank.signalled and status < 0)

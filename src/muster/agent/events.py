@@ -383,7 +383,8 @@ class Opened(NamedTuple):
     pid: int = 0
     endpoint: str = ""
     node: str = ""  # the name of its host
-    task: str = ""  # the run of the task that launched this job
+    task: str = ""  # the run of the task or command that launched this job
+    is_command: bool = False  # this run is of `muster exec`, and stands for the jobs that it launches
 
 
 class Queued(NamedTuple):
@@ -448,7 +449,7 @@ class Straggling(NamedTuple):
     cost: float  # the share of their time that the other ranks wait for these
 
 
-# Events from the agents of a task, about a job that it launched
+# Events from the agents of a task or a command, about a job that it launched
 
 
 class Inner(NamedTuple):
@@ -464,6 +465,8 @@ class Inner(NamedTuple):
     stall: Stalled | None = None
     listens: bool = False  # it calls should_stop, and has not ended by itself
     saved: bool = False  # every rank stopped through that
+    attempts: int = 1
+    earlier: tuple[Setback, ...] = ()
     step: int | None = None
     metrics: dict[str, str] = {}  # noqa: RUF012
 

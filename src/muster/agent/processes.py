@@ -18,6 +18,7 @@ _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 KILL_WAIT = 3.0  # a process that outlasts SIGKILL this long is stuck in the kernel
 COORDINATOR = "muster-coord"  # the name of that process
+PASSED_ON: set[int] = set()  # descriptors that `muster exec` inherited, and that its command is to inherit too
 
 
 def heeded(numbers: Iterable[int]) -> set[int]:
@@ -49,7 +50,7 @@ def _run_child(name: str, main: Callable[[], object], keep: Iterable[int]) -> No
         os.setsid()
         set_name(name)
         signal.set_wakeup_fd(-1)
-        for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *keep}:
+        for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *keep, *PASSED_ON}:
             with contextlib.suppress(OSError):  # the listing's own descriptor
                 os.close(fd)
         main()
@@ -68,7 +69,7 @@ def which(program: str, env: Mapping[str, str]) -> str | None:
 def spawn(argv: Sequence[str], env: Mapping[str, str], fds: Mapping[int, int], cpus: Sequence[int] = ()) -> int:
     """Start a program in its own session. `fds` maps its descriptors to ours."""
     # Copy above every target first, so that placing one descriptor cannot overwrite another's source.
-    spare = max([2, *fds, *fds.values()]) + 1
+    spare = max([2, *fds, *fds.values(), *PASSED_ON]) + 1
     actions: list[tuple[int, ...]] = [(os.POSIX_SPAWN_DUP2, fd, spare + i) for i, fd in enumerate(fds.values())]
     for i, target in enumerate(fds):
         actions += [(os.POSIX_SPAWN_DUP2, spare + i, target), (os.POSIX_SPAWN_CLOSE, spare + i)]

@@ -14,10 +14,9 @@ from muster.agent.sink import Sink
 from muster.agent.uplink import Uplink
 from muster.job import plan
 from muster.job.model import STDERR, STDOUT
-from muster.job.variables import MEGATRON_HELPERS
 
 if TYPE_CHECKING:
-    from muster.tasks.nested_jobs import Launched
+    from muster.takeover.nested_jobs import Launched
 
 
 class Rank:
@@ -48,14 +47,16 @@ class Rank:
         self.task = assignment.task
         self.launched: Launched | None = None
         if self.task:
-            from muster.tasks import nested_jobs
+            from muster.takeover import nested_jobs
 
             self._argv, self._env = self.task.begin(place), {}
             self.launched = nested_jobs.Launched(loop, uplink, self.task.folder)
         self._cpus = assignment.cpus[local_rank]
         self._hook = f"{hook_address}:{local_rank}:{job.grace(failed=True)}:{place.attempt}:{self.board.path}"
         for stream in (STDOUT, STDERR):
-            route = plan.route(job, self.number, local_rank, stream, folder, assignment.folders.stamp)
+            route = plan.route(
+                job, self.number, local_rank, stream, folder, assignment.folders.stamp, os.uname().nodename
+            )
             self.sinks[stream] = Sink(loop, uplink, self.number, stream, route)
             self.taps[stream] = Tap(loop, uplink, assignment.terminal_for(local_rank, stream), pace)
             self.taps[stream].pour_into(self.sinks[stream])
@@ -67,10 +68,7 @@ class Rank:
         return {**spec, "hook": self._hook, "fds": list(self._fds.values())}
 
     def spawn(self, env: dict[str, str]) -> None:
-        if not self.task:
-            env = with_hook(env | self._env, "rank", self._hook)
-        elif env.get(MEGATRON_HELPERS) == "1":  # for a Python that the task starts itself, which is no rank
-            env = with_hook(env, "")
+        env = self.task.intercepting(env) if self.task else with_hook(env | self._env, "rank", self._hook)
         self.started(processes.spawn(self._argv, env, self._fds, self._cpus))
 
     def started(self, pid: int | None) -> None:

@@ -5,12 +5,13 @@ import os
 import sys
 
 from muster import __version__
-from muster.errors import MusterError, UsageError
+from muster.errors import MusterError
 
 _COMMANDS = {
     "run": "run a script on several ranks",
     "torchrun": "the same, with torchrun's flags, defaults and variables",
     "deepspeed": "the same, with the deepspeed launcher's",
+    "exec": "run any command, and take over where it starts ranks",
     "check": "check a job on its hosts, and print the plan",
     "why": "say how a run ended, and why",
     "ps": "list runs",
@@ -27,6 +28,8 @@ _EXAMPLES = """\
   muster run -n 2 train.py --lr 3e-4
   muster torchrun --nproc-per-node 8 train.py
   muster deepspeed --num_gpus 2 train.py --deepspeed
+  muster accelerate launch train.py
+  muster ./run_train.sh
   muster why"""
 
 
@@ -42,6 +45,8 @@ def main(argv: list[str] | None = None) -> int:
         print(error.render(), file=sys.stderr)
         if foreground := sys.modules.get("muster.cli.foreground"):
             foreground.leave_termination_message(error.render())
+        if (module := sys.modules.get("muster.cli.nested")) and (nested := module.current()):
+            nested.report_error(error)
         return error.exit_code
     except KeyboardInterrupt:
         return 130
@@ -60,9 +65,14 @@ def _dispatch(args: list[str]) -> int:
         return 0
     if command in ("", "-h", "--help", "help"):
         commands = "\n".join(f"  {name:<11}{text}" for name, text in _COMMANDS.items())
-        text = f"usage: muster COMMAND [--help] ...\n\ncommands:\n{commands}\n\nexamples:\n{_EXAMPLES}"
+        usage = "usage: muster COMMAND [--help] ...\n       muster PROGRAM [ARGS...]"
+        text = f"{usage}\n\ncommands:\n{commands}\n\nexamples:\n{_EXAMPLES}"
         print(text, file=sys.stdout if command else sys.stderr)
         return 0 if command else 2
-    script = command.endswith(".py") or command.startswith("-")
-    hint = "to start a job, write `muster run` first" if script else f"the commands are: {', '.join(_COMMANDS)}"
-    raise UsageError(f"unknown command {command!r}", hint=hint)
+    from muster.agent import processes
+
+    if not command.startswith("-") and processes.which(command, os.environ):
+        return _dispatch(["exec", "--", *args])
+    from muster.cli import hints
+
+    raise hints.unknown_command(command, _COMMANDS)

@@ -2,8 +2,9 @@
 
 import argparse
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
+from muster.cli import hints, nested
 from muster.cli.foreground import launch
 from muster.cli.parser import notice, notice_unused
 from muster.cli.surroundings import Surroundings
@@ -26,10 +27,19 @@ def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
     """Build the part of a job that Muster's own flags, and the scheduler around this command, settle."""
     if options.image is None:
         notice_unused(options, "mount container_runtime", "it needs --image")
+    if options.module:
+        hints.check_module(options.script)
+    elif not options.no_python:
+        hints.check_script(options.script, is_run=dialect == "run")
+    outer = nested.current()
+    options.launcher_python = outer and outer.python
     typed = _typed(options)
-    around = Surroundings(dialect, options)
+    around = Surroundings(dialect, options, outer)
     job = build.build_job(dialect, typed, notice, default_hosts=around.hosts)
-    return build.with_recovery(around.place(job), typed)
+    if options.slots_on_each:
+        job = job._replace(hosts=tuple(host._replace(include=options.slots_on_each) for host in job.hosts))
+    job = build.with_recovery(around.place(job), typed)
+    return outer.complete(job) if outer else job
 
 
 def _typed(options: argparse.Namespace) -> Options:
@@ -80,6 +90,15 @@ def _check_script(job: Job) -> None:
     if kind == "script" and not os.path.isabs(target) and not os.path.exists(target):
         hint = "check its name; --no-check submits it all the same"
         raise UsageError(f"there is no script {target} in {job.folder}", hint=hint)
+
+
+def hand_over(module: str, argv: list[str], python: str | None = None) -> NoReturn:
+    """Replace this process with an original launcher."""
+    python = python or build.default_python()
+    try:
+        os.execvp(python, [python, "-m", module, *argv])
+    except OSError as error:
+        raise UsageError(f"cannot run {python}: {error.strerror}") from None
 
 
 def run_here(job: Job, options: argparse.Namespace) -> int:

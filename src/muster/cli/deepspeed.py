@@ -5,9 +5,9 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import Any
 
-from muster.cli import common
+from muster.cli import common, nested
 from muster.cli.flags import add_own_flags
 from muster.cli.parser import LaunchParser, notice, notice_unused, whole
 from muster.errors import UsageError
@@ -23,10 +23,22 @@ _DEFAULT_HOSTFILE = "/job/hostfile"
 
 
 def main(argv: list[str]) -> int:
-    options = _parser().parse(argv, drop_separator=True)
-    job = _job(options)
+    try:
+        options = nested.parse(_parser(), argv, drop_separator=True)
+        job = _job(options)
+        if (outer := nested.current()) and outer.launcher:
+            outer.check_other_hosts(job)
+            if options.autotuning:
+                raise UsageError("--autotuning starts many jobs through DeepSpeed's own launcher")
+            if not outer.moves_ranks and len(job.hosts) > 1 and (options.launcher or "pdsh").lower() != "pdsh":
+                raise UsageError(f"it reaches its hosts with {options.launcher}, and Muster would use ssh")
+            if not outer.moves_ranks and len(job.hosts) > 1 and options.venv_script:
+                raise UsageError("Muster does not source a --venv_script")
+    except UsageError as error:
+        nested.decline(error, argv)
     if options.autotuning:
-        _hand_over(job, argv)
+        notice("--autotuning starts many jobs through DeepSpeed's own launcher, so this one is handed over to it")
+        common.hand_over("deepspeed.launcher.runner", argv, job.program.python)
     with _pid_file() if options.save_pid else contextlib.nullcontext():
         return common.start(job, options)
 
@@ -82,9 +94,9 @@ def _job(options: argparse.Namespace) -> Job:
     listed = bool(job.hosts[0].source)
     if options.num_nodes > 0:
         job = hosts.first_hosts(job, 1 if listed else options.num_nodes, options.num_nodes, "--num_nodes")
-    job = job._replace(
-        meeting=Meeting(options.master_addr if listed and options.master_addr else None, options.master_port)
-    )
+    if not job.join:  # as it is on each of SkyPilot's nodes
+        address = options.master_addr if listed and options.master_addr else None
+        job = job._replace(meeting=Meeting(address, options.master_port))
     if options.no_ssh and len(job.hosts) > 1:
         job = _joined(job, options.node_rank)
     else:
@@ -118,15 +130,6 @@ def _joined(job: Job, node_rank: int) -> Job:
     return job._replace(
         hosts=(job.hosts[node_rank],), meeting=meeting, join=Join(count, count, meeting.port, node_rank)
     )
-
-
-def _hand_over(job: Job, argv: list[str]) -> NoReturn:
-    notice("--autotuning starts many jobs through DeepSpeed's own launcher, so this one is handed over to it")
-    python = job.program.python
-    try:
-        os.execvp(python, [python, "-m", "deepspeed.launcher.runner", *argv])
-    except OSError as error:
-        raise UsageError(f"cannot run {python}: {error.strerror}") from None
 
 
 @contextlib.contextmanager

@@ -1,17 +1,8 @@
 """Muster's own flags, which every launch command takes."""
 
-import os
-
 from muster.cli.parser import LaunchParser, duration, host_range, seconds, whole
 from muster.job import hostfile
 from muster.job.model import HANG_WARN, HOST_TIMEOUT
-from muster.job.variables import TASK_HANG_TIMEOUT, TASK_HANG_WARN, TASK_SHUTDOWN_TIMEOUT
-
-_FROM_A_TASK = {
-    "hang_warn": TASK_HANG_WARN,
-    "hang_timeout": TASK_HANG_TIMEOUT,
-    "shutdown_timeout": TASK_SHUTDOWN_TIMEOUT,
-}
 
 
 def add_own_flags(parser: LaunchParser) -> None:
@@ -66,4 +57,3 @@ def add_own_flags(parser: LaunchParser) -> None:
     flag("--spot", action="store_true", help="SkyPilot: use spot machines")
     flag("--idle-minutes", type=whole(0), metavar="N", help="SkyPilot: stop the machines after this long idle")
     flag("--down", action="store_true", help="SkyPilot: end the machines when the job ends, however it does")
-    parser.set_defaults(**{limit: os.environ[name] for limit, name in _FROM_A_TASK.items() if os.environ.get(name)})

@@ -8,11 +8,10 @@ import signal
 import time
 from collections.abc import Callable
 
-from muster.agent import codec, events, processes
+from muster.agent import events, processes
 from muster.coordinator.machine import STOP_MARGIN
 from muster.coordinator.serve import Reopened
 from muster.job.model import STDERR, STDOUT, Job
-from muster.job.variables import TASK_FOLDER, TASK_VERDICT_FILE
 from muster.launch.start import RunningJob, start
 from muster.runs import render
 from muster.runs.screen import Screen
@@ -51,10 +50,11 @@ def launch(
     screen.lines.release_all()
     on_news(verdict)
     leave_termination_message(render.verdict(verdict))
-    folder = os.environ.get(TASK_FOLDER)  # of a task that launched this job, and takes its verdict
-    screen.finish(verdict, in_task=bool(folder))
-    if folder:
-        _tell_task(os.path.join(folder, TASK_VERDICT_FILE), verdict, since=time.time() - (time.monotonic() - began))
+    screen.finish(verdict)
+    if job.parent:
+        from muster.takeover.nested_report import report_verdict
+
+        report_verdict(job.parent.folder, verdict, since=time.time() - (time.monotonic() - began))
     return verdict
 
 
@@ -63,16 +63,6 @@ def leave_termination_message(text: str) -> None:
     path = os.environ.get("MUSTER_TERMINATION_LOG") or "/dev/termination-log"
     with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_TRUNC), "wb") as file:
         file.write(f"{text}\n".encode(errors="replace")[:4096])
-
-
-def _tell_task(path: str, verdict: events.Verdict, since: float) -> None:
-    """A success makes up for an earlier failure, as a retry does, but not for one that ran beside it."""
-    with contextlib.suppress(OSError):
-        if verdict.cause:
-            with open(path, "wb") as file:
-                file.write(codec.encode(verdict))
-        elif verdict.attempts and os.stat(path).st_mtime < since:
-            os.unlink(path)
 
 
 def _await_clean_up(patience: float) -> None:

@@ -29,6 +29,7 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     run = find_run(options.run, prefer_live=options.follow)
     lines = Lines()
+    whole_run, run = run, _part(run, options, lines)
     following = options.follow and run.is_alive()
     attempts = run.logged_ranks()
     if attempts or not following:
@@ -59,8 +60,24 @@ def main(argv: list[str]) -> int:
         if lines.all_closed:
             return 0
     if options.follow:
-        lines.say(render.verdict(run.verdict()))
+        while run is not whole_run and options.attempt is None and whole_run.is_alive():
+            time.sleep(0.1)
+            whole_run.refresh()
+        lines.say(render.verdict(whole_run.verdict()))
     return 0
+
+
+def _part(run: Run, options: argparse.Namespace, lines: Lines) -> Run:
+    """Return the run that has the wanted output. A command's own log has everything, but not by rank."""
+    selects = options.rank is not None or options.host is not None or options.attempt is not None
+    if not run.is_command or not (selects or options.json):
+        return run
+    while options.follow and selects and run.hosts == (run.plan.hosts if run.plan else ()) and run.is_alive():
+        if run.last_launch():
+            break
+        time.sleep(0.1)
+        run.refresh()
+    return run.last_launch() or run
 
 
 def _news(run: Run, lines: Lines) -> Callable[[], None]:

@@ -29,8 +29,9 @@ class Parser(argparse.ArgumentParser):
 class LaunchParser(Parser):
     """The old launchers take any unique prefix of a flag. Ours need their full names, so they spoil no such prefix."""
 
-    def __init__(self, command: str, description: str, examples: str) -> None:
-        super().__init__(command, description, "[FLAGS] SCRIPT [ARGS...]", examples)
+    def __init__(self, command: str, description: str, examples: str, target: str = "script") -> None:
+        super().__init__(command, description, f"[FLAGS] {target.upper()} [ARGS...]", examples)
+        self._target = target
         self._flags: dict[str, argparse.Action] = dict(self._option_string_actions)
         self._abbreviable = {"--help"}
 
@@ -43,6 +44,13 @@ class LaunchParser(Parser):
                 self._flags[spelling] = action
                 if original:
                     self._abbreviable.add(spelling)
+
+    def plain_default(self, destination: str) -> object:
+        """Return the value that a flag has when neither the command line nor a PET_ variable gives it."""
+        plain = {"nnodes": (1, 1), "rdzv_backend": "static", "rdzv_endpoint": "", "standalone": False}
+        if destination in plain and self.has("--standalone"):
+            return plain[destination]
+        return self.get_default(destination)
 
     def has(self, name: str) -> bool:
         return name in self._flags
@@ -65,11 +73,12 @@ class LaunchParser(Parser):
             own.append((action.dest, action.option_strings[-1] + equals + value))
         options = self.parse_args([text for _, text in own])
         if not rest:
-            self.error("name the script to run")
+            self.error(f"name the {self._target} to run")
         options.script, *options.args = rest
         if drop_separator and options.args[:1] == ["--"]:  # as argparse does for the old launchers
             del options.args[0]
         options.given, options.typed, options.command = given, own, self.prog.split()[1]
+        options.is_taken_over, options.slots_on_each = False, ()
         names = (arg.partition("=")[0] for arg in options.args)
         options.late_flags = tuple(dict.fromkeys(n for n in names if n in self._flags and n not in ("-h", "--help")))
         return options
@@ -82,13 +91,9 @@ class LaunchParser(Parser):
             return matches.pop()
         if matches:
             self.error(f"{name} could be any of {', '.join(sorted(action.option_strings[-1] for action in matches))}")
-        import difflib
+        from muster.cli import hints
 
-        close = difflib.get_close_matches(name, self._flags, n=1)
-        raise UsageError(
-            f"{self.prog} has no flag {name}",
-            hint=f"did you mean {close[0]}?" if close else f"the script's flags go after it; see `{self.prog} --help`",
-        )
+        raise UsageError(f"{self.prog} has no flag {name}", hint=hints.for_flag(name, self.prog, self._flags))
 
 
 class RunParser(Parser):
@@ -118,6 +123,8 @@ def notice(text: str) -> None:
 
 
 def notice_unused(options: argparse.Namespace, destinations: str, why: str) -> None:
+    if options.is_taken_over:  # the flags are somebody else's script's, and the job works without them
+        return
     for destination in destinations.split():
         if destination in options.given:
             notice(f"{options.given[destination]} has no effect: {why}")

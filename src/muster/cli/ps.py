@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
         try:
             if has_room or might_be_live(folder):
                 run = Run(folder)
-                if not options.all and run.leader():  # whose line stands for every host of the job
+                if not options.all and (run.leader() or run.command()):  # whose line stands for the whole job
                     continue
                 row = describe(run)
                 found += [row] * (has_room or row["status"] == "running")
@@ -50,7 +50,7 @@ def main(argv: list[str]) -> int:
 
 def describe(run: Run) -> dict[str, Any]:
     verdict, latest = run.verdict(), series.read_latest(run.folder)
-    hosts = run.plan.hosts if run.plan else ()
+    hosts = run.hosts
     return render.verdict_json(verdict) | {
         "state": run.state(verdict),
         "program": run.program,

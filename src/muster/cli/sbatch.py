@@ -88,6 +88,11 @@ def _options(job: Job, options: argparse.Namespace, task: "Task | None", name: s
     theirs = _passed_on(options.sbatch)
     names = {option.partition("=")[0] if option.startswith("--") else option[:2] for option in theirs}
     if clash := [own for own in _MUSTERS_OWN.split() if own.startswith(tuple(names))]:  # sbatch takes a prefix
+        if min(clash) in ("--array", "-a"):
+            raise UsageError(
+                "a job array cannot be submitted: its tasks would all write to one run, and overwrite each other",
+                hint="submit each job by itself, or put `muster run` in your own sbatch script; --dry-run prints one",
+            )
         raise UsageError(f"Muster needs sbatch's {min(clash)} for itself", hint="--dry-run prints a script to edit")
     least, most = (task.num_nodes,) * 2 if task and task.num_nodes and not options.nnodes else job.host_range
     least, most = least + job.spares, most + job.spares

@@ -26,8 +26,10 @@ _NOT_FOR_A_TASK = "ranks python cold max_restarts hang_warn hang_timeout shutdow
 
 
 def submit(job: Job, options: argparse.Namespace, task: "Task | None") -> int:
-    if job.dialect not in ("run", "task") or job.check == "only":
-        raise UsageError("--on sky is for `muster run`", hint="put this command in a task file's `run`")
+    if job.dialect not in ("run", "task", "command") or job.check == "only":
+        raise UsageError(
+            "--on sky is for `muster run` and `muster exec`", hint="put this command in a task file's `run`"
+        )
     if job.spares or job.host_range[0] < job.host_range[1]:
         raise UsageError("a SkyPilot cluster has a fixed size", hint="leave out --spares, and give --nnodes one number")
     notice_unused(options, "mount container_runtime", "SkyPilot starts the container; use a task file's file_mounts")

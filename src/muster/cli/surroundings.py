@@ -7,10 +7,10 @@ import zlib
 
 from muster import words
 from muster.agent import processes
+from muster.cli.nested import Nested
 from muster.cli.parser import notice
 from muster.errors import UsageError
 from muster.job.model import Allocation, Dialect, Host, Job, Join, Meeting
-from muster.job.variables import TASK_FOLDER
 
 # Set by the scripts that Muster generates: the engine, and the run that is waiting for the job.
 SUBMITTED, RUN = "MUSTER_SUBMITTED", "MUSTER_RUN"
@@ -27,22 +27,30 @@ def _number(name: str) -> int:
 
 
 class Surroundings:
-    def __init__(self, dialect: Dialect, options: argparse.Namespace) -> None:
-        self._options = options
+    def __init__(self, dialect: Dialect, options: argparse.Namespace, outer: Nested | None) -> None:
+        self._options, self._outer = options, outer
+        self._in_task = bool(outer and not outer.parent.is_command)
         # Taken out, so that a job which this one launches does not take them for its own.
         self._engine, self._run = os.environ.pop(SUBMITTED, ""), os.environ.pop(RUN, None)
         self._requeue = os.environ.pop(REQUEUE, "")
-        in_slurm = not options.on and self._engine != "sky" and TASK_FOLDER not in os.environ
+        if outer and outer.scheduler:
+            self._engine = outer.scheduler
+        # The task or command around a launch deals with Slurm itself, unless the launch needs Slurm's other nodes.
+        left_to_outer = self._in_task or bool(outer and outer.launcher and not outer.scheduler)
+        in_slurm = not options.on and self._engine != "sky" and not left_to_outer
         self._id = os.environ.get("SLURM_JOB_ID", "") if in_slurm else ""
         # torchrun's and deepspeed's flags say where to run, and keep their meaning.
         self._is_open = options.hosts is None and options.hostfile is None and (dialect == "run" or bool(self._engine))
         # The shell of `srun --pty` is there to type in, and its other tasks run nothing.
         is_step = _number("SLURM_STEP_ID") < _FIRST_SPECIAL_STEP and "SLURM_PTY_PORT" not in os.environ
         self._tasks = _number("SLURM_STEP_NUM_TASKS") if self._id and is_step else 0
+        if dialect == "command":  # each task of srun runs it; its launches get the allocation's nodes only if asked
+            asked = bool(self._engine) or (options.nnodes is not None and options.hosts is options.hostfile is None)
+            self._is_open = asked and not self._tasks
         self.hosts = self._nodes() if self._id and self._is_open and not self._tasks else (Host(),)
 
     def place(self, job: Job) -> Job:
-        job = job._replace(shares_screen=self._tasks > 1 or self._engine == "sky" or TASK_FOLDER in os.environ)
+        job = job._replace(shares_screen=self._tasks > 1 or self._engine == "sky" or self._in_task)
         if self._engine == "sky" and (count := _number("SKYPILOT_NUM_NODES")) > 1:
             first, key = os.environ["SKYPILOT_NODE_IPS"].split()[0], os.environ.get("SKYPILOT_TASK_ID", "sky")
             return _joined(job, first, key, count, _number("SKYPILOT_NODE_RANK"))
@@ -52,7 +60,10 @@ class Surroundings:
         steps = bool(self.hosts[0].source)
         most = 0 if self._requeue == "--no-requeue" else options.max_requeues
         limits = _number("SLURM_RESTART_COUNT"), most, options.save_ahead, self._requeue == "--requeue"
-        job = job._replace(allocation=Allocation(self._id, steps, self._engine == "slurm", self._run, *limits))
+        allocation = Allocation(self._id, steps, self._engine == "slurm", self._run, *limits)
+        if self._outer:
+            allocation = allocation._replace(submitted=False, max_requeues=0, save_ahead=0)
+        job = job._replace(allocation=allocation)
         return self._among_tasks(job) if self._is_open and self._tasks > 1 else job
 
     def _nodes(self) -> tuple[Host, ...]:

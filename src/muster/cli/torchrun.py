@@ -6,7 +6,7 @@ import re
 import signal
 from typing import Any
 
-from muster.cli import common
+from muster.cli import common, nested
 from muster.cli.flags import add_own_flags
 from muster.cli.parser import LaunchParser, host_range, notice, notice_unused, seconds, whole
 from muster.errors import UsageError
@@ -15,6 +15,7 @@ from muster.job.model import Binding, Job, Join, Logs, Meeting, Streams
 from muster.launch.build import new_run_id
 
 _EXAMPLES = "  muster torchrun --nproc-per-node 8 train.py --lr 3e-4"
+_LEGACY = "torch.distributed.launch"
 _STATIC_PORT, _C10D_PORT = 29500, 29400
 _UNUSED_VARIABLES = {
     "TORCHELASTIC_HEALTH_CHECK_PORT": "Muster serves no health check; `muster why` says whether a run is alive",
@@ -25,8 +26,18 @@ _UNUSED_VARIABLES = {
 
 
 def main(argv: list[str]) -> int:
-    options = _parse(argv)
-    return common.start(_job(options), options)
+    if argv and argv[0].partition("=")[0] in ("--print-completion", "--print_completion"):
+        common.hand_over("torch.distributed.run", argv)
+    try:
+        options = _parse(argv)
+        job = _job(options)
+        if (outer := nested.current()) and outer.launcher:
+            outer.check_other_hosts(job)
+            if options.logs_specs not in (None, "default") or options.event_log_handler not in (None, "null"):
+                raise UsageError("Muster does not load the plug-ins of --logs-specs and --event-log-handler")
+    except UsageError as error:
+        nested.decline(error, argv)
+    return common.start(job, options)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:
@@ -77,13 +88,18 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     flag("--local-ranks-filter", type=_numbers, default="", metavar="0,1", help="show only these local ranks")
     flag("--duplicate-stdout-filters", type=_texts, default=(), metavar="A,B", help="copy matching lines to a file")
     flag("--duplicate-stderr-filters", type=_texts, default=(), metavar="A,B", help="likewise")
+    flag("--log-line-prefix-template", default="", metavar="TEXT", help="the prefix of each line that --tee shows")
     flag("--logs-specs", metavar="NAME", help="no effect")
     flag("--event-log-handler", metavar="NAME", help="no effect")
+    if nested.launcher() == _LEGACY:
+        flag("--use-env", action="store_true", help="do not give the script --local-rank=N")
     add_own_flags(parser)
     options = parser.parse(argv, drop_separator=True)
     for destination in faults.keys() - options.given.keys():
         raise UsageError(faults[destination], hint="correct that variable, or unset it")
     options.given = from_variables | options.given
+    if outer := nested.current():
+        outer.hand_down(parser, options)
     return options
 
 
@@ -106,7 +122,9 @@ def _job(options: argparse.Namespace) -> Job:
         grace = seconds(timeout) if timeout and job.shutdown_timeout is None else job.shutdown_timeout
     except argparse.ArgumentTypeError as error:
         raise UsageError(f"TORCH_ELASTIC_SHUTDOWN_TIMEOUT: {error}") from None
-    if job.hosts[0].source:
+    if job.join:  # on each of SkyPilot's nodes
+        meeting, join = job.meeting, job.join
+    elif job.hosts[0].source:
         meeting, join = _meeting(options, alone=len(job.hosts) == 1), None
     elif options.nnodes == (1, 1) or (options.standalone and options.nnodes[0] == 1):
         meeting, join = _meeting(options, alone=True), None
@@ -120,6 +138,7 @@ def _job(options: argparse.Namespace) -> Job:
         logs=_logs(options),
         binding=Binding(options.numa_binding) if options.numa_binding else None,
         role=options.role,
+        local_rank_argument=nested.launcher() == _LEGACY and not options.use_env,
         virtual_local_rank=bool(options.virtual_local_rank),
         shutdown_timeout=grace,
         stop_signals=_signals(options.signals_to_handle),
@@ -208,8 +227,9 @@ def _logs(options: argparse.Namespace) -> Logs:
     if not options.tee.used:
         notice_unused(options, "duplicate_stdout_filters duplicate_stderr_filters", "it filters what --tee shows")
     logs = Logs(options.log_dir or None, options.redirects, options.tee, options.local_ranks_filter)
+    template = options.log_line_prefix_template or os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE")
     return logs._replace(
-        prefix=os.environ.get("TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE") or logs.prefix,
+        prefix=template or logs.prefix,
         stdout_filters=options.duplicate_stdout_filters,
         stderr_filters=options.duplicate_stderr_filters,
     )

@@ -30,7 +30,7 @@ from muster.coordinator.membership import Membership
 from muster.coordinator.recovery import NO_PAST, Failed, Past, Recovery
 from muster.coordinator.saving import Saving
 from muster.coordinator.watch import Watch
-from muster.diagnosis import findings
+from muster.diagnosis import commands, findings
 from muster.diagnosis.evidence import Evidence
 from muster.job.model import Job
 from muster.job.plan import Placement
@@ -234,7 +234,8 @@ class Machine:
         elif first is None:
             number = signal.SIGTERM if event.by == "screen-lost" else event.signal
             grace = self._job.grace(failed=False)
-            if self.phase in ("running", "settling"):
+            launch_says_so = self._job.is_command and any(job.live for job in self._evidence.ranks.inner.values())
+            if self.phase in ("running", "settling") and not launch_says_so:
                 text = f"stopping on {words.signal_name(number)}: ranks have {words.duration(grace)}"
                 self._say(text + "; a second Ctrl-C ends them now" * insists)
             self._stop(number, grace, now)
@@ -358,6 +359,8 @@ class Machine:
 
     def _end_attempt(self, now: float) -> None:
         evidence, recovery = self._evidence, self._recovery
+        if self._job.is_command and (failure := evidence.culprit):
+            evidence.revise(commands.explain(failure, evidence.ranks, self._run))
         outcome = evidence.outcome()
         preempted = outcome is not None and outcome.cause.kind == "preempted"
         if self._interrupted_at is not None or (preempted and not self._leaving) or not self._places:
@@ -430,7 +433,8 @@ class Machine:
                     cause = closing.placed(cause, self._departure(host, event.signal).cause)
             verdict = verdict._replace(cause=cause)
         earlier = [each for each in self._recovery.setbacks if each.attempt != self._attempt or self._interrupted_at]
-        self._finish(verdict._replace(earlier=tuple(earlier), no_retry=refusal or None))
+        verdict = verdict._replace(earlier=tuple(earlier), no_retry=refusal or None)
+        self._finish(commands.with_attempts(verdict, self._evidence.ranks) if self._job.is_command else verdict)
 
     def _finish(self, verdict: events.Verdict) -> None:
         self._actions.append(Record(verdict))

@@ -56,6 +56,8 @@ class Recovery:
         last, self._last = self._last, failed
         if failed.cause.kind in ("check", "interrupted", "preempted") or not self._job.max_restarts:
             return Decision("")
+        if self._job.is_command:  # it runs once, and its launches restart themselves
+            return Decision("")
         if self.left <= 0:
             return Decision("no restart was left")
         again = last is not None and last.host == failed.host

@@ -70,6 +70,8 @@ class Saving:
             return [stop_at, events.Warn(self.number)]
         if self._inner_listens and self._job.shutdown_timeout is None:
             grace += SAVE_GRACE  # that job sees whether it is saving or stuck, and keeps its own limits
+        if self._job.is_command:  # each launch says for itself how long its ranks have
+            return [stop_at, events.Stop(self.number, grace)]
         return [
             events.Notice(f"stopping on {name}: ranks have {words.duration(grace)}"),
             stop_at,

@@ -18,13 +18,13 @@ from muster.coordinator.machine import Machine
 from muster.coordinator.recovery import NO_PAST, Past
 from muster.job import plan
 from muster.job.model import Job, Join
-from muster.job.variables import TASK_FOLDER, TASK_RUN
+from muster.job.variables import TASK_RUN
 from muster.runs import layout, render
 from muster.runs.writer import RunWriter, new_folder, note_queued
 
 if TYPE_CHECKING:
     from muster.coordinator.tenancy import Tenancy
-    from muster.tasks.nested_report import Herald
+    from muster.takeover.nested_report import Herald
 
 # What the leader of a joined job tells its followers, for their own screens and runs.
 _SHARED = events.Planned | events.News | events.Verdict
@@ -56,7 +56,7 @@ class Coordinator:
         self._loop = loop = Loop()
         run, self._past = reopened or (new_folder(job.name or layout.default_name(job.program)), NO_PAST)
         self._run = RunWriter(os.path.join(layout.runs_folder(), run), self._warn, self._past.attempts)
-        if job.script:
+        if job.takes_over:
             job = job._replace(env=job.env | {TASK_RUN: self._run.name})
         self._job, *self._later_stages = plan.stages(job)
         self._screen = wire.Channel(loop, screen, screen, self._on_request, self._on_screen_lost)
@@ -89,13 +89,14 @@ class Coordinator:
         name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         where = network.machine(), os.getpid(), endpoint.serve(loop, self._on_visitor), name
         opened = events.Opened(layout.FORMAT, self._run.name, job.program.target, job.folder, *where)
-        self._record(None, opened._replace(task=os.environ.get(TASK_RUN, "")))
+        self._record(None, opened._replace(task=job.parent.run if job.parent else "", is_command=job.is_command))
         if job.join:
             self._meet(job.join)
-        if (task := os.environ.get(TASK_FOLDER)) and isinstance(self._machine, Machine) and job.check != "only":
-            from muster.tasks import nested_report
+        # A task hears from the leader of a joined job. A command runs on one host, and has only this coordinator.
+        if job.parent and (job.parent.is_command or isinstance(self._machine, Machine)) and job.check != "only":
+            from muster.takeover import nested_report
 
-            self._herald = nested_report.Herald(task, opened)
+            self._herald = nested_report.Herald(job.parent.folder, opened)
         loop.run()
 
     def _new_machine(self) -> Machine:

@@ -69,7 +69,7 @@ class Watch:
                 self._store_starting = event.store_starting
             ours = [vitals for vitals in event.ranks if vitals.rank in own and vitals.rank in self._moved]
             return self._resumed([vitals.rank for vitals in ours if self._on_vitals(vitals, now)], now)
-        if isinstance(event, events.Inner) and self._job.script:
+        if isinstance(event, events.Inner) and self._job.takes_over:
             return self._on_inner(host, event, now)
         if isinstance(event, events.Exited) and event.rank in own and self._moved.pop(event.rank, None) is not None:
             self._vitals.pop(event.rank, None)
@@ -88,6 +88,8 @@ class Watch:
             self.moved_at = min(self.moved_at + gap, now)
         self._reviewed = now
         found: list[Conclusion] = []
+        if self._job.is_command:  # it may do anything between launches, and the time limits are for those
+            return found
         if not self.has_moved and (self._store_starting or self._is_at_work()):
             self._moved, self.moved_at = dict.fromkeys(self._moved, now), now
             found += self._resumed(list(self._moved), now)
@@ -113,7 +115,7 @@ class Watch:
         return moved
 
     def _on_inner(self, host: int, job: events.Inner, now: float) -> list[Conclusion]:
-        """A task is stalled while a job that it launched is."""
+        """A task or a command is stalled while a job that it launched is."""
         known = self._inner_stalls.get(host)
         if job.stall and not (known and known[0] == job.stall):
             self._inner_stalls[host] = job.stall, now - job.stall.seconds

@@ -70,6 +70,11 @@ class Evidence:
         return asked and (self._first is None or not self.blocks_the_rest)
 
     @property
+    def culprit(self) -> Failure | None:
+        """The failure of the rank that is to blame, if a rank is, and not a request to stop."""
+        return self.ranks.failures[self._first] if isinstance(self._first, int) and not self._preempted() else None
+
+    @property
     def error(self) -> events.Error | None:
         return self.ranks.failures[self._first].error if isinstance(self._first, int) else None
 
@@ -137,6 +142,10 @@ class Evidence:
 
     def refuse(self, outcome: Outcome | None) -> None:
         self._first = outcome if self._first is None else self._first
+
+    def revise(self, outcome: Outcome) -> None:
+        """Replace the culprit's failure with an explanation from outside this attempt's ranks."""
+        self._first, self._request = outcome, None
 
     def verdict(self, run: str, attempts: int, seconds: float) -> events.Verdict:
         if (outcome := self.outcome()) is None:

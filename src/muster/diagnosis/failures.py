@@ -105,6 +105,11 @@ def _exception(error: Error, folder: str) -> Cause:
         summary += f" in {error.python}" if error.python else ""
         evidence[-1] = summary
         hint = _install_hint(missing[1], error)
+    elif devices := re.match(r"You set `devices=(\d+)`.* in Lightning, but", error.message):
+        hint = (
+            f"Lightning needs one rank for each device: write `muster run -n {devices[1]}`, "
+            "or `muster python` in place of `muster run` to let Lightning start them"
+        )
     elif error.address:
         summary += f" (fetching {error.address})" * (error.address not in summary)
         evidence.append(f"It was fetching {error.address}")

@@ -3,7 +3,7 @@
 import signal
 from typing import Literal, NamedTuple
 
-Dialect = Literal["run", "torchrun", "deepspeed", "task"]
+Dialect = Literal["run", "torchrun", "deepspeed", "task", "command"]
 
 STDOUT, STDERR = 1, 2
 
@@ -133,6 +133,21 @@ class Binding(NamedTuple):
     cores: tuple[int, ...] = ()
 
 
+class Takeover(NamedTuple):
+    """What a command or a task hands to each launch that Muster takes over inside it."""
+
+    flags: tuple[str, ...] = ()  # Muster's own, each as one word
+    scheduler: str = ""  # "slurm" or "sky", if a one-host launch is to run on all of that scheduler's hosts
+
+
+class Parent(NamedTuple):
+    """The command or task that launched this job."""
+
+    run: str
+    folder: str  # private to the parent's agent, which reads this job's reports there
+    is_command: bool
+
+
 class Job(NamedTuple):
     dialect: Dialect
     program: Program
@@ -172,6 +187,18 @@ class Job(NamedTuple):
     allocation: Allocation | None = None
     notify: str | None = None
     keep_warm: float = 0.0  # seconds for which this machine keeps the imported libraries after the job
+    takeover: Takeover = Takeover()
+    parent: Parent | None = None
+
+    @property
+    def is_command(self) -> bool:
+        """Whether the program is any command, as `muster exec` runs it, and not a rank."""
+        return self.dialect == "command"
+
+    @property
+    def takes_over(self) -> bool:
+        """Whether Muster takes over the launches that the program makes."""
+        return self.is_command or self.script is not None
 
     @property
     def uses_srun(self) -> bool:

@@ -98,7 +98,9 @@ def command(job: Job, local_rank: int | None) -> list[str]:
     elif local_rank is not None and job.dialect == "run":
         args = [arg.replace("${local_rank}", str(local_rank)) for arg in args]
     if local_rank is not None and job.local_rank_argument:
-        args.insert(0, f"--local_rank={local_rank}")
+        # Only torch.distributed.launch adds it in torchrun's dialect, and spells it with a hyphen.
+        flag = "--local-rank" if job.dialect == "torchrun" else "--local_rank"
+        args.insert(0, f"{flag}={local_rank}")
     if program.kind == "executable":
         return [program.target, *args]
     return [program.python, "-u", *(["-m"] if program.kind == "module" else []), program.target, *args]
@@ -153,7 +155,9 @@ def rank_variables(job: Job, share: Share, place: Placement, local_rank: int, fo
     return env
 
 
-def route(job: Job, rank: int, local_rank: int, stream: int, folder: str | None = None, stamp: str = "") -> Route:
+def route(
+    job: Job, rank: int, local_rank: int, stream: int, folder: str | None = None, stamp: str = "", host: str = ""
+) -> Route:
     logs = job.logs
     if logs.each_rank_folder:
         return Route(shown=False, file=os.path.join(logs.each_rank_folder, f"{stamp}_rank{rank}.log"))
@@ -164,7 +168,9 @@ def route(job: Job, rank: int, local_rank: int, stream: int, folder: str | None 
         return Route(shown=False, file=file) if logs.redirects.has(local_rank, stream) else Route(shown)
     import string
 
-    prefix = string.Template(logs.prefix).safe_substitute(role_name=job.role, rank=rank, local_rank=local_rank)
+    prefix = string.Template(logs.prefix).safe_substitute(
+        role_name=job.role, rank=rank, local_rank=local_rank, hostname=host
+    )
     filters = logs.stdout_filters if stream == STDOUT else logs.stderr_filters
     filtered_file = os.path.join(folder, f"filtered_{name}") if folder and filters and shown else None
     return Route(shown, prefix, file, filtered_file, filters)

@@ -9,11 +9,9 @@ from muster.job.model import Job, Mount
 
 # --megatron-helpers travels as a variable, and so reaches the jobs that a task launches too.
 MEGATRON_HELPERS = "MUSTER_MEGATRON_HELPERS"
-# What a task tells the jobs that it launches.
+# What a command or a task tells the jobs that it launches. `takeover/settings.py` has the rest.
 TASK_RUN = "MUSTER_TASK_RUN"
 TASK_SECRETS = "MUSTER_TASK_SECRETS"  # the names of the variables that are secret
-TASK_HANG_WARN, TASK_HANG_TIMEOUT = "MUSTER_TASK_HANG_WARN", "MUSTER_TASK_HANG_TIMEOUT"
-TASK_SHUTDOWN_TIMEOUT = "MUSTER_TASK_SHUTDOWN_TIMEOUT"
 TASK_FOLDER = "MUSTER_TASK"  # in which they leave these:
 TASK_VERDICT_FILE, TASK_JOB_FILES = "verdict", "job-"
 
@@ -28,6 +26,7 @@ _CARRIED_NAMES = (*_SEARCH_PATHS, "MUSTER_CACHE", MEGATRON_HELPERS, "NO_COLOR", 
 _LEFT_BEHIND = ("CUDA_VISIBLE_DEVICES", "CUDA_MPS_", "NCCL_HOSTID", "NCCL_COMM_ID", "TORCHELASTIC_", "WANDB_SERVICE")
 _LEFT_BEHIND_ON_AZURE = ("NCCL_IB_HCA", "UCX_NET_DEVICES")
 _FOR_CONTAINERS = ("SLURM", "SKYPILOT_", "ROCR_VISIBLE", "HIP_VISIBLE", "http_proxy", "https_proxy", "no_proxy")
+_SHELLS_OWN = ("_", "SHLVL", "PWD", "OLDPWD")
 _THE_IMAGES_OWN = (*_SEARCH_PATHS, "PYTHONHOME", "PYTHON_EXEC", "CUDA_HOME", "CUDA_PATH")
 
 
@@ -38,6 +37,12 @@ def carried(environ: Mapping[str, str]) -> dict[str, str]:
         for name, value in environ.items()
         if (name.startswith(_CARRIED_PREFIXES) or name in _CARRIED_NAMES) and not name.startswith(behind)
     }
+
+
+def to_carry(job: Job, changed: Mapping[str, str]) -> dict[str, str]:
+    """Of the variables that a command set before a launch, choose those that must be sent to the ranks by name."""
+    handled = {*_SHELLS_OWN, *_SEARCH_PATHS, "PYTHONPATH", *(_THE_IMAGES_OWN if job.container else ())}
+    return {name: value for name, value in changed.items() if name not in handled and name.isidentifier()}
 
 
 def on_host(job: Job, python: str, own: dict[str, str], *, many: bool) -> dict[str, str]:

@@ -19,12 +19,7 @@ def build_job(dialect: Dialect, options: Options, notify: Notify, default_hosts:
     """Build a job with no restart policy yet. `with_recovery` adds that, once the hosts are settled."""
     if options.module and options.no_python:
         raise UsageError("a module cannot be run without Python", hint="drop either -m (--module) or --no-python")
-    if not options.no_python and not os.path.exists(options.script):
-        if re.fullmatch(r"python[\d.]*|torchrun|deepspeed", options.script) and not options.module:
-            raise UsageError(
-                f"{options.script} is not a script", hint="leave that word out: Muster starts Python itself"
-            )
-    elif options.module and options.script.endswith(".py"):
+    if options.module and options.script.endswith(".py") and os.path.exists(options.script):
         raise UsageError(f"-m takes a module, and {options.script} is a file", hint="leave out -m")
     try:
         folder = os.getcwd()
@@ -34,7 +29,7 @@ def build_job(dialect: Dialect, options: Options, notify: Notify, default_hosts:
         raise UsageError("--host-timeout must be at least 1 second")
     named = [setting for setting in options.python if not hosts.is_per_host(setting)]
     container = _container(options)
-    python = (named and named[-1]) or ("python3" if container else os.environ.get("PYTHON_EXEC") or _default_python())
+    python = (named and named[-1]) or ("python3" if container else options.launcher_python or default_python())
     program = Program("script", options.script, tuple(options.args), python)
     if options.module or options.no_python:
         program = program._replace(kind="module" if options.module else "executable")
@@ -110,8 +105,10 @@ def new_run_id() -> str:
     return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-8{digits[17:20]}-{digits[20:]}"
 
 
-def _default_python() -> str:
-    """Muster may have an environment of its own, as under pipx."""
+def default_python() -> str:
+    """Choose the ranks' interpreter. Muster may have an environment of its own, as under pipx."""
+    if chosen := os.environ.get("PYTHON_EXEC"):
+        return chosen
     path = [entry for entry in sys.path if entry not in ("", os.getcwd())]
     finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
     if any(finder.find_spec("torch", path if finder is importlib.machinery.PathFinder else None) for finder in finders):

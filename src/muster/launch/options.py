@@ -21,6 +21,7 @@ class Options(NamedTuple):
     nnodes: tuple[int, int] | None = None  # the fewest and the most hosts
     spares: int = 0
     python: Sequence[str] = ()  # each is PATH or HOST=PATH
+    launcher_python: str | None = None  # the interpreter of the launcher that Muster stands in for
     env: Sequence[str] = ()  # each is KEY or KEY=VALUE
     name: str | None = None
     cold: bool = False

@@ -9,6 +9,8 @@ from __future__ import annotations
 import os
 import sys
 
+from . import after_import
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
@@ -29,8 +31,8 @@ _FUNCTIONS = (
 
 def install() -> None:
     sys.meta_path.insert(0, _Finder())
-    for name in _COMPILERS.keys() & sys.modules.keys():  # a .pth file runs even before this
-        _disarm(sys.modules[name])
+    for name in _COMPILERS:
+        after_import.call(name, _disarm)
 
 
 def serves(name: str) -> bool:
@@ -39,34 +41,14 @@ def serves(name: str) -> bool:
 
 class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in _COMPILERS and name not in COMPILED:
+        if name not in COMPILED:
             return None
-        others = (each for each in sys.meta_path if not isinstance(each, _Finder) and hasattr(each, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if name in _COMPILERS:
-            if spec and spec.loader:
-                spec.loader = _Disarming(spec.loader)  # type: ignore[assignment]
-            return spec
+        spec = after_import.find_with_others(self, name, path, target)
         if spec and (spec.origin or "").endswith((".py", ".pyc")):
             return spec  # in newer releases `helpers` is Python, around `helpers_cpp`
         from importlib.machinery import ModuleSpec
 
         return ModuleSpec(name, _Serving(spec), origin="muster --megatron-helpers")  # type: ignore[arg-type]
-
-
-class _Disarming:
-    """Loads a module as its own loader does, and then replaces the function that runs make."""
-
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: Any) -> None:
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        _disarm(module)
 
 
 def _disarm(module: Any) -> None:

@@ -150,7 +150,12 @@ def _obstacle(args: argparse.Namespace, config: Any, ranks: int, tensor: int, ex
         if count % tensor:
             return f"{count} {name} cannot be shared by {tensor} ranks"
     if (args.global_batch_size or 0) % (unit := args.micro_batch_size * ranks // tensor):
-        return f"--global-batch-size {args.global_batch_size} is no multiple of {unit}, one micro-batch for each copy"
+        below = args.global_batch_size // unit * unit
+        nearest = f"{below} or {below + unit}" if below else str(unit)
+        return (
+            f"--global-batch-size {args.global_batch_size} is no multiple of {unit}, the micro-batch size times the "
+            f"number of data-parallel ranks: use --global-batch-size {nearest}"
+        )
     return None
 
 

@@ -51,7 +51,9 @@ def find_run(name: str | None, *, prefer_live: bool = False, to_ask: bool = Fals
     if found := [os.path.join(home, run) for run in runs if re.fullmatch(pattern, run)]:
         live = (Run(run) for run in found if prefer_live and might_be_live(run))
         run = next(filter(Run.is_alive, live), None) or Run(found[0])
-        for step in (Run.leader, Run.task)[: 1 if name or TASK_RUN in os.environ else 2]:
+        # Inside a command or a task, a script means the job that it has just launched.
+        steps = [Run.leader] if TASK_RUN in os.environ else [Run.leader, Run.command if name else Run.task]
+        for step in steps:
             if (whole := step(run)) and not (to_ask and run.is_here and not whole.is_here):
                 run = whole
         return run
@@ -110,6 +112,17 @@ class Run:
         return next(reversed(self.plans.values()), None)
 
     @property
+    def is_command(self) -> bool:
+        return self.opened is not None and self.opened.is_command
+
+    @property
+    def hosts(self) -> tuple[events.PlannedHost, ...]:
+        """Where the ranks are. A command's are those of its latest launch."""
+        if self.is_command and 0 in self._inner:
+            return self._inner[0].hosts
+        return self.plan.hosts if self.plan else ()
+
+    @property
     def inner(self) -> events.Inner | None:
         """The job that this task is now running. Of several, one that is stalled."""
         live = (job for job in self._inner.values() if job.live)
@@ -127,6 +140,17 @@ class Run:
 
     def task(self) -> "Run | None":
         return self._sibling(self.opened.task) if self.opened else None
+
+    def command(self) -> "Run | None":
+        """Return the run of the command that launched this job, which stands for it."""
+        parent = self.task()
+        return parent if parent and parent.is_command else None
+
+    def last_launch(self) -> "Run | None":
+        """Return the run of this command's launch that failed, else that of its latest launch."""
+        failed = self.exits[0].inner if 0 in self.exits else None
+        launch = failed or self._inner.get(0)
+        return self._sibling(launch.run) if launch and self.is_command else None
 
     def launched(self) -> "Run | None":
         run = self._sibling(self.inner.run) if self.inner else None
@@ -226,6 +250,8 @@ class Run:
         waiting = slurm.waiting if slurm else None
         stall = render.stall(self.stall) if self.stall and not (waiting or self.recorded) else None
         verdict = events.Verdict(self.name, "running", None, max([1, *self.plans]), time.time() - self.began, stall)
+        if self.is_command and (launch := self._inner.get(0)):
+            return verdict._replace(attempts=launch.attempts, earlier=launch.earlier, waiting=waiting)
         return verdict._replace(earlier=tuple(self.setbacks.values()), waiting=waiting)
 
     def _ending(self, slurm: "SlurmJob | None") -> events.Verdict:

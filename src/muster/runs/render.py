@@ -23,14 +23,20 @@ from muster.job.plan import command
 _MOST_SETBACKS = 10
 
 
-def banner(opened: Opened, planned: Planned) -> str:
+def banner(opened: Opened, planned: Planned, *, in_command: bool = False) -> str:
     hosts = planned.hosts
     size = words.count(sum(host.ranks for host in hosts), "rank")
-    heading = f"muster: run {opened.run}: {opened.program} on {size}"
+    run = "" if in_command else f"run {opened.run}: "
+    heading = f"muster: {run}{opened.program} on {size}"
     places = [f"{host.name}: {_devices(host)}" for host in hosts[:3]]
     more = f"; and {words.count(len(hosts) - 3, 'more host')}" if len(hosts) > 3 else ""
     more += f"; standing by: {words.listing(planned.spares, 3)}" * bool(planned.spares)
     return words.printable(f"{heading}\nmuster: {'; '.join(places)}{more}")
+
+
+def command_banner(opened: Opened) -> str:
+    """The command's arguments may hold secrets, and are left out. Each launch adds its own lines below this one."""
+    return words.printable(f"muster: run {opened.run}: {opened.program}")
 
 
 def task_banner(opened: Opened, planned: Planned, stage: str) -> str:

@@ -15,6 +15,7 @@ from muster.runs import layout, render
 from muster.runs.lines import Lines
 
 _MOST_FROM_HOSTS = 12
+_FLAGS_FOR_ANY_COMMAND = ("--env", "--hang-warn", "--hang-timeout", "--shutdown-timeout", "--megatron-helpers")
 
 
 class Screen:
@@ -36,6 +37,10 @@ class Screen:
         self._started = False
         self._quiet = job.quiet
         self._leader_concludes = False  # on this same screen
+        self._in_command = bool(job.parent and job.parent.is_command)
+        self._has_launched = False
+        self._launch_is_stalled = False
+        self._hosts: tuple[events.PlannedHost, ...] = ()
 
     def show(self, message: events.Message) -> None:
         if isinstance(message, events.Output):
@@ -48,13 +53,21 @@ class Screen:
                 self._on_start(self.opened.run)
                 self._on_start = None
 
-    def finish(self, verdict: events.Verdict, *, in_task: bool) -> None:
+    def finish(self, verdict: events.Verdict) -> None:
         self.lines.release_all()
         if self.lines.failure:
             self.lines.say(
                 f"muster: some output could not be shown ({self.lines.failure.strerror}); `muster logs` has it"
             )
-        if verdict.cause and in_task:  # the task will end with this verdict, and show it whole
+        if self._in_command:
+            # The command ends with the verdict. Until then, only a failure that printed no traceback needs a line.
+            if verdict.cause and verdict.status == "failed" and verdict.cause.kind != "exception":
+                text = verdict.cause.summary if verdict.cause.kind == "check" else verdict.cause.headline
+                self.lines.say(words.printable(f"muster: {self._job.program.target}: {text}"))
+            return
+        if self._job.is_command and not self._has_launched and not (verdict.cause and verdict.cause.kind == "check"):
+            self._say_unused_flags()
+        if verdict.cause and self._job.parent:  # the task will end with this verdict, and show it whole
             verdict = verdict._replace(cause=events.Cause(*verdict.cause[:3]))
         if verdict.cause and not os.path.isdir(os.path.join(layout.runs_folder(), verdict.run)):
             verdict = verdict._replace(cause=verdict.cause._replace(logs=None))
@@ -70,19 +83,23 @@ class Screen:
                 if self.opened and (not self._first_ranks or not self.attempt):
                     self._banner(self.opened, event)
                 self._names |= {each.stream: each.name for each in hosts if each.stream is not None}
+                self._hosts = hosts
                 self._routes.clear()
                 self._errors.clear()
                 self.attempt, self._first_ranks = attempt, [host.first_rank for host in hosts]
                 self.lines.alone = sum(host.ranks for host in hosts) == 1
-            case events.Started() if not self._quiet and not self._job.script:
+            case events.Started() if not self._quiet and not self._job.takes_over:
                 self._say_once(
                     render.start(event), host if self._started else None, key=repr((event.preloaded, event.reason))
                 )
                 self._started = True
             case events.Notice(text) if host is not None:
                 self._say_once(f"muster: {text}", host, key=text)
-            case events.Stalled() | events.Moving() if self._job.script:
-                pass  # the job that the task launched has said so itself
+            case events.Inner():
+                self._has_launched = True
+                self._launch_is_stalled |= event.stall is not None
+            case events.Stalled() | events.Moving() if self._job.script or self._launch_is_stalled:
+                self._launch_is_stalled = isinstance(event, events.Stalled)  # the launch has said so itself
             case _ if isinstance(event, events.News):
                 self.lines.say(render.news(event, self.attempt))
             case events.Raised(rank, error):
@@ -94,9 +111,21 @@ class Screen:
             return
         if job.check == "only":
             self.lines.say(render.plan(job, planned), STDOUT)
-        elif not self._quiet:
-            stage = "run" if planned.attempt else "setup"
-            self.lines.say(render.task_banner(opened, planned, stage) if job.script else render.banner(opened, planned))
+        elif self._quiet:
+            return
+        elif job.script:
+            self.lines.say(render.task_banner(opened, planned, "run" if planned.attempt else "setup"))
+        elif job.is_command:
+            self.lines.say(render.command_banner(opened))
+        else:
+            self.lines.say(render.banner(opened, planned, in_command=self._in_command))
+
+    def _say_unused_flags(self) -> None:
+        names = dict.fromkeys(flag.partition("=")[0] for flag in self._job.takeover.flags)
+        if unused := [name for name in names if name not in _FLAGS_FOR_ANY_COMMAND]:
+            self.lines.say(
+                f"muster: {words.listing(unused)} had no effect: the command made no launch that Muster could take over"
+            )
 
     def _say_once(self, text: str, host: int | None, key: str) -> None:
         """What many hosts have to say is said for the first, and only so much of that, to keep to one screen."""
@@ -112,8 +141,8 @@ class Screen:
         rank, stream, data, is_traceback = output
         key = rank, stream
         if key not in self._routes:
-            local_rank = rank - self._first_ranks[bisect.bisect_right(self._first_ranks, rank) - 1]
-            self._routes[key] = plan.route(self._job, rank, local_rank, stream)
+            host = self._hosts[bisect.bisect_right(self._first_ranks, rank) - 1]
+            self._routes[key] = plan.route(self._job, rank, rank - host.first_rank, stream, host=host.name)
         route = self._routes[key]
         if route.shown and stream != STDOUT and self._repeats_a_traceback(data):
             return

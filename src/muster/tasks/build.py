@@ -7,7 +7,7 @@ import subprocess
 
 from muster.engines.join import TOKEN
 from muster.errors import UsageError
-from muster.job.model import Job, Program, Script
+from muster.job.model import Job, Program, Script, Takeover
 from muster.launch import sync
 from muster.tasks.parse import Task
 
@@ -33,6 +33,7 @@ def task_job(job: Job, task: Task, *, gpus: int | None, workdir: str | None, wit
         secrets=(*task.secrets, TOKEN),
         script=script,
         setup=setup,
+        takeover=_limits(job),
     )
 
 
@@ -43,6 +44,14 @@ def with_file_mounts(job: Job, task: Task) -> Job:
         path = _local_path(source, job.env, f"{job.program.target}: file_mounts")
         shipments.append(sync.shipment(path, _expand(target, job.env), filtered=False))
     return job._replace(shipments=tuple(shipments))
+
+
+def _limits(job: Job) -> Takeover:
+    """Return the task's time limits as flags for the jobs that it launches."""
+    flags = [f"--hang-warn={job.hang_warn}", f"--hang-timeout={job.hang_timeout or 0}"]
+    if job.shutdown_timeout is not None:
+        flags.append(f"--shutdown-timeout={job.shutdown_timeout}")
+    return Takeover(tuple(flags))
 
 
 def _check_syntax(script: Script, path: str) -> None:

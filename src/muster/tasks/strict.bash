@@ -13,15 +13,23 @@ __muster_shell=$BASHPID
 __muster_command= __muster_line=0 __muster_failure= __muster_seen= __muster_ignore= __muster_lenient= __muster_job=
 __muster_jobs=()
 
-# These are exported, and a function wins over PATH, so they hold in called scripts and in a virtual environment.
+# The interception in `takeover/` takes over a launcher that is installed. These functions also serve a host that has
+# none, and they win over PATH, so they hold whatever a script does to PATH and PYTHONPATH.
 muster() {
-  PYTHON_EXEC=${PYTHON_EXEC:-$(type -P python || type -P python3)} "$MUSTER_TASK_PYTHON" -I -c \
+  PYTHON_EXEC=${PYTHON_EXEC:-$(PATH=${PATH//"$MUSTER_TASK/bin:"/}; type -P python || type -P python3)} \
+    "$MUSTER_TASK_PYTHON" -I -c \
     'import sys; sys.path.insert(0, sys.argv.pop(1)); from muster.cli import main; sys.exit(main())' \
     "$MUSTER_TASK_PATH" "$@"
 }
 torchrun() { muster torchrun "$@"; }
 deepspeed() { muster deepspeed "$@"; }
-export -f muster torchrun deepspeed
+command() {
+  case ${1-} in
+    torchrun | deepspeed) MUSTER_ORIGINAL_LAUNCHER=1 builtin command "$@" ;;
+    *) builtin command "$@" ;;
+  esac
+}
+export -f muster torchrun deepspeed command
 
 # A bare `wait` returns 0 whatever became of the jobs. One that was killed on purpose has not failed.
 wait() {

@@ -1,4 +1,4 @@
-"""The jobs that a task launches, as its agent sees them. `nested_report.py` is the other side."""
+"""The jobs that a command or a task launches, as its agent sees them. `nested_report.py` is the other side."""
 
 import contextlib
 import os

@@ -1,9 +1,11 @@
-"""Tells the task that launched this job how it is doing, through a file. `nested_jobs.py` is the other side."""
+"""Tells the command or task that launched this job how it is doing. `nested_jobs.py` reads these files."""
 
+import contextlib
+import os
 import time
 
 from muster.agent import codec, events
-from muster.job.variables import TASK_JOB_FILES
+from muster.job.variables import TASK_JOB_FILES, TASK_VERDICT_FILE
 from muster.runs.writer import replace_file
 
 
@@ -16,8 +18,10 @@ class Herald:
     def add(self, event: events.Event) -> None:
         job = self._job
         match event:
-            case events.Planned(_, hosts):
-                job = job._replace(hosts=hosts, stall=None, step=None)
+            case events.Planned(attempt, hosts):
+                job = job._replace(hosts=hosts, stall=None, step=None, attempts=attempt)
+            case events.Setback(attempt):
+                job = job._replace(earlier=(*(each for each in job.earlier if each.attempt != attempt), event))
             case events.Stalled():
                 job = job._replace(stall=event)
             case events.Moving():
@@ -31,12 +35,23 @@ class Herald:
                 job = job._replace(metrics=event.metrics)
             case events.Verdict():
                 listens, saved = job.listens and event.status == "stopped", bool(event.cause and event.cause.saved)
-                job = job._replace(live=False, stall=None, listens=listens, saved=saved)
+                job = job._replace(live=False, stall=None, listens=listens, saved=saved, earlier=event.earlier)
         self._job, now = job, time.monotonic()
         can_wait = isinstance(event, events.Passing) and now - self._written_at < 0.5
         if job.hosts and job != self._written and not can_wait:
             self._written, self._written_at = job, now
             replace_file(self._folder, f"{TASK_JOB_FILES}{job.endpoint}", codec.encode(job))
+
+
+def report_verdict(folder: str, verdict: events.Verdict, since: float) -> None:
+    """Leave a failure for the parent. A success clears one from before `since`, but not one that ran beside it."""
+    path = os.path.join(folder, TASK_VERDICT_FILE)
+    with contextlib.suppress(OSError):
+        if verdict.cause:
+            with open(path, "wb") as file:
+                file.write(codec.encode(verdict))
+        elif verdict.attempts and os.stat(path).st_mtime < since:
+            os.unlink(path)
 
 
 def _reached(job: events.Inner, *steps: int | None) -> events.Inner:

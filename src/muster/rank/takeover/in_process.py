@@ -1,0 +1,212 @@
+"""Takes over a launch that a program makes inside its own process, as accelerate, torchtune and TRL do.
+
+The program has parsed its own flags by then. What it asks of torch is spelt as torchrun's flags, and a nested Muster
+job runs as its child. If Muster declines, torch's own function runs after all.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from importlib import import_module
+
+from . import launchers, variables
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+    from typing import Any
+
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+
+def patch_run(module: Any) -> None:
+    """Replace `torch.distributed.run.run`, which takes torchrun's parsed flags."""
+    original = module.run
+
+    @functools.wraps(original)
+    def run(args: Any) -> Any:
+        launcher = launchers.LEGACY if hasattr(args, "use_env") else "torchrun"
+        is_old_torch = sys.modules["torch"].__version__.startswith("1.")
+        if not is_old_torch and _launch(launcher, _flags_of_args(module.get_args_parser(), args), args.training_script):
+            return None
+        with _original_launcher():
+            return original(args)
+
+    module.run = run
+
+
+def patch_launch_agent(module: Any) -> None:
+    """Replace the function behind `elastic_launch`. A function as entry point cannot be sent to Muster's ranks."""
+    original = module.launch_agent
+
+    @functools.wraps(original)
+    def launch_agent(config: Any, entrypoint: Any, args: Any, *more: Any, **options: Any) -> Any:
+        if isinstance(entrypoint, str):
+            python, program = _program(entrypoint, [str(arg) for arg in args])
+            if _launch("torchrun", [*_flags_of_config(config), *program], entrypoint, python):
+                # A program returns no value. On several hosts, this host's rank numbers are not known here.
+                return dict.fromkeys(range(config.nproc_per_node)) if config.max_nodes == 1 else {}
+        return original(config, entrypoint, args, *more, **options)
+
+    module.launch_agent = launch_agent
+
+
+def _flags_of_args(parser: Any, args: Any) -> list[str]:
+    flags = ["--use-env"] if getattr(args, "use_env", False) else []
+    for action in parser._actions:
+        value = getattr(args, action.dest, None)
+        if not action.option_strings or value is None or str(value) == str(action.default):
+            continue
+        name = "--" + action.dest.replace("_", "-")
+        if action.nargs == 0:
+            if value:
+                flags.append(name)
+        elif value != []:
+            flags.append(f"{name}={_text(value)}")
+    # The second -- is the one that torchrun's parser would drop.
+    return [*flags, "--", args.training_script, "--", *map(str, args.training_script_args)]
+
+
+def _flags_of_config(config: Any) -> list[str]:
+    settings = dict(config.rdzv_configs)
+    logs = getattr(config, "logs_specs", config)  # before torch 2.3, these were the configuration's own fields
+    numa = getattr(config, "numa_options", None)
+    values = {
+        "nnodes": f"{config.min_nodes}:{config.max_nodes}",
+        "nproc-per-node": config.nproc_per_node,
+        "rdzv-backend": config.rdzv_backend,
+        "rdzv-endpoint": config.rdzv_endpoint,
+        "rdzv-id": config.run_id,
+        "node-rank": settings.pop("rank", None),
+        "rdzv-conf": ",".join(f"{key}={value}" for key, value in settings.items()),
+        "role": config.role,
+        "max-restarts": config.max_restarts,
+        "log-dir": getattr(logs, "_root_log_dir", None) or getattr(logs, "log_dir", None),
+        "redirects": getattr(logs, "_redirects", None) or getattr(logs, "redirects", None),
+        "tee": getattr(logs, "_tee", None) or getattr(logs, "tee", None),
+        "local-ranks-filter": getattr(logs, "_local_ranks_filter", None),
+        "numa-binding": numa and numa.affinity_mode.value,
+    }
+    for name in (
+        "local_addr", "log_line_prefix_template", "signals_to_handle", "duplicate_stdout_filters",
+        "duplicate_stderr_filters",
+    ):  # fmt: skip
+        values[name.replace("_", "-")] = getattr(config, name, None)
+    if getattr(config, "shutdown_timeout", 30) != 30:
+        values["shutdown-timeout"] = config.shutdown_timeout
+    flags = [f"--{name}={_text(value)}" for name, value in values.items() if value]
+    return [*flags, "--virtual-local-rank"] if getattr(config, "virtual_local_rank", False) else flags
+
+
+def _text(value: Any) -> str:
+    """Spell a parsed value as torchrun's command line does."""
+    if isinstance(value, dict):
+        return ",".join(f"{rank}:{int(streams)}" for rank, streams in value.items())
+    if isinstance(value, (list, set, tuple)):
+        return ",".join(str(item).replace(",", ",,") for item in value)
+    return str(int(value) if isinstance(value, int) else value)
+
+
+def _program(entrypoint: str, args: list[str]) -> tuple[str | None, list[str]]:
+    """Return the ranks' interpreter, if the entry point is one, and the end of torchrun's command line."""
+    rest = args[1:] if args[:1] == ["-u"] else args
+    if os.path.basename(entrypoint).startswith("python") and rest:
+        if rest[0] == "-m" and len(rest) > 1:
+            return entrypoint, ["--module", "--", rest[1], "--", *rest[2:]]
+        if not rest[0].startswith("-"):
+            return entrypoint, ["--", rest[0], "--", *rest[1:]]
+    return None, ["--no-python", "--", entrypoint, "--", *args]
+
+
+def _launch(launcher: str, args: list[str], name: str, python: str | None = None) -> bool:
+    """Run the launch as a nested Muster job, and raise as torch does if it fails. Return False if Muster declines."""
+    if variables.ORIGINAL in os.environ or variables.FOLDER not in os.environ:
+        return False
+    sys.stdout.flush()
+    sys.stderr.flush()
+    reading, writing = os.pipe()
+    argv, env = launchers.muster_command(launcher, args, reply=writing, python=python or sys.executable)
+    with open(reading, "rb") as reply:
+        try:
+            code, received = _run(argv, env, writing)
+        except OSError as error:
+            print(f"muster: leaving this launch to torch: cannot start {argv[0]}: {error.strerror}", file=sys.stderr)
+            return False
+        finally:
+            os.close(writing)
+        if reply.read(1):
+            return False
+    if received:
+        stopped = import_module("torch.distributed.elastic.multiprocessing.api").SignalException
+        raise _silenced(stopped(f"Process {os.getpid()} got signal: {received}", sigval=signal.Signals(received)))
+    if code:
+        raise _silenced(_child_failed(name, code))
+    return True
+
+
+def _run(argv: list[str], env: dict[str, str], reply: int) -> tuple[int, int]:
+    """Wait for the child while passing signals on. Return its exit code, and the first stop signal or 0."""
+    if threading.current_thread() is not threading.main_thread():  # only that thread may handle signals
+        return subprocess.call(argv, env=env, pass_fds=[reply]), 0
+    received = []
+
+    def pass_on(number: int, _: object) -> None:
+        if number in _STOP_SIGNALS:
+            received.append(number)
+        child.send_signal(number)
+
+    # In a session of its own, the child gets a signal to this process's group once, and not twice.
+    child = subprocess.Popen(argv, env=env, pass_fds=[reply], start_new_session=True)
+    heeded = [number for number in (*_STOP_SIGNALS, signal.SIGUSR1) if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, pass_on) for number in heeded}
+    try:
+        code = child.wait()
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    return code, received[0] if received else 0
+
+
+def _child_failed(name: str, code: int) -> Exception:
+    errors = import_module("torch.distributed.elastic.multiprocessing.errors")
+    try:
+        with open(os.path.join(os.environ[variables.FOLDER], "verdict")) as file:
+            cause = json.load(file)["cause"]
+        rank, headline = (cause["ranks"] or [0])[0], cause["headline"]
+    except (OSError, ValueError):
+        rank, headline = 0, f"exit code {code}"
+    failure = errors.ProcessFailure(local_rank=rank, pid=0, exitcode=code, error_file="")
+    error: Exception = errors.ChildFailedError(name, {rank: failure})
+    error.args = (f"{name} failed: {headline}",)
+    return error
+
+
+def _silenced(error: Exception) -> Exception:
+    """Keep Python from printing this error if it ends the program: Muster's verdict is about to say what happened."""
+    earlier = sys.excepthook
+
+    def excepthook(kind: Any, value: Any, traceback: Any) -> None:
+        if value is not error:
+            earlier(kind, value, traceback)
+
+    sys.excepthook = excepthook
+    return error
+
+
+@contextlib.contextmanager
+def _original_launcher() -> Iterator[None]:
+    """Keep `launch_agent` from offering Muster a launch that it has just declined."""
+    was_set = variables.ORIGINAL in os.environ
+    os.environ[variables.ORIGINAL] = "1"
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop(variables.ORIGINAL, None)

@@ -1,0 +1,60 @@
+"""Decides, as a Python process of a command starts, whether it is a launcher that Muster replaces."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from .. import after_import
+from . import launchers, variables
+
+
+def enter() -> None:
+    os.environ.pop(variables.SHIM_TRIED, None)
+    _restore_sys_path()
+    if os.environ.get("MUSTER_MEGATRON_HELPERS") == "1":
+        from .. import megatron_helpers
+
+        megatron_helpers.install()
+    # The variables may have reached another host, or a process that outlived the command.
+    if not os.path.isdir(os.environ.get(variables.FOLDER, "")) or variables.ORIGINAL in os.environ:
+        return
+    launcher = launchers.running()
+    if launcher and launchers.would_launch(launcher):
+        _replace_process(launcher)
+    after_import.call("torch.distributed.run", _patch_run)
+    after_import.call("torch.distributed.launcher.api", _patch_launch_agent)
+
+
+def _restore_sys_path() -> None:
+    """Put the working folder where PYTHONPATH would have had an empty entry."""
+    path = variables.path_without_boot(os.environ)
+    entries = path.split(os.pathsep)
+    if path and "" in entries and os.getcwd() not in sys.path:
+        before = [variables.BOOT, *map(os.path.abspath, entries[: entries.index("")])]
+        last = max((sys.path.index(entry) for entry in before if entry in sys.path), default=-1)
+        sys.path.insert(last + 1, os.getcwd())
+
+
+def _replace_process(launcher: str) -> None:
+    """Become a nested Muster job, before the launcher has imported torch."""
+    argv, env = launchers.muster_command(
+        launcher, sys.argv[1:], original=launchers.command_line()[: -len(sys.argv) + 1]
+    )
+    try:
+        os.execve(argv[0], argv, env)
+    except OSError as error:
+        os.environ[variables.ORIGINAL] = "1"
+        print(f"muster: leaving this launch to {launcher}: cannot start {argv[0]}: {error.strerror}", file=sys.stderr)
+
+
+def _patch_run(module: object) -> None:
+    from . import in_process
+
+    in_process.patch_run(module)
+
+
+def _patch_launch_agent(module: object) -> None:
+    from . import in_process
+
+    in_process.patch_launch_agent(module)

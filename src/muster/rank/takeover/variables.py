@@ -1,0 +1,41 @@
+"""The environment variables that carry the interception from one process of a command to the next."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping, MutableMapping
+
+FOLDER = "MUSTER_TASK"  # the command's private folder
+MUSTER_PYTHON, MUSTER_PATH = "MUSTER_TASK_PYTHON", "MUSTER_TASK_PATH"  # how to start Muster
+ORIGINAL = "MUSTER_ORIGINAL_LAUNCHER"  # if set, launches are left to torchrun and deepspeed
+REQUEST = "MUSTER_TAKEN_OVER"  # JSON that tells a nested Muster which launcher it stands in for
+SHIM_TRIED = "MUSTER_SHIM_TRIED"
+ALL = (MUSTER_PYTHON, MUSTER_PATH, ORIGINAL, REQUEST, SHIM_TRIED)
+
+BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+# Where PYTHONPATH was unset, `PYTHONPATH=lib:$PYTHONPATH` would have ended in an empty entry, which means the working
+# folder, and scripts rely on that. So the hook's entry is then spelt differently, and stands for the empty one.
+BOOT_FOR_EMPTY = BOOT + os.sep
+
+
+def with_boot(env: Mapping[str, str]) -> dict[str, str]:
+    """Return `env` with the hook first on PYTHONPATH."""
+    path = env.get("PYTHONPATH")
+    return {**env, "PYTHONPATH": BOOT + os.pathsep + path if path else BOOT_FOR_EMPTY}
+
+
+def path_without_boot(env: Mapping[str, str]) -> str:
+    """Return PYTHONPATH as it would have been without the hook."""
+    entries = env.get("PYTHONPATH", "").split(os.pathsep)
+    return os.pathsep.join("" if entry == BOOT_FOR_EMPTY else entry for entry in entries if entry != BOOT)
+
+
+def remove_boot(env: MutableMapping[str, str]) -> None:
+    path = path_without_boot(env)
+    if path:
+        env["PYTHONPATH"] = path
+    else:
+        env.pop("PYTHONPATH", None)

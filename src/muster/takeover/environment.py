@@ -1,0 +1,92 @@
+"""Puts launch interception into a command's environment, and takes it out again for the ranks."""
+
+import os
+import sys
+from collections.abc import Mapping, MutableMapping
+
+import muster
+from muster.agent import processes
+from muster.job.variables import TASK_FOLDER, TASK_RUN
+from muster.rank.takeover import variables
+
+_PACKAGE = os.path.dirname(os.path.abspath(muster.__file__))
+
+# Python programs that may launch ranks. Their shims put the hook back, where a script has replaced PYTHONPATH.
+_PYTHON_PROGRAMS = (
+    "python", "python3", *(f"python3.{minor}" for minor in range(8, 16)), "torchrun", "deepspeed", "ds", "accelerate",
+    "accelerate-launch", "axolotl", "fabric", "litgpt", "llamafactory-cli", "swift", "trl", "tune", "uv", "xtuner",
+)  # fmt: skip
+# These turn a name into a path, which may be kept or used on another host. Their shims also take the shims off PATH.
+_RESOLVING_PROGRAMS = ("which", "srun", "sbatch", "salloc", "mpirun", "mpiexec")
+
+# Its variables have a prefix, since assigning to a name that the user has exported would change that variable.
+_SHIM = """\
+_m_name=${0##*/} _m_shims=${0%/*}
+case ${PYTHONPATH-} in
+  "$_m_boot" | "$_m_boot":* | "$_m_boot/" | "$_m_boot/":*) ;;
+  *) export PYTHONPATH="$_m_boot${PYTHONPATH:+:$PYTHONPATH}" ;;
+esac
+# A version manager's own shim may look along PATH again and come back here, so each program is tried once.
+case ${MUSTER_SHIM_TRIED-} in "$$ $_m_name:"*) ;; *) MUSTER_SHIM_TRIED="$$ $_m_name:" ;; esac
+_m_rest=$PATH: _m_others= _m_program=
+while [ -n "$_m_rest" ]; do
+  _m_folder=${_m_rest%%:*} _m_rest=${_m_rest#*:}
+  [ ! "${_m_folder:-.}" -ef "$_m_shims" ] || continue
+  _m_others=$_m_others:$_m_folder _m_candidate=${_m_folder:-.}/$_m_name
+  case $MUSTER_SHIM_TRIED in *":$_m_candidate:"*) continue ;; esac
+  if [ -z "$_m_program" ] && [ -f "$_m_candidate" ] && [ -x "$_m_candidate" ]; then _m_program=$_m_candidate; fi
+done
+[ -n "$_m_program" ] || { echo "$_m_name: command not found" >&2; exit 127; }
+case " $_m_resolving " in *" $_m_name "*) PATH=${_m_others#:} ;; esac
+export MUSTER_SHIM_TRIED="$MUSTER_SHIM_TRIED$_m_program:"
+exec "$_m_program" "$@"
+"""
+
+
+def with_interception(env: Mapping[str, str], folder: str) -> dict[str, str]:
+    """Write the shims into `folder`, and return `env` with them and the hook in place."""
+    env = variables.with_boot(env) | {
+        TASK_FOLDER: folder,
+        variables.MUSTER_PYTHON: sys.executable,
+        variables.MUSTER_PATH: os.path.dirname(_PACKAGE),
+    }
+    # In an allocation of several nodes, a script may hand `$(command -v python)` to nodes that lack this folder.
+    if env.get("SLURM_JOB_NUM_NODES", "1") != "1" or os.pathsep in folder:
+        return env
+    shims = _shims(folder)
+    _write_shims(shims, env)
+    return env | {"PATH": shims + os.pathsep + env.get("PATH", os.defpath)}
+
+
+def remove_interception(env: MutableMapping[str, str]) -> None:
+    """Leave `env` as the command would have had it without Muster."""
+    shims = _shims(env.pop(TASK_FOLDER))
+    if "PATH" in env:
+        env["PATH"] = os.pathsep.join(entry for entry in env["PATH"].split(os.pathsep) if entry != shims)
+    variables.remove_boot(env)
+    for name in (TASK_RUN, *variables.ALL):
+        env.pop(name, None)
+    for function in ("muster", "torchrun", "deepspeed", "command"):  # a task's, from `tasks/strict.bash`
+        name = f"BASH_FUNC_{function}%%"
+        if "muster" in env.get(name, "").lower():
+            del env[name]
+
+
+def _shims(folder: str) -> str:
+    return os.path.join(folder, "bin")
+
+
+def _write_shims(shims: str, env: Mapping[str, str]) -> None:
+    """Make a shim only for a program that exists, so that a script which looks for one gets the usual answer."""
+    import shlex
+
+    # dash would drop exported bash functions from the environment. With -p, bash passes them on and reads no BASH_ENV.
+    shell = "/bin/bash -p" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
+    settings = f"_m_boot={shlex.quote(variables.BOOT)} _m_resolving='{' '.join(_RESOLVING_PROGRAMS)}'"
+    os.mkdir(shims)
+    script = os.path.join(os.path.dirname(shims), "shim")
+    with open(os.open(script, os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:
+        file.write(os.fsencode(f"#!{shell}\n{settings}\n{_SHIM}"))
+    for name in (*_PYTHON_PROGRAMS, *_RESOLVING_PROGRAMS):
+        if processes.which(name, env):
+            os.symlink(script, os.path.join(shims, name))

@@ -1,0 +1,51 @@
+"""The file in which a command or a task leaves its settings for the jobs that it launches."""
+
+import json
+import os
+import zlib
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from muster.agent import codec
+from muster.job.model import Job, Takeover
+from muster.job.variables import TASK_RUN
+
+_FILE = "settings.json"
+# These change when srun or mpirun starts a process.
+_STEP_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+
+class Settings(NamedTuple):
+    run: str
+    is_command: bool
+    takeover: Takeover
+    checksums: dict[str, int]  # of each variable that the command started with; the values may be secrets
+
+    def changed(self, env: Mapping[str, str]) -> dict[str, str]:
+        """Return the variables in `env` that the command has set or changed."""
+        return {name: value for name, value in env.items() if self.checksums.get(name) != _checksum(value)}
+
+    def is_in_a_step(self, env: Mapping[str, str]) -> bool:
+        """Return whether the command started this process through srun or mpirun."""
+        return not self.changed(env).keys().isdisjoint(_STEP_VARIABLES)
+
+
+def write(folder: str, job: Job, env: Mapping[str, str]) -> None:
+    checksums = {name: _checksum(value) for name, value in env.items()}
+    settings = Settings(env.get(TASK_RUN, ""), job.is_command, job.takeover, checksums)
+    with open(os.path.join(folder, _FILE), "w") as file:
+        json.dump(codec.plain(settings), file)
+
+
+def read(folder: str) -> Settings | None:
+    """Return None where the folder cannot be seen: on another host, or after the command has ended."""
+    try:
+        with open(os.path.join(folder, _FILE)) as file:
+            settings: Settings = codec.build(Settings, json.load(file))
+    except (OSError, ValueError):
+        return None
+    return settings
+
+
+def _checksum(value: str) -> int:
+    return zlib.crc32(os.fsencode(value))
