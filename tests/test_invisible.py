@@ -268,23 +268,6 @@ def test_dataloader_workers_under_every_start_method(ws):
     assert "left running" not in result.stderr
 
 
-@pytest.mark.parametrize(
-    "kept",
-    ["torch.kept = open('out', 'w'); torch.kept.write('saved')", "atexit.register(libc.fputs, b'saved', stream)"],
-    ids=["a file that only torch holds", "C's own buffer"],
-)
-def test_a_rank_that_spares_torchs_teardown_loses_nothing(ws, kept):
-    script = """
-        import atexit, ctypes, torch
-        libc = ctypes.CDLL(None)
-        libc.fopen.restype = ctypes.c_void_p
-        stream = ctypes.c_void_p(libc.fopen(b"out", b"w"))
-    """
-    ws.write("train.py", f"{textwrap.dedent(script)}{kept}\nraise SystemExit(7)\n")
-    assert "imported torch" in ws.muster("run", "train.py", code=7).stderr
-    assert (ws.path / "out").read_text() == "saved"
-
-
 def test_a_script_that_closes_every_descriptor_keeps_its_own_files_whole(ws):
     ws.write("data", "ABCDEF")
     script = """

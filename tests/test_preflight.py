@@ -1,5 +1,7 @@
 """What is found before the start. Only a certain failure is refused, and the user's code is never run to find it."""
 
+import hashlib
+import re
 import shutil
 import subprocess
 import sys
@@ -69,10 +71,8 @@ def test_all_findings_come_at_once_and_nothing_runs(ws):
         "import argparse, logging, os\nlogging.basicConfig()\nos.environ['A'] = '1'\nimport absent",
         "import helper\nimport absent",
         "def prepare():\n    exec('1')\nimport absent",
-        "import sys\nif len(sys.argv) > 5:\n    sys.exit(1)\nimport absent",
         "import sys\nsys.path.append('vendor')\nimport absent",
-        "import sys\nsys.modules['other'] = sys\nimport absent",
-        "import importlib\nimportlib.import_module('json')\nimport absent",
+        "import torch\nclass Net(torch.nn.Module):\n    def forward(self): print()\nimport absent",
     ],
 )
 def test_a_certain_import_is_refused(ws, source):
@@ -93,10 +93,30 @@ def test_a_certain_import_is_refused(ws, source):
         "import sys\nsys.exit()\nimport absent",
     ],
 )
-def test_an_uncertain_import_only_warns(ws, source):
+def test_an_uncertain_import_is_only_mentioned_by_check(ws, source):
     ws.write("needs_it.py", "import absent\n")
     ws.write("train.py", source)
-    assert lines_with(ws.muster("run", "train.py").stderr, "warning", "'absent'")
+    assert lines_with(ws.muster("check", "train.py").stderr, "warning", "'absent'")
+    assert "warning" not in ws.muster("run", "train.py").stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "found"),
+    [
+        ("try:\n    import absent\nexcept ImportError:\n    pass\nabsent.init()", "no module named 'absent'"),
+        (
+            "import os\nos.environ['CUDA_VISIBLE_DEVICES'] = '0'\nraise RuntimeError('invalid device ordinal')",
+            "train.py:2 sets CUDA_VISIBLE_DEVICES",
+        ),
+    ],
+)
+def test_a_doubt_comes_back_in_the_verdict_of_a_job_that_fails_that_way(ws, source, found):
+    ws.write("train.py", source)
+    before, _, verdict = ws.muster("run", "train.py", code=1).stderr.partition("job failed")
+    assert found not in before
+    assert lines_with(verdict, "preflight found", found)
+    ws.write("train.py", source.replace("absent.init()", "1 / 0").replace("invalid", "other"))
+    assert found not in ws.muster("run", "train.py", code=1).stderr
 
 
 @pytest.mark.parametrize(
@@ -138,6 +158,7 @@ PROVIDERS = {
     "printed": "print('x = 1', file=open('late.py', 'w'), flush=True)",
     "copied": "from shutil import copy\ncopy('vendor/late.py', '.')",
     "library": "import rooter\nrooter.setup_root()",
+    "on import": "import on_import",
     "pip": "import subprocess, sys\nsubprocess.run([sys.executable, 'pip.py', 'install', 'late'])",
     "shell": "import os\nos.system('cp vendor/late.py .')",
 }
@@ -150,9 +171,10 @@ def test_a_script_that_provides_a_module_is_not_refused(ws, how):
     ws.write("paths.py", ADD_VENDOR)
     ws.write("adds.py", ADD_VENDOR + "add()\n")
     library(ws.path / "libraries", "rooter", source=ADD_VENDOR + "setup_root = add\n")
-    ws.write("train.py", f"{PROVIDERS[how]}\nimport importlib\nimportlib.invalidate_caches()\nimport late\n")
+    library(ws.path / "libraries", "on_import", source=ADD_VENDOR + "add()\n")
+    ws.write("train.py", f"{PROVIDERS[how]}\nimport late\n")
     result = ws.muster("run", "train.py", env={"VENDOR": "vendor", "PYTHONPATH": str(ws.path / "libraries")})
-    assert lines_with(result.stderr, "warning", "'late'")
+    assert "warning" not in result.stderr
 
 
 def test_imports_for_type_checkers_are_passed_over(ws):
@@ -214,7 +236,7 @@ def test_requirements_as_people_write_them(ws, line, met):
 def test_unmet_requirements_only_warn(ws):
     ws.write("requirements.txt", "pytest<1\nabsent\npsutil\n")
     ws.write("train.py", "")
-    (line,) = lines_with(ws.muster("run", "train.py").stderr, "warning", "requirements.txt")
+    (line,) = lines_with(ws.muster("check", "train.py").stderr, "warning", "requirements.txt")
     assert f"pytest<1 (has {pytest.__version__})" in line
     assert "absent" in line
     assert "psutil" not in line
@@ -287,3 +309,30 @@ def test_a_foretold_failure_names_every_warned_host(ws, rig, pythons):
     assert ws.run(*rig.on("n1"), "muster", "run", "--hosts", "n1,n2,n3", *flags, "train.py").returncode == 1
     cause = ws.why()["cause"]
     assert (cause["kind"], cause["ranks"], cause["hosts"]) == ("exception", [2], ["n2", "n3"])
+
+
+def test_a_variable_that_the_script_reads_never_differs_silently(ws, rig):
+    ws.write("train.py", "import os\nprint(os.environ.get('LR'), os.getenv('UNSET'), os.environ['HOME'])\n")
+
+    def warnings(*flags, hosts="n1,n2,n3"):
+        result = ws.run(*rig.on("n1"), "muster", "run", "--hosts", hosts, *flags, "train.py", env={"LR": "0.000017"})
+        assert result.returncode == 0, result.stderr
+        return lines_with(result.stderr, "warning")
+
+    for hosts in ("n1,n2,n3", "n2,n3"):
+        (line,) = warnings(hosts=hosts)
+        assert "n2, n3: the script reads LR, which is set in the launching shell but not on this host" in line
+    assert warnings("--env", "LR") == []
+    digest = hashlib.sha256(b"0.000017").hexdigest()[:8]
+    assert not [path for path in ws.home.rglob("events.jsonl") if re.search(f"0.000017|{digest}", path.read_text())]
+
+
+def test_hosts_that_join_compare_the_variables_that_the_script_reads(ws, rig):
+    ws.write("train.py", "import os\nos.getenv('SEED')\n")
+    argv = ["muster", "torchrun", "--nnodes=2", "--master-addr=10.77.0.1", "--master-port=29877"]
+    hosts = [
+        ws.start(*rig.on(f"n{rank + 1}"), *argv, f"--node-rank={rank}", "train.py", env={"SEED": f"s{rank}"})
+        for rank in range(2)
+    ]
+    for said in [host.communicate(timeout=100)[1] for host in hosts]:
+        assert lines_with(said, "warning", "the script reads SEED, which differs between hosts")

@@ -1,9 +1,5 @@
-"""What the warm parent preloads, and what it leaves to the ranks.
+"""What the warm parent preloads, what it leaves to the ranks, and that none of it changes a result."""
 
-Most tests use stand-ins, named after libraries that Muster knows, in a folder named site-packages.
-"""
-
-import json
 import re
 import shutil
 import subprocess
@@ -11,57 +7,30 @@ import textwrap
 
 import pytest
 
-# A module that holds the pid of another process was imported before the fork.
-STAMP = "import os\nPID = os.getpid()\n"
-REPORT = """
-import json, os, sys
-stamps = {name: vars(module).get("PID") for name, module in list(sys.modules.items())}
-early = sorted(name for name, pid in stamps.items() if pid not in (None, os.getpid()))
-print(json.dumps([int(os.environ["RANK"]), early, globals().get("seen")]))
-"""
+from tests.libraries import STAMP, Launcher, library
+
 CUDA = """
 static int initialised;
 int cuInit(unsigned flags) { initialised = 1; return 0; }
 int cuDeviceGetCount(int *count) { *count = 1; return initialised ? 0 : 3; }
 """
-
-
-def library(ws, name, body=""):
-    ws.write(f"site-packages/{name}.py", STAMP + textwrap.dedent(body))
+READS_MODE = "MODE = os.environ.get('MODE')"
 
 
 @pytest.fixture
-def stand_ins(ws):
-    for name in ("einops", "tiktoken", "wandb", "unheard_of"):
-        library(ws, name)
-    ws.env["PYTHONPATH"] = str(ws.path / "site-packages")
+def job(ws):
+    return Launcher(ws)
 
 
-@pytest.fixture
-def job(ws, stand_ins):
-    """Runs a script on two ranks. The result has what was preloaded, each rank's `seen`, and the banner's last line."""
-
-    def job(script, command="run", target="train.py", env=None):
-        ws.write("train.py", textwrap.dedent(script) + REPORT)
-        result = ws.muster(*command.split(), "-n", "2", *target.split(), env=env, timeout=90)
-        (_, early, first), (_, same, second) = sorted(map(json.loads, result.stdout.splitlines()))
-        assert early == same
-        (result.line,) = re.findall(r"^muster: (?:warm|cold) start.*", result.stderr, re.MULTILINE)
-        result.early, result.seen = early, [first, second]
-        return result
-
-    return job
+# The first launch
 
 
 def test_leading_imports_run_once_in_order_with_their_from_names(ws, job):
-    note = "with open('order', 'a') as file: print(__name__, file=file)\n"
-    for name in ("wandb", "einops", "hydra/__init__", "hydra/wanted", "hydra/unwanted"):
-        library(ws, name, note)
+    for name in ("hydra/__init__", "hydra/wanted", "hydra/unwanted"):
+        library(ws, name)
     result = job("import wandb as w, json\nfrom hydra import wanted\nfrom einops import PID as pid\n")
-    assert (ws.path / "order").read_text().split() == ["wandb", "hydra", "hydra.wanted", "einops"]
-    assert result.early == ["einops", "hydra", "hydra.wanted", "wandb"]
-    assert "wandb, hydra, einops" in result.line
-    assert "no more" not in result.line
+    assert list(result.imports.items()) == [("wandb", 1), ("hydra", 1), ("hydra.wanted", 1), ("einops", 1)]
+    assert re.fullmatch(r"muster: warm start: imported wandb, hydra, einops once, in [\d.]+s", result.line)
 
 
 def test_cold_preloads_nothing(job):
@@ -70,79 +39,39 @@ def test_cold_preloads_nothing(job):
     assert "cold" in result.line
 
 
-def test_inert_statements_do_not_end_the_preload(job):
-    script = '''
-        """A docstring."""
-        from __future__ import annotations
-        import dataclasses, logging, os, typing
-        from pathlib import Path
-        HERE = Path(__file__).resolve().parent
-        log = logging.getLogger(__name__)
-        seen = int(os.environ["RANK"])
-        @dataclasses.dataclass
-        class Options:
-            sizes: list = dataclasses.field(default_factory=list)
-        def later():
-            import unheard_of
-        if typing.TYPE_CHECKING:
-            import wandb
-        try:
-            import not_installed_anywhere
-        except ImportError:
-            import tiktoken
-        if __name__ == "__main__":
-            import einops
-    '''
-    result = job(script)
-    assert (result.early, result.seen) == (["einops", "tiktoken"], [0, 1])
+def test_a_constant_variable_and_a_plain_path_edit_are_foreseen(ws, job):
+    library(ws, "wandb", READS_MODE)
+    ws.write("vendored/mine.py", "import wandb\n")
+    script = "import os, sys\nos.environ['MODE'] = 'set'\nsys.path.append('vendored')\nfrom mine import wandb\n"
+    result = job(f"{script}seen = wandb.MODE\n")
+    assert (result.early, result.seen) == (["wandb"], ["set", "set"])
 
 
 @pytest.mark.parametrize(
-    "statement",
+    ("rest", "preloaded"),
     [
-        "os.environ['MODE'] = 'set'",
-        "os.environ.update(MODE='set')",
-        "x = os.environ.setdefault('MODE', 'set')",
-        "def f(x=os.environ.setdefault('MODE', 'set')): pass",
-        "class C: os.environ['MODE'] = 'set'",
-        "if os.getenv('RANK'): os.environ['MODE'] = 'set'",
-        "for name in ['MODE']: os.environ[name] = 'set'",
-        "x = [os.environ.setdefault(name, 'set') for name in ['MODE']]",
-        "configure()",
-        "@configure\nclass C: pass",
-        "import sets_mode",
-        "import unheard_of",
+        ("torch.optim.SGD", ["torch", "torch._dynamo"]),
+        ("torch.ones", ["torch"]),
+        ("os.environ['TORCHDYNAMO_DISABLE'] = '1'; torch.optim.SGD", ["torch"]),
+        ("os.environ['READ_BY_TORCH'] = name", []),
+        ("os.environ[name] = '1'", []),
     ],
 )
-def test_the_preload_stops_where_a_later_import_could_change(ws, job, statement):
-    library(ws, "wandb", "MODE = os.environ.get('MODE')")
-    library(ws, "unheard_of", "os.environ['MODE'] = 'set'")
-    ws.write("sets_mode.py", "import os\nos.environ['MODE'] = 'set'\n")
-    head = "import os, einops\ndef configure(*_): os.environ['MODE'] = 'set'\n"
-    result = job(f"{head}{statement}\nimport wandb\nseen = wandb.MODE\n")
-    assert (result.early, result.seen) == (["einops"], ["set", "set"])
-    assert re.search(r"(train\.py:[34]|sets_mode\.py:2) ", result.line)
-
-
-def test_a_change_to_the_path_decides_which_library_is_imported(ws, job):
-    ws.write("vendored/wandb.py", "WHOSE = 'mine'\n")
-    result = job("import sys, einops\nsys.path.insert(0, 'vendored')\nimport wandb\nseen = wandb.WHOSE\n")
-    assert (result.early, result.seen) == (["einops"], ["mine", "mine"])
-
-
-def test_an_import_on_one_rank_only_stays_there(job):
-    script = "import os, sys, einops\nif os.environ['RANK'] == '0':\n    import wandb\nseen = 'wandb' in sys.modules\n"
-    result = job(script)
-    assert (result.early, result.seen) == (["einops"], [True, False])
+def test_torch_is_preloaded_from_inside_a_function_where_that_is_safe(ws, job, rest, preloaded):
+    library(ws, "torch/__init__", "os.getenv('READ_BY_TORCH')")
+    library(ws, "torch/_dynamo")
+    script = f"import os\ndef step(name):\n    {rest}\ndef main():\n    import torch._dynamo\nmain()\n"
+    assert job(script).early == preloaded
 
 
 @pytest.mark.parametrize("target", ["train.py", "-m train"])
-def test_the_users_modules_are_followed_and_never_run(ws, job, target):
+def test_the_users_modules_are_followed_and_never_run_in_the_parent(ws, job, target):
     ws.write("mine/__init__.py", STAMP + "from .models import net\n")
     ws.write("mine/models/net.py", STAMP + "import mine\nimport einops\nfrom .. import data\n")
     ws.write("mine/data.py", STAMP + "import tiktoken\nRANK = os.environ['RANK']\n")
-    result = job("import mine\nimport wandb\nseen = mine.data.RANK\n", target=target)
-    assert (result.early, result.seen) == (["einops", "tiktoken", "wandb"], ["0", "1"])
+    for _ in range(2):
+        result = job("import mine\nimport wandb\nseen = mine.data.RANK\n", target=target)
+        assert (result.early, result.seen) == (["einops", "tiktoken", "wandb"], ["0", "1"])
 
 
 def test_an_editable_checkout_or_a_file_with_a_librarys_name_is_the_users(ws, job):
@@ -150,6 +79,207 @@ def test_an_editable_checkout_or_a_file_with_a_librarys_name_is_the_users(ws, jo
     ws.write("wandb.py", STAMP + "import tiktoken\n")
     result = job("import trl, wandb\n", env={"PYTHONPATH": f"{ws.path}/checkout:{ws.env['PYTHONPATH']}"})
     assert result.early == ["einops", "tiktoken"]
+
+
+# Later launches
+
+AWKWARD = {
+    "a variable from a function": "def configure(): os.environ.update(MODE='set')\nconfigure()\nimport wandb",
+    "a variable from a library": "import sets_mode\nimport wandb",
+    "inside a function": "def f():\n os.environ['MODE'] = 'set'\n import wandb\n return wandb\nwandb = f()",
+    "by name": "import importlib\nos.environ['MODE'] = 's' + 'et'\nwandb = importlib.import_module('wan' + 'db')",
+    "an unknown path": "os.environ['MODE'] = 'set'\nsys.path.insert(0, open('where').read())\nimport wandb",
+    "another folder": "os.environ['MODE'] = 'set'\nos.chdir('..')\nimport wandb",
+}
+
+
+@pytest.mark.parametrize("how", AWKWARD)
+def test_the_second_launch_imports_each_library_once(ws, job, how):
+    library(ws, "wandb", READS_MODE)
+    library(ws, "sets_mode", "os.environ['MODE'] = 'set'")
+    shutil.copytree(ws.path / "site-packages", ws.path / "other/site-packages")
+    ws.write("where", "other/site-packages")
+    first = job(f"import os, sys\n{AWKWARD[how]}\nimport einops\nseen = [wandb.MODE, wandb.__file__]\n")
+    second = job()
+    assert second.seen == first.seen == job(command="run --cold").seen
+    assert second.seen[0][0] == "set"
+    assert (second.imports["wandb"], second.imports["einops"]) == (1, 1)
+
+
+def test_a_restart_preloads_what_the_first_attempt_imported(job):
+    script = """
+        import os, einops, pathlib, time
+        def main():
+            import wandb
+        main()
+        pathlib.Path(os.environ["RANK"]).touch()
+        while not (os.path.exists("0") and os.path.exists("1")):
+            time.sleep(0.01)
+        if os.environ["TORCHELASTIC_RESTART_COUNT"] != "2":
+            os._exit(1)
+    """
+    result = job(script, "run --max-restarts 2")
+    assert result.early == ["einops", "wandb"]
+    assert result.imports == {"einops": 1, "wandb": 3}
+
+
+def test_a_library_is_not_there_until_the_script_imports_it(ws, job):
+    library(ws, "wandb", "import einops, signal, sys\nos.environ['SET'] = einops.PATCHED = '1'\nsys.path.append('x')")
+    look = "['wandb' in sys.modules, os.getenv('SET'), hasattr(einops, 'PATCHED'), 'x' in sys.path]"
+    job(f"import os, sys, einops\nseen = [{look}]\nif os.environ['RANK'] == '0':\n    import wandb\nseen += [{look}]\n")
+    result = job()
+    absent, present = [False, None, False, False], [True, "1", True, True]
+    assert (result.seen, result.imports["wandb"]) == ([[absent, present], [absent, absent]], 1)
+
+
+def test_a_patch_by_a_library_that_is_no_longer_imported_is_gone(ws, job):
+    library(ws, "base", "class Layer:\n    def forward(self): return 'plain'", large=True)
+    library(ws, "faster", "import base\nbase.Layer.forward = lambda self: 'fast'", large=True)
+    job(
+        "import sys, base\nif '--fast' in sys.argv:\n    import faster\nseen = base.Layer().forward()\n",
+        target="train.py --fast",
+    )
+    assert job(target="train.py --fast").seen == ["fast"] * 2
+    assert job().seen == ["plain"] * 2
+
+
+# What changes between two launches, and the script before and after. `late` is imported after the change.
+CHANGES = {
+    "a constant": ("os.environ['MODE'] = 'old'", "os.environ['MODE'] = 'new'"),
+    "a new variable": ("", "os.environ.update({'MO' + 'DE': 'new'})"),
+    "a removed variable": ("os.environ['MODE'] = 'old'", ""),
+    "a variable by rank": ("", "os.environ['MODE'] = os.environ['RANK']"),
+    "an attribute": ("", "base.VALUE = 'patched'"),
+    "a method": ("", "setattr(base.Layer, 'forward', lambda self: 'patched')"),
+    "the standard library": ("", "import json; json.dumps = functools.partial(json.dumps, indent=None)"),
+    "a stub": ("", "sys.modules['optional'] = sys"),
+    "a blocked module": ("", "sys.modules['einops'] = None"),
+    "a path": ("", "sys.path.insert(0, os.path.abspath('vendored'))"),
+    "a file that it reads": (
+        "",
+        "pathlib.Path('settings').write_text('new') if os.environ['RANK'] == '0' else time.sleep(0.3)",
+    ),
+}
+LATE = """
+    import base, json
+    try:
+        import optional
+    except ImportError:
+        optional = None
+    try:
+        import einops
+    except ImportError:
+        einops = None
+    SAW = [os.getenv("MODE"), base.VALUE, base.Layer().forward(), type(json.dumps).__name__, bool(optional)]
+    SAW += [einops and einops.__file__, open("settings").read()]
+"""
+
+
+@pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_edit_gives_what_a_cold_start_gives(ws, job, change, large):
+    library(ws, "base", "VALUE = 'plain'\nclass Layer:\n    def forward(self): return 'plain'", large=large)
+    library(ws, "late", LATE, large=large)
+    ws.write("vendored/einops.py", "")
+    ws.write("settings", "old")
+    before, after = (
+        f"import functools, os, pathlib, sys, time, base\nprint('begun')\n{line}\nimport late\nseen = late.SAW\n"
+        for line in CHANGES[change]
+    )
+    old = job(before)
+    results = [job(after), job(), job(), job(command="run --cold")]
+    assert [result.seen for result in results] == [results[-1].seen] * 4 != [old.seen] * 4
+    assert [result.stdout.count("begun") for result in results] == [2] * 4
+    assert "starting the script again" not in results[2].stderr
+    assert results[2].imports["base"] == 1
+
+
+@pytest.mark.parametrize("line", ["base.configure('new')", "base.SETTINGS['mode'] = 'new'"])
+def test_a_small_librarys_state_is_set_before_the_next_import(ws, job, line):
+    library(ws, "base", "SETTINGS = {'mode': 'old'}\ndef configure(mode): SETTINGS['mode'] = mode")
+    library(ws, "late", "import base\nSAW = base.SETTINGS['mode']")
+    job("import base, late\n")
+    assert job(f"import base\n{line}\nimport late\nseen = late.SAW\n").seen == job().seen == ["new", "new"]
+
+
+def test_other_arguments_and_variables_give_their_own_result(ws, job):
+    library(ws, "late", READS_MODE, large=True)
+    script = """
+        import os, sys
+        open(f"ran{os.environ['RANK']}", "a").write("x")
+        os.environ.setdefault("MODE", sys.argv[1])
+        import late
+        seen = late.MODE
+    """
+    job(script, target="train.py first")
+    result = job(target="train.py second")
+    assert result.seen == ["second"] * 2
+    assert "late itself, because it reads MODE, which may come from the arguments" in result.line
+    assert job(target="train.py second").imports == {"late": 1}
+    assert job(target="train.py second", env={"MODE": "shell"}).seen == ["shell"] * 2
+    assert (ws.path / "ran0").read_text() == "xxxx"
+
+
+def test_a_variable_that_native_code_reads_is_not_stale(ws, job):
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc")
+    source = """#include <stdlib.h>
+        int mode; __attribute__((constructor)) void load(void) { mode = getenv("NATIVE_MODE") != 0; }"""
+    binary = ws.path / "site-packages/libnative.so"
+    subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-", "-o", binary], input=source.encode(), check=True)
+    library(ws, "native", f"import ctypes\nMODE = ctypes.c_int.in_dll(ctypes.CDLL({str(binary)!r}), 'mode').value")
+    job("import os, sys\nos.environ.update(dict.fromkeys(sys.argv[1:], '1'))\nimport native\nseen = native.MODE\n")
+    unrelated = job(target="train.py OTHER_MODE")
+    assert (unrelated.seen, unrelated.imports) == ([0, 0], {"native": 1})
+    result = job(target="train.py NATIVE_MODE")
+    assert result.seen == [1, 1]
+    assert result.stderr.count("starting the script again from its first line") == 1
+
+
+def test_a_rank_that_has_begun_its_work_is_warned_and_not_started_over(ws, job):
+    library(ws, "late", READS_MODE, large=True)
+    script = """
+        import os, subprocess, sys
+        worker = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+        os.environ.update(dict.fromkeys(sys.argv[1:], "set"))
+        import late
+        seen = late.MODE
+        worker.communicate()
+    """
+    job(script)
+    result = job(target="train.py MODE")
+    assert "warning: late was imported before the script started, and it reads MODE" in result.stderr
+    assert job(target="train.py MODE").seen == ["set", "set"]
+
+
+def test_a_secret_that_the_script_sets_is_not_stored(ws, job):
+    library(ws, "wandb", "KEY = os.environ['WANDB_API_KEY']")
+    job("import os, einops\nos.environ['WANDB_API_KEY'] = 'hunter' + '2'\nimport wandb\nseen = len(wandb.KEY)\n")
+    result = job()
+    assert (result.seen, result.early) == ([7, 7], ["einops"])
+    assert not [path for path in ws.home.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]
+
+
+def test_a_librarys_warning_meets_the_scripts_filters(ws, job):
+    library(ws, "wandb", "import warnings\nwarnings.warn('noisy')")
+    assert "UserWarning: noisy" in job("import wandb\n").stderr
+    result = job("import warnings\nwarnings.filterwarnings('ignore', module='wandb')\nimport wandb\n")
+    assert (result.early, "noisy" in result.stderr) == (["wandb"], False)
+
+
+def test_the_scripts_logging_comes_before_a_librarys(ws, job):
+    library(ws, "wandb", "import logging\nlogging.basicConfig(level='ERROR')")
+    job("import logging\nlogging.basicConfig(level='INFO')\nimport wandb\nseen = logging.root.level\n")
+    result = job()
+    assert (result.early, result.seen) == (["wandb"], [20, 20])
+
+
+@pytest.mark.parametrize("damage", [b"", b"\xfb\x00", b"not a profile"])
+def test_a_damaged_profile_is_learned_again(ws, job, damage):
+    job("def main():\n    import wandb\nmain()\n")
+    for path in (ws.home / "imports").iterdir():
+        path.write_bytes(damage)
+    assert [job().early, job().early] == [[], ["wandb"]]
 
 
 @pytest.mark.parametrize("command", ["run", "torchrun", "deepspeed"])
@@ -172,43 +302,58 @@ def test_the_nvml_check_is_set_for_the_preload_only(ws, job, before):
     assert result.seen == [["1", before]] * 2
 
 
+# Unsafe imports
+
 UNSAFE = {
-    "subscript": ("os.environ['RANK']", "RANK"),
-    "getenv": ("os.getenv('LOCAL_RANK', 0)", "LOCAL_RANK"),
-    "membership": ("'MASTER_PORT' in os.environ", "MASTER_PORT"),
-    "bytes": ("os.environb.get(b'RANK')", "RANK"),
-    "default": ("os.environ.setdefault('LOCAL_RANK', '0')", "LOCAL_RANK"),
-    "caught": ("try: os.environ['RANK']\nexcept BaseException: pass", "RANK"),
-    "thread": ("import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()", "thread"),
-    "users-code": ("import plugin", "plugin.py"),
-    "raises": ("if 'RANK' not in list(os.environ): raise OSError", "OSError"),
-    "exits": ("if 'RANK' not in list(os.environ): raise SystemExit", "SystemExit"),
+    "subscript": ("os.environ['RANK']", "reads RANK"),
+    "getenv": ("os.getenv('LOCAL_RANK', 0)", "reads LOCAL_RANK"),
+    "membership": ("'MASTER_PORT' in os.environ", "reads MASTER_PORT"),
+    "bytes": ("os.environb.get(b'RANK')", "reads RANK"),
+    "caught": ("try: os.environ['RANK']\nexcept BaseException: pass", "reads RANK"),
+    "thread": ("import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()", "starts a thread"),
+    "native thread": (
+        "import ctypes; c = ctypes.CDLL(None); c.pthread_create(ctypes.byref(ctypes.c_long()), None, c.pause, None)",
+        "starts a native thread",
+    ),
+    "process": ("import subprocess as s; P = s.Popen(['cat'], stdin=s.PIPE)", "starts a process"),
+    "file": ("LOG = open('log', 'a')", "keeps a file or socket open"),
+    "random": ("import random; SALT = random.random()", "uses a global random generator"),
+    "users-code": ("import plugin", "runs plugin.py"),
+    "raises": ("if 'RANK' not in list(os.environ): raise OSError", "fails with OSError"),
+    "exits": ("if 'RANK' not in list(os.environ): raise SystemExit", "fails with SystemExit"),
     "crashes": ("if 'RANK' not in list(os.environ): os.kill(PID, 9)", "ends the interpreter"),
 }
 
 
 @pytest.mark.parametrize(("body", "why"), UNSAFE.values(), ids=UNSAFE)
-def test_only_what_comes_before_an_unsafe_import_is_preloaded(ws, job, body, why):
+def test_an_unsafe_import_costs_only_itself_and_is_tried_once(ws, job, body, why):
     ws.write("plugin.py", STAMP)
     library(ws, "tiktoken", f"{body}\nRANK = dict(os.environ).get('RANK')")
-    result = job("import einops\nimport tiktoken\nimport wandb\nseen = tiktoken.RANK\n")
-    assert (result.early, result.seen) == (["einops"], ["0", "1"])
-    assert re.search(rf"warm start: imported einops .*import tiktoken.*train\.py:2.*{why}", result.line)
-    assert "Traceback" not in result.stderr
+    for tries in (1, 0):
+        result = job("import einops\nimport tiktoken\nimport wandb\nseen = tiktoken.RANK\n")
+        assert (result.early, result.seen) == (["einops", "wandb"], ["0", "1"])
+        assert result.imports == {"einops": 1, "tiktoken": 2 + tries, "wandb": 1}
+        assert f"each rank imports tiktoken itself, because it {why}" in result.line
+        assert "Traceback" not in result.stderr
 
 
-def test_an_unsafe_first_import_makes_a_cold_start_and_restarts_still_work(ws, job):
-    library(ws, "einops", "RANK = os.environ['RANK']")
-    script = "import os, einops\nseen = einops.RANK\nassert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'\n"
-    result = job(script, "run --max-restarts 1")
-    assert (result.early, result.seen) == ([], ["0", "1"])
-    assert re.search(r"cold start.*import einops.*RANK", result.line)
+def test_what_an_unsafe_library_imports_is_still_preloaded(ws, job):
+    library(ws, "lightning/__init__", "import einops\nfrom . import rank_zero\nimport tiktoken")
+    library(ws, "lightning/rank_zero", "RANK = os.environ['RANK']")
+    library(ws, "wandb", "import lightning")
+    job("def main():\n    import lightning, wandb\n    return lightning.rank_zero.RANK\nseen = main()\n")
+    job()
+    result = job()
+    assert result.seen == ["0", "1"]
+    assert result.imports == {"einops": 1, "tiktoken": 1, "lightning": 2, "lightning.rank_zero": 2, "wandb": 2}
+    assert "each rank imports lightning itself, because lightning.rank_zero reads RANK" in result.line
 
 
-def test_a_restart_is_warm_too(ws, job):
-    library(ws, "einops", "open('imported', 'x').close()")
-    result = job("import os, einops\nassert os.environ['TORCHELASTIC_RESTART_COUNT'] == '1'\n", "run --max-restarts 1")
-    assert result.early == ["einops"]
+def test_an_upgraded_library_is_tried_again(ws, job):
+    library(ws, "wandb", "os.environ['RANK']")
+    assert "cold start: each rank imports wandb itself" in job("import wandb\n").line
+    library(ws, "wandb")
+    assert job().early == ["wandb"]
 
 
 def test_with_a_virtual_local_rank_the_mask_differs_by_rank(ws, job):
@@ -227,10 +372,11 @@ def test_scanning_the_environment_and_a_thread_that_has_ended_are_harmless(ws, j
         thread.join()
     """
     library(ws, "einops", body)
-    assert job("import einops, wandb\n", env={"RANK": "9"}).early == ["einops", "wandb"]
+    job("def main():\n    import einops, wandb\nmain()\n", env={"RANK": "9"})
+    assert job(env={"RANK": "9"}).early == ["einops", "wandb"]
 
 
-def test_a_failing_import_is_the_ranks_own_error(ws, stand_ins):
+def test_a_failing_import_is_the_ranks_own_error(ws, job):
     library(ws, "wandb", "raise ValueError('broken install')")
     ws.write("train.py", "import einops\nimport wandb\n")
     result = ws.muster("run", "-n", "2", "train.py", code=1)
@@ -272,67 +418,67 @@ def test_a_used_openmp_pool_is_not_forked(ws, job):
     library(ws, "wandb", f"import torch\ntorch.set_num_threads(2)\n{work}")
     result = job(f"import torch, einops, wandb\nseen = {work} > 0\n", env={"OMP_NUM_THREADS": "2"})
     assert (result.early, result.seen) == (["einops"], [True, True])
-    assert re.search(r"imported torch, einops .*import wandb.*OpenMP", result.line)
+    assert re.search(r"imported torch, einops .*imports wandb itself.*OpenMP", result.line)
 
 
-@pytest.mark.parametrize(
-    ("rest", "preloaded"),
-    [
-        ("def step(): torch.optim.SGD", True),
-        ("def step(): torch.nn.parallel.DistributedDataParallel", True),
-        ("os.environ['UNRELATED'] = '1'\ndef step(): torch.optim.SGD", True),
-        ("def step(): torch.ones", False),
-        ("def step(): os.environ['TORCHDYNAMO_DISABLE'] = '1'; torch.optim.SGD", False),
-        ("def step(): os.environ['READ_ON_IMPORT'] = '1'; torch.optim.SGD", False),
-        ("def step(name): os.environ[name] = '1'; torch.optim.SGD", False),
-    ],
-)
-def test_dynamo_is_preloaded_only_where_it_is_needed_and_safe(ws, job, rest, preloaded):
-    library(ws, "torch/__init__")
-    library(ws, "torch/_dynamo", "os.getenv('READ_ON_IMPORT')")
-    assert job(f"import os, torch\n{rest}\n").early == ["torch", "torch._dynamo"][: 1 + preloaded]
-
-
-def test_dynamo_does_not_load_a_library_that_the_script_would_find_elsewhere(ws, job):
-    library(ws, "torch/__init__")
-    library(ws, "torch/_dynamo", "import einops")
-    ws.write("vendored/einops.py", "")
-    script = "import sys, torch\nsys.path.insert(0, 'vendored')\nimport einops\ndef step(): torch.optim.SGD\n"
-    assert job(f"{script}seen = 'vendored' in einops.__file__\n").seen == [True, True]
-
-
-@pytest.mark.parametrize("command", ["run", "torchrun", "deepspeed"])
-def test_torch_really_starts_warm_and_can_use_its_threads(ws, command):
-    """With one rank, no command sets OMP_NUM_THREADS."""
-    ws.write(
-        "train.py",
-        """
+def test_torch_takes_the_thread_count_that_other_arguments_give(ws, job):
+    script = """
         import os, sys
-        early = set(sys.modules)
-        import numpy, torch
-        assert "OMP_NUM_THREADS" not in os.environ and {"numpy", "torch"} <= early
-        assert torch.ones(1 << 22).sum() == 1 << 22 and (numpy.ones((512, 512)) @ numpy.ones((512, 512))).min() == 512
-        """,
-    )
-    assert "no more" not in ws.muster(command, "-n", "1", "train.py", timeout=90).stderr
-
-
-@pytest.mark.parametrize(("command", "first"), [("run", 0), ("torchrun", 1), ("deepspeed", 2)])
-def test_trainer_deepspeed_and_peft_really_start_warm(ws, command, first):
-    """Each takes its turn at being first, and so at loading torch. Only under deepspeed is OMP_NUM_THREADS unset."""
-    imports = ["from transformers import Trainer", "from peft import LoraConfig, get_peft_model", "import deepspeed"]
-    rest = """
+        if "--two" in sys.argv:
+            os.environ["OMP_NUM_THREADS"] = "2"
         import torch
-        missing = {"torch", "torch._dynamo", "transformers.trainer", "deepspeed", "peft"} - early
-        assert not missing, missing
-        torch.distributed.init_process_group("gloo")
-        model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(512, 512)), LoraConfig(target_modules=["0"]))
-        model(torch.ones(512, 512)).sum().backward()
-        torch.distributed.barrier()
-        torch.distributed.destroy_process_group()
+        seen = torch.get_num_threads()
     """
-    lines = ["import sys", "early = set(sys.modules)", *imports[first:], *imports[:first], textwrap.dedent(rest)]
-    ws.write("train.py", "\n".join(lines))
+    assert job(script).seen == [1, 1]
+    assert job(target="train.py --two").seen == job(command="run --cold", target="train.py --two").seen
+
+
+# Real libraries
+
+
+def loaded_in_rank(source):
+    """A script that fails if torch, or one of the libraries built on it, really runs in the rank."""
+    head = """
+        import sys
+        def refuse(event, args):
+            file = getattr(args[0], "co_filename", "") if event == "exec" else ""
+            assert not file.endswith(("/torch/__init__.py", "/_dynamo/__init__.py", "/trainer.py", "/peft_model.py"))
+        sys.addaudithook(refuse)
+    """
+    return textwrap.dedent(head) + textwrap.dedent(source)
+
+
+def test_torch_really_starts_warm_and_can_use_its_threads(ws):
+    """With one rank, nothing sets OMP_NUM_THREADS."""
+    script = """
+        import os
+        import numpy, torch
+        assert "OMP_NUM_THREADS" not in os.environ
+        assert torch.ones(1 << 22).sum() == 1 << 22 and (numpy.ones((512, 512)) @ numpy.ones((512, 512))).min() == 512
+    """
+    ws.write("train.py", loaded_in_rank(script))
+    assert "itself" not in ws.muster("run", "-n", "1", "train.py", timeout=90).stderr
+
+
+@pytest.mark.parametrize("command", ["torchrun", "deepspeed"])
+def test_trainer_deepspeed_and_peft_really_start_warm_from_inside_a_function(ws, command):
+    """Only under deepspeed is OMP_NUM_THREADS unset."""
+    script = """
+        import os
+        def main():
+            os.environ["TOKENIZERS_PARALLELISM"] = str(False)
+            from transformers import Trainer
+            from peft import LoraConfig, get_peft_model
+            import deepspeed, torch
+            torch.distributed.init_process_group("gloo")
+            model = get_peft_model(torch.nn.Sequential(torch.nn.Linear(512, 512)), LoraConfig(target_modules=["0"]))
+            model(torch.ones(512, 512)).sum().backward()
+            torch.distributed.barrier()
+            torch.distributed.destroy_process_group()
+        main()
+    """
+    ws.write("train.py", script)
+    ws.muster(command, "-n", "1", "train.py", timeout=150)
+    ws.write("train.py", loaded_in_rank(script))
     result = ws.muster(command, "-n", "2", "train.py", timeout=150)
-    assert "warm start: imported" in result.stderr
-    assert "no more" not in result.stderr
+    assert re.search(r"warm start: imported torch, transformers.*deepspeed.* once, in [\d.]+s\n", result.stderr)

@@ -6,7 +6,6 @@ import errno
 import os
 import signal
 import socket
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from muster.agent import events, memory, network, preflight, processes
@@ -20,7 +19,7 @@ from muster.agent.store import Store
 from muster.agent.uplink import Uplink
 from muster.agent.warm import WarmParent
 from muster.errors import MusterError
-from muster.job.model import FAILURE_GRACE
+from muster.job.model import FAILURE_GRACE, Job
 from muster.job.plan import Placement
 
 if TYPE_CHECKING:
@@ -31,19 +30,33 @@ LEAVE_RUNNING = b"leave"
 
 
 class Agent:
-    def __init__(self, reading: int, writing: int, keeper: int, scratch: str) -> None:
-        self._keeper, self._scratch = keeper, scratch
-        self._loop = Loop()
+    def __init__(
+        self,
+        reading: int,
+        writing: int,
+        keeper: int,
+        scratch: str,
+        *,
+        may_stay: bool = False,
+        kept: tuple[Loop, WarmParent] | None = None,
+    ) -> None:
+        """With `may_stay`, the warm parent outlives `run`. `kept` has one that outlived an earlier job."""
+        self._keeper, self._scratch, self._may_stay = keeper, scratch, may_stay
+        self._loop = kept[0] if kept else Loop()
+        self.parent = kept[1] if kept else WarmParent(self._loop)
         self._uplink = Uplink(self._loop, reading, writing, self._on_command, self._leave)
         self._memory = memory.MemoryWatch()
         self._assignment: Assignment | None = None
-        self._parent: WarmParent | None = None
         self._store: Store | None = None
         self._attempt: Attempt | None = None
         self._receiver: Receiver | None = None
         self._prober: Prober | None = None
-        self._leaving = False
+        self._leaving = self._has_forked = False
         self._kept: list[int] = []  # what a task's setup left running
+
+    @property
+    def job(self) -> Job | None:
+        return self._assignment.job if self._assignment else None
 
     def run(self) -> None:
         processes.become_subreaper()
@@ -52,13 +65,15 @@ class Agent:
         self._loop.on_readable(self._keeper, self._on_keeper_lost)
         self._loop.every(memory.SAMPLE_INTERVAL, self._memory.sample)
         self._loop.run()
+        self.parent.cancel()
         if self._store:
             self._store.close()
         if self._attempt and self._attempt.left_running:
             self._tell_keeper(LEAVE_RUNNING)
-        else:
-            processes.send(processes.descendants(), signal.SIGKILL)  # only our own helpers are left
-        for folder in [self._scratch, *(self._parent.temporary_folders if self._parent else ())]:
+        else:  # only our own helpers are left
+            spared = [self.parent.pid] if self._may_stay and self.parent.pid else []
+            processes.send(processes.descendants(spared), signal.SIGKILL)
+        for folder in [self._scratch, *(() if self._may_stay else self.parent.temporary_folders)]:
             remove_tree(folder)
 
     def _on_command(self, command: events.Message) -> None:
@@ -116,11 +131,9 @@ class Agent:
             return
         self._uplink.secrets = Secrets([assignment.inherited.get(name, "") for name in assign.job.secrets])
 
-        def on_scanned(scanned: events.Checked | None) -> None:
-            self._uplink.send(preflight.complete(assignment, scanned))
-
         env = assignment.environment(assignment.expected)
-        self._parent = WarmParent(self._loop, self._uplink, assignment, env, on_scanned)
+        self.parent.prepare(self._uplink, assignment, env)
+        preflight.check(self._loop, assignment, env, self._uplink.send)
         # Asking the GPU driver can be slow, so it comes after the preload is under way.
         arrived = events.Arrived(socket.gethostname(), assignment.share.ranks, assignment.gpus(), network.machine())
         if assign.seat.host_count > 1 and not assign.job.join:
@@ -147,45 +160,27 @@ class Agent:
         self._attempt = attempt
 
         job = assignment.job
-        last = place.restarts >= job.max_restarts and not job.takes_late_hosts
+        is_last = place.restarts >= job.max_restarts and not job.takes_late_hosts and not self._may_stay
+        parent = self.parent
 
-        def new_parent(on_scanned: Callable[[object], object] = lambda _: None, *, preload: bool = True) -> WarmParent:
-            return WarmParent(self._loop, self._uplink, assignment, env, on_scanned, preload=preload)
+        def prepare() -> None:
+            # After an attempt, there is more to import: what its ranks turned out to need.
+            if self._has_forked or not parent.is_prepared_for(env):
+                parent.prepare(self._uplink, assignment, env)
+                attempt.adopt_output(parent)
+            parent.when_settled(start)
 
-        def start_from(parent: WarmParent, *, current: bool = True) -> None:
-            if attempt.stopping:
-                return
-            if parent.usable and not (current and parent.suits(env)):
-                parent.kill()
-                use(new_parent())
-            else:
-                attempt.start(env, parent, self._store, last=last)
+        def start() -> None:
+            if not attempt.stopping:
+                self._has_forked = True
+                attempt.start(env, parent, self._store, last=is_last)
 
-        def use(parent: WarmParent) -> None:
-            self._parent = parent
-            attempt.adopt_output(parent)
-            parent.when_settled(lambda: start_from(parent))
-
-        def read_again(parent: WarmParent) -> None:
-            def on_scanned(_: object) -> None:
-                scan.close_taps()
-                current = parent.renew(scan)
-                parent.when_settled(lambda: start_from(parent, current=current))
-
-            attempt.adopt_output(parent)
-            scan = new_parent(on_scanned, preload=False)
-
-        assert self._parent
-        if place.attempt > 1 and job.warm and self._parent.was_lost:
-            use(new_parent())
-        elif place.attempt > 1 and self._parent.usable and self._parent.may_be_outdated():
-            read_again(self._parent)
-        else:
-            use(self._parent)
+        attempt.adopt_output(parent)
+        parent.when_settled(prepare)
 
     def _stop(self, attempt: Attempt, number: int | None, grace: float) -> None:
-        if self._parent and self._parent.taps:  # no rank has started, and its output now belongs to this attempt
-            self._parent.kill()
+        self.parent.cancel()
+        self.parent.close_taps()  # if no rank has started, what it printed now belongs to this attempt
         attempt.stop(number, grace)
 
     def _tell_keeper(self, word: bytes) -> None:
@@ -193,14 +188,13 @@ class Agent:
             os.write(self._keeper, word + b" ")
 
     def _helpers(self) -> list[int]:
-        return [helper.pid for helper in (self._parent, self._store) if helper and helper.pid] + self._kept
+        return [helper.pid for helper in (self.parent, self._store) if helper and helper.pid] + self._kept
 
     def _on_signal(self, number: int) -> None:
         if number != signal.SIGCHLD:
             self._uplink.send(events.Interrupted(number))
             return
-        if self._parent:
-            self._parent.drain()  # it names the ranks that it forked before it lets any of them run
+        self.parent.drain()  # it names the ranks that it forked before it lets any of them run
         for pid, status, peak in processes.reap():
             if self._store and pid == self._store.pid:
                 self._store.on_exit(status)

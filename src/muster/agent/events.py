@@ -28,6 +28,7 @@ class Finding(NamedTuple):
     evidence: str = ""
     where: str | None = None
     foretells: str = ""  # on each line, in lower case, a piece of an error that a warning predicts
+    is_doubt: bool = False  # healthy jobs have it too, so it is shown only by `muster check`, or once it has come true
 
 
 class Target(NamedTuple):
@@ -263,6 +264,9 @@ class Arrived(NamedTuple):
 
 class Probed(NamedTuple):
     reached: tuple[Reach, ...]
+
+
+VARIABLE_FACT = "$"  # begins the name of a fact that is the digest of an environment variable
 
 
 class Checked(NamedTuple):

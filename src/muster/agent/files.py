@@ -11,6 +11,12 @@ from muster.job.plan import Route
 _LONGEST_FILTERED_LINE = 1 << 20
 
 
+def home_folder() -> str:
+    """Return `MUSTER_HOME`, which holds the runs and what Muster has learned of a program's imports."""
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+    return os.path.abspath(os.environ.get("MUSTER_HOME") or os.path.join(state, "muster"))
+
+
 def remove_tree(path: str) -> None:
     """shutil.rmtree, without the 10 ms that importing it takes."""
     try:

@@ -75,6 +75,7 @@ class Loop:
         self._running = False
 
     def run(self) -> None:
+        """Run until `stop` is called. It can then be run again."""
         while self._running:
             wait = min(max(self._timers[0][0] - time.monotonic(), 0), 3600) if self._timers else -1
             for fd, mask in self._poll.poll(wait):
@@ -86,6 +87,7 @@ class Loop:
             while self._timers and self._timers[0][0] <= now:
                 if callback := heapq.heappop(self._timers)[2].callback:
                     callback()
+        self._running = True
 
     def _watch(self, table: dict[int, Callback], fd: int, callback: Callback | None) -> None:
         if callback:

@@ -1,14 +1,20 @@
 """The checks of the host itself. Those of the user's code run under the ranks' Python: see `rank/analysis/scan.py`."""
 
+import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from muster import words
 from muster.agent import codec, network, processes
-from muster.agent.assignment import Assignment
-from muster.agent.events import Checked, Finding
+from muster.agent.assignment import Assignment, with_hook
+from muster.agent.events import VARIABLE_FACT, Checked, Finding
+from muster.agent.inbox import Inbox
+from muster.agent.loop import Loop
+from muster.agent.warm import asks_for_help, start_helper, why_not_python
 from muster.errors import MusterError, UsageError
 from muster.job import devices
+from muster.rank import ipc
 
 _LITTLE_SHARED_MEMORY = 256 << 20
 _LITTLE_DISK = 1 << 30
@@ -20,7 +26,55 @@ def refusal(error: MusterError) -> Checked:
     return Checked((finding._replace(severity="wrong") if isinstance(error, UsageError) else finding,))
 
 
-def complete(assignment: Assignment, scanned: Checked | None) -> Checked:
+def check(loop: Loop, assignment: Assignment, env: dict[str, str], on_checked: Callable[[Checked], object]) -> None:
+    """Check the user's code in a process under the ranks' Python, and then this host."""
+    job = assignment.job
+    if why_not_python(assignment):
+        loop.after(0, lambda: on_checked(_complete(assignment, None)))
+        return
+    with open(os.devnull, "r+b") as null:
+        streams = dict.fromkeys((0, 1, 2), null.fileno())
+        _, connection = start_helper([job.program.python, "-c", ""], with_hook(env, "parent"), streams)
+
+    def on_answer(answer: Any) -> None:
+        inbox.close()
+        scanned = answer and codec.build(Checked, answer)
+        if scanned and job.check != "never":
+            scanned = _with_variables(scanned, assignment, env, answer["variables"])
+        on_checked(_complete(assignment, scanned))
+
+    inbox = Inbox(loop, connection, on_answer)
+    has_peers = assignment.expected.host_count > 1
+    order = {
+        "kind": job.program.kind,
+        "target": job.program.target,
+        "check": job.check != "never" and not asks_for_help(job.program.args),
+        "compare": has_peers,
+        "thorough": has_peers or job.check == "only" or bool(job.late_flags) or not job.hosts[0].local,
+        "late_flags": job.late_flags,
+    }
+    with contextlib.suppress(OSError):  # the inbox then reports the loss
+        connection.sendall(ipc.pack({"scan": order}))
+
+
+def _with_variables(scanned: Checked, assignment: Assignment, env: dict[str, str], names: list[str]) -> Checked:
+    """Add what hosts need in order to compare the environment variables that the code reads."""
+    job = assignment.job
+    if job.hosts[0].local and assignment.expected.host_count == 1:
+        return scanned
+    import hashlib
+
+    findings, facts = list(scanned.findings), dict(scanned.facts)
+    for name in names:
+        if name in job.left_behind and name not in env:
+            text = f"the script reads {name}, which is set in the launching shell but not on this host"
+            findings.append(Finding("warning", text, f"`--env {name}` gives every rank your shell's value"))
+        else:
+            facts[VARIABLE_FACT + name] = hashlib.sha256(os.fsencode(env[name])).hexdigest() if name in env else ""
+    return Checked(tuple(findings), facts)
+
+
+def _complete(assignment: Assignment, scanned: Checked | None) -> Checked:
     """`scanned` is None for a program that could not be read as Python, such as a wrapper script."""
     if scanned is None:
         scanned = Checked(tuple(_late_flags(assignment)))
@@ -97,7 +151,7 @@ def _late_flags(assignment: Assignment) -> Iterator[Finding]:
     job = assignment.job
     if not job.late_flags:
         return
-    from muster.rank.analysis.scan import late_flag_finding
+    from muster.rank.analysis.findings import late_flag_finding
 
     try:
         with open(processes.which(job.program.target, assignment.inherited) or "", errors="replace") as file:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+KEPT_WARM = "muster-warm"  # the name of a keeper that --keep-warm lets outlive its job
 
 
 class Status(NamedTuple):
@@ -16,13 +17,17 @@ class Status(NamedTuple):
     parent: int
     group: int
     cpu: float  # seconds, with those of children that it has reaped
+    is_kept_warm: bool = False
 
 
 def status(pid: int | str) -> Status | None:
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
-            fields = stat.read(1024).rpartition(b")")[2].split()
-        return Status(fields[0].decode(), int(fields[1]), int(fields[2]), sum(map(int, fields[11:15])) * _TICK)
+            head, _, tail = stat.read(1024).rpartition(b")")
+        fields, is_kept_warm = tail.split(), head.endswith(f"({KEPT_WARM}".encode())
+        return Status(
+            fields[0].decode(), int(fields[1]), int(fields[2]), sum(map(int, fields[11:15])) * _TICK, is_kept_warm
+        )
     except (OSError, IndexError):
         return None
 
@@ -36,7 +41,8 @@ class Table:
         }
         self._children = collections.defaultdict(list)
         for pid, each in self.statuses.items():
-            self._children[each.parent].append(pid)
+            if not each.is_kept_warm:  # it belongs to no job, not even to a command that launched one
+                self._children[each.parent].append(pid)
 
     def below(self, root: int, spare: Iterable[int] = ()) -> list[int]:
         seen, found = {root, *spare}, [root]

@@ -1,7 +1,9 @@
 """Where a rank's output goes: to its files, and up the link, with secrets hidden."""
 
+import os
 import re
 import time
+from collections.abc import Callable
 
 from muster.agent.events import Output
 from muster.agent.files import RoutedFiles
@@ -10,6 +12,7 @@ from muster.agent.uplink import Uplink
 from muster.agent.wire import CHUNK
 from muster.job.model import STDERR
 from muster.job.plan import Route
+from muster.rank.ipc import STARTING_OVER
 
 _TAIL = 32 << 10
 _TRACEBACK = b"Traceback (most recent call last):"
@@ -34,13 +37,14 @@ class Sink:
         self._held = b""
         self._unsure = b""  # could be the start of a secret
         self._timer: Timer | None = None
+        self._repeats = _Repeats(uplink.notify)
 
     @property
     def tail(self) -> str:
         return self._tail.decode(errors="replace")
 
     def write(self, data: bytes) -> None:
-        data, self._unsure = self._uplink.secrets.hide_in_stream(self._unsure + data)
+        data, self._unsure = self._uplink.secrets.hide_in_stream(self._unsure + self._repeats.remove_from(data))
         self._take(data)
 
     def _take(self, data: bytes) -> None:
@@ -68,7 +72,7 @@ class Sink:
         self._held, self._timer = b"", None
 
     def close(self) -> None:
-        self._take(self._unsure)
+        self._take(self._unsure + self._repeats.held)
         self.release()
         self._files.close()
         self._uplink.queue(Output(self._rank, self._stream, b""))
@@ -76,6 +80,44 @@ class Sink:
     def _send(self, data: bytes, *, traceback: bool = False) -> None:
         if data:
             self._uplink.queue(Output(self._rank, self._stream, data, traceback))
+
+
+class _Repeats:
+    """When a rank starts over without its preloaded libraries, this drops the lines that it prints a second time."""
+
+    def __init__(self, notify: Callable[[str], None]) -> None:
+        self.held = b""  # the start of a line that may be a repeat
+        self._notify = notify
+        self._beginning = b""
+        self._expected = b""
+
+    def remove_from(self, data: bytes) -> bytes:
+        if len(self._beginning) >= CHUNK and not self._expected:
+            return data
+        data, mark, rest = data.partition(STARTING_OVER)
+        if not mark:
+            self._beginning += data
+            return self._without_repeat(data) if self._expected else data
+        reason, _, rest = rest.partition(b"\n")
+        if reason:
+            self._notify(f"starting the script again from its first line, since {os.fsdecode(reason)}")
+        self._expected = self._beginning + data
+        return data + self._without_repeat(rest)
+
+    def _without_repeat(self, data: bytes) -> bytes:
+        data, self.held = self.held + data, b""
+        differences = (
+            index for index, pair in enumerate(zip(data, self._expected, strict=False)) if pair[0] != pair[1]
+        )
+        same = data[: next(differences, len(self._expected))]
+        if same == self._expected:
+            self._expected = b""
+            return data[len(same) :]
+        if same == data:
+            self.held = data
+            return b""
+        self._expected = b""
+        return data[same.rfind(b"\n") + 1 :]
 
 
 def _last_report(text: bytes) -> int:

@@ -1,16 +1,17 @@
 """The agent's side of the warm parent. Whatever goes wrong with it, ranks can still start cold."""
 
+import contextlib
 import os
 import signal
 import socket
-import time
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from muster.agent import codec, processes
+from muster.agent import processes
 from muster.agent.assignment import RANK_FOLDER, Assignment, is_interpreter, with_hook
 from muster.agent.capture import Tap
-from muster.agent.events import Checked
+from muster.agent.files import home_folder
 from muster.agent.inbox import Inbox
 from muster.agent.loop import Loop
 from muster.agent.uplink import Uplink
@@ -18,113 +19,92 @@ from muster.job import plan
 from muster.job.model import STDERR, STDOUT
 from muster.rank import ipc
 
+PROFILES = "imports"  # the folder of import profiles, in MUSTER_HOME
+
 
 class WarmParent:
-    """It also reads the user's code, under the ranks' Python. So it is started for a cold job too, and soon exits."""
+    """Starts the warm parent, has it import what the next ranks will need, and has it fork them."""
 
-    def __init__(
-        self,
-        loop: Loop,
-        uplink: Uplink,
-        assignment: Assignment,
-        env: dict[str, str],
-        on_scanned: Callable[[Checked | None], object],
-        *,
-        preload: bool = True,
-    ) -> None:
-        job = assignment.job
-        warm = job.warm and preload
-        self._born = time.time_ns()
-        self._basis: dict[str, list[str]] | None = None  # what the scan found, on which the preload rests
+    def __init__(self, loop: Loop) -> None:
         self.pid: int | None = None
         self.taps: dict[int, Tap] = {}
         self.libraries: tuple[str, ...] = ()
         self.has_torch = False
-        self.was_lost = False  # it was killed, and nothing speaks against another
-        self.temporary_folders: list[str] = []  # libraries made these as they were preloaded
-        self.seconds = 0.0
-        self.reason = _obstacle(assignment)
-        self._env = env
-        self._asked: Sequence[str] = ()
+        self.temporary_folders: set[str] = set()  # libraries made these as they were preloaded
+        self.seconds = 0.0  # of importing, since the last fork
+        self.reason: str | None = None  # why something, or everything, is not preloaded
+        self.on_lost: Callable[[], object] = lambda: None
+        self._loop = loop
+        self._group = 0
         self._control: Inbox | None = None
-        self._findings: Inbox | None = None
-        self._ready = False
+        self._order: dict[str, Any] = {}
+        self._env: dict[str, str] = {}
+        self._streams: list[int] = []
+        self._unanswered = 0  # requests to prepare; a launch may come while it is still catching up
+        self._why_again: str | None = None
         self._on_ready: Callable[[], object] | None = None
         self._on_forked: Callable[[list[int] | None], object] | None = None
-        if self.reason:
-            loop.after(0, lambda: on_scanned(None))
-            return
-
-        for stream in (STDOUT, STDERR):
-            self.taps[stream] = Tap(loop, uplink, assignment.terminal_for(0, stream))
-        (control, their_control), (findings, their_findings) = socket.socketpair(), socket.socketpair()
-        fds = {stream: tap.writing for stream, tap in self.taps.items()}
-        fds |= {ipc.CONTROL: their_control.detach(), ipc.FINDINGS: their_findings.detach()}
-        early_env = {name: value for name, value in env.items() if name not in plan.late_variables(job)}
-        argv = plan.command(job, None) if warm else [job.program.python, "-c", ""]
-        self.pid = self._group = processes.spawn(argv, with_hook(early_env, "parent"), fds)
-        for fd in fds.values():
-            os.close(fd)
-
-        def on_findings(packet: Any) -> None:
-            if self._findings:
-                self._findings.close()
-            self._basis = packet and packet["basis"]
-            on_scanned(None if packet is None else codec.build(Checked, packet))
-
-        self._findings = Inbox(loop, findings, on_findings)
-        self._control = Inbox(loop, control, self._on_packet)
-        order = {"kind": job.program.kind, "target": job.program.target, "warm": warm, "plan": job.warm}
-        # A script may well print its help, and exit, before it comes to its imports.
-        checked = preload and job.check != "never" and {"-h", "--help"}.isdisjoint(job.program.args)
-        order |= {"check": checked, "compare": assignment.expected.host_count > 1}
-        self._send({**order, "late": plan.late_variables(job), "late_flags": job.late_flags})
-        if not warm:
-            self._close("as --cold asks")
 
     @property
     def usable(self) -> bool:
         return self._control is not None
 
-    def suits(self, env: dict[str, str]) -> bool:
-        """Whether the preload read only what ranks with these variables would have read."""
-        return all(env.get(name) == self._env.get(name) for name in self._asked)
+    def prepare(self, uplink: Uplink, assignment: Assignment, env: dict[str, str]) -> None:
+        """Import what ranks with these variables will need. Earlier imports are used where they can be."""
+        job = assignment.job
+        self._env, self._on_ready = env, None
+        if obstacle := why_not_python(assignment) or (None if job.warm else "as --cold asks"):
+            self._close(obstacle)
+            return
+        for stream in {STDOUT, STDERR} - self.taps.keys():
+            self.taps[stream] = Tap(self._loop, uplink, assignment.terminal_for(0, stream))
+        late = plan.late_variables(job)
+        early_env = {name: value for name, value in env.items() if name not in late}
+        self._order = {
+            "kind": job.program.kind,
+            "target": job.program.target,
+            "args": list(job.program.args),
+            "argv": plan.command(job, None),
+            "env": early_env,
+            "late": list(late),
+            "secrets": list(job.secrets),
+            "profile": _profile_path(assignment),
+            "records": not asks_for_help(job.program.args),
+            "hook_variables": {
+                name: value for name, value in with_hook(early_env, "parent").items() if early_env.get(name) != value
+            },
+        }
+        self._request([0, self.taps[STDOUT].writing, self.taps[STDERR].writing])
 
-    def may_be_outdated(self) -> bool:
-        """Whether a file of the user's has changed since it was read. A second's slack covers a file server's clock."""
-        try:
-            return any(os.stat(file).st_ctime_ns > self._born - 10**9 for file in (self._basis or {}).get("files", ()))
-        except OSError:
-            return True
+    def catch_up(self, streams: list[int]) -> None:
+        """Import what the last job's ranks turned out to need, with these as its standard streams."""
+        self._request(streams)
 
-    def renew(self, fresh: "WarmParent") -> bool:
-        """Take a later scan, if the program still begins with the same imports, and sets no other variables."""
-        old, new = self._basis, fresh._basis
-        if not (old and new and new["statements"][: len(old["statements"])] == old["statements"]):
-            return False
-        self._born, old["files"] = fresh._born, new["files"]
-        return set(new["written"]) <= set(old["written"])
-
-    def close_taps(self) -> None:
-        while self.taps:
-            _, tap = self.taps.popitem()
-            tap.drain()
-            tap.close()
+    def is_prepared_for(self, env: dict[str, str]) -> bool:
+        return env == self._env
 
     def changes(self, env: dict[str, str]) -> dict[str, str]:
-        return {name: value for name, value in env.items() if self._env.get(name) != value}
+        """Return the variables that a rank has to set."""
+        return {name: value for name, value in env.items() if self._order["env"].get(name) != value}
 
     def when_settled(self, callback: Callable[[], object]) -> None:
         """Call back once it is ready to fork, or is known not to be usable."""
-        if self._ready or not self.usable:
-            callback()
-        else:
+        if self._unanswered:
             self._on_ready = callback
+        else:
+            callback()
 
     def fork(self, specs: list[dict[str, Any]], on_forked: Callable[[list[int] | None], object]) -> None:
         """Each spec's `fds` travel with it. The answer is the children's pids, or None if none was started."""
         self._on_forked = on_forked
         self._send([{**spec, "fds": len(spec["fds"])} for spec in specs], [spec["fds"] for spec in specs])
+
+    def close_taps(self) -> None:
+        while self.taps:
+            _, tap = self.taps.popitem()
+            os.close(tap.writing)
+            tap.drain()
+            tap.close()
 
     def drain(self) -> None:
         if self._control:
@@ -134,13 +114,34 @@ class WarmParent:
         """Let it exit: no more ranks are to be forked."""
         self._close("the warm parent has gone")
 
-    def kill(self) -> None:
-        if self.usable and not self._on_forked:
-            self._on_ready, self.was_lost = None, True
-            processes.send([-self._group], signal.SIGKILL)
-            self.release()
+    def cancel(self) -> None:
+        """Give up an import that is under way."""
+        self._on_ready = None
+        if self._unanswered:
+            self._kill()
 
-    def _send(self, value: Any, fd_lists: Sequence[list[int]] = ()) -> None:
+    def hand_over(self) -> dict[str, Any]:
+        """Return what `take_over` needs in the program that replaces this one."""
+        assert self._control
+        os.set_inheritable(fd := self._control.socket.fileno(), True)
+        state = {"order": self._order, "libraries": self.libraries, "temporary": sorted(self.temporary_folders)}
+        return {**state, "fd": fd, "pid": self.pid, "group": self._group}
+
+    def take_over(self, state: dict[str, Any]) -> None:
+        os.set_inheritable(state["fd"], False)
+        self._control = Inbox(self._loop, socket.socket(fileno=state["fd"]), self._on_packet)
+        self.pid, self._group, self._order = state["pid"], state["group"], state["order"]
+        self.libraries, self.temporary_folders = tuple(state["libraries"]), set(state["temporary"])
+
+    def _request(self, streams: list[int]) -> None:
+        if not self._control:
+            env = self._order["env"] | self._order["hook_variables"]
+            self.pid, connection = start_helper(self._order["argv"], env, dict(enumerate(streams)))
+            self._group, self._control = self.pid, Inbox(self._loop, connection, self._on_packet)
+        self._unanswered, self._streams = self._unanswered + 1, streams
+        self._send(self._order, [streams])
+
+    def _send(self, value: Any, fd_lists: Sequence[list[int]]) -> None:
         assert self._control
         try:
             self._control.socket.sendall(ipc.pack(value))
@@ -151,26 +152,56 @@ class WarmParent:
 
     def _on_packet(self, packet: Any) -> None:
         if packet is None:
-            self.was_lost = self._ready
             self._close("the warm parent ended unexpectedly")
-        elif not self._ready:
-            self._ready = True
-            self.temporary_folders = packet["temporary"]
+            self.on_lost()
+        elif self._unanswered and "outdated" in packet:
+            self._why_again = f"what had been imported earlier could not be used, because {packet['outdated']}"
+            self._kill()
+            self._request(self._streams)
+        elif self._unanswered:
+            self._unanswered -= 1
+            self.temporary_folders.update(packet["temporary"])
             self.pid, self.libraries, self.has_torch = packet["pid"], tuple(packet["libraries"]), packet["has_torch"]
-            self.seconds, self.reason, self._asked = packet["seconds"], packet["reason"], packet["asked"]
+            self.seconds += packet["seconds"]
+            self.reason = "; ".join(filter(None, [self._why_again, packet["reason"]])) or None
+        if self._unanswered:
+            return
         on_ready, on_forked, self._on_ready, self._on_forked = self._on_ready, self._on_forked, None, None
         if on_ready:
             on_ready()
         if on_forked:
             on_forked(packet)
+            self.forget_cost()
+
+    def forget_cost(self) -> None:
+        """Leave the imports so far out of what the next start reports."""
+        self.seconds, self._why_again = 0.0, None
+
+    def _kill(self) -> None:
+        processes.send([-self._group], signal.SIGKILL)
+        self.release()
 
     def _close(self, reason: str) -> None:
         if self._control:
             self._control.close()
         self._control, self.pid, self.libraries, self.has_torch, self.reason = None, None, (), False, reason
+        self._unanswered = 0
 
 
-def _obstacle(assignment: Assignment) -> str | None:
+def start_helper(argv: Sequence[str], env: Mapping[str, str], streams: dict[int, int]) -> tuple[int, socket.socket]:
+    """Start a process under the ranks' Python, and return its pid and a socket to it."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        return processes.spawn(argv, env, {**streams, ipc.CONTROL: theirs.fileno()}), ours
+
+
+def asks_for_help(args: Sequence[str]) -> bool:
+    """A script may well print its help, and exit, before it comes to its imports."""
+    return "-h" in args or "--help" in args
+
+
+def why_not_python(assignment: Assignment) -> str | None:
+    """Return why Muster's own code cannot run in the program's interpreter, if it cannot."""
     program = assignment.job.program
     if program.kind == "executable":
         return f"{program.target} is run without Python"
@@ -179,3 +210,15 @@ def _obstacle(assignment: Assignment) -> str | None:
     if os.pathsep in RANK_FOLDER:
         return f"Muster is installed in a folder with {os.pathsep!r} in its name"
     return None
+
+
+def _profile_path(assignment: Assignment) -> str:
+    """Hosts that share a home share the profile. Without a home to write to, it still serves this job's restarts."""
+    program = assignment.job.program
+    identity = "\0".join([assignment.job.folder, program.python, program.kind, program.target])
+    for folder in (os.path.join(home_folder(), PROFILES), assignment.scratch):
+        with contextlib.suppress(OSError):
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+        if os.access(folder, os.W_OK):
+            break
+    return os.path.join(folder, f"{zlib.crc32(os.fsencode(identity)):08x}{zlib.adler32(os.fsencode(identity)):08x}")

@@ -1,23 +1,27 @@
 """`muster clean`"""
 
+import argparse
+import contextlib
 import json
 import os
-import re
 import shutil
 import time
 
 from muster import words
-from muster.cli.parser import Parser, notice, show, whole
+from muster.agent import keep_warm, procfs
+from muster.agent.files import home_folder
+from muster.agent.warm import PROFILES
+from muster.cli.parser import Parser, duration, notice, show, whole
 from muster.errors import MusterError, UsageError
 from muster.runs import layout
 from muster.runs.reader import Run, run_names
 
-_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
+_PROFILE_LIFE = 30 * 86400
 _EXAMPLES = "  muster clean --dry-run\n  muster clean --older-than 12h --keep 5\n  muster clean --all"
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("clean", "Delete the records and logs of runs that have ended.", examples=_EXAMPLES)
+    parser = Parser("clean", "Delete the runs that have ended, and end what --keep-warm keeps.", examples=_EXAMPLES)
     parser.add_argument("--older-than", metavar="AGE", help="those that ended this long ago, as in 12h (30d)")
     parser.add_argument("--keep", type=whole(0), metavar="N", help="all but the newest N")
     parser.add_argument("--all", action="store_true", help="all that have ended")
@@ -25,9 +29,15 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print them as JSON")
     options = parser.parse_args(argv)
     age = options.older_than or ("0s" if options.all or options.keep is not None else "30d")
-    if not (found := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([smhdw]?)", age.lower())):
-        raise UsageError(f"cannot read --older-than {age}", hint="write a number and s, m, h, d or w, as in 12h")
-    before = time.time() - float(found[1]) * _UNITS[found[2] or "d"]
+    try:
+        before = time.time() - duration(age, default_unit="d")
+    except argparse.ArgumentTypeError:
+        raise UsageError(
+            f"cannot read --older-than {age}", hint="write a number and s, m, h, d or w, as in 12h"
+        ) from None
+    warm = _end_kept_warm(dry_run=options.dry_run)
+    if not options.dry_run:
+        _delete_profiles(time.time() if options.all else time.time() - _PROFILE_LIFE)
 
     deleted, freed, names = [], 0, run_names()
     for name in names[options.keep :]:
@@ -43,13 +53,40 @@ def main(argv: list[str]) -> int:
             notice(f"kept {name}: {error}")
     kept = len(names) - len(deleted)
     if options.json:
-        show(json.dumps({"deleted": deleted, "bytes": freed, "kept": kept, "dry_run": options.dry_run}))
+        show(
+            json.dumps(
+                {"deleted": deleted, "bytes": freed, "kept": kept, "dry_run": options.dry_run, "kept_warm": warm}
+            )
+        )
         return 0
     if deleted:
         show("\n".join(deleted))
     verb = "would delete" if options.dry_run else "deleted"
     notice(f"{verb} {words.count(len(deleted), 'run')} ({words.size(freed)}), leaving {kept}")
     return 0
+
+
+def _end_kept_warm(*, dry_run: bool) -> list[str]:
+    """Return the programs that were being kept warm."""
+    waiting = keep_warm.waiting()
+    for kept in waiting:
+        if not dry_run:
+            keep_warm.end(kept)
+            deadline = time.monotonic() + 5
+            while (status := procfs.status(kept.keeper)) and status.state != "Z" and time.monotonic() < deadline:
+                time.sleep(0.01)
+        notice(
+            words.printable(f"{'would stop' if dry_run else 'stopped'} keeping {kept.program} in {kept.folder} warm")
+        )
+    return [os.path.join(kept.folder, kept.program) for kept in waiting]
+
+
+def _delete_profiles(before: float) -> None:
+    """Delete what was learned of the imports of programs that have not been launched since then."""
+    with contextlib.suppress(OSError):
+        for entry in os.scandir(os.path.join(home_folder(), PROFILES)):
+            if entry.stat().st_mtime <= before:
+                os.unlink(entry.path)
 
 
 def _is_being_born(run: Run) -> bool:

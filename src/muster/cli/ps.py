@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from muster import words
+from muster.agent import keep_warm
 from muster.cli.parser import Parser, notice, show
 from muster.errors import MusterError
 from muster.runs import layout, render, series
@@ -45,6 +46,13 @@ def main(argv: list[str]) -> int:
         show("\n".join(table(rows, (2, 4), os.get_terminal_size().columns if sys.stdout.isatty() else None)))
     if len(found) < len(names) and not options.all:
         notice(f"--all lists {len(names) - len(found)} more")
+    for kept in keep_warm.waiting():
+        what = f"{words.listing(kept.libraries) or 'nothing'} for {kept.program} in {kept.folder}"
+        notice(
+            words.printable(
+                f"kept warm for another {words.duration(kept.until - time.time())}: {what}; `muster clean` ends that"
+            )
+        )
     return 0
 
 

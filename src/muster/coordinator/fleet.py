@@ -40,7 +40,7 @@ class Fleet:
             stream = self._add(index, None if host.local else job.host_timeout)
             stream.send(assign)
             if host.local:
-                local.start(self._loop, stream, in_container=job.container is not None)
+                local.start(self._loop, stream, assign)
             else:
                 remote.append((host, stream))
         # Raised only now, since ranks on this machine are to inherit the user's limit.

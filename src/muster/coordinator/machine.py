@@ -137,7 +137,8 @@ class Machine:
         self._actions += gathering.add(host, event)
         if not gathering.complete:
             return
-        warnings = [Record(events.Notice(text)) for text in findings.warnings(gathering.findings, self._names)]
+        texts = findings.warnings(gathering.findings, self._names, with_doubts=self._job.check == "only")
+        warnings = [Record(events.Notice(text)) for text in texts]
         self._roster.enrol(gathering.usable)
         if refusal := findings.refusal(gathering.findings, self._names):
             self._evidence.refuse(refusal)

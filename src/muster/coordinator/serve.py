@@ -227,6 +227,9 @@ class Coordinator:
             self._herald.add(event)
 
     def _record(self, host: int | None, event: events.Event, *, is_leaders: bool = False) -> None:
+        if isinstance(event, events.Checked):  # a short secret could be found from its digest
+            facts = {name: value for name, value in event.facts.items() if not name.startswith(events.VARIABLE_FACT)}
+            event = event._replace(facts=facts)
         entry = events.Entry(time.time(), host, event)
         self._observe(host, event)
         self._run.write(entry)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from muster import words
-from muster.agent.events import Cause, Finding, Verdict
+from muster.agent.events import VARIABLE_FACT, Cause, Finding, Verdict
 
 Grouped = dict[Finding, list[int]]  # the hosts that reported each finding
 
@@ -49,7 +49,9 @@ def differences(facts: dict[int, dict[str, str]], names: list[str]) -> Grouped:
             values.setdefault(subject, {}).setdefault(value, []).append(names[host])
     found: Grouped = {}
     for subject, groups in values.items():
-        if len(groups) > 1:
+        if len(groups) > 1 and subject.startswith(VARIABLE_FACT):
+            found[_differing_variable(subject.removeprefix(VARIABLE_FACT), groups)] = []
+        elif len(groups) > 1:
             is_file = subject.endswith(".py")
             sides = [
                 f"{'one version' if is_file else value} on {words.listing(hosts, 4)}" for value, hosts in groups.items()
@@ -58,6 +60,16 @@ def differences(facts: dict[int, dict[str, str]], names: list[str]) -> Grouped:
             hint = "--sync ships this machine's copy" if is_file else "ranks that differ can hang, or fail obscurely"
             found[Finding("warning", f"{subject} differs between hosts: {'; '.join(sides[:4])}", hint)] = []
     return found
+
+
+def _differing_variable(name: str, hosts_by_digest: dict[str, list[str]]) -> Finding:
+    """The values may be secrets, so only the hosts are named."""
+    sides = [f"on {words.listing(hosts, 4)}" for digest, hosts in hosts_by_digest.items() if digest]
+    sides = [f"one value {sides[0]}", *(f"another {side}" for side in sides[1:3])]
+    if "" in hosts_by_digest:
+        sides.append(f"none on {words.listing(hosts_by_digest[''], 4)}")
+    text = f"the script reads {name}, which differs between hosts: it has {', '.join(sides)}"
+    return Finding("warning", text, f"`--env {name}=VALUE` gives every rank the same")
 
 
 def describe(grouped: Grouped, names: list[str]) -> list[list[str]]:
@@ -72,8 +84,12 @@ def describe(grouped: Grouped, names: list[str]) -> list[list[str]]:
     return described
 
 
-def warnings(grouped: Grouped, names: list[str]) -> list[str]:
-    uncertain = {finding: hosts for finding, hosts in grouped.items() if finding.severity == "warning"}
+def warnings(grouped: Grouped, names: list[str], *, with_doubts: bool) -> list[str]:
+    uncertain = {
+        finding: hosts
+        for finding, hosts in grouped.items()
+        if finding.severity == "warning" and (with_doubts or not finding.is_doubt)
+    }
     return ["warning: " + "\n".join(lines) for lines in describe(uncertain, names)]
 
 
@@ -102,8 +118,14 @@ def recall(cause: Cause, grouped: Grouped, names: list[str]) -> Cause:
         for finding, hosts in grouped.items()
         if any(map(text.__contains__, finding.foretells.splitlines()))
     }
-    if not foretold or len(names) == 1 or cause.kind == "check":
+    if len(names) == 1:  # then only a doubt that the error does not repeat adds anything
+        foretold = {
+            each: hosts
+            for each, hosts in foretold.items()
+            if each.is_doubt and each.text.lower().partition(" in ")[0] not in text
+        }
+    if not foretold or cause.kind == "check":
         return cause
     hosts = [names[host] for host in sorted({host for hosts in foretold.values() for host in hosts})]
-    warned = [f"As preflight warned, {lines[0]}" for lines in describe(foretold, names)]
+    warned = [f"Before the start, preflight found: {lines[0]}" for lines in describe(foretold, names)]
     return cause._replace(hosts=tuple(dict.fromkeys([*hosts, *cause.hosts])), evidence=(*cause.evidence, *warned))

@@ -1,30 +1,65 @@
 """An agent on this machine. It is forked, which saves starting an interpreter, and its ranks share our input."""
 
+import functools
 import os
 import socket
 
-from muster.agent import processes
+from muster.agent import keep_warm, processes, procfs
+from muster.agent.events import Assign
 from muster.agent.keeper import keep
 from muster.agent.loop import Loop
 from muster.engines import Carrier, Client
 
 
-def start(loop: Loop, client: Client, *, in_container: bool) -> None:
+def start(loop: Loop, client: Client, assign: Assign) -> None:
+    """Start an agent for this assignment, or give it to one that `--keep-warm` kept."""
+    job = assign.job
     ours, theirs = (end.detach() for end in socket.socketpair())
     errors, their_errors = os.pipe()
+    is_warm_here = job.warm and job.program.kind != "executable" and job.container is None
+    identity = (
+        keep_warm.identity(job, assign.terminal) if is_warm_here and (job.keep_warm or keep_warm.any_kept()) else ""
+    )
+    stays = bool(identity and job.keep_warm)
 
     def main() -> None:
         os.dup2(their_errors, 2)
         os.close(their_errors)
-        if in_container:
+        if job.container:
             from muster.engines.porter import Porter
 
-            keep(theirs, theirs, Porter)
+            keep(theirs, theirs, lambda *stream: Porter(*stream).run())
+        elif stays:
+            from muster.agent.standing_by import serve_and_stay
+
+            keep(theirs, theirs, functools.partial(serve_and_stay, identity))
         else:
             keep(theirs, theirs)
 
-    pid = processes.fork("muster-keeper", main, keep=(theirs, their_errors))
+    kept = keep_warm.take(identity, theirs, their_errors) if identity else None
+    pid = kept or processes.fork(procfs.KEPT_WARM if stays else "muster-keeper", main, keep=(theirs, their_errors))
     os.close(theirs)
     os.close(their_errors)
-    client.carried_by(Carrier(loop, pid, errors, client.ended))
+    client.carried_by((_KeptCarrier if kept or stays else Carrier)(loop, pid, errors, client.ended))
     client.connected(ours, ours)
+
+
+class _KeptCarrier(Carrier):
+    """A keeper that may outlive the job, and need not be our child. Its agent says when the host is clean."""
+
+    def _read(self) -> None:
+        was_open = self._errors >= 0
+        super()._read()
+        if self.status is None and keep_warm.KEPT in self._text:
+            self._text = self._text.replace(keep_warm.KEPT, b"")
+            self._exited(0)
+        elif was_open and self._errors < 0:
+            self._await_keeper()
+
+    def _await_keeper(self) -> None:
+        """The agent has ended, and the keeper is ending what it left."""
+        status = procfs.status(self._pid)
+        if self.status is None and status and status.state != "Z":
+            self._loop.after(0.01, self._await_keeper)
+        elif self.status is None:
+            self._exited(0)

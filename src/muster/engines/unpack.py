@@ -59,4 +59,4 @@ def main(mark: bytes, digest: str, size: int, porter: bool) -> None:
     keeper = __import__("muster.agent.keeper", fromlist=["keep_standard_streams"])
     server = __import__("muster.engines.porter", fromlist=["Porter"]).Porter if porter else keeper.Agent
     os.write(1, mark + b"!")
-    keeper.keep_standard_streams(server)
+    keeper.keep_standard_streams(lambda *stream: server(*stream).run())

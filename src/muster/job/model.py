@@ -172,6 +172,7 @@ class Job(NamedTuple):
     check: Literal["first", "never", "only"] = "first"
     join: Join | None = None
     carried: dict[str, str] = {}  # noqa: RUF012  (from the launching shell, for hosts that do not inherit it)
+    left_behind: tuple[str, ...] = ()  # the names of that shell's other variables
     templates: dict[str, str] = {}  # noqa: RUF012  (variables in which $NAME is the host's, and $$ a dollar sign)
     secrets: tuple[str, ...] = ()  # the names of variables whose values must stay out of logs
     shipments: tuple[Shipment, ...] = ()

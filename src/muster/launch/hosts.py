@@ -68,7 +68,8 @@ def locate(job: Job, notify: Notify) -> Job:
         raise UsageError("other hosts are reached with ssh, which is not on PATH", hint="install an OpenSSH client")
     if MASK in os.environ and MASK not in job.env:
         notify(f"{MASK}={os.environ[MASK]} applies to this machine only; `--env {MASK}` applies it on every host")
-    return job._replace(carried=variables.carried(os.environ))
+    carried = variables.carried(os.environ)
+    return job._replace(carried=carried, left_behind=tuple(name for name in os.environ if name not in carried))
 
 
 def _own_names() -> set[str]:

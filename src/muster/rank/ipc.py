@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 HEADER = 4
-CONTROL, FINDINGS = 3, 4  # the descriptors of the warm parent's two sockets to the agent
+CONTROL = 3  # the descriptor of a helper's socket to the agent
+# A rank writes this to both of its streams before it starts over. On standard error, the reason and a newline follow.
+STARTING_OVER = b"\0muster: starting over\0"
 SAMPLE, POSITION, LOOK = b".", b":", b"?"  # what an agent asks of a hook, from the cheapest to the dearest
 DUMP_SIGNAL = 61  # SIGRTMAX - 3, which nobody else is known to use
 

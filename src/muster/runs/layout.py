@@ -4,6 +4,7 @@ import os
 import re
 import struct
 
+from muster.agent.files import home_folder
 from muster.job.model import STDERR, STDOUT, Program
 
 FORMAT = 1
@@ -22,8 +23,7 @@ PIECE = struct.Struct("<IBI")
 
 
 def runs_folder() -> str:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return os.path.abspath(os.path.join(os.environ.get("MUSTER_HOME") or os.path.join(state, "muster"), "runs"))
+    return os.path.join(home_folder(), "runs")
 
 
 def default_name(program: Program) -> str:

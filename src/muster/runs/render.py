@@ -85,7 +85,9 @@ def start(started: Started) -> str:
         return f"muster: cold start: {started.reason}" if started.reason else "muster: warm start: nothing to preload"
     libraries = words.listing(started.preloaded, 8)
     text = f"muster: warm start: imported {libraries} once, in {words.duration(started.seconds)}"
-    return f"{text}; no more, as {started.reason}" if started.reason else text
+    if not started.seconds:
+        text = f"muster: warm start: {libraries} had been imported already"
+    return f"{text}; {started.reason}" if started.reason else text
 
 
 def news(event: News, attempt: int) -> str:

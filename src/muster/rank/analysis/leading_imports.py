@@ -1,217 +1,143 @@
-"""The imports that a program would make first anyway.
+"""Guess the imports of a program that has not been launched before, from its source.
 
-The walk follows the program as it would run, through the user's own modules, and stops at the first statement that
-could change what a later import does. It goes on only past what it knows to be inert.
+A rank checks each guess before it uses it, but a wrong one makes it start over. So the guess ends at the first
+statement that looks as if it prepares a later import. Later launches go by what the ranks really imported.
 """
 
 from __future__ import annotations
 
 import ast
+import gc
+import os
+import re
+import sys
+import warnings
 
-from ..paths import display
-from .modules import Finder, Module, Unreadable, dotted
+from ..warm import sources, variables
+from ..warm.trace import ImportTrace
+from .modules import Finder, Module, dotted, enter_program, imports_in
+from .start_up import IN_CONDITION, StartUp, Statement, calls_made, stores_made
+from .survey import Survey
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    # The statement, the library that it loads (None for the standard one), and the importer's name, file and line.
-    Step = tuple[str, str | None, str, str, int]
+    from ..warm.trace import Entry
 
-# Each of these has been imported, forked and then used. `safety` still checks the version that is installed.
-# Lightning and torchmetrics are absent because they read the rank as they are imported.
-LIBRARIES = frozenset(
-    """
-    PIL accelerate click datasets deepspeed einops filelock fsspec huggingface_hub hydra jinja2 matplotlib
-    numpy omegaconf packaging pandas peft psutil pyarrow pydantic regex requests rich safetensors
-    scipy sentencepiece sklearn sympy tensorboard tiktoken tokenizers torch torchaudio torchvision tqdm
-    transformers trl typer typing_extensions wandb yaml
-    """.split()  # noqa: SIM905
+_CPU_SECONDS = 0.3  # for each of two readings; nothing is imported meanwhile
+_NEEDS_TORCH = frozenset(
+    "torch torchvision accelerate deepspeed lightning pytorch_lightning peft timm transformers trl".split()  # noqa: SIM905
 )
-
-# Importing these does something, or binds to the terminal, so each rank does it for itself.
-_NOT_REPLAYED = frozenset(["__future__", "__main__", "antigravity", "this", "readline", "rlcompleter", "pdb", "turtle"])
-
-_INERT_CALLS = frozenset(
-    """
-    abs all any bool bytes classmethod dict enumerate float frozenset hasattr int isinstance len list max min object
-    print property range repr round set sorted staticmethod str sum tuple zip
-    contextlib.contextmanager logging.getLogger os.cpu_count os.environ.get os.getcwd os.getenv os.getpid re.compile
-    pathlib.Path time.monotonic time.perf_counter time.time torch.device torch.inference_mode torch.no_grad
-    accelerate.logging.get_logger transformers.logging.get_logger transformers.utils.logging.get_logger
-    """.split()  # noqa: SIM905
+# Building any of these imports torch._dynamo, which takes as long as torch itself.
+_NEEDS_DYNAMO = re.compile(
+    r"\b(DistributedDataParallel|FullyShardedDataParallel|fully_shard|optim|Trainer|Accelerator)\b"
 )
-_INERT_MODULES = ("abc.", "collections.", "dataclasses.", "enum.", "functools.", "math.", "os.path.", "typing.")
-_INERT_METHODS = frozenset(["absolute", "format", "join", "lower", "resolve", "setter", "split", "strip", "upper"])
+_HARMLESS_CALL = re.compile(r"(logging|warnings|re|typing|dataclasses|functools|pathlib|time|os\.path)\..*|os\.get\w+")
 
 
-def finder_for(kind: str, target: str) -> Finder:
-    """A package that is run with -m is the user's wherever it is installed, unless it is a library that we know."""
-    package = target.partition(".")[0]
-    return Finder(package if kind == "module" and package not in LIBRARIES else "")
+def guess_imports(kind: str, target: str) -> tuple[list[Entry], dict[str, str]]:
+    """Return the imports to preload, and the variables in doubt. Call it in a child: it edits the environment."""
+    warnings.simplefilter("ignore")  # the ranks will show what the compiler has to say
+    gc.disable()  # syntax trees are many objects and no garbage: looking for it doubles the time
+    finder, roots = enter_program(kind, target)
+    guess = _Guess(finder)
+    for module in roots:
+        if module and module.home == "installed" and module.name not in ("sitecustomize", "usercustomize"):
+            guess.add(module.name)
+    for statement in StartUp(finder, roots, _CPU_SECONDS):
+        if not guess.follow(statement):
+            break
+    return guess.entries, _add_torch(guess, Survey(finder, roots, _CPU_SECONDS))
 
 
-class _Stop(Exception):
-    pass
+def _add_torch(guess: _Guess, survey: Survey) -> dict[str, str]:
+    """Add torch and torch._dynamo if the rest of the code needs them. Return the variables that it may set first."""
+    if _NEEDS_TORCH.isdisjoint(survey.libraries):
+        return {}
+    texts = [module.text for module in survey.modules]
+    written = {name for text in texts for name, code in sources.variable_writes(text) if code not in guess.followed}
+    reaches_torch = any(re.split("[.:]", name)[0] in _NEEDS_TORCH for name, _, _ in guess.entries)
+    if written and not reaches_torch:
+        if "" not in written:
+            guess.add("torch")
+        return dict.fromkeys(written - {""}, "the script may set first")
+    guess.add("torch")
+    is_patched = any(map(_may_affect_dynamo, (names for text in texts for names in sources.attribute_writes(text))))
+    is_set_late = any(not name or name.startswith(("TORCH", "TRITON", "TMP")) for name in written)
+    if any(map(_NEEDS_DYNAMO.search, texts)) and not is_patched and not is_set_late:
+        guess.add("torch._dynamo")
+    return {}
 
 
-def leading_imports(finder: Finder, modules: list[Module | None]) -> tuple[list[Step], str | None]:
-    """The steps to replay, and why there are no more."""
-    walk = _Walk(finder)
-    try:
-        for module in modules:
-            if module is None:
-                raise _Stop("the module was not found")
-            if module.home == "user":
-                walk.enter(module)
-            else:
-                library = module.name.partition(".")[0]
-                walk.steps.append(
-                    (f"import {module.name}", library if library in LIBRARIES else None, "site", "site", 1)
-                )
-    except _Stop as stop:
-        return walk.steps, str(stop)
-    return walk.steps, "the script makes its imports inside functions"
+def _may_affect_dynamo(assigned: list[str]) -> bool:
+    is_setting = not {"backends", "config", "path", "argv"}.isdisjoint(assigned)
+    return assigned[0] in ("torch", "nn", "functional", "distributed", "sys", "builtins") and not is_setting
 
 
-class _Walk:
+class _Guess:
     def __init__(self, finder: Finder) -> None:
-        self.finder = finder
-        self.steps: list[Step] = []
-        self._entered: set[str] = set()
+        self.entries: list[Entry] = []
+        self.followed: set[str] = set()  # the code of the lines that set a variable to a known value
+        self._finder = finder
+        self._trace = ImportTrace(variables.environment(), list(sys.path), (), [])
+        self._meanings: dict[tuple[str, str], str] = {}  # by module and name, what was imported under that name
 
-    def enter(self, module: Module) -> None:
-        if module.name in self._entered:
-            return
-        self._entered.add(module.name)
-        try:
-            body = module.tree().body
-        except Unreadable:
-            raise _Stop(f"{display(module.file or module.name)} cannot be parsed") from None
-        _Reader(self, module).statements(body)
+    def add(self, entry: str) -> None:
+        self.entries.append((entry, 0, self._trace.context()))
 
+    def follow(self, statement: Statement) -> bool:
+        """Take in one statement. Return whether the imports after it can still be foreseen."""
+        module, node = statement.module, statement.node
+        if node is None:
+            return False
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            self._import(module, node, statement.guard)
+            return True
+        if statement.edits_path or self._set_variable(statement):
+            return statement.guard != IN_CONDITION
+        if not all(self._meaning(module, target).startswith("torch.backends.") for target in stores_made(node)):
+            return False
+        return all(self._is_harmless_call(module, callee) for callee in calls_made(node))
 
-class _Reader:
-    """Reads one module's top level."""
-
-    def __init__(self, walk: _Walk, module: Module) -> None:
-        self._walk, self._module = walk, module
-        self._names: dict[str, str] = {}  # what each name stands for; empty if the user defined it
-        self._conditional = False
-
-    def statements(self, body: list[ast.stmt]) -> None:
-        for node in body:
-            if isinstance(node, (ast.Import, ast.ImportFrom)):
-                if not self._import(node):
-                    raise self._stop(node, "imports a module that was not found")
-            elif isinstance(node, ast.If):
-                self._if(node)
-            elif isinstance(node, ast.Try):
-                self._try(node)
-            elif not self._is_inert(node):
-                sets = any(dotted(part).endswith(("environ", "putenv")) for part in ast.walk(node))
-                raise self._stop(node, "sets a variable" if sets else "runs code that could change a later import")
-
-    def _if(self, node: ast.If) -> None:
-        test = node.test
-        if dotted(test).endswith("TYPE_CHECKING"):
-            self.statements(node.orelse)
-        elif ast.dump(test) == ast.dump(ast.parse("__name__ == '__main__'", mode="eval").body):
-            self.statements(node.body if self._module.is_main else node.orelse)
-        elif self._is_inert_value(test):
-            previous, self._conditional = self._conditional, True
-            self.statements(node.body + node.orelse)
-            self._conditional = previous
-        else:
-            raise self._stop(node, "runs code that could change a later import")
-
-    def _try(self, node: ast.Try) -> None:
-        for statement in node.body:
-            if not isinstance(statement, (ast.Import, ast.ImportFrom)):
-                self.statements([statement])
-            elif not self._import(statement):
-                self.statements([inner for handler in node.handlers for inner in handler.body])
-                break
-        else:
-            self.statements(node.orelse)
-        self.statements(node.finalbody)
-
-    def _import(self, node: ast.Import | ast.ImportFrom) -> bool:
-        """Returns whether the module exists."""
-        if isinstance(node, ast.Import):
+    def _import(self, module: Module, node: ast.Import | ast.ImportFrom, guard: str | None) -> None:
+        for name, members in imports_in(module, node):
             for alias in node.names:
                 top = alias.name.partition(".")[0]
-                self._names[alias.asname or top] = alias.name if alias.asname else top
-                if not self._load(node, alias.name, []):
-                    return False
-            return True
-        name = self._module.absolute(node)
-        self._names.update({alias.asname or alias.name: f"{name}.{alias.name}" for alias in node.names})
-        return self._load(node, name, [alias.name for alias in node.names])
+                meaning = f"{name}.{alias.name}" if members else alias.name if alias.asname else top
+                self._meanings[module.name, alias.asname or top] = meaning
+            found = self._finder.find(name.partition(".")[0])
+            if found and found.home == "installed" and guard != IN_CONDITION:
+                self.add(f"{name}:{','.join(members)}" if members and members != ["*"] else name)
 
-    def _load(self, node: ast.stmt, name: str, members: list[str]) -> bool:
-        finder = self._walk.finder
-        top = finder.find(name.partition(".")[0])
-        if top is None:
-            return name == "__main__"
-        if top.name in _NOT_REPLAYED or (top.name == "muster" and top.home != "user"):
-            return True
-        if top.home == "standard" and self._conditional:
-            return True
-        if self._conditional:
-            raise self._stop(node, f"imports {top.name} under a condition")
-        if top.home == "user":
-            chain = finder.chain(name)
-            for module in filter(None, [*chain, *(finder.find(f"{name}.{member}") for member in members)]):
-                if module.home != "user":
-                    raise self._stop(node, f"imports {module.name}, which is not known to survive a fork")
-                self._walk.enter(module)
-            return all(chain)
-        if top.home == "installed" and top.name not in LIBRARIES:
-            raise self._stop(node, f"imports {top.name}, which is not known to survive a fork")
-        statement = f"from {name} import {', '.join(members)}" if members else f"import {name}"
-        library = top.name if top.home == "installed" else None
-        importer = "__main__" if self._module.is_main else self._module.name
-        self._walk.steps.append((statement, library, importer, self._module.file or "", node.lineno))
+    def _set_variable(self, statement: Statement) -> bool:
+        """Carry out the statement if it sets an environment variable to a constant."""
+        node = statement.node
+        if isinstance(node, ast.Assign) and isinstance(target := node.targets[0], ast.Subscript):
+            parts, owner, overrides = [target.slice, node.value], dotted(target.value), True
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            parts, owner, overrides = node.value.args, dotted(node.value.func).replace(".setdefault", ""), False
+        else:
+            return False
+        constants = [part.value for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, str)]
+        if owner not in ("os.environ", "environ") or len(parts) != 2 or len(constants) != 2:
+            return False
+        if statement.guard != IN_CONDITION:
+            if overrides or constants[0] not in os.environ:
+                os.environ[constants[0]] = constants[1]
+            line = statement.module.text.split("\n")[node.lineno]
+            self.followed.update(code for _, code in sources.variable_writes(f"{line}\n"))
         return True
 
-    def _is_inert(self, node: ast.stmt) -> bool:
-        if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
-            self._names[node.name] = ""
-            defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
-            return node.name != "__init_subclass__" and self._is_inert_definition(node.decorator_list, defaults)
-        if isinstance(node, ast.ClassDef):
-            self._names[node.name] = ""
-            # A metaclass is called as a decorator is.
-            hooks = [*node.decorator_list, *(word.value for word in node.keywords if word.arg == "metaclass")]
-            return self._is_inert_definition(hooks, node.bases) and all(map(self._is_inert, node.body))
-        if isinstance(node, (ast.Assign, ast.AnnAssign)):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            parts = [part for target in targets for part in ast.walk(target)]
-            self._names.update({part.id: "" for part in parts if isinstance(part, ast.Name)})
-            only_names = not any(isinstance(part, (ast.Attribute, ast.Subscript)) for part in parts)
-            return only_names and (node.value is None or self._is_inert_value(node.value))
-        return isinstance(node, ast.Pass) or (isinstance(node, ast.Expr) and self._is_inert_value(node.value))
+    def _meaning(self, module: Module, node: ast.AST) -> str:
+        """Return the full name of what an expression starts from, or nothing if it was not imported."""
+        first, dot, rest = dotted(node).partition(".")
+        meaning = self._meanings.get((module.name, first))
+        return meaning + dot + rest if meaning else ""
 
-    def _is_inert_definition(self, decorators: list[ast.expr], values: list[ast.expr]) -> bool:
-        bare = [decorator for decorator in decorators if not isinstance(decorator, ast.Call)]
-        return all(map(self._is_inert_callee, bare)) and all(map(self._is_inert_value, decorators + values))
-
-    def _is_inert_value(self, node: ast.AST) -> bool:
-        if isinstance(node, ast.Lambda):
-            return True
-        if isinstance(node, ast.Call) and not self._is_inert_callee(node.func):
-            return False
-        return all(map(self._is_inert_value, ast.iter_child_nodes(node)))
-
-    def _is_inert_callee(self, node: ast.expr) -> bool:
-        if isinstance(node, ast.Attribute) and node.attr in _INERT_METHODS:
-            return node.attr == "setter" or not dotted(node.value) or self._is_inert_name(dotted(node))
-        return self._is_inert_name(dotted(node))
-
-    def _is_inert_name(self, name: str) -> bool:
-        first, dot, rest = name.partition(".")
-        meaning = self._names.get(first, first)
-        full = meaning and meaning + dot + rest
-        return full in _INERT_CALLS or full.startswith(_INERT_MODULES)
-
-    def _stop(self, node: ast.stmt, why: str) -> _Stop:
-        return _Stop(f"{display(self._module.file or '')}:{node.lineno} {why}")
+    def _is_harmless_call(self, module: Module, callee: ast.expr) -> bool:
+        meaning = self._meaning(module, callee)
+        if meaning:
+            is_logger = meaning.endswith(("get_logger", "require_version", "check_min_version"))
+            return is_logger or meaning == "os.environ.get" or bool(_HARMLESS_CALL.fullmatch(meaning))
+        if isinstance(callee, ast.Name):
+            return callee.id in vars(sys.modules["builtins"]) and callee.id not in ("exec", "eval", "setattr", "open")
+        return getattr(callee, "attr", "") in ("resolve", "absolute", "format", "join", "lower", "setter", "split")

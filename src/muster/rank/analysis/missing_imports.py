@@ -1,30 +1,34 @@
-"""Whether a program's imports will resolve, judged without running any of it.
+"""Find the imports that will not resolve, without running any of the program.
 
-Only a certain failure may refuse a job. An import is certain when every rank must reach it, and nothing that runs
-before it could change how modules are found. So the walk follows the program in order, applies the `sys.path` edits
-that it can work out, and from the first thing that it cannot see through, it only warns.
+Only a certain failure may refuse a job. That is an import which every rank must reach, when all that comes before it is
+plain: other imports, definitions, constants, and edits of `sys.path` that are built from `__file__`.
 """
 
 from __future__ import annotations
 
 import ast
+import os
+import re
 import sys
-import time
 
-from .hazards import edit_path, is_hazard, is_inert_extension
-from .history import History
-from .modules import Finder, Module, Unreadable, dotted, inner_statements, live_branches
-from .survey import PATIENCE
+from ..paths import display
+from ..warm import sources
+from .modules import COMMON_LIBRARIES, Finder, Module, Unreadable, dotted, imports_in
+from .start_up import StartUp, Statement, calls_made, stores_made
+from .survey import Survey
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_CAUGHT = frozenset(["ImportError", "ModuleNotFoundError", "Exception", "BaseException"])
-
-PATIENCE_FOR_FUNCTIONS = 0.5  # they can only warn, and reach most of a large package
-
-IN_TRY, IN_CONDITION, IN_FUNCTION = "inside try", "under a condition", "inside a function"
+_PLAIN_CALL = re.compile(
+    r"(dataclasses\.)?(dataclass|field)|(typing\.)?(TypeVar|overload)|(abc\.)?(ABCMeta|abstractmethod)|property"
+    r"|classmethod|staticmethod|\w+\.setter|dict|frozenset|int|len|list|print|set|str|tuple|re\.compile|torch\.no_grad"
+    r"|logging\.(getLogger|basicConfig|get_logger)|get_logger|warnings\.\w+|os\.(getcwd|getenv|environ\.(get|setdefault))"
+    r"|os\.path\.\w+|(pathlib\.)?Path|\.(resolve|absolute)"
+)
+_CHANGES_IMPORTS = re.compile(r"sys\.(path\b|meta_path|path_hooks|modules\[(?!__name__))|from sys import|addsitedir")
+_MOST_FILES_SEARCHED = 300
 
 
 class Problem:
@@ -34,128 +38,87 @@ class Problem:
         self.missing, self.error = missing, error  # a module's name, or a SyntaxError
 
 
-class ImportCheck:
-    def __init__(self, finder: Finder, roots: list[Module | None]) -> None:
-        self.problems: list[Problem] = []
-        self._finder = finder
-        self._deadline = time.process_time() + PATIENCE  # not the wall clock: a busy host must find as much
-        self._history = History(finder)
-        self._walked: set[tuple[str, bool]] = set()
-        self._functions: list[tuple[Module, list[ast.stmt]]] = []
-        for module in filter(None, roots):
-            if module.home == "user":
-                self._enter(module, None)
-            else:
-                self._history.load(module)
-        self._deadline = min(self._deadline, time.process_time() + PATIENCE_FOR_FUNCTIONS)
-        for module, body in self._functions:  # it grows as we go
-            self._statements(module, body, IN_FUNCTION, {})
+def start_up_problems(finder: Finder, roots: list[Module | None], cpu_seconds: float) -> list[Problem]:
+    """Return the problems among the imports that run at the start. This also applies known edits to `sys.path`."""
+    problems = []
+    libraries = {module.name: module for module in roots if module and module.home == "installed"}
+    first_doubt: str | None = None
+    for statement in StartUp(finder, roots, cpu_seconds):
+        module, node = statement.module, statement.node
+        doubt = statement.guard or first_doubt
+        if node is None and (error := _syntax_error(module)):
+            problems.append(Problem(module, error.lineno or 1, doubt, error=error))
+        elif isinstance(node, (ast.Import, ast.ImportFrom)):
+            for name, _ in imports_in(module, node):
+                if missing := _missing_part(finder, name):
+                    doubt = doubt or _after_a_library(list(libraries.values()), missing)
+                    problems.append(Problem(module, node.lineno, doubt, missing))
+                elif (top := finder.find(name.partition(".")[0])) and top.home == "installed":
+                    libraries[top.name] = top
+        elif not first_doubt and not _is_plain(statement):
+            first_doubt = f"after the code at {display(module.file or module.name)}:{getattr(node, 'lineno', 1)}"
+    return problems
 
-    def _enter(self, module: Module, doubt: str | None) -> None:
-        if (module.name, True) in self._walked or (module.name, not doubt) in self._walked:
-            return
-        self._walked.add((module.name, not doubt))
-        self._history.enter(module)
-        try:
-            tree = module.tree()
-        except Unreadable as unreadable:
-            error = unreadable.__cause__
-            if isinstance(error, SyntaxError) and (module.file or "").endswith((".py", ".sh")):
-                self.problems.append(Problem(module, error.lineno or 1, doubt or self._history.doubt(), error=error))
-            elif not is_inert_extension(module):
-                self._history.add(module, None)
-            return
-        self._statements(module, tree.body, doubt, {"__file__": module.file or ""})
 
-    def _statements(self, module: Module, body: list[ast.stmt], doubt: str | None, names: dict[str, Any]) -> None:
-        for node in body:
-            if time.process_time() > self._deadline:
-                return
-            if isinstance(node, (ast.Import, ast.ImportFrom)) and doubt != IN_FUNCTION and is_hazard(node):
-                self._history.add(module, node)
-            if isinstance(node, ast.Import):
-                for alias in node.names:
-                    self._import(module, node, alias.name, [], doubt)
-            elif isinstance(node, ast.ImportFrom):
-                if name := module.absolute(node):
-                    self._import(module, node, name, [alias.name for alias in node.names], doubt)
-            elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
-                if doubt != IN_TRY:
-                    self._functions.append((module, node.body))
-                if doubt != IN_FUNCTION:
-                    self._history.add(module, node)
-            elif inner := inner_statements(node):
-                self._compound(module, node, inner, doubt, names)
-            elif doubt == IN_FUNCTION:
-                continue
-            elif edit_path(node, names):  # even under a condition: it can only make more imports resolve
-                self._finder.forget_misses()
-            else:
-                self._history.add(module, node)
+def other_problems(finder: Finder, survey: Survey) -> list[Problem]:
+    """Return the missing imports anywhere else, such as inside functions. None of them is certain."""
+    found = ((module, line, guard, _missing_part(finder, name)) for module, line, name, guard in survey.imports)
+    return [Problem(module, line, guard, missing) for module, line, guard, missing in found if missing]
 
-    def _compound(
-        self, module: Module, node: ast.stmt, inner: list[ast.stmt], doubt: str | None, names: dict[str, Any]
-    ) -> None:
-        if doubt != IN_FUNCTION:
-            for child in ast.iter_child_nodes(node):
-                if isinstance(child, (ast.expr, ast.withitem)):
-                    self._history.add(module, child)
-            # A name set in a branch or a loop has no one value. It is known inside, and forgotten after.
-            for part in ast.walk(node):
-                if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store):
-                    names.pop(part.id, None)
-        guarded = any(map(_catches_import_errors, getattr(node, "handlers", ()))) or any(
-            "suppress" in ast.dump(item) for item in getattr(node, "items", ())
-        )
-        inner = live_branches(module, node) if isinstance(node, ast.If) else inner
-        self._statements(module, inner, IN_TRY if guarded else doubt or IN_CONDITION, dict(names))
 
-    def _import(
-        self, module: Module, node: ast.Import | ast.ImportFrom, name: str, members: list[str], doubt: str | None
-    ) -> None:
-        parent: Module | None = None
-        parts = name.split(".")
-        for depth, found in enumerate(self._finder.chain(name), 1):
-            current = ".".join(parts[:depth])
-            if found is None:
-                # A library's own package can conjure submodules, as six.moves does. A namespace package has no code to.
-                opaque = parent is not None and parent.home != "user" and (parent.file or parent.home == "standard")
-                opaque = opaque or (parent is not None and (parent.file or "").endswith(".so"))
-                if not opaque and current not in sys.modules:
-                    doubt = doubt or self._history.doubt(current)
-                    self.problems.append(Problem(module, node.lineno, doubt, missing=current))
-                return
-            if found.home == "user":
-                self._enter(found, doubt)
-            elif found.home == "installed":
-                self._history.load(found)
-            parent = found
-        for member in members if parent and parent.home == "user" else ():
-            # The package may define that name itself, and then the file of that name is never run.
-            if (submodule := self._finder.find(f"{name}.{member}")) and (submodule.name, True) not in self._walked:
-                assert parent
-                shadowed = doubt or self._binds(parent, member, node.lineno if parent is module else sys.maxsize)
-                self._enter(submodule, (doubt or IN_CONDITION) if shadowed else None)
-
-    def _binds(self, module: Module | None, name: str, before: int, depth: int = 0) -> bool:
-        if module is None or module.home != "user" or depth > 3:
-            return True
-        try:
-            body = [statement for statement in module.tree().body if statement.lineno < before]
-        except Unreadable:
-            return True
-        # `from . import name` binds the submodule itself.
-        body = [each for each in body if not isinstance(each, ast.ImportFrom) or module.absolute(each) != module.name]
-        for node in (part for statement in body for part in ast.walk(statement)):
-            if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
-                if self._binds(self._finder.find(module.absolute(node)), name, sys.maxsize, depth + 1):
-                    return True
-            elif {getattr(node, field, None) for field in ("name", "asname", "id")} & {name, "__getattr__", "globals"}:
-                return True
+def _is_plain(statement: Statement) -> bool:
+    node = statement.node
+    if node is None or isinstance(node, (ast.Raise, ast.withitem)):
         return False
-
-
-def _catches_import_errors(clause: ast.AST) -> bool:
-    if not isinstance(clause, ast.ExceptHandler):
+    if statement.edits_path:
+        return True
+    if isinstance(node, (ast.Assign, ast.AnnAssign)) and "__path__" in ast.dump(node):
         return False
-    return clause.type is None or any(dotted(part) in _CAUGHT for part in ast.walk(clause.type))
+    if any(not dotted(getattr(target, "value", target)).endswith("environ") for target in stores_made(node)):
+        return False
+    names = [dotted(callee) or f".{getattr(callee, 'attr', '')}" for callee in calls_made(node)]
+    openings = (part for part in ast.walk(node) if isinstance(part, ast.Call) and dotted(part.func) == "open")
+    if "open" in names and all(map(_names_a_data_file, openings)):
+        names = [name for name in names if name not in ("open", ".write", ".close")]
+    return all(map(_PLAIN_CALL.fullmatch, names))
+
+
+def _names_a_data_file(opening: Any) -> bool:
+    path = getattr(opening.args[0], "value", None) if opening.args else None
+    return isinstance(path, str) and not path.endswith((".py", ".pyc", ".so", ".zip"))
+
+
+def _syntax_error(module: Module) -> SyntaxError | None:
+    try:
+        module.tree()
+    except Unreadable as unreadable:
+        if isinstance(unreadable.__cause__, SyntaxError) and (module.file or "").endswith((".py", ".sh")):
+            return unreadable.__cause__
+    return None
+
+
+def _missing_part(finder: Finder, name: str) -> str | None:
+    """Return the first package or module along a dotted name that is not there."""
+    parent: Module | None = None
+    for depth, found in enumerate(finder.chain(name), 1):
+        if found is None:
+            missing = ".".join(name.split(".")[:depth])
+            # A library's own package can make up submodules, as six.moves does. A namespace package has no code to.
+            has_code = parent and (parent.home == "standard" or (parent.home == "installed" and parent.file))
+            is_compiled = parent and (parent.file or "").endswith(".so")
+            return None if has_code or is_compiled or missing in sys.modules else missing
+        parent = found
+    return None
+
+
+def _after_a_library(libraries: list[Module], missing: str) -> str | None:
+    """Return a doubt if one of the libraries imported so far could supply the missing module."""
+    for library in libraries:
+        if library.name.partition(".")[0] in COMMON_LIBRARIES and missing not in ("distutils", "pkg_resources"):
+            continue
+        files = [] if library.folders else [library.file or ""]
+        for folder, _, names in (level for top in library.folders or () for level in os.walk(top)):
+            files += [os.path.join(folder, name) for name in names if name.endswith(".py")]
+        if len(files) > _MOST_FILES_SEARCHED or any(_CHANGES_IMPORTS.search(sources.read(file)) for file in files):
+            return f"after {library.name}, which may change where modules are found"
+    return None

@@ -5,12 +5,26 @@ from __future__ import annotations
 import ast
 import importlib.machinery
 import os
+import site
 import sys
 
 from .. import megatron_helpers
-from ..paths import is_installed, is_standard
+from ..paths import first_path_entry, is_installed, is_standard
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 MAX_SOURCE_BYTES = 8 << 20
+# Importing one of these never makes another top-level module importable.
+COMMON_LIBRARIES = frozenset(
+    """
+    PIL accelerate click datasets deepspeed einops filelock fsspec huggingface_hub hydra jinja2 matplotlib
+    numpy omegaconf packaging pandas peft psutil pyarrow pydantic regex requests rich safetensors
+    scipy sentencepiece sklearn sympy tensorboard tiktoken tokenizers torch torchaudio torchvision tqdm
+    transformers trl typer typing_extensions wandb yaml
+    """.split()  # noqa: SIM905
+)
 
 
 class Module:
@@ -38,6 +52,11 @@ class Module:
             except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
                 raise Unreadable(self) from error
         return self._tree
+
+    @property
+    def text(self) -> str:
+        """Its source, once it has been parsed."""
+        return "\n" + (self.source or b"").decode(errors="replace")
 
     def absolute(self, node: ast.ImportFrom) -> str:
         """The module that a `from` statement here names; empty if it reaches above the top package."""
@@ -111,6 +130,37 @@ class Finder:
         return Module(name, file, folders, home)
 
 
+def finder_for(kind: str, target: str) -> Finder:
+    """A package that is run with -m is the user's wherever it is installed, unless it is a common library."""
+    package = target.partition(".")[0]
+    return Finder(package if kind == "module" and package not in COMMON_LIBRARIES else "")
+
+
+def enter_program(kind: str, target: str) -> tuple[Finder, list[Module | None]]:
+    """Set `sys.path` as the program will have it. Return a finder, and the modules that run at the start."""
+    finder = finder_for(kind, target)
+    customizers = [finder.find("sitecustomize"), finder.find("usercustomize") if site.ENABLE_USER_SITE else None]
+    own_path = list(sys.path)
+    sys.path.insert(0, first_path_entry(kind, target))
+    _import_only_from(own_path)
+    return finder, [*filter(None, customizers), *finder.program(kind, target)]
+
+
+def _import_only_from(path: list[str]) -> None:
+    """`sys.path` is now the program's, but our own imports must not run a file of the user's with the same name."""
+    builtins = sys.modules["builtins"]
+    original = builtins.__import__
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        theirs, sys.path = sys.path, path
+        try:
+            return original(*args, **kwargs)
+        finally:
+            sys.path = theirs
+
+    vars(builtins)["__import__"] = guarded
+
+
 def _in_folders(name: str, folders: list[str]) -> importlib.machinery.ModuleSpec | None:
     """PathFinder would need the parent package to be imported, if this one is a namespace package."""
     machinery = importlib.machinery
@@ -131,15 +181,6 @@ def _in_folders(name: str, folders: list[str]) -> importlib.machinery.ModuleSpec
     return namespace if portions else None
 
 
-def statements(body: list[ast.stmt]) -> list[ast.stmt]:
-    """These, and all that they hold. It passes over expressions, which are nine tenths of a tree."""
-    found = list(body)
-    for node in found:
-        if hasattr(node, "body") or hasattr(node, "cases"):
-            found += inner_statements(node)
-    return found
-
-
 def inner_statements(node: ast.stmt) -> list[ast.stmt]:
     fields = vars(node)
     clauses = [*fields.get("handlers", ()), *fields.get("cases", ())]
@@ -154,6 +195,15 @@ def live_branches(module: Module, node: ast.If) -> list[ast.stmt]:
     if for_main and getattr(vars(test)["comparators"][0], "value", "") == "__main__" and not module.is_main:
         return node.orelse
     return node.orelse if dotted(test).endswith("TYPE_CHECKING") else [*node.body, *node.orelse]
+
+
+def imports_in(module: Module, node: ast.stmt) -> list[tuple[str, list[str]]]:
+    """Return each module that a statement imports, with the names that it takes from it."""
+    if isinstance(node, ast.Import):
+        return [(alias.name, []) for alias in node.names]
+    if isinstance(node, ast.ImportFrom) and (name := module.absolute(node)):
+        return [(name, [alias.name for alias in node.names])]
+    return []
 
 
 def dotted(node: ast.AST) -> str:

@@ -1,95 +1,140 @@
-"""Whether an import has left this process fit to be forked into ranks."""
+"""Find what an import has left behind that a forked rank would lose, or would share with the other ranks."""
 
 from __future__ import annotations
 
 import _thread
 import os
+import stat
 import sys
-
-from ..paths import display, is_installed
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import Any
+import time
+import warnings
 
 _OPENMP_PATIENCE = 2  # seconds; a sound pool answers in well under a millisecond
 _CUDA_NOT_INITIALIZED = 3
+# The native threads that these start on import belong to allocators and math libraries that handle a fork.
+_KNOWN_TO_SURVIVE = ("torch", "numpy", "scipy", "pyarrow")
+_ALLOCATOR_THREAD = "jemalloc_bg_thd"
 
 
-class Watch:
-    """While entered, notes which variables are read and set, and objects to forbidden ones and to the user's code."""
-
-    def __init__(self, object_to: Callable[[str], object]) -> None:
-        self._object_to = object_to
-        self._undo: list[tuple[Any, str, Any]] = []
-        self.forbidden: set[str] = set()
-        self.asked: set[str] = set()
-        self.written: set[str] = set()
-
-    def __enter__(self) -> None:
-        environ = type(os.environ)
-        self._precede(environ, "__getitem__", self._on_read)
-        self._precede(environ, "__setitem__", self._on_write)
-        self._precede(environ, "setdefault", self._on_write)
-        # Called for a module that is about to run, and not for one that a library only looks for.
-        self._precede(sys.modules["_frozen_importlib"], "module_from_spec", self._on_load)
-
-    def __exit__(self, *_: object) -> None:
-        while self._undo:
-            setattr(*self._undo.pop())
-
-    def _precede(self, owner: Any, name: str, callback: Callable[..., None]) -> None:
-        original = getattr(owner, name)
-
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            if self._undo:  # a library may have kept hold of this function
-                callback(*args)
-            return original(*args, **kwargs)
-
-        self._undo.append((owner, name, original))
-        setattr(owner, name, watched)
-
-    def _on_read(self, _: object, key: Any = "") -> None:
-        caller = sys._getframe(2).f_code.co_name
-        # A scan of the whole environment asks only for names that exist, and wants none of them in particular.
-        if isinstance(key, (str, bytes)) and caller not in ("__iter__", "copy"):
-            name = os.fsdecode(key)
-            self.asked.add(name)
-            if name in self.forbidden:
-                self._object_to(f"reads {name}")
-
-    def _on_write(self, _: object, key: Any = "", *__: object) -> None:
-        if isinstance(key, (str, bytes)):
-            self.written.add(os.fsdecode(key))
-
-    def _on_load(self, spec: Any) -> None:
-        if spec.has_location and not is_installed(spec.origin):
-            self._object_to(f"would run {display(spec.origin)}, which is not an installed library")
+def fork() -> int:
+    """Fork without Python's warning about native threads. The ones here have been checked."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return os.fork()
 
 
-def hazard() -> str | None:
-    if _thread._count():
-        return "starts a thread"
-    torch_cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    native_threads = len(os.listdir("/proc/self/task")) > 1
-    if not native_threads and not torch_cuda and "ctypes" not in sys.modules:
+def quick_probe() -> tuple[int, int, int, bool]:
+    """Return a few numbers that nearly every hazard changes. It is cheap enough to call around each module."""
+    lowest_free_fd = os.dup(1)
+    os.close(lowest_free_fd)
+    cuda = sys.modules.get("torch.cuda")
+    return _thread._count(), os.stat("/proc/self/task").st_nlink, lowest_free_fd, getattr(cuda, "_initialized", False)
+
+
+class Baseline:
+    """The state of this process before an import."""
+
+    def __init__(self) -> None:
+        self._threads = set(os.listdir("/proc/self/task"))
+        self._fds = _shared_fds()
+        self._children = _children()
+        self._generators = _generator_states()
+
+    def note_generators(self) -> None:
+        """Call when a module with a global random generator has just been loaded."""
+        self._generators = {**_generator_states(), **self._generators}
+
+    def hazard(self, package: str, *, is_proven: bool) -> str | None:
+        """Return what the import has done since that makes a fork unsafe, if anything. `package` ran last."""
+        if _thread._count():
+            return "starts a thread"
+        if _children() - self._children:
+            return "starts a process"
+        if _shared_fds() - self._fds:
+            return "keeps a file or socket open"
+        now = _generator_states()
+        if any(now.get(name) != state for name, state in self._generators.items()):
+            return "uses a global random generator"
+        # Forking, to try, makes this process fault on each of its pages again.
+        return _cuda_or_openmp_hazard(bool(self._new_threads()), is_proven) or self._native_thread(package)
+
+    def _native_thread(self, package: str) -> str | None:
+        if package not in _KNOWN_TO_SURVIVE and self._new_threads():
+            # A library that handles a fork, as OpenBLAS does, ends its threads before one.
+            if (pid := fork()) == 0:
+                os._exit(0)
+            os.waitpid(pid, 0)
+            time.sleep(0.005)
+            if self._new_threads():
+                return "starts a native thread"
+        self._threads = set(os.listdir("/proc/self/task"))
         return None
-    with open("/proc/self/maps", errors="replace") as maps:
-        libraries = {line.split(None, 5)[-1].strip() for line in maps if "libcuda.so" in line or "libgomp" in line}
-    openmp = [path for path in libraries if "libgomp" in path and native_threads]
+
+    def _new_threads(self) -> list[str]:
+        new = set(os.listdir("/proc/self/task")) - self._threads
+        return [thread for thread in new if _read(f"/proc/self/task/{thread}/comm").strip() != _ALLOCATOR_THREAD]
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
+
+
+def _children() -> set[str]:
+    pids = _read(f"/proc/self/task/{os.getpid()}/children").split()
+    return {pid for pid in pids if _read(f"/proc/{pid}/stat").rpartition(") ")[2][:1] not in ("Z", "")}
+
+
+def _shared_fds() -> set[str]:
+    return set(filter(_is_shared_by_forks, os.listdir("/proc/self/fd")))
+
+
+def _is_shared_by_forks(fd: str) -> bool:
+    """A device such as `/dev/null` or the GPU driver's has no position and no peer. A terminal does."""
+    try:
+        return not stat.S_ISCHR(os.fstat(int(fd)).st_mode) or os.isatty(int(fd))
+    except OSError:  # the descriptor with which they were listed
+        return False
+
+
+def _generator_states() -> dict[str, object]:
+    states: dict[str, object] = {}
+    if getstate := getattr(sys.modules.get("random"), "getstate", None):
+        states["random"] = getstate()
+    if get_state := getattr(sys.modules.get("numpy.random"), "get_state", None):
+        _, keys, position, *_ = get_state()
+        states["numpy"] = keys.tobytes(), position
+    generator = vars(sys.modules["torch"]).get("default_generator") if "torch" in sys.modules else None
+    if generator is not None and not getattr(sys.modules["torch"].__spec__, "_initializing", False):
+        states["torch"] = generator.get_state().tolist()
+    return states
+
+
+def _cuda_or_openmp_hazard(has_native_threads: bool, is_proven: bool) -> str | None:
+    torch = sys.modules.get("torch")
+    if not has_native_threads and not torch and "ctypes" not in sys.modules:
+        return None
+    lines = [line for line in _read("/proc/self/maps").splitlines() if "libcuda.so" in line or "libgomp" in line]
+    libraries = {line.split(None, 5)[-1] for line in lines}
+    openmp = [path for path in libraries if "libgomp" in path and has_native_threads]
     drivers = [path for path in libraries if "libcuda.so" in path]
-    if not drivers and not openmp and not getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None):
+    version = vars(torch).get("version") if torch else None
+    # NVIDIA's driver can be asked directly. Only a forked torch can tell of AMD's.
+    must_ask_torch = getattr(version, "hip", None) or (getattr(version, "cuda", None) and not is_proven)
+    if not drivers and not openmp and not must_ask_torch:
         return None
     import ctypes
 
     # The driver answers this question only once it has been initialised, whoever did that.
     if any(ctypes.CDLL(path).cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0 for path in drivers):
         return "initialises CUDA"
-    return _try_in_a_fork(torch_cuda, openmp)
+    return _try_in_a_fork(vars(torch).get("cuda") if torch else None, openmp) if openmp or must_ask_torch else None
 
 
-def _try_in_a_fork(torch_cuda: Any, openmp: list[str]) -> str | None:
+def _try_in_a_fork(torch_cuda: object, openmp: list[str]) -> str | None:
     import ctypes
 
     signal = sys.modules["_signal"]
@@ -110,13 +155,3 @@ def _try_in_a_fork(torch_cuda: Any, openmp: list[str]) -> str | None:
     if os.WIFSIGNALED(status):
         return "uses OpenMP's thread pool"
     return "initialises CUDA" if status else None
-
-
-def fork() -> int:
-    """Python warns of a fork beside any native thread. The ones here have been checked."""
-    warnings = sys.modules.get("warnings")
-    if warnings is None:
-        return os.fork()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return os.fork()

@@ -1,0 +1,144 @@
+"""Notice assignments to the attributes of modules and classes, by comparing them with copies."""
+
+from __future__ import annotations
+
+import operator
+import sys
+
+from ..paths import is_standard
+from .sources import is_small_library
+from .trace import package_of
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+    from typing import Any
+
+MISSING = object()
+ModuleType = type(sys)
+
+
+class Change:
+    """One assignment to an attribute of `owner`, or to an item if that is a dictionary. A list has the key None."""
+
+    def __init__(self, package: str, owner: Any, key: Any, old: Any, new: Any) -> None:
+        self.package, self.owner, self.key, self.old, self.new = package, owner, key, old, new
+
+    @property
+    def current(self) -> Any:
+        return contents(self.owner).get(self.key, MISSING)
+
+    @property
+    def replaces_function(self) -> bool:
+        """Whether it is a monkey patch. A class, a method or a property counts as a function."""
+        return all(callable(value) or hasattr(type(value), "__get__") for value in (self.old, self.new))
+
+    def assign(self, value: Any) -> None:
+        if self.key is None:
+            self._assign_items(value)
+        elif not is_class(self.owner):
+            if value is MISSING:
+                contents(self.owner).pop(self.key, None)
+            else:
+                contents(self.owner)[self.key] = value
+        elif value is not MISSING:
+            setattr(self.owner, self.key, value)
+        elif self.key in vars(self.owner):
+            delattr(self.owner, self.key)
+
+    def _assign_items(self, value: list[Any]) -> None:
+        """Add or remove the items that the change added. Whatever else has been put in the list stays."""
+        known = set(map(_identity, self.old))
+        added = [item for item in self.new if _identity(item) not in known]
+        if value is self.old:
+            self.owner[:] = [item for item in self.owner if _identity(item) not in map(_identity, added)]
+            return
+        first_known = next((index for index, item in enumerate(self.new) if _identity(item) in known), 0)
+        self.owner[:0] = added[:first_known]
+        self.owner.extend(added[first_known:])
+
+
+def _identity(item: Any) -> Any:
+    return item if type(item) in (str, int) else id(item)
+
+
+def contents(owner: Any) -> Any:
+    """Return an object's own dictionary, without waking a lazy module or a proxy."""
+    if type(owner) in (dict, list):
+        return owner
+    if is_class(owner):
+        return type.__dict__["__dict__"].__get__(owner) or {}  # a built-in type has none until its first use
+    try:
+        return object.__getattribute__(owner, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def is_module(value: Any) -> bool:
+    return issubclass(type(value), ModuleType)
+
+
+def is_class(value: Any) -> bool:
+    return issubclass(type(value), type)
+
+
+def is_in_small_library(name: str, module: Any) -> bool:
+    file = contents(module).get("__file__")
+    return isinstance(file, str) and not is_standard(file) and is_small_library(file, package_of(name))
+
+
+def parts_of(name: str, module: Any, *, with_data: bool) -> list[Any]:
+    """Return a module and the classes that it defines. `with_data` adds its dictionaries, lists and own objects."""
+    parts = [module]
+    for key, value in list(contents(module).items()):
+        if is_class(value):
+            if contents(value).get("__module__") == name:
+                parts.append(value)
+        elif with_data and not str(key).startswith("__"):
+            is_own_object = contents(type(value)).get("__module__") == name
+            if is_own_object or (type(value) in (dict, list) and value is not sys.modules and value is not sys.path):
+                parts.append(value)
+    return parts
+
+
+class Namespaces:
+    """A set of modules, classes and containers, each with a copy of what it held."""
+
+    def __init__(self) -> None:
+        self._owners: list[tuple[str, Any]] = []
+        self._live: list[Any] = []
+        self._copies: list[Any] = []
+        self._watched: set[int] = set()
+
+    def watch(self, package: str, owners: Iterable[Any]) -> None:
+        for owner in owners:
+            if id(owner) not in self._watched:
+                self._watched.add(id(owner))
+                self._owners.append((package, owner))
+                self._live.append(contents(owner))
+                self._copies.append(self._live[-1].copy())
+
+    def changes(self, *, only_resized: bool = False) -> list[Change]:
+        """Return what has changed since the last call. `only_resized` is quicker, and misses replacements."""
+        if only_resized:
+            suspects = list(map(operator.ne, map(len, self._live), map(len, self._copies)))
+        else:
+            suspects = list(map(_may_differ, self._live, self._copies))
+        found: list[Change] = []
+        for index in [index for index, suspect in enumerate(suspects) if suspect]:
+            (package, owner), old, new = self._owners[index], self._copies[index], self._live[index].copy()
+            self._copies[index] = new
+            if type(owner) is list:
+                found.append(Change(package, owner, None, old, new))
+                continue
+            for key in [*new, *(key for key in old if key not in new)]:
+                if old.get(key, MISSING) is not new.get(key, MISSING) and key not in (None, "__warningregistry__"):
+                    found.append(Change(package, owner, key, old.get(key, MISSING), new.get(key, MISSING)))
+        return found
+
+
+def _may_differ(live: Any, copy: Any) -> bool:
+    try:
+        return bool(live != copy)
+    except Exception:  # arrays and tensors do not compare to one truth value
+        return True

@@ -1,0 +1,123 @@
+"""Search Python source for lines that set variables, patch libraries or import them.
+
+These are text searches, since parsing a large checkout would take longer than the warm start saves. They only say where
+to look, or what to doubt. What the code really did is checked in the rank.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+    Signature = tuple[int, ...]
+    # A top-level package, and what was replaced in it. Where the two are equal, anything in it may have changed.
+    Patch = tuple[str, str]
+
+_MOST_BYTES = 8 << 20
+_MOST_FILES_IN_SMALL_LIBRARY = 30
+
+_SETS_VARIABLE = re.compile(
+    r"(?:environ(?:\[|\.(?:setdefault|pop)\()|putenv\()\s*(?:['\"](\w+)['\"])?(?:[^\n]*?\]\s*\+?=[^=]|\s*[,)])[^\n]*"
+    r"|(?:environ\.update|load_dotenv)\([^\n]*"
+)
+_IMPORTS = re.compile(r"\n[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., ]+))")
+_IMPORT_STATEMENTS = re.compile(r"\n[ \t]*((?:from|import)[ \t][^\n(]*(?:\([^)]*\))?)")
+_SETS_ATTRIBUTE = re.compile(r"[\n;:][ \t]*(?!self\.)(\w+(?:\.\w+)+)[ \t]*=[^=]")
+_CALLS_SETATTR = re.compile(r"(?:setattr|delattr|patch|patch\.object)\((?!self\b)([^\n)]*)")
+
+
+def read(path: str) -> str:
+    """Return a file's text, or nothing if it is not a plain file of ordinary size. Reading a pipe would empty it."""
+    try:
+        if not os.path.isfile(path):
+            return ""
+        with open(os.open(path, os.O_RDONLY), "rb") as file:
+            return "\n" + file.read(_MOST_BYTES).decode(errors="replace")
+    except OSError:
+        return ""
+
+
+def signature(path: str) -> Signature:
+    """Return numbers that change whenever the file does, even if its modification time is put back."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def variable_writes(text: str) -> list[tuple[str, str]]:
+    """Return the variable's name and the code, for each line that may set one. The name is empty if it is computed."""
+    if "env" not in text:
+        return []
+    return [(found[1] or "", found[0]) for found in _SETS_VARIABLE.finditer(text)]
+
+
+def imported_packages(text: str) -> set[str]:
+    names = (name for found in _IMPORTS.findall(text) for part in found for name in part.split(","))
+    return {name.split()[0].partition(".")[0] for name in names if name.strip()}
+
+
+def attribute_writes(text: str) -> list[list[str]]:
+    """Return the names in each assignment to an attribute of something imported.
+
+    For `F.relu = ...` after `import torch.nn.functional as F`, those are `["functional", "relu"]`.
+    """
+    found = [re.findall(r"\w+", code) for code in _SETS_ATTRIBUTE.findall(text) + _CALLS_SETATTR.findall(text)]
+    statements = " ".join(_IMPORT_STATEMENTS.findall(text)) if found else ""
+    imported = {name: name for name in re.findall(r"\w+", statements)}
+    imported.update({alias: name for name, alias in re.findall(r"(\w+) as (\w+)", statements)})
+    return [[imported[names[0]], *names[1:]] for names in found if len(names) > 1 and names[0] in imported]
+
+
+def first_patch_used(path: str, module: str, patches: Iterable[Patch], *, is_small: bool) -> Patch | None:
+    """Return a patch that this module could notice as it is imported, going by the names in its source.
+
+    Large libraries use small ones all the time, and so a change of a small one's state counts only if `is_small`.
+    """
+    package = module.partition(".")[0]
+    patches = [patch for patch in patches if is_small or patch[0] != patch[1]]
+    text = read(path) if patches and path.endswith(".py") else ""
+    for owner, name in patches:
+        knows_owner = owner in ("builtins", "", package) or _mentions(text, owner)
+        if knows_owner and (owner == name or _mentions(text, name)):
+            return owner, name
+    return None
+
+
+def describe_patch(patch: Patch) -> str:
+    owner, name = patch
+    if not owner:
+        return f"sys.modules[{name!r}]"
+    return f"the state of {owner}" if owner == name else f"{name} in {owner}"
+
+
+def _mentions(text: str, word: str) -> bool:
+    return word in text and re.search(rf"{re.escape(word)}\b(?<!\w{re.escape(word)})", text) is not None
+
+
+def is_small_library(path: str, package: str) -> bool:
+    """Return whether the package that holds this file is a few files of pure Python.
+
+    Such a library is cheap to watch closely, and can be imported a second time in one process.
+    """
+    folder, separator, _ = path.rpartition(f"-packages/{package}/")
+    if not separator:
+        folder, separator, _ = path.rpartition(f"/{package}/")
+    return _is_small_folder(folder + separator) if separator else path.endswith(".py")
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033  (ranks may run Python 3.8)
+def _is_small_folder(folder: str) -> bool:
+    count = 0
+    for _, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if name != "__pycache__"]
+        count += sum(name.endswith(".py") for name in files)
+        if count > _MOST_FILES_IN_SMALL_LIBRARY or any(name.endswith(".so") for name in files):
+            return False
+    return True

@@ -1,0 +1,104 @@
+"""Decide which environment variables could change what an import does, and which may be written to disk."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Mapping
+
+NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+# Native code names these, but reads them only when CUDA or a process group is initialised, which no preload does.
+_READ_AFTER_IMPORT = re.compile(
+    r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|(TORCH_)?(NCCL|GLOO)_.*|TORCHELASTIC_.*|MASTER_(ADDR|PORT)"
+    r"|(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|(WORLD_)?SIZE)"
+)
+# These change from one command to the next, and steer no library.
+_SHELL_STATE = re.compile(r"_|OLDPWD|SHLVL|SSH_(CLIENT|CONNECTION|TTY)|TMUX(_PANE)?|WINDOWID|MUSTER_TASK.*")
+# The interpreter, the dynamic loader and the C library read these before anything can watch them.
+_READ_AT_START = re.compile(r"PYTHON.*|L[DC]_.*|LANG.*|TZ|HOME|MALLOC_.*|GLIBC_.*|COVERAGE_.*|MUSTER_MEGATRON_HELPERS")
+_SECRET_NAME = re.compile(r"TOKEN(?!IZER)|KEY|SECRET|PASS|CREDENTIAL|AUTH|COOKIE", re.IGNORECASE)
+_SECRET_VALUE = re.compile(r"://[^/]*@|^(?=.*\d)[\w+=.-]{20,}$")
+
+_raw_environment: dict[bytes, bytes] = vars(os.environ)["_data"]
+_found_in_binaries: dict[tuple[str, str], bool] = {}
+
+
+def environment() -> dict[str, str]:
+    """Return a copy of the environment, without counting as a read of it."""
+    encoding = sys.getfilesystemencoding()
+    items = list(_raw_environment.items())
+    return {
+        name.decode(encoding, "surrogateescape"): value.decode(encoding, "surrogateescape") for name, value in items
+    }
+
+
+def raw_environment() -> dict[bytes, bytes]:
+    """Return the live dictionary behind `os.environ`, which is quick to compare."""
+    return _raw_environment
+
+
+def differing(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:
+    """Return the names of the variables that differ, leaving out those that cannot matter."""
+    names = (name for name in {*first, *second} if first.get(name) != second.get(name))
+    return sorted(name for name in names if name != NVML_CHECK and not _SHELL_STATE.fullmatch(name))
+
+
+def apply(changes: Mapping[str, str | None]) -> None:
+    """Set each variable, or remove it if its value is None."""
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def changes_between(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str | None]:
+    return {name: after.get(name) for name in {*before, *after} if before.get(name) != after.get(name)}
+
+
+def is_read_at_start(name: str) -> bool:
+    return bool(_READ_AT_START.fullmatch(name))
+
+
+def is_set_by_launcher(name: str) -> bool:
+    return bool(_READ_AFTER_IMPORT.fullmatch(name))
+
+
+def may_be_secret(name: str, value: str, known_secrets: Iterable[str]) -> bool:
+    looks_secret = _SECRET_NAME.search(name) or _SECRET_VALUE.search(value)
+    return bool(looks_secret) or any(secret and secret in value for secret in known_secrets)
+
+
+def native_code_may_read(name: str, binaries: Iterable[str]) -> bool:
+    """Return whether one of these shared libraries holds the variable's name. C's `getenv` cannot be watched."""
+    if _READ_AFTER_IMPORT.fullmatch(name):
+        return False
+    for path in binaries:
+        if (name, path) not in _found_in_binaries:
+            _found_in_binaries[name, path] = _holds_string(path, os.fsencode(name) + b"\0")
+        if _found_in_binaries[name, path]:
+            return True
+    return False
+
+
+def _holds_string(path: str, text: bytes) -> bool:
+    """Search only the ELF section for constants: the GPU kernels beside it can be gigabytes."""
+    import mmap
+    import struct
+
+    try:
+        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            table, entry_size, count, names_index = struct.unpack_from("<Q10xHHH", data, 0x28)
+            sections = [struct.unpack_from("<I20xQQ", data, table + index * entry_size) for index in range(count)]
+            names = sections[names_index][1]
+            constants = [
+                section for section in sections if data[names + section[0] : names + section[0] + 7] == b".rodata"
+            ]
+            return any(data.find(text, start, start + size) >= 0 for _, start, size in constants)
+    except (OSError, ValueError, IndexError, struct.error):
+        return True
