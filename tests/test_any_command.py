@@ -254,6 +254,17 @@ def test_a_task_takes_over_behind_exec_but_not_behind_command(ws, original):
     assert [(env["RANK"], traces(env)) for env in map(json.loads, others)] == [("0", [])] * 2
 
 
+def test_a_launch_in_the_background_is_waited_for(ws):
+    ws.write("slow.py", "import time\ntime.sleep(2.5)\nraise ValueError('late')\n")
+    ws.muster("exec", "--shutdown-timeout", "1", shell(ws, "nohup torchrun slow.py >log 2>&1 &"), code=1)
+    assert ws.why()["cause"]["where"] == "slow.py:3"
+
+
+def test_what_a_command_leaves_running_is_named_and_ended(ws):
+    assert "sleep" in ws.muster("exec", "--shutdown-timeout", "1", shell(ws, "sleep 600 &")).stderr
+    assert not ws.processes()
+
+
 @pytest.mark.parametrize(
     "launch", ["torchrun --standalone --nnodes 1 --nproc-per-node 2", "deepspeed -i localhost:0,1"]
 )
@@ -277,6 +288,13 @@ def test_on_skypilots_nodes_the_launches_join(ws):
     first = ws.run(*command, env=env | {"SKYPILOT_NODE_RANK": "0"})
     first.stdout += second.communicate(timeout=60)[0]
     assert [(env["RANK"], env["WORLD_SIZE"]) for env in ranks(first)] == [(rank, "4") for rank in "0123"]
+
+
+@pytest.mark.parametrize("inside", ["torchrun --nproc-per-node 2", "accelerate launch", "muster run"])
+def test_a_launcher_inside_several_ranks_says_what_to_type(ws, inside):
+    result = ws.muster("run", "-n", "2", "--no-python", shell(ws, f"{inside} show.py"), code=2)
+    assert result.stdout == ""
+    assert "`muster ./go.sh`" in result.stderr.partition("job failed")[2]
 
 
 def test_the_prefix_template_takes_the_hosts_name(ws):

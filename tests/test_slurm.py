@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from muster.errors import UsageError
 from muster.job import slurm
+from tests import test_own_ranks
 from tests.clusters import Login
 from tests.harness import Live, wait_until
 from tests.hosts import Rig
@@ -384,3 +385,30 @@ def test_lists_of_nodes_agree_with_scontrol(cluster):
 def test_an_option_cannot_add_a_line_to_the_script():
     with pytest.raises(UsageError, match="line break"):
         slurm.batch_script(["--comment=a\nrm x"], "/", {}, ["true"])
+
+
+def test_a_submitted_command_runs_once_and_its_launch_on_every_node(ws, login):
+    ws.write("show.py", SHOW)
+    ws.write("go.sh", "#!/bin/bash\necho began\ntorchrun --standalone --nproc-per-node 2 show.py\n", executable=True)
+    lines = login.muster("exec", "--on", "slurm", *TWO, "./go.sh").stdout.splitlines()
+    assert lines[0] == "began"
+    assert sorted(line.split()[1:3] for line in lines[1:]) == [[rank, "4"] for rank in "0123"]
+    assert len({line.split()[-1] for line in lines[1:]}) == 2
+    (row,) = json.loads(login.muster("ps", "--json").stdout)
+    assert (row["status"], row["ranks"], row["hosts"]) == ("succeeded", 4, 2)
+
+
+@pytest.mark.parametrize(
+    ("command", "ranks"),
+    [
+        ("muster srun -w n1 -n 2 --overcommit python", [1]),
+        ("muster srun -w n1,n2 -N 2 python", []),  # rank 1 is on the other node, where Muster does not see it
+        ("srun -w n1,n2 -N 2 muster python", [1]),
+    ],
+)
+def test_the_tasks_of_srun_are_ranks_on_musters_node(ws, login, command, ranks):
+    test_own_ranks.write_stand_in(ws)
+    where = test_own_ranks.write(ws, test_own_ranks.TASKS.replace("time.sleep(600)", ""))
+    assert login.run(*command.split(), "train.py", code=None).returncode
+    causes = [row["cause"] for row in json.loads(login.muster("ps", "--json").stdout) if row["cause"]]
+    assert [(cause["ranks"], cause["where"]) for cause in causes] == [(ranks, where)]

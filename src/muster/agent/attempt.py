@@ -1,8 +1,9 @@
 """One start of this host's ranks."""
 
+import signal
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from muster import words
 from muster.agent import codec, events, processes, procfs
@@ -14,7 +15,7 @@ from muster.agent.hooks import Hooks
 from muster.agent.loop import Loop
 from muster.agent.memory import MemoryWatch
 from muster.agent.ranks import Rank
-from muster.agent.shutdown import Shutdown
+from muster.agent.shutdown import LEFTOVER_GRACE, Shutdown
 from muster.agent.store import Store
 from muster.agent.uplink import Uplink
 from muster.agent.vitals import Watcher
@@ -22,6 +23,10 @@ from muster.agent.warm import WarmParent
 from muster.job import plan
 from muster.job.model import STDERR
 from muster.job.plan import Placement
+
+if TYPE_CHECKING:
+    from muster.agent.own_ranks import OwnRanks
+    from muster.takeover.background import BackgroundWait
 
 
 class Attempt:
@@ -49,6 +54,13 @@ class Attempt:
         period = plan.pulse_period(assignment.job, place.world_size)
         self._watcher = Watcher(loop, uplink, assignment, self._ranks, self._hooks, period, self._preloader)
         self._gauges = Gauges(loop, uplink, assignment, self._ranks, memory, place.world_size)
+        self._spared = spared
+        self._background: BackgroundWait | None = None
+        self._own_ranks: OwnRanks | None = None
+        if self._ranks[0].own_ranks_address:
+            from muster.agent import own_ranks
+
+            self._own_ranks = own_ranks.OwnRanks(loop, uplink, assignment, self._ranks[0], memory, place.attempt)
         self._forking = False
         self._deferred: list[tuple[int | None, float]] = []
         self._shutdown = Shutdown(loop, self._ranks, spared, uplink.notify, self._finish)
@@ -114,7 +126,11 @@ class Attempt:
 
     def obey(self, command: events.AskStacks | events.Hold | events.StopAt | events.Warn) -> None:
         boards = [rank.board for rank in self._ranks]
+        boards += self._own_ranks.boards if self._own_ranks else []
         match command:
+            case events.AskStacks() if command.group:
+                if self._own_ranks:
+                    self._own_ranks.look(command)
             case events.AskStacks() if command.inner:
                 if launched := self._ranks[0].launched:
                     launched.ask(command)
@@ -160,13 +176,40 @@ class Attempt:
         rank.sinks[STDERR].release(fatal=True)
 
     def on_exit(self, pid: int, status: int, peak: int) -> None:
+        if self._own_ranks:
+            self._own_ranks.on_exit(pid, status)
         rank = next((rank for rank in self._ranks if rank.pid == pid), None)
         if rank is None:
             return
         self._hooks.drain()
+        rank.pid = None
+        if self._assignment.job.is_command and status == 0 and not self.stopping and self._left_running():
+            self._await_background(rank, peak)
+        else:
+            self._report_exit(rank, status, peak)
+
+    def _left_running(self) -> list[int]:
+        return processes.descendants(self._spared())
+
+    def _await_background(self, command: Rank, peak: int) -> None:
+        from muster.takeover.background import BackgroundWait
+
+        def has_own_ranks() -> bool:
+            command.review_inner()  # the command has no pulse any more, which would do this
+            return self._own_ranks is not None and self._own_ranks.any_live
+
+        def on_done() -> None:
+            self._background = None
+            command.signalled = self.stopping
+            self._report_exit(command, 0, peak)
+
+        patience = self._assignment.job.grace(failed=False)
+        notify = self._uplink.notify
+        self._background = BackgroundWait(self._loop, self._left_running, has_own_ranks, patience, notify, on_done)
+
+    def _report_exit(self, rank: Rank, status: int, peak: int) -> None:
         rank.drain()
         rank.review_inner()
-        rank.pid = None
         if rank.signalled:  # it may have printed an exception, and been stopped before it could report that
             rank.sinks[STDERR].release(fatal=True)
         command, inner = (rank.task.failed_line(status), rank.task.failed_launch()) if rank.task else (None, None)
@@ -176,13 +219,17 @@ class Attempt:
         tail = rank.sinks[STDERR].tail if own_failure and not (rank.dying and status == 1) else ""
         memory = self._memory.recent_kill() if status else None
         exited = Exited(rank.number, status, rank.signalled, tail, peak, memory, command, inner)
-        exited = exited._replace(went_on=rank.went_on, old_tail=rank.tail_is_old, told=rank.board.was_told)
-        step, footprint = (rank.inner or rank.board).step, self._gauges.footprint(rank.number)
+        exited = exited._replace(went_on=rank.went_on, old_tail=rank.tail_is_old, told=rank.progress.told)
+        step, footprint = rank.progress.step, self._gauges.footprint(rank.number)
         self._uplink.send(exited._replace(step=step, footprint=footprint))
 
     def stop(self, number: int | None, grace: float) -> None:
         self.stopping = True
         script = self._assignment.job.script
+        if self._background:
+            self._background.end()
+        if number is None and self._assignment.job.is_command:  # what it left running has had its time already
+            number, grace = signal.SIGTERM, LEFTOVER_GRACE
         if self._forking:  # the ranks are about to exist, and must get the signal too
             self._deferred.append((number, grace))
         elif number is None and script and script.stage == "setup":
@@ -202,6 +249,8 @@ class Attempt:
     def _finish(self) -> None:
         self.cleared = True
         self._watcher.close()
+        if self._own_ranks:
+            self._own_ranks.close()
         self._gauges.close()
         self._hooks.close()
         for rank in self._ranks:

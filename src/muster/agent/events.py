@@ -218,6 +218,7 @@ class AskStacks(NamedTuple):
     patience: float = 1.0
     stalled: bool = False  # no rank is making progress, so one that cannot answer may be signalled
     inner: str = ""  # the endpoint of a job that a task launched, to ask in its place
+    group: int = 0  # the process group of own ranks, to ask in place of the process that started them
 
 
 class Hold(NamedTuple):
@@ -477,6 +478,35 @@ class Inner(NamedTuple):
 
 class InnerStack(NamedTuple):
     stack: Stack
+    group: int = 0  # if it is an own rank's
+
+
+# Events about own ranks: processes that a script, srun or mpirun started, and that joined a process group. Groups are
+# numbered from 1, in the order in which they formed.
+
+
+class GroupJoined(NamedTuple):
+    group: int
+    rank: int
+    size: int
+    is_certain: bool = True  # its ranks are known to have met at the same place, and so cannot be of two groups
+
+
+class GroupRaised(NamedTuple):
+    group: int
+    raised: Raised
+
+
+class GroupLeft(NamedTuple):
+    """The rank's process ended, or joined another group. `signalled` is also set where its status is not known."""
+
+    group: int
+    exited: Exited
+
+
+class GroupPulse(NamedTuple):
+    group: int
+    pulse: Pulse
 
 
 # The handshake of hosts that join
@@ -509,8 +539,9 @@ class Rejected(NamedTuple):
 
 
 Command = Assign | Piece | Probe | OpenStore | Start | Stop | AskStacks | Hold | StopAt | Warn | Resize | Received
-Passing = Stack | InnerStack | Pulse | Gauged | Held  # too many, or of no later use: a run does not record these
-RankEvent = Raised | Exited | Warned | Inner | Passing
+# Too many, or of no later use: a run does not record these.
+Passing = Stack | InnerStack | Pulse | GroupPulse | Gauged | Held
+RankEvent = Raised | Exited | Warned | Inner | GroupJoined | GroupRaised | GroupLeft | Passing
 AgentEvent = RankEvent | Arrived | Probed | Checked | StoreOpened | Started | Broke | Cleared | Notice | Interrupted
 News = Notice | Retrying | Stalled | Moving | Straggling  # for every screen of a job
 Event = AgentEvent | News | Opened | Queued | Joined | Gathered | Planned | Lost | Setback | Verdict

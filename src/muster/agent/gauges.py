@@ -81,7 +81,7 @@ class Gauges:
         self._samples += 1
         if gauges and self._samples % self._samples_a_report == 0:
             first = next(iter(families)).rank
-            metrics = self._uplink.secrets.hide((first.inner or first.board).metrics)
+            metrics = self._uplink.secrets.hide(first.progress.metrics)
             self._uplink.send(Gauged(tuple(map(self._with_gpu, gauges)), *self._memory.room(), metrics))
 
     def _with_gpu(self, gauge: Gauge) -> Gauge:

@@ -19,8 +19,8 @@ _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}
 
 
 class Looker:
-    def __init__(self, loop: Loop, uplink: Uplink, track: Track) -> None:
-        self._loop, self._uplink, self._track = loop, uplink, track
+    def __init__(self, loop: Loop, uplink: Uplink, track: Track, send: Callable[[Stack], object]) -> None:
+        self._loop, self._uplink, self._track, self._send = loop, uplink, track, send
         self._timer: Timer | None = None  # while a look is under way
         self._due = 0.0
         self._stalled = False
@@ -50,7 +50,7 @@ class Looker:
                 self._finish(self._partial._replace(groups=codec.build(tuple[Group, ...], groups)))
             case ("timed-out", frames, groups):
                 stack = self._stack(codec.build(tuple[Frame, ...], frames))
-                self._uplink.send(stack._replace(groups=codec.build(tuple[Group, ...], groups), gave_up=True))
+                self._send(stack._replace(groups=codec.build(tuple[Group, ...], groups), gave_up=True))
 
     def cancel(self) -> None:
         if self._timer:
@@ -93,7 +93,7 @@ class Looker:
 
     def _finish(self, stack: Stack) -> None:
         self.cancel()
-        self._uplink.send(stack)
+        self._send(stack)
 
     def _stack(self, frames: Iterable[Frame]) -> Stack:
         track, hide = self._track, self._uplink.secrets.hide

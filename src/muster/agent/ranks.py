@@ -2,7 +2,7 @@
 
 import os
 import time
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from muster.agent import processes
 from muster.agent.assignment import Assignment, with_hook
@@ -14,9 +14,23 @@ from muster.agent.sink import Sink
 from muster.agent.uplink import Uplink
 from muster.job import plan
 from muster.job.model import STDERR, STDOUT
+from muster.rank.takeover import variables
 
 if TYPE_CHECKING:
     from muster.takeover.nested_jobs import Launched
+
+
+class Progress(NamedTuple):
+    """What a script has said through `muster.progress` and `muster.should_stop`."""
+
+    step: int | None
+    listens: bool  # it has called should_stop
+    told: bool  # should_stop has returned true
+    metrics: dict[str, str]
+
+    @classmethod
+    def of(cls, board: Board) -> "Progress":
+        return cls(board.step, board.calls > 0, board.was_told, board.metrics)
 
 
 class Rank:
@@ -52,7 +66,14 @@ class Rank:
             self._argv, self._env = self.task.begin(place), {}
             self.launched = nested_jobs.Launched(loop, uplink, self.task.folder)
         self._cpus = assignment.cpus[local_rank]
+        # A command, or the only rank of `muster run`, may start ranks of its own.
+        may_start_ranks = job.is_command or (job.dialect == "run" and place.world_size == 1)
+        self.own_ranks_address = f"muster-ranks-{os.urandom(8).hex()}" if may_start_ranks else ""
+        self.own_progress: Progress | None = None
+        if job.dialect == "run" and job.program.kind == "executable" and self.number:
+            self._env[variables.WRAPPER] = job.program.target
         self._hook = f"{hook_address}:{local_rank}:{job.grace(failed=True)}:{place.attempt}:{self.board.path}"
+        self._hook += f":{self.own_ranks_address}"
         for stream in (STDOUT, STDERR):
             route = plan.route(
                 job, self.number, local_rank, stream, folder, assignment.folders.stamp, os.uname().nodename
@@ -68,7 +89,12 @@ class Rank:
         return {**spec, "hook": self._hook, "fds": list(self._fds.values())}
 
     def spawn(self, env: dict[str, str]) -> None:
-        env = self.task.intercepting(env) if self.task else with_hook(env | self._env, "rank", self._hook)
+        if not self.task:
+            env = with_hook(env | self._env, "rank", self._hook)
+        elif self.own_ranks_address:
+            env = self.task.intercepting(env) | {variables.OWN_RANKS: self.own_ranks_address}
+        else:
+            env = self.task.intercepting(env)
         self.started(processes.spawn(self._argv, env, self._fds, self._cpus))
 
     def started(self, pid: int | None) -> None:
@@ -80,6 +106,13 @@ class Rank:
     def inner(self) -> Inner | None:
         """In a task, the job that it launched, whose step and metrics are then this rank's."""
         return self.launched.job if self.launched else None
+
+    @property
+    def progress(self) -> Progress:
+        """That of the ranks which this process launched or started, if there are any, else its own."""
+        if (inner := self.inner) and (inner.live or not self.own_progress):
+            return Progress(inner.step, inner.listens, False, inner.metrics)
+        return self.own_progress or Progress.of(self.board)
 
     def review_inner(self) -> None:
         if self.launched:

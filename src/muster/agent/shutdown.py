@@ -10,7 +10,7 @@ from muster.agent.loop import Loop, Timer
 from muster.agent.ranks import Rank
 
 _LEFTOVER_NOTICE = 0.5  # helpers such as multiprocessing's resource tracker are gone by then
-_LEFTOVER_GRACE = 2.0
+LEFTOVER_GRACE = 2.0
 
 
 class Shutdown:
@@ -80,7 +80,7 @@ class Shutdown:
 
     def _end_leftovers(self) -> None:
         self._deadline = float("inf")
-        self.ask(signal.SIGTERM, _LEFTOVER_GRACE)
+        self.ask(signal.SIGTERM, LEFTOVER_GRACE)
 
     def _kill(self, since: float | None = None) -> None:
         late = [rank.number for rank in self._ranks if rank.pid]

@@ -2,19 +2,34 @@
 
 import time
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, Protocol
 
 from muster.agent import procfs
+from muster.agent.boards import Board
 from muster.agent.hooks import Hooks, Link
-from muster.agent.ranks import Rank
+from muster.agent.ranks import Progress
 
 SILENT = 1.0  # seconds without an answer; a thread that only runs Python gives up the GIL every 5 ms
 _BUSY = 0.04  # of a core; torch's idle threads take a tenth of that
 _LEAST_CPU = 0.025  # the kernel counts user and system time in ticks of 10 ms, and both may turn over at once
 
 
+class Watched(Protocol):
+    """A rank that the agent started, or one of `own_ranks.py`."""
+
+    number: int
+    pid: int | None
+    has_started: bool
+    board: Board
+
+    @property
+    def progress(self) -> Progress: ...
+
+    def review_inner(self) -> None: ...
+
+
 class Track:
-    def __init__(self, rank: Rank, local_rank: int, hooks: Hooks, preloader: Callable[[], int | None]) -> None:
+    def __init__(self, rank: Watched, local_rank: int, hooks: Hooks, preloader: Callable[[], int | None]) -> None:
         self.rank = rank
         self._local_rank, self._hooks, self._preloader = local_rank, hooks, preloader
         self.collectives = 0

@@ -8,13 +8,13 @@ from typing import Any
 
 from muster.agent import procfs
 from muster.agent.assignment import Assignment
-from muster.agent.events import AskStacks, Pulse, Vitals
+from muster.agent.events import AskStacks, Pulse, Stack, Vitals
 from muster.agent.hooks import Hooks
 from muster.agent.looks import Looker
 from muster.agent.loop import Loop
 from muster.agent.ranks import Rank
 from muster.agent.store import Store
-from muster.agent.tracks import Track
+from muster.agent.tracks import Track, Watched
 from muster.agent.uplink import Uplink
 from muster.rank import ipc
 
@@ -31,22 +31,34 @@ class Watcher:
         hooks: Hooks,
         period: float,
         preloader: Callable[[], int | None],
+        send: Callable[[Pulse | Stack], object] | None = None,
     ) -> None:
         self._loop, self._uplink, self._assignment, self._period = loop, uplink, assignment, period
-        self._tracks = [Track(rank, local_rank, hooks, preloader) for local_rank, rank in enumerate(ranks)]
-        self._lookers = [Looker(loop, uplink, track) for track in self._tracks]
+        self._hooks, self._preloader, self._send = hooks, preloader, send or uplink.send
+        self._tracks: dict[int, Track] = {}
+        self._lookers: dict[int, Looker] = {}
+        for local_rank, rank in enumerate(ranks):
+            self.add(local_rank, rank)
         self.store: Store | None = None
         self._rounds = 0
         self._moved = False
         self._schedule()
 
+    def add(self, local_rank: int, rank: Watched) -> None:
+        track = self._tracks[local_rank] = Track(rank, local_rank, self._hooks, self._preloader)
+        self._lookers[local_rank] = Looker(self._loop, self._uplink, track, self._send)
+
+    def remove(self, local_rank: int) -> None:
+        del self._tracks[local_rank]
+        self._lookers.pop(local_rank).cancel()
+
     def close(self) -> None:
         self._timer.cancel()
-        for looker in self._lookers:
+        for looker in self._lookers.values():
             looker.cancel()
 
     def look(self, ask: AskStacks) -> None:
-        for looker in self._lookers:
+        for looker in self._lookers.values():
             looker.look(ask)
 
     def on_report(self, local_rank: int, report: tuple[Any, ...]) -> None:
@@ -78,7 +90,7 @@ class Watcher:
         turn = self._rounds % _SAMPLES_A_PULSE
         if turn == 0:
             self._pulse()
-        for track in self._tracks:
+        for track in self._tracks.values():
             if (link := track.link) and not link.silence:
                 link.ask(ipc.POSITION if turn == 1 or not track.position else ipc.SAMPLE)
 
@@ -86,11 +98,12 @@ class Watcher:
         table = functools.cache(procfs.Table)
         on_gpu = functools.cache(lambda: self._assignment.hardware.any_at_work(self._assignment.gpus()))
         found = []
-        for track in self._tracks:
+        for track in self._tracks.values():
             if pid := track.pid:
                 track.measure_cpu(pid, table)
                 track.rank.review_inner()
-                moves, board, inner = track.moves, track.rank.board, track.rank.inner
+                moves, progress = track.moves, track.rank.progress
+                inner = track.rank.inner if isinstance(track.rank, Rank) else None
                 vitals = Vitals(
                     track.rank.number,
                     moves,
@@ -99,10 +112,10 @@ class Watcher:
                     busy=track.busy or bool(inner and inner.live) or (not moves and on_gpu()),
                     samples=track.samples,
                     waits=track.waits,
-                    step=(inner or board).step,
-                    told=board.was_told,
-                    listens=inner.listens if inner else board.calls > 0,
+                    step=progress.step,
+                    told=progress.told,
+                    listens=progress.listens,
                 )
                 found.append(vitals)
                 track.samples = track.waits = 0
-        self._uplink.send(Pulse(tuple(found), store_starting=bool(self.store and self.store.is_starting())))
+        self._send(Pulse(tuple(found), store_starting=bool(self.store and self.store.is_starting())))

@@ -70,14 +70,15 @@ def main(argv: list[str]) -> int:
 def _part(run: Run, options: argparse.Namespace, lines: Lines) -> Run:
     """Return the run that has the wanted output. A command's own log has everything, but not by rank."""
     selects = options.rank is not None or options.host is not None or options.attempt is not None
-    if not run.is_command or not (selects or options.json):
-        return run
-    while options.follow and selects and run.hosts == (run.plan.hosts if run.plan else ()) and run.is_alive():
-        if run.last_launch():
-            break
+    while run.is_command and options.follow and selects and run.is_alive() and not (run.inner or run.own_groups):
         time.sleep(0.1)
         run.refresh()
-    return run.last_launch() or run
+    if (selects or options.json) and (launch := run.last_launch()):
+        return launch
+    if run.own_groups and options.rank is not None:
+        lines.say("muster: the script started these ranks itself, and they share one log")
+        options.rank = None
+    return run
 
 
 def _news(run: Run, lines: Lines) -> Callable[[], None]:

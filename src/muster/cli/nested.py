@@ -12,6 +12,7 @@ from muster.cli.parser import LaunchParser, notice
 from muster.errors import MusterError, UsageError
 from muster.job import variables
 from muster.job.model import Job, Parent
+from muster.rank.takeover.variables import ORIGINAL, OWN_RANKS, REQUEST
 
 if TYPE_CHECKING:
     from muster.takeover.settings import Settings
@@ -23,17 +24,16 @@ _ONE_HOST_FLAGS = ("nnodes", "standalone", "rdzv_backend", "rdzv_endpoint", "rdz
 @functools.cache
 def current() -> "Nested | None":
     """Return what launched this process, if anything. This takes the interception out of the environment."""
-    if variables.TASK_FOLDER not in os.environ:
+    if variables.TASK_FOLDER not in os.environ and OWN_RANKS not in os.environ:
         return None
-    from muster.rank.takeover.variables import REQUEST
     from muster.takeover import environment, settings
 
     request = json.loads(os.environ.pop(REQUEST, "{}"))
     intercepted = dict(os.environ)
-    folder = os.environ[variables.TASK_FOLDER]
+    folder = os.environ.get(variables.TASK_FOLDER)
     environment.remove_interception(os.environ)
-    found = settings.read(folder)
-    return Nested(folder, found, request, intercepted) if found else None
+    found = settings.read(folder) if folder else None
+    return Nested(folder, found, request, intercepted) if folder and found else None
 
 
 def parse(parser: LaunchParser, argv: list[str], *, drop_separator: bool = False) -> argparse.Namespace:
@@ -129,8 +129,6 @@ class Nested:
             )
 
     def run_original(self, error: UsageError, argv: list[str]) -> NoReturn:
-        from muster.rank.takeover.variables import ORIGINAL
-
         notice(f"leaving this launch to {self.launcher}: {error.message}")
         if isinstance(reply := self._request.get("reply"), int):  # the launcher's own process waits for this answer
             os.write(reply, b"declined")

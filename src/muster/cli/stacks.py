@@ -40,13 +40,24 @@ def main(argv: list[str]) -> int:
     arrived = [entry.event for entry in run.entries() if isinstance(entry.event, events.Arrived)]
     follows = len(arrived) == 1 < len(run.plan.hosts)
     ask = events.AskStacks(_PATIENCE, inner=inner.endpoint if inner else "")
+    expected = arrived[0].ranks if follows else ranks.size
+    if not inner and (group := next((each for each in reversed(run.own_groups.values()) if each.live), None)):
+        ranks = Ranks(run.opened.folder, (run.plan.hosts[0]._replace(ranks=group.size),))
+        ranks.unseen = set(range(group.size)) - group.seen
+        ask, expected = ask._replace(group=group.number), len(group.live)
+    elif not inner and run.is_command:
+        hint = "a process becomes a rank when a launcher starts it, or when it calls init_process_group"
+        raise MusterError(f"{run.name} has no ranks now", hint=hint)
     with run.connect("stacks") as connection:
-        stacks = _ask(connection, ask, ranks.size, arrived[0].ranks if follows else ranks.size)
+        stacks = _ask(connection, ask, ranks.size, expected)
     if options.json:
         show(json.dumps([_as_json(rank, ranks, stacks.get(rank)) for rank in range(ranks.size)]))
         return 0
     blocks = Telling(Waits(stacks, ranks.size, ()), ranks.folder, ranks.hosts_of).stacks()
-    unheard = [rank for rank in range(ranks.size) if rank not in stacks]
+    unheard = [rank for rank in range(ranks.size) if rank not in stacks and rank not in ranks.unseen]
+    if ranks.unseen:
+        unseen = words.ranks(sorted(ranks.unseen))
+        blocks.append(f"Not seen: {unseen}. Muster sees a rank once it calls init_process_group on this host.")
     if follows and len(stacks) == arrived[0].ranks:
         blocks.append(f"For {words.ranks(unheard)} too, run this on {ranks.hosts[0].name}, which leads the job.")
     elif unheard:
@@ -70,8 +81,10 @@ def _ask(connection: socket.socket, ask: events.AskStacks, size: int, expected: 
             if not (data := connection.recv(wire.CHUNK)):
                 break
             answers = list(decoder.feed(data))
-            if ask.inner:
-                heard = [each.stack for each in answers if isinstance(each, events.InnerStack)]
+            if ask.inner or ask.group:
+                heard = [
+                    each.stack for each in answers if isinstance(each, events.InnerStack) and each.group == ask.group
+                ]
             else:
                 heard = [each for each in answers if isinstance(each, events.Stack)]
             stacks |= {each.rank: each for each in heard if 0 <= each.rank < size}

@@ -27,6 +27,7 @@ from muster.coordinator import closing
 from muster.coordinator.actions import Action, Record, Send, say
 from muster.coordinator.gathering import Gathering
 from muster.coordinator.membership import Membership
+from muster.coordinator.own_ranks import GroupEvent, OwnGroups
 from muster.coordinator.recovery import NO_PAST, Failed, Past, Recovery
 from muster.coordinator.saving import Saving
 from muster.coordinator.watch import Watch
@@ -62,6 +63,7 @@ class Machine:
         self._places: dict[int, int] = {}
         self._evidence = Evidence(job.folder)
         self._watch: Watch | None = None
+        self._groups: OwnGroups | None = None
         self._saving: Saving | None = None
         self._started_at = self._failed_at = now
         self._fence = now  # by then, the ranks of every lost host have ended themselves
@@ -78,7 +80,7 @@ class Machine:
         """When `tick` is due."""
         if self.phase != "running":
             return self._due
-        return min(part.due for part in (self._watch, self._saving) if part and part.due is not None)
+        return min(part.due for part in (self._watch, self._saving, self._groups) if part and part.due is not None)
 
     def handle(self, host: int | None, event: events.Message, now: float) -> list[Action]:
         """`host` is None for what did not come from an agent."""
@@ -114,6 +116,9 @@ class Machine:
             assert self._watch
             if self._saving and self._saving.due is not None and now >= self._saving.due:
                 self._carry_out(self._saving.tick(self._watch, now), now)
+            if self.phase == "running" and self._groups and self._groups.any_live:
+                self._watch.excuse(now)
+                self._carry_out(self._groups.review(now), now)
             if self.phase == "running" and now >= self._watch.due:
                 self._carry_out(self._watch.review(now), now)
         elif self.phase == "settling":
@@ -161,6 +166,11 @@ class Machine:
                 self._recovery.on_start(now)
             case events.Held(calls) if self._saving and host is not None and self.phase == "running":
                 self._carry_out(self._saving.heard(host, calls, now), now)
+        # A joined host could make this up, and only a job of one host has own ranks.
+        if isinstance(event, GroupEvent) and place == 0 and len(self._places) == 1:
+            self._groups = self._groups or OwnGroups(self._job, self._plan.hosts[0].name)
+            found = self._groups.add(event, now)
+            self._carry_out(found if self.phase == "running" else [], now)
         if self._watch and place is not None and self.phase == "running":
             self._carry_out(self._watch.add(place, event, now), now)
             if isinstance(event, events.Pulse) and self._watch.has_moved and self._watch.moved_at == now:
@@ -331,6 +341,7 @@ class Machine:
         self._places = {host: place for place, host in enumerate(self._roster.members)}
         self._evidence = Evidence(self._job.folder, self._plan.hosts)
         self._watch, self._saving, self._growing, self._asked_for_stacks = None, None, False, False
+        self._groups = None
         self._actions += [Record(self._plan), Send(self._roster.members[0], events.OpenStore())]
         self.phase, self._due, self._started_at = "opening", now + OPEN_WAIT, now
 
@@ -360,8 +371,8 @@ class Machine:
 
     def _end_attempt(self, now: float) -> None:
         evidence, recovery = self._evidence, self._recovery
-        if self._job.is_command and (failure := evidence.culprit):
-            evidence.revise(commands.explain(failure, evidence.ranks, self._run))
+        error = evidence.error
+        self._look_behind_the_culprit()
         outcome = evidence.outcome()
         preempted = outcome is not None and outcome.cause.kind == "preempted"
         if self._interrupted_at is not None or (preempted and not self._leaving) or not self._places:
@@ -377,7 +388,7 @@ class Machine:
         else:
             blamed = {self._roster.members[place] for place in evidence.ranks.places_of(outcome.cause.ranks)}
             lone = blamed.pop() if len(blamed) == 1 and not self._job.join else None
-            failed = Failed(outcome.cause, evidence.error, evidence.step, lone if lone in self._connected else None)
+            failed = Failed(outcome.cause, error, evidence.step, lone if lone in self._connected else None)
             decision = recovery.decide(failed, has_spare=self._roster.has_spare)
             if decision.refusal is not None or evidence.is_broken:
                 self._conclude(now, decision.refusal)
@@ -387,6 +398,20 @@ class Machine:
                 if decision.retire is not None:
                     self._roster.drop(decision.retire)
                 self._retry(outcome.cause, now)
+
+    def _look_behind_the_culprit(self) -> None:
+        """Blame the launch or the own rank that made a command or a script fail, not the process that passed it on."""
+        if not (failure := self._evidence.culprit):
+            return
+        launch_failed = failure.exited is not None and failure.exited.inner is not None
+        if (
+            self._groups
+            and not launch_failed
+            and (outcome := self._groups.explain(failure, self._run, self._failed_at))
+        ):
+            self._evidence.revise(outcome)
+        elif self._job.is_command:
+            self._evidence.revise(commands.explain(failure, self._evidence.ranks, self._run))
 
     def _retry(self, cause: events.Cause, now: float) -> None:
         self._recovery.restarts += 1
@@ -425,6 +450,8 @@ class Machine:
         if cause := verdict.cause:
             cause = findings.recall(cause, self._gathering.findings, self._names)
             own_runs = self._gathering.runs if self._job.join else None
+            if self._groups and not cause.logs:  # own ranks share one log
+                cause = cause._replace(logs=f"muster logs {self._run}")
             cause = closing.with_logs(cause, self._evidence.ranks, self._run, own_runs)
             if self._job.container and self._evidence.ranks.inner and cause.logs:  # that job's run ends with it
                 cause = cause._replace(logs=f"muster logs {self._run}")

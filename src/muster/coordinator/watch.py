@@ -41,6 +41,7 @@ class Watch:
         self._moved = dict.fromkeys(range(ranks.size), now)  # of the ranks that have not exited
         self.moved_at = self._reviewed = now
         self.has_moved = False  # by counters or reports, and not only by using CPU
+        self.may_end_deadlock = True
         self._store_starting = False
         self._arrivals = Arrivals(ranks.size, now)
         self._look: _Look | None = None
@@ -102,6 +103,15 @@ class Watch:
             self._look = _Look(now + LOOK_PATIENCE + 0.5, {}, self.moved_at)
             found.append(AskStacks(LOOK_PATIENCE, stalled=len(still) == len(self._moved)))
         return found
+
+    def excuse(self, now: float) -> None:
+        """Count the ranks as moving until now, while another watch follows the ranks that they started."""
+        self._moved, self._look = dict.fromkeys(self._moved, now), None
+        self.moved_at = self._reviewed = now
+
+    def close(self, now: float) -> list[Conclusion]:
+        """End the stall that was reported, if any, because the ranks have gone."""
+        return self._resumed(list(range(self._ranks.size)), now)
 
     def _on_vitals(self, vitals: Vitals, now: float) -> bool:
         before = self._vitals.get(vitals.rank)
@@ -170,6 +180,8 @@ class Watch:
         waits = Waits(look.stacks, self._ranks.size, set(self._ranks.finished))
         abandoned = waits.abandoned()
         stuck = abandoned or (list(waits.of) if waits.deadlocked() and look.moved_at == self.moved_at else [])
+        if not self.may_end_deadlock:
+            stuck = []
         doomed = [(rank, waits.of[rank], look.stacks[rank].frames, self._moved.get(rank)) for rank in stuck]
         if doomed != self._doomed:
             on_device = any(waits.of[rank].on_device for rank in stuck)

@@ -33,6 +33,7 @@ class Ranks:
         self.finished: list[int] = []
         self.stacks: dict[int, Stack] = {}  # as they were after the first failure
         self.inner: dict[int, Inner] = {}  # in a task, the last job that each host coordinated
+        self.unseen: set[int] = set()  # of own ranks, those that have not joined, or are on another host
 
     def on(self, host: int | None) -> range:
         if host is None or not 0 <= host < len(self.hosts):
@@ -203,4 +204,7 @@ class Ranks:
         return sorted({bisect.bisect_right(self._first_ranks, rank) - 1 for rank in ranks})
 
     def hosts_of(self, ranks: Iterable[int]) -> tuple[str, ...]:
-        return tuple(self.hosts[place].name for place in self.places_of(ranks))
+        ranks = list(ranks)
+        seen = [rank for rank in ranks if rank not in self.unseen]
+        names = tuple(self.hosts[place].name for place in self.places_of(seen))
+        return names if len(seen) == len(ranks) else (*names, "an unknown host")

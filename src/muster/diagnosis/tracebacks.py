@@ -50,16 +50,19 @@ def parse_crash(text: str) -> tuple[Frame, ...]:
 
 
 def unwrap(error: Error) -> tuple[Error, str | None]:
-    """A DataLoader raises its worker's error again, with the real traceback as the message. Gives the worker too."""
+    """Return the real error, and its process, where a DataLoader or `mp.spawn` raised a child's error again."""
     found = re.match(r"['\"]?Caught \w+ in ([^\n]+?)\.\n", error.message)
+    found = found or re.match(r"\s*-- (Process \d+) terminated with the following error:", error.message)
     inner = found and parse_traceback(error.message, float("inf"))
     if not found or not inner:
         return error, None
-    return error._replace(type=inner.type, message=inner.message, frames=error.frames + inner.frames), found[1]
+    return error._replace(type=inner.type, message=inner.message, frames=error.frames + inner.frames), found[1].replace(
+        "Process ", "process "
+    )
 
 
 def is_own(frame: Frame) -> bool:
-    return not re.search(r"^<|/(site|dist)-packages/|/lib(64)?/python3", frame.file)
+    return not re.search(r"^<|/(site|dist)-packages/|/lib(64)?/python3|/muster/rank/", frame.file)
 
 
 def own_frame(frames: tuple[Frame, ...]) -> Frame | None:

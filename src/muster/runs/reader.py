@@ -9,7 +9,7 @@ import re
 import socket
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from muster import words
 from muster.agent import codec, endpoint, events, network
@@ -76,6 +76,15 @@ def unexplained_end(run: str, attempts: int, seconds: float, text: str) -> event
     return events.Verdict(run, "failed", 1, attempts, seconds, events.Cause("unknown", text, text))
 
 
+class OwnGroup(NamedTuple):
+    """A process group whose ranks a script, srun or mpirun started."""
+
+    number: int
+    size: int
+    seen: set[int]
+    live: set[int]
+
+
 class Run:
     """As it was when it was read. `refresh` takes in what has happened since."""
 
@@ -91,6 +100,8 @@ class Run:
         self.news: list[tuple[int, events.News]] = []  # each with its attempt
         self.joined: list[events.Joined] = []
         self._inner: dict[int | None, events.Inner] = {}
+        self.own_groups: dict[int, OwnGroup] = {}  # in the last attempt
+        self._launched_last = False  # a launch came after the last of those groups
         self.setbacks: dict[int, events.Setback] = {}
         self.planned_at = 0.0  # when the last attempt began
         self._offset = 0
@@ -117,9 +128,11 @@ class Run:
 
     @property
     def hosts(self) -> tuple[events.PlannedHost, ...]:
-        """Where the ranks are. A command's are those of its latest launch."""
-        if self.is_command and 0 in self._inner:
+        """Where the ranks are. A command's are those of its latest launch or process group."""
+        if self.is_command and self._launched_last:
             return self._inner[0].hosts
+        if self.plan and self.own_groups:
+            return (self.plan.hosts[0]._replace(ranks=self.own_groups[max(self.own_groups)].size),)
         return self.plan.hosts if self.plan else ()
 
     @property
@@ -292,9 +305,18 @@ class Run:
                     self.planned_at = at if attempt else self.planned_at
                     self.plans.pop(attempt, None)  # a setup runs again after a requeue
                     self.plans[attempt], self.exits, self.stall, self.straggling = event, {}, None, None
+                    self.own_groups = {}
                     self._inner = {host: job._replace(live=False) for host, job in self._inner.items()}
                 case events.Inner():
                     self._inner[host] = event
+                    self._launched_last = host == 0
+                case events.GroupJoined(number, rank, size):
+                    group = self.own_groups.setdefault(number, OwnGroup(number, size, set(), set()))
+                    group.seen.add(rank)
+                    group.live.add(rank)
+                    self._launched_last = False
+                case events.GroupLeft(number, exited) if number in self.own_groups:
+                    self.own_groups[number].live.discard(exited.rank)
                 case events.Joined():
                     self.joined.append(event)
                 case events.Exited(rank):

@@ -60,8 +60,8 @@ def with_interception(env: Mapping[str, str], folder: str) -> dict[str, str]:
 
 def remove_interception(env: MutableMapping[str, str]) -> None:
     """Leave `env` as the command would have had it without Muster."""
-    shims = _shims(env.pop(TASK_FOLDER))
-    if "PATH" in env:
+    shims = _shims(env.get(TASK_FOLDER, ""))
+    if "PATH" in env and TASK_FOLDER in env:
         env["PATH"] = os.pathsep.join(entry for entry in env["PATH"].split(os.pathsep) if entry != shims)
     variables.remove_boot(env)
     for name in (TASK_RUN, *variables.ALL):

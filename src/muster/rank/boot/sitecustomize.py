@@ -25,6 +25,10 @@ def _enter() -> None:
             # This process has the script's command line. Only a forked rank may get past here and run it.
             sys.excepthook(*sys.exc_info())
             os._exit(1)
+    if "MUSTER_WRAPPER" in os.environ:
+        __import__("_muster_rank.takeover.second_launch").takeover.second_launch.refuse(
+            os.environ.pop("MUSTER_WRAPPER")
+        )
     if role:
         __import__("_muster_rank.hook.hook").hook.hook.install(settings)
 

@@ -100,6 +100,7 @@ def _walk(traceback: TracebackType | None) -> list[tuple[FrameType, int]]:
 def frames(walked: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
     import linecache
 
+    walked = [each for each in walked if each[0].f_globals.get("__package__") != "_muster_rank.takeover"]
     if len(walked) > _MOST_FRAMES:
         walked = walked[: _MOST_FRAMES // 2] + walked[-_MOST_FRAMES // 2 :]
     return [

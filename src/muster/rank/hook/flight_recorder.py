@@ -123,9 +123,9 @@ def _sequence_of(group: Any) -> int | None:
 _launched_as: list[str | None] = []
 
 
-def note_place() -> None:
-    """Before the script can change these."""
-    _launched_as[:] = os.environ.get("RANK"), os.environ.get("WORLD_SIZE")
+def note_place(rank: str | None, size: str | None) -> None:
+    """Note the rank and world size by which the agent knows this process."""
+    _launched_as[:] = rank, size
 
 
 def _world() -> Any:

@@ -29,38 +29,59 @@ _signal = sys.modules["_signal"]
 
 
 def install(settings: str) -> None:
-    address, local_rank, grace, attempt, board_path = settings.split(":")
+    address, local_rank, grace, attempt, board_path, own_ranks_address = settings.split(":")
     progress_page.own = progress_page.Board(board_path, int(attempt))
-    flight_recorder.note_place()
+    flight_recorder.note_place(os.environ.get("RANK"), os.environ.get("WORLD_SIZE"))
     if not any(finder.find_spec("muster", None) for finder in sys.meta_path if hasattr(finder, "find_spec")):
         sys.path.append(os.path.join(os.path.dirname(os.path.dirname(__file__)), "importable"))
+    if own_ranks_address:
+        from ..takeover import single_rank
+
+        single_rank.follow_children(own_ranks_address)
     try:
         if not faulthandler.is_enabled():
             faulthandler.enable()
-        _Hook(address, int(local_rank), float(grace), board_path)
+        # The script may change WORLD_SIZE, to form a smaller group.
+        _Hook(address, int(local_rank), float(grace), board_path, os.environ.get("WORLD_SIZE"))
     except (OSError, RuntimeError):
         pass  # behind a wrapper that changed user or network: the agent still has the rank's standard error
 
 
+def install_in_own_rank(settings: str, size: int) -> _Hook:
+    """Install the hook in a process that Muster did not start, as it joins a process group of `size` ranks."""
+    address, rank, grace, attempt, board_path = settings.split(":")
+    # Its parent ends it with SIGTERM when another rank fails, and that is no request to stop the job.
+    progress_page.own = progress_page.Board(board_path, int(attempt), relays_signals=False)
+    flight_recorder.note_place(rank, str(size))
+    if not faulthandler.is_enabled():
+        faulthandler.enable(2)  # in a notebook, sys.stderr has no descriptor
+    return _Hook(address, int(rank), float(grace), board_path, str(size))
+
+
+def is_own_user(connection: Any) -> bool:
+    """Return whether the process at the other end of a Unix socket belongs to this user."""
+    credentials = memoryview(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast("I")
+    return credentials[1] == os.geteuid()
+
+
 class _Hook:
-    def __init__(self, address: str, local_rank: int, grace: float, board_path: str) -> None:
+    def __init__(self, address: str, local_rank: int, grace: float, board_path: str, size: str | None) -> None:
         connection = _socket.socket(_socket.AF_UNIX)
         try:
             connection.connect(f"\0{address}")
-            credentials = memoryview(connection.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)).cast("I")
-            if credentials[1] != os.geteuid():
+            if not is_own_user(connection):
                 raise PermissionError  # the agent will hang up, and that must not be taken for its death
             self._fd = _out_of_the_way(connection.fileno())
         finally:
             connection.close()
         self._inode = os.fstat(self._fd).st_ino
-        self._pid, self._main_thread = os.getpid(), _thread.get_ident()
+        self.pid, self._main_thread = os.getpid(), _thread.get_ident()
         self._grace = grace
-        self._size = os.environ.get("WORLD_SIZE")  # the script may change it, to form a smaller group
+        self._size = size
         self._lock = _thread.allocate_lock()
         self._reported = False
         self._answering = _thread.allocate_lock()
-        self._exiting = False
+        self._exiting = self._retired = False
         self._counted, self._sequence = 0, 0
         atexit.register(self._fall_silent)
         _dump_to(board_path)
@@ -80,6 +101,22 @@ class _Hook:
         finally:
             self._answering.release()
             _signal.pthread_sigmask(_signal.SIG_SETMASK, previous)
+
+    def retire(self) -> None:
+        """Leave this group, in order to join another with a new hook."""
+        self._retired = self._reported = self._exiting = True
+        self._send(("left",))
+
+    def report_end(self, error: BaseException | None, code: int) -> None:
+        """Report how a child of multiprocessing ends, which will not run the usual callbacks."""
+        self._reported = True
+        try:
+            if error is not None:
+                self._report(error, final=True)
+            self._send(("ending", code))
+        except Exception:
+            pass
+        self._fall_silent()
 
     def _greet(self, local_rank: int) -> bool:
         try:
@@ -102,7 +139,7 @@ class _Hook:
         atexit.register(callback)
 
     def _report_exception(self) -> None:
-        if self._reported or os.getpid() != self._pid:
+        if self._reported or os.getpid() != self.pid:
             return
         self._reported = True
         try:
@@ -111,13 +148,15 @@ class _Hook:
             if error is not None and (
                 exceptions.reached_top(traceback) if traceback else isinstance(error, SyntaxError)
             ):
-                final = traceback is not None and _only_prints(sys.excepthook)
-                described = exceptions.error(error)
-                self._send(("raised", described, final))
-                if isinstance(error, RuntimeError) and "Timed out waiting" in described["message"]:
-                    self._send(("timed-out", described["frames"], _attempt(flight_recorder.groups_at_timeout, [])))
+                self._report(error, final=traceback is not None and _only_prints(sys.excepthook))
         except Exception:
             pass
+
+    def _report(self, error: BaseException, *, final: bool) -> None:
+        described = exceptions.error(error)
+        self._send(("raised", described, final))
+        if isinstance(error, RuntimeError) and "Timed out waiting" in described["message"]:
+            self._send(("timed-out", described["frames"], _attempt(flight_recorder.groups_at_timeout, [])))
 
     def _answer(self, _: object) -> bool:
         """Returns whether to stop listening."""
@@ -130,6 +169,8 @@ class _Hook:
         try:
             if question:
                 self._reply(question)
+            elif self._retired:
+                os.close(self._fd)
             else:
                 # The agent is dead, and the keeper will end this rank. If both were killed, nobody else is left to.
                 time.sleep(self._grace + 2)
@@ -164,7 +205,7 @@ class _Hook:
 
         Any part of an answer can lead there, since it may drop the last reference to an object of the script's.
         """
-        if os.getpid() == self._pid:
+        if os.getpid() == self.pid:
             self._exiting = True
             if self._answering.acquire(timeout=5):
                 self._answering.release()

@@ -30,8 +30,9 @@ own: Board | None = None
 class Board:
     """The rank's side."""
 
-    def __init__(self, path: str, attempt: int) -> None:
+    def __init__(self, path: str, attempt: int, *, relays_signals: bool = True) -> None:
         self.attempt = attempt
+        self._relays_signals = relays_signals
         self._path, self._pid = path, os.getpid()
         self._page: Any = None
         self._slots: Any = None
@@ -59,7 +60,7 @@ class Board:
             return False
         slots = self._slots
         calls = slots[CALLS] = slots[CALLS] + 1
-        if calls == 1:
+        if calls == 1 and self._relays_signals:
             self._take_signals()
         slots[RELAYS] = self._pid if _signal.getsignal(_signal.SIGTERM) is self._relay else 0
         if slots[HOLD]:

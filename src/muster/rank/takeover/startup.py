@@ -16,6 +16,10 @@ def enter() -> None:
         from .. import megatron_helpers
 
         megatron_helpers.install()
+    if variables.OWN_RANKS in os.environ:
+        from . import own_ranks
+
+        own_ranks.watch(os.environ[variables.OWN_RANKS])
     # The variables may have reached another host, or a process that outlived the command.
     if not os.path.isdir(os.environ.get(variables.FOLDER, "")) or variables.ORIGINAL in os.environ:
         return

@@ -13,7 +13,9 @@ MUSTER_PYTHON, MUSTER_PATH = "MUSTER_TASK_PYTHON", "MUSTER_TASK_PATH"  # how to 
 ORIGINAL = "MUSTER_ORIGINAL_LAUNCHER"  # if set, launches are left to torchrun and deepspeed
 REQUEST = "MUSTER_TAKEN_OVER"  # JSON that tells a nested Muster which launcher it stands in for
 SHIM_TRIED = "MUSTER_SHIM_TRIED"
-ALL = (MUSTER_PYTHON, MUSTER_PATH, ORIGINAL, REQUEST, SHIM_TRIED)
+OWN_RANKS = "MUSTER_OWN_RANKS"  # where a process that joins a process group reports to the agent
+WRAPPER = "MUSTER_WRAPPER"  # the program that `muster run --no-python` runs on each of several ranks
+ALL = (FOLDER, MUSTER_PYTHON, MUSTER_PATH, ORIGINAL, REQUEST, SHIM_TRIED, OWN_RANKS)
 
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 # Where PYTHONPATH was unset, `PYTHONPATH=lib:$PYTHONPATH` would have ended in an empty entry, which means the working
