@@ -409,6 +409,7 @@ def test_a_submitted_command_runs_once_and_its_launch_on_every_node(ws, login):
 def test_the_tasks_of_srun_are_ranks_on_musters_node(ws, login, command, ranks):
     test_own_ranks.write_stand_in(ws)
     where = test_own_ranks.write(ws, test_own_ranks.TASKS.replace("time.sleep(600)", ""))
-    assert login.run(*command.split(), "train.py", code=None).returncode
+    result = login.run(*command.split(), "train.py", code=None)
+    assert result.returncode
     causes = [row["cause"] for row in json.loads(login.muster("ps", "--json").stdout) if row["cause"]]
-    assert [(cause["ranks"], cause["where"]) for cause in causes] == [(ranks, where)]
+    assert [(cause["ranks"], cause["where"]) for cause in causes] == [(ranks, where)], result.stderr

@@ -18,7 +18,8 @@ def lines_of(text: str) -> list[str]:
 
 def parse_traceback(text: str, lines_after: float = _LINES_AFTER) -> Error | None:
     """The traceback that `text` ends with."""
-    lines = lines_of(text.rstrip())
+    # srun reports a task's exit in the middle of the traceback that it is still passing on.
+    lines = [line for line in lines_of(text.rstrip()) if not line.startswith(("srun: ", "slurmstepd: "))]
     start = next((i for i in reversed(range(len(lines))) if lines[i].endswith(_HEADING)), None)
     if start is None:
         return None
