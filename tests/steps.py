@@ -55,7 +55,7 @@ APART = """
 
 
 def script(ws, body, *, name="train.py", imports=""):
-    """Writes a script that can use everything in STEPS. `imports` come first, where the warm start looks for them."""
+    """Writes a script that can use everything in STEPS. `imports` come first, where a first launch looks for them."""
     ws.write("steps.py", STEPS)
     return ws.write(name, f"{imports}\nfrom steps import *\n{textwrap.dedent(body)}")
 

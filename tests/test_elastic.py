@@ -71,7 +71,7 @@ def test_a_warm_spare_replaces_the_host_that_served_the_store(ws, own_rig):
         print(int(total), store.add(f"starts{RANK}", 1), warm)
         dist.destroy_process_group()
     """
-    imports = "import sys\nwarm = 'torch' in sys.modules\nimport torch, torch.distributed as dist\n" + IMPORTS
+    imports = "warm = 'libtorch' in open('/proc/self/maps').read()\nimport torch, torch.distributed as dist\n" + IMPORTS
     steps.script(ws, body, imports=imports)
     job = push(ws, own_rig, "n2,n3,n4", "--spares", "1", *QUICK)
     assert places(ws, 1, 2) == ["n2", "n3"]

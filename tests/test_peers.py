@@ -8,7 +8,7 @@ import pytest
 
 TRAIN = """
     import json, os, sys
-    warm = "torch" in sys.modules
+    warm = "libtorch" in open("/proc/self/maps").read()
     import torch
     import torch.distributed as dist
     from torch.nn.parallel import DistributedDataParallel

@@ -65,7 +65,7 @@ def test_each_attempt_is_forked_warm_and_has_a_fresh_store(ws, command):
             idle() if RANK else os.kill(os.getpid(), signal.SIGKILL)
         dist.destroy_process_group()
     """
-    imports = "import sys\nwarm = 'torch' in sys.modules\nimport torch, torch.distributed as dist\n" + MUSTER
+    imports = "warm = 'libtorch' in open('/proc/self/maps').read()\nimport torch, torch.distributed as dist\n" + MUSTER
     steps.script(ws, body, imports=imports)
     result = ws.muster(*command.split(), "--max-restarts", "2", "train.py")
     assert result.stdout == "".join(f"{attempt} 1 True\n" * 2 for attempt in (1, 2, 3))
