@@ -48,7 +48,7 @@ def traces(env):
     named = [name for name in env if name.startswith(("MUSTER_", "BASH_FUNC_")) and name not in OTHERS]
     return named + [
         name
-        for name in ("PATH", "PYTHONPATH")
+        for name in ("PATH", "PYTHONPATH", "BASH_ENV")
         if "/tmp/muster-" in env.get(name, "") or "takeover" in env.get(name, "")
     ]
 
@@ -82,12 +82,40 @@ def test_the_old_launcher_gives_each_rank_its_argument(ws):
     assert [env["args"] for env in ranks(result)] == [["--local-rank=0", "x"], ["--local-rank=1", "x"]]
 
 
-def test_ranks_run_under_the_launchers_own_python(ws):
+@pytest.mark.parametrize("change", ["", "export PYTHONPATH=lib;", "PYTHONPATH=lib"])
+def test_an_activated_environments_launcher_is_taken_over_with_its_python(ws, change):
     venv.create(ws.path / "env", symlinks=True)
     python = ws.path / "env/bin/python"
     ws.write("env/bin/torchrun", f"#!{python}\nfrom torch.distributed.run import main\nmain()\n", executable=True)
-    (env,) = ranks(ws.muster(shell(ws, "source env/bin/activate\ntorchrun show.py")))
-    assert env["python"] == str(python)
+    (env,) = ranks(ws.muster(shell(ws, f"source env/bin/activate\n{change} torchrun show.py")))
+    assert (env["python"], env.get("PYTHONPATH"), traces(env)) == (str(python), "lib" if change else None, [])
+
+
+def test_bash_behaves_as_it_would_in_a_script_that_sets_pythonpath(ws):
+    ws.write("startup.sh", "greet() { echo hello; }\n")
+    text = """
+        export PYTHONPATH=lib
+        greet; echo "$_ $- $SHELLOPTS"
+        false | true; echo "${PIPESTATUS[@]}"
+        false; echo $?
+        set -eux
+        unset PYTHONPATH
+        bash -c greet
+    """
+    command, env = shell(ws, text), {"BASH_ENV": str(ws.path / "startup.sh")}
+    plain, ours = ws.run(command, env=env), ws.muster(command, env=env)
+    assert ours.stdout == plain.stdout
+    assert ours.stderr.splitlines()[1:-1] == plain.stderr.splitlines()
+
+
+def test_ctrl_c_ends_a_sweep_and_is_announced_once(ws):
+    script(ws, "ready()\nidle()")
+    job = Live(ws, "muster", shell(ws, "for rate in 1 2; do echo $rate; torchrun train.py; done"))
+    ws.wait_for("ready0")
+    wait_until(lambda: ws.muster("stacks", code=None).returncode == 0)
+    job.process.send_signal(signal.SIGINT)
+    assert job.finish(130) == "1\n"
+    assert job.said.count("stopping on SIGINT") == 1
 
 
 def test_the_command_keeps_its_input_descriptors_shell_rules_and_exit_code(ws):
@@ -160,6 +188,8 @@ def test_musters_flags_reach_each_launch_and_the_command_runs_once(ws):
     result = ws.muster("exec", "--max-restarts", "2", "-n", "2", "--cold", "--name", "mine", "--", command)
     assert (result.stdout.count("began"), result.stdout.count("of attempt 1")) == (1, 2)
     assert "as --cold asks" in result.stderr
+    ws.muster("report", "--output", "page.html")
+    assert "attempt 1" in (ws.path / "page.html").read_text().lower()
     verdict = ws.why("mine")
     assert (verdict["attempts"], [each["cause"]["ranks"] for each in verdict["earlier_attempts"]]) == (2, [[1]])
 

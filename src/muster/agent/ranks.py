@@ -79,6 +79,7 @@ class Rank:
                 job, self.number, local_rank, stream, folder, assignment.folders.stamp, os.uname().nodename
             )
             self.sinks[stream] = Sink(loop, uplink, self.number, stream, route)
+            self.sinks[stream].holds_tracebacks = not job.is_command  # no hook will report one of the command's
             self.taps[stream] = Tap(loop, uplink, assignment.terminal_for(local_rank, stream), pace)
             self.taps[stream].pour_into(self.sinks[stream])
         self._fds = {stream: tap.writing for stream, tap in self.taps.items()}

@@ -33,6 +33,7 @@ class Sink:
         self._rank, self._stream = rank, stream
         self._files = RoutedFiles(route, uplink.notify)
         self.written_at = 0.0
+        self.holds_tracebacks = True
         self._tail = b""
         self._held = b""
         self._unsure = b""  # could be the start of a secret
@@ -52,7 +53,8 @@ class Sink:
         self.written_at = time.monotonic() if data else self.written_at
         if self._stream == STDERR:
             self._tail = (self._tail + data)[-_TAIL:]
-            if not self._timer and (b'  File "' in data or _TRACEBACK in data) and (found := re.search(_START, data)):
+            may_hold = self.holds_tracebacks and not self._timer
+            if may_hold and (b'  File "' in data or _TRACEBACK in data) and (found := re.search(_START, data)):
                 self._send(data[: found.start()])
                 data = data[found.start() :]
                 self._timer = self._loop.after(_TRACEBACK_WAIT, self.release)

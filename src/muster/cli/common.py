@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 from typing import TYPE_CHECKING, NoReturn
 
 from muster.cli import hints, nested
@@ -111,4 +112,9 @@ def run_here(job: Job, options: argparse.Namespace) -> int:
         from muster.cli.detach import detached
 
         return detached(lambda on_start: launch(job, on_start=on_start).exit_code or 0)
-    return launch(job).exit_code or 0
+    code = launch(job).exit_code or 0
+    if code == 128 + signal.SIGINT and job.parent and job.parent.is_command:
+        # A shell goes on to its next command, such as the next launch of a sweep, unless this one dies of Ctrl-C.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    return code

@@ -107,6 +107,8 @@ class Nested:
                 continue
             setattr(options, destination, value)
             options.given[destination] = name
+        if options.command == "exec":  # it hands them on to its own launches
+            options.typed = outer.typed + options.typed
         if overrides and "ranks" in outer.given:
             options.nproc_per_node, options.num_gpus = None, -1
             options.given.pop("nproc_per_node", None)

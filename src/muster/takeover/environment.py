@@ -10,6 +10,8 @@ from muster.job.variables import TASK_FOLDER, TASK_RUN
 from muster.rank.takeover import variables
 
 _PACKAGE = os.path.dirname(os.path.abspath(muster.__file__))
+_KEEP_HOOK = os.path.join(_PACKAGE, "takeover", "keep_hook.bash")
+_USERS_BASH_ENV = "MUSTER_USERS_BASH_ENV"
 
 # Python programs that may launch ranks. Their shims put the hook back, where a script has replaced PYTHONPATH.
 _PYTHON_PROGRAMS = (
@@ -43,7 +45,7 @@ exec "$_m_program" "$@"
 """
 
 
-def with_interception(env: Mapping[str, str], folder: str) -> dict[str, str]:
+def with_interception(env: Mapping[str, str], folder: str, *, is_command: bool) -> dict[str, str]:
     """Write the shims into `folder`, and return `env` with them and the hook in place."""
     env = variables.with_boot(env) | {
         TASK_FOLDER: folder,
@@ -55,6 +57,10 @@ def with_interception(env: Mapping[str, str], folder: str) -> dict[str, str]:
         return env
     shims = _shims(folder)
     _write_shims(shims, env)
+    users_own = env.get("BASH_ENV", "")
+    # A task has shell functions for this purpose. bash expands the name in BASH_ENV, and we would not.
+    if is_command and {"$", "`"}.isdisjoint(users_own + _KEEP_HOOK):
+        env |= {"BASH_ENV": _KEEP_HOOK, _USERS_BASH_ENV: users_own}
     return env | {"PATH": shims + os.pathsep + env.get("PATH", os.defpath)}
 
 
@@ -64,6 +70,11 @@ def remove_interception(env: MutableMapping[str, str]) -> None:
     if "PATH" in env and TASK_FOLDER in env:
         env["PATH"] = os.pathsep.join(entry for entry in env["PATH"].split(os.pathsep) if entry != shims)
     variables.remove_boot(env)
+    users_own = env.pop(_USERS_BASH_ENV, "")
+    if env.get("BASH_ENV") == _KEEP_HOOK:
+        del env["BASH_ENV"]
+        if users_own:
+            env["BASH_ENV"] = users_own
     for name in (TASK_RUN, *variables.ALL):
         env.pop(name, None)
     for function in ("muster", "torchrun", "deepspeed", "command"):  # a task's, from `tasks/strict.bash`
