@@ -305,7 +305,7 @@ def supervision(launches: list[Launch]) -> str:
     if not launches:
         return "-"
     counted = any(run["ranks"] == RANKS for launch in launches for run in launch.runs)
-    announced = any(re.search(rf"muster: run \S+: .* on {RANKS} ranks", launch.screen) for launch in launches)
+    announced = any(re.search(rf"muster: (run \S+: )?\S+ on {RANKS} ranks", launch.screen) for launch in launches)
     # Preflight reads the script of a launch that was taken over, and may refuse it before any rank starts.
     refused = any(launch.cause.get("kind") == "check" and launch.cause["where"] for launch in launches)
     if (counted and announced) or refused:
