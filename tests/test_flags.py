@@ -196,7 +196,7 @@ def test_a_flag_without_meaning_gets_one_line(ws, command, unused):
 
 def test_a_variable_without_meaning_gets_one_line(ws):
     names = ["TORCHELASTIC_HEALTH_CHECK_PORT", "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT"]
-    names += ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "TORCH_ELASTIC_WORKER_IDENTICAL"]
+    names += ["TORCH_ELASTIC_WORKER_IDENTICAL"]
     assert notices(ws.muster("torchrun", "echo.py", env=dict.fromkeys(names, "1"))) == sorted(names)
 
 

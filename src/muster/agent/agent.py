@@ -141,7 +141,7 @@ class Agent:
             self._prober = Prober(self._loop, assign.seat.host_index, addresses)
             arrived = arrived._replace(target=self._prober.target, pinned=pinned)
         self._uplink.send(arrived)
-        if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and assignment.job.serves_store:
+        if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and assignment.job.has_torchrun_variables:
             from muster.agent.timers import serve_file_timers
 
             serve_file_timers(self._loop, env["TORCHELASTIC_TIMER_FILE"], self._uplink.notify)

@@ -69,7 +69,7 @@ class Assignment:
         env = network.interface_variables(place.own_address, env, joined=bool(self.job.join)) | env
         if self.job.binding and self.job.binding.mode == "cores":
             env["OMP_NUM_THREADS"] = str(len(self.cpus[0]))
-        if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and self.job.serves_store:
+        if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and self.job.has_torchrun_variables:
             env.setdefault("TORCHELASTIC_TIMER_FILE", os.path.join(self.scratch, "timers"))
         return env
 

@@ -42,7 +42,7 @@ class LogFolders:
                 raise UsageError(
                     f"cannot make the log folder {folder}: {error.strerror}", hint="name another"
                 ) from None
-        if not job.serves_store or logs.folder == os.devnull:
+        if not job.has_torchrun_variables or logs.folder == os.devnull:
             return
         name = f"{job.meeting.run_id.replace('/', '_')}_{os.urandom(4).hex()}"
         if logs.folder:

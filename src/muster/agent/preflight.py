@@ -13,7 +13,7 @@ from muster.agent.inbox import Inbox
 from muster.agent.loop import Loop
 from muster.agent.warm import asks_for_help, start_helper, why_not_python
 from muster.errors import MusterError, UsageError
-from muster.job import devices
+from muster.job import devices, plan
 from muster.rank import ipc
 
 _LITTLE_SHARED_MEMORY = 256 << 20
@@ -78,11 +78,21 @@ def _complete(assignment: Assignment, scanned: Checked | None) -> Checked:
     """`scanned` is None for a program that could not be read as Python, such as a wrapper script."""
     if scanned is None:
         scanned = Checked(tuple(_late_flags(assignment)))
-    findings = [*_devices(assignment), *scanned.findings]
+    findings = [*_devices(assignment), *_overridden_variables(assignment), *scanned.findings]
     if assignment.job.check != "never":
         findings += [*_busy_gpus(assignment), *_space(), *_interfaces(assignment)]
     facts = {"GPUs": "present" if assignment.gpus() else "none", **scanned.facts}
     return Checked(tuple(findings), facts if assignment.job.check != "never" else {})
+
+
+def _overridden_variables(assignment: Assignment) -> Iterator[Finding]:
+    job, place = assignment.job, assignment.expected
+    env = assignment.environment(place)
+    per_rank = {} if job.script else plan.rank_variables(job, assignment.share, place, 0, None)
+    for name, value in job.env.items():
+        # The devices that a job takes are chosen from the mask, which is then narrowed to them.
+        if name in per_rank or (env.get(name) != value and name != devices.MASK):
+            yield Finding("warning", f"--env {name} has no effect on ranks: Muster sets it to fit the job")
 
 
 def _devices(assignment: Assignment) -> Iterator[Finding]:

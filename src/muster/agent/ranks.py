@@ -73,16 +73,18 @@ class Rank:
         if job.dialect == "run" and job.program.kind == "executable" and self.number:
             self._env[variables.WRAPPER] = job.program.target
         self._hook = f"{hook_address}:{local_rank}:{job.grace(failed=True)}:{place.attempt}:{self.board.path}"
-        self._hook += f":{self.own_ranks_address}"
+        self._hook += f":{self.own_ranks_address}:{'y' if job.dialect == 'run' else ''}"
+        # The order of writes to two terminals is lost, and progress bars depend on it. So one serves both streams.
+        is_merged = all(assignment.terminal_for(local_rank, stream) for stream in (STDOUT, STDERR))
+        stamp, host = assignment.folders.stamp, os.uname().nodename
         for stream in (STDOUT, STDERR):
-            route = plan.route(
-                job, self.number, local_rank, stream, folder, assignment.folders.stamp, os.uname().nodename
-            )
-            self.sinks[stream] = Sink(loop, uplink, self.number, stream, route)
+            route = plan.route(job, self.number, local_rank, stream, folder, stamp, host)
+            self.sinks[stream] = Sink(loop, uplink, self.number, stream, route, is_merged=is_merged)
             self.sinks[stream].holds_tracebacks = not job.is_command  # no hook will report one of the command's
-            self.taps[stream] = Tap(loop, uplink, assignment.terminal_for(local_rank, stream), pace)
-            self.taps[stream].pour_into(self.sinks[stream])
-        self._fds = {stream: tap.writing for stream, tap in self.taps.items()}
+            if stream == STDERR or not is_merged:
+                self.taps[stream] = Tap(loop, uplink, assignment.terminal_for(local_rank, stream), pace)
+                self.taps[stream].pour_into(self.sinks[stream])
+        self._fds = {stream: self.taps.get(stream, self.taps[STDERR]).writing for stream in (STDOUT, STDERR)}
 
     def fork_spec(self, changes: dict[str, str]) -> dict[str, Any]:
         """What the warm parent needs to become this rank. `changes` are to the variables that it started with."""
@@ -100,8 +102,9 @@ class Rank:
 
     def started(self, pid: int | None) -> None:
         self.pid, self.has_started = pid, True
-        while self._fds:
-            os.close(self._fds.popitem()[1])
+        for fd in set(self._fds.values()):
+            os.close(fd)
+        self._fds.clear()
 
     @property
     def inner(self) -> Inner | None:
@@ -134,6 +137,10 @@ class Rank:
         self.review_inner()  # it may have outlived the script, in order to save
         self.board.close()
         self.drain()
-        for stream, tap in self.taps.items():
+        for tap in self.taps.values():
             tap.close()
+        for stream in (
+            STDERR,
+            STDOUT,
+        ):  # with one terminal, the first may still have something to pass on as the second
             self.sinks[stream].close()

@@ -10,7 +10,7 @@ from muster.agent.files import RoutedFiles
 from muster.agent.loop import Loop, Timer
 from muster.agent.uplink import Uplink
 from muster.agent.wire import CHUNK
-from muster.job.model import STDERR
+from muster.job.model import STDERR, STDOUT
 from muster.job.plan import Route
 from muster.rank.ipc import STARTING_OVER
 
@@ -28,9 +28,13 @@ class Sink:
     that the screen can show the same error once.
     """
 
-    def __init__(self, loop: Loop, uplink: Uplink, rank: int, stream: int, route: Route) -> None:
+    def __init__(
+        self, loop: Loop, uplink: Uplink, rank: int, stream: int, route: Route, *, is_merged: bool = False
+    ) -> None:
+        """With `is_merged`, stderr's sink gets both streams, and passes all but tracebacks on as stdout."""
         self._loop, self._uplink = loop, uplink
         self._rank, self._stream = rank, stream
+        self._plain_stream = STDOUT if is_merged else stream
         self._files = RoutedFiles(route, uplink.notify)
         self.written_at = 0.0
         self.holds_tracebacks = True
@@ -81,7 +85,7 @@ class Sink:
 
     def _send(self, data: bytes, *, traceback: bool = False) -> None:
         if data:
-            self._uplink.queue(Output(self._rank, self._stream, data, traceback))
+            self._uplink.queue(Output(self._rank, self._stream if traceback else self._plain_stream, data, traceback))
 
 
 class _Repeats:

@@ -12,7 +12,7 @@ from muster.cli.parser import LaunchParser, host_range, notice, notice_unused, s
 from muster.errors import UsageError
 from muster.job.hostfile import MAX_SLOTS
 from muster.job.model import Binding, Job, Join, Logs, Meeting, Streams
-from muster.launch.build import new_run_id
+from muster.launch.build import new_run_id, with_store_opt_out
 
 _EXAMPLES = "  muster torchrun --nproc-per-node 8 train.py --lr 3e-4"
 _LEGACY = "torch.distributed.launch"
@@ -21,7 +21,6 @@ _UNUSED_VARIABLES = {
     "TORCHELASTIC_HEALTH_CHECK_PORT": "Muster serves no health check; `muster why` says whether a run is alive",
     "TORCHELASTIC_UNINTERRUPTIBLE_STATE_TIMEOUT": "Muster does not end a rank for waiting in the kernel",
     "TORCH_ELASTIC_WORKER_IDENTICAL": "Muster needs no such shortcut to number the ranks",
-    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "Muster serves the store, and makes a fresh one for each attempt",
 }
 
 
@@ -130,10 +129,13 @@ def _job(options: argparse.Namespace) -> Job:
         meeting, join = _meeting(options, alone=True), None
     else:
         meeting, join = _join(options)
+    names_its_port = options.rdzv_endpoint or options.master_port is not None or options.nnodes != (1, 1)
+    if options.standalone or options.rdzv_backend != "static" or not names_its_port:  # else torchrun ignores it too
+        job = with_store_opt_out(job)
     return job._replace(
         join=join,
         ranks_per_host=options.ranks or options.nproc_per_node or (None if listed else 1),
-        env=job.env | {"TORCHELASTIC_SIGNALS_TO_HANDLE": options.signals_to_handle},
+        env={"TORCHELASTIC_SIGNALS_TO_HANDLE": options.signals_to_handle} | job.env,
         meeting=meeting,
         logs=_logs(options),
         binding=Binding(options.numa_binding) if options.numa_binding else None,

@@ -12,6 +12,7 @@ PATIENT_GRACE = 30.0
 HOST_TIMEOUT = 20.0
 HANG_WARN = 60.0
 MAX_NODES = 65_536
+AGENT_STORE = "TORCHELASTIC_USE_AGENT_STORE"
 
 
 class Program(NamedTuple):
@@ -225,9 +226,13 @@ class Job(NamedTuple):
         return join is not None and join.node_rank is None and (join.least < join.most or self.max_restarts > 0)
 
     @property
-    def serves_store(self) -> bool:
-        """Whether Muster serves the store, so that it outlives rank 0. Under deepspeed, rank 0 does."""
+    def has_torchrun_variables(self) -> bool:
         return self.dialect in ("run", "torchrun")
+
+    @property
+    def serves_store(self) -> bool:
+        """Whether Muster serves the store, so that it outlives rank 0. Under deepspeed, or if asked to, rank 0 does."""
+        return self.has_torchrun_variables and self.env.get(AGENT_STORE, "True") == "True"
 
     def grace(self, *, failed: bool) -> float:
         if self.shutdown_timeout is not None:

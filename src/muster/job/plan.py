@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from muster import words
 from muster.job.devices import MASK, Share
-from muster.job.model import STDOUT, Job
+from muster.job.model import AGENT_STORE, STDOUT, Job
 
 # Not known while libraries are preloaded, because they differ between ranks or between attempts.
 LATE_VARIABLES = (
@@ -122,7 +122,7 @@ def host_environment(job: Job, share: Share, place: Placement, inherited: dict[s
         env.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     if job.dialect == "deepspeed":
         # An inherited True would leave every rank waiting for a store that nobody serves.
-        env.pop("TORCHELASTIC_USE_AGENT_STORE", None)
+        env.pop(AGENT_STORE, None)
         return env
     env |= {
         "LOCAL_WORLD_SIZE": str(share.ranks),
@@ -132,7 +132,7 @@ def host_environment(job: Job, share: Share, place: Placement, inherited: dict[s
         "ROLE_WORLD_SIZE": str(place.world_size),
         "TORCHELASTIC_RUN_ID": job.meeting.run_id,
         "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
-        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        AGENT_STORE: job.env.get(AGENT_STORE, "True"),
     }
     env.setdefault("TORCHELASTIC_SIGNALS_TO_HANDLE", ",".join(map(words.signal_name, job.stop_signals)))
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from muster.agent import processes
 from muster.errors import UsageError
-from muster.job import plan
-from muster.job.model import MAX_NODES, Container, Dialect, Host, Job, Meeting, Mount, Program
+from muster.job.model import AGENT_STORE, MAX_NODES, Container, Dialect, Host, Job, Meeting, Mount, Program
 from muster.job.variables import MEGATRON_HELPERS, TASK_SECRETS
 from muster.launch import hosts
 from muster.launch.options import Notify, Options
@@ -33,13 +32,16 @@ def build_job(dialect: Dialect, options: Options, notify: Notify, default_hosts:
     program = Program("script", options.script, tuple(options.args), python)
     if options.module or options.no_python:
         program = program._replace(kind="module" if options.module else "executable")
-    return Job(
+    env = _variables(options.env)
+    if options.megatron_helpers:
+        env[MEGATRON_HELPERS] = "1"
+    job = Job(
         dialect,
         program,
         folder,
         _hosts_to_come(options) if options.on else hosts.listed_hosts(options, default_hosts),
         options.ranks,
-        env=_variables(options.env, notify) | ({MEGATRON_HELPERS: "1"} if options.megatron_helpers else {}),
+        env=env,
         meeting=Meeting(run_id=new_run_id()),
         name=options.name,
         warm=not options.cold,
@@ -55,6 +57,14 @@ def build_job(dialect: Dialect, options: Options, notify: Notify, default_hosts:
         notify=options.notify,
         keep_warm=options.keep_warm,
     )
+    return with_store_opt_out(job) if dialect == "run" else job
+
+
+def with_store_opt_out(job: Job) -> Job:
+    """Let rank 0 serve the TCPStore, if torch's own variable for that is set."""
+    if (os.environ | job.env).get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1":
+        return job
+    return job._replace(env={AGENT_STORE: "False"} | job.env)
 
 
 def _container(options: Options) -> Container | None:
@@ -116,7 +126,7 @@ def default_python() -> str:
     return processes.which("python", os.environ) or sys.executable
 
 
-def _variables(settings: Sequence[str], notify: Notify) -> dict[str, str]:
+def _variables(settings: Sequence[str]) -> dict[str, str]:
     env = {}
     for setting in settings:
         name, equals, value = setting.partition("=")
@@ -124,7 +134,5 @@ def _variables(settings: Sequence[str], notify: Notify) -> dict[str, str]:
             raise UsageError("--env needs a name before its =", hint="write --env KEY=VALUE")
         if not equals and name not in os.environ:
             raise UsageError(f"--env {name}: this shell has no such variable", hint=f"export it, or write {name}=VALUE")
-        if name in (*plan.LATE_VARIABLES, "WORLD_SIZE"):
-            notify(f"--env {name} has no effect on ranks: Muster sets it for each")
         env[name] = value if equals else os.environ[name]
     return env

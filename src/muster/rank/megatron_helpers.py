@@ -43,7 +43,8 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         if name not in COMPILED:
             return None
-        spec = after_import.find_with_others(self, name, path, target)
+        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec and (spec.origin or "").endswith((".py", ".pyc")):
             return spec  # in newer releases `helpers` is Python, around `helpers_cpp`
         from importlib.machinery import ModuleSpec

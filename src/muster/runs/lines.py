@@ -1,6 +1,7 @@
 """Many ranks' output on two streams, in whole lines."""
 
 import os
+import re
 import select
 import time
 from collections.abc import Hashable
@@ -9,6 +10,12 @@ from muster.job.model import STDERR, STDOUT
 
 MOST_HELD = 32 << 20
 _PROMPT_WAIT = 0.1
+_BLANK = re.compile(rb"(.*\r +\r)?(\x1b\[[\d;?]*[A-Za-z])*", re.DOTALL)
+
+
+def _is_blank(end_of_line: bytes) -> bool:
+    """Return whether a line was wiped, as tqdm does, or holds only escape codes, as when rich shows the cursor."""
+    return bool(_BLANK.fullmatch(end_of_line[-1024:]))
 
 
 class _Device:
@@ -17,6 +24,7 @@ class _Device:
     def __init__(self) -> None:
         self.open_by: Hashable = None  # who wrote the line that has no end yet
         self.redrawn = False  # that line is a progress bar
+        self.is_blank = True  # it shows nothing, and the cursor is at its start
 
 
 class _Source:
@@ -105,13 +113,16 @@ class Lines:
         lead = b""
         if device.open_by is not source:
             # One bar may draw over another, as it would without us.
-            if isinstance(device.open_by, _Source) and not (device.redrawn and data.startswith(b"\r")):
+            draws_over = device.is_blank or (device.redrawn and data.startswith(b"\r"))
+            if isinstance(device.open_by, _Source) and not draws_over:
                 lead, device.open_by.cut = b"\n", True
             lead += source.prefix
-            device.redrawn = False
+            device.redrawn, device.is_blank = False, True
         last = data.rpartition(b"\n")[2]
         device.redrawn = b"\r" in last or (device.redrawn and len(last) == len(data))
         device.open_by = source if last else None
+        starts_anew = len(last) < len(data) or b"\r" in last
+        device.is_blank = (device.is_blank or starts_anew) and _is_blank(last)
         if source.prefix:
             data = data[:-1].replace(b"\n", b"\n" + source.prefix) + data[-1:]
         self._put(source.fd, lead + data)

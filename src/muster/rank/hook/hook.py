@@ -19,7 +19,7 @@ import threading
 import time
 
 from .. import ipc
-from . import exceptions, flight_recorder, progress_page, stacks
+from . import exceptions, flight_recorder, own_port, progress_page, stacks
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -29,11 +29,13 @@ _signal = sys.modules["_signal"]
 
 
 def install(settings: str) -> None:
-    address, local_rank, grace, attempt, board_path, own_ranks_address = settings.split(":")
+    address, local_rank, grace, attempt, board_path, own_ranks_address, any_port = settings.split(":")
     progress_page.own = progress_page.Board(board_path, int(attempt))
     flight_recorder.note_place(os.environ.get("RANK"), os.environ.get("WORLD_SIZE"))
     if not any(finder.find_spec("muster", None) for finder in sys.meta_path if hasattr(finder, "find_spec")):
         sys.path.append(os.path.join(os.path.dirname(os.path.dirname(__file__)), "importable"))
+    if any_port:
+        own_port.allow()
     if own_ranks_address:
         from ..takeover import single_rank
 

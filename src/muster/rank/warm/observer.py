@@ -9,8 +9,8 @@ import os
 import sys
 import warnings
 
+from ..import_hook import IMPORTLIB, as_importlib
 from ..paths import is_installed, is_standard
-from .import_hook import IMPORTLIB, as_importlib
 from .namespaces import Namespaces, contents, is_in_small_library, is_module, parts_of
 from .side_effects import is_reversible
 from .trace import package_of

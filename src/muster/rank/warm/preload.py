@@ -12,9 +12,9 @@ import sys
 import time
 
 from .. import ipc
+from ..import_hook import intercept_loads
 from ..paths import display, is_installed
 from . import fork_safety, profile, sources, variables
-from .import_hook import EnvironmentSpy, intercept_loads
 from .observer import ImportObserver
 from .preloaded import PreloadedImport, module_names_in
 from .side_effects import IMPORTER
@@ -99,7 +99,7 @@ class Preloader:
         self._plan = Plan([], {}, {}, {})
         self._forbidden: dict[str, str] = {}
         self._trace = ImportTrace({}, [], (), [])
-        self._spy = EnvironmentSpy(self._on_read)
+        self._spy = variables.EnvironmentSpy(self._on_read)
         self._current: PreloadedImport | None = None
         self._baseline = fork_safety.Baseline()
         self._probes: list[object] = []

@@ -9,8 +9,8 @@ import sys
 import time
 
 from .. import ipc
+from ..import_hook import intercept_loads
 from . import profile, sources, variables
-from .import_hook import intercept_loads
 from .patches import PatchWatch
 from .recorder import ImportRecorder
 from .trace import home_of
@@ -167,7 +167,8 @@ class RankImports:
     def _start_over(self, reason: str) -> NoReturn:
         for stream in (sys.stdout, sys.stderr):
             getattr(stream, "flush", int)()
-        os.write(1, ipc.STARTING_OVER + b"\n")
+        if not os.path.sameopenfile(1, 2):
+            os.write(1, ipc.STARTING_OVER + b"\n")
         os.write(2, ipc.STARTING_OVER + os.fsencode(reason.replace("\n", " ")) + b"\n")
         settings = {**self._settings, "unsafe": self._recorder.unsafe, "guessed": True}
         env = {**self._env, **settings["hook_variables"], STARTED_OVER: marshal.dumps(settings).hex()}

@@ -9,7 +9,6 @@ import sys
 
 from ..paths import display
 from . import profile, variables
-from .import_hook import EnvironmentSpy
 from .trace import ImportTrace, digest
 
 TYPE_CHECKING = False
@@ -32,7 +31,7 @@ class ImportRecorder:
         self._arguments: list[str] = settings["args"]
         self._pid, self._thread = os.getpid(), _thread.get_ident()
         self._sources: dict[str, Source] = {}
-        self._spy = EnvironmentSpy(self._on_read)
+        self._spy = variables.EnvironmentSpy(self._on_read)
         self._thread_counts: list[int] = []
         self._has_news: bool = settings["guessed"]
         atexit.register(self._finish)

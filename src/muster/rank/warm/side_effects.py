@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import os
 import sys
 import warnings
 
 from . import variables
-from .import_hook import importing_frame
 from .namespaces import MISSING, Change, contents, is_module
 
 TYPE_CHECKING = False
@@ -109,9 +109,18 @@ class SideEffects:
         for message, file, line in self.warnings:
             module = modules_by_file.get(file, file)
             if file == IMPORTER:
-                frame = importing_frame()
+                frame = _importing_frame()
                 file, line, module = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "")
             warnings.warn_explicit(message, type(message), file, line, module)
+
+
+def _importing_frame() -> Any:
+    """Return the frame whose `import` statement is being carried out."""
+    frame: Any = sys._getframe(1)
+    own_folder = os.path.dirname(__file__)
+    while frame.f_back and (frame.f_code.co_filename.startswith(own_folder) or "importlib" in frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
 
 
 def _configure_root_logger(handlers: list[Any], level: int) -> None:

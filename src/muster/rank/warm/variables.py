@@ -1,4 +1,4 @@
-"""Decide which environment variables could change what an import does, and which may be written to disk."""
+"""Find which environment variables could change what an import does, and which may be written to disk."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Callable, Iterable, Iterator, Mapping
+    from typing import Any
 
 NVML_CHECK = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
@@ -102,3 +103,48 @@ def _holds_string(path: str, text: bytes) -> bool:
             return any(data.find(text, start, start + size) >= 0 for _, start, size in constants)
     except (OSError, ValueError, IndexError, struct.error):
         return True
+
+
+class EnvironmentSpy:
+    """Report each variable that is asked for by name, by standing in for the dictionary behind `os.environ`.
+
+    Going through all variables, as `dict(os.environ)` does, asks for none in particular, and only sets `scanned`.
+    """
+
+    def __init__(self, on_read: Callable[[str], object]) -> None:
+        self.scanned = False
+        self._on_read = on_read
+        self._data: dict[bytes, bytes] = vars(os.environ)["_data"]
+        self._listed: set[bytes] = set()
+
+    def start(self) -> None:
+        self.scanned = False
+        self._listed.clear()
+        vars(os.environ)["_data"] = vars(os.environb)["_data"] = self
+
+    def stop(self) -> None:
+        vars(os.environ)["_data"] = vars(os.environb)["_data"] = self._data
+
+    def __getitem__(self, name: bytes) -> bytes:
+        if name in self._listed:
+            self._listed.remove(name)
+        else:
+            self._on_read(os.fsdecode(name))
+        return self._data[name]
+
+    def __iter__(self) -> Iterator[bytes]:
+        self.scanned = True
+        self._listed.update(self._data)
+        return iter(self._data)
+
+    def __setitem__(self, name: bytes, value: bytes) -> None:
+        self._data[name] = value
+
+    def __delitem__(self, name: bytes) -> None:
+        del self._data[name]
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._data, name)
