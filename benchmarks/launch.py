@@ -171,7 +171,7 @@ class Work(NamedTuple):
 
 WORKS = {
     "nothing": Work([("4 ranks that do nothing", "{:.2f} s")], 4, "", to_exit),
-    "all_reduce": Work([("8 ranks, to the first all_reduce and exit", "{:.1f} s")], 8, ALL_REDUCE + END, to_exit),
+    "all_reduce": Work([("8 ranks, to the first all_reduce", "{:.1f} s")], 8, ALL_REDUCE + STAMP + END, to_stamp),
     "ddp": Work(
         [("8 ranks, to the first DDP and AdamW step", "{:.1f} s")], 8, ALL_REDUCE + MODEL + STAMP + END_DDP, to_stamp
     ),

@@ -16,7 +16,7 @@ hypothesis.settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
-ALLOWED_SKIPS = ("needs a GPU", "needs the model hub", "needs ../shared")
+ALLOWED_SKIPS = ("needs a GPU", "needs the model hub", "needs ../shared", "needs other Pythons")
 
 
 @pytest.fixture

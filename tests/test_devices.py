@@ -125,8 +125,7 @@ def test_a_virtual_local_rank_sees_one_gpu(launch, start):
     assert shown(launch("3,1", f"torchrun {start} --nproc-per-node 2 --virtual-local-rank")) == ["0 0 '3'", "1 0 '1'"]
 
 
-@pytest.mark.parametrize("start", [[], ["--cold"]])
-def test_a_script_that_sets_the_mask_is_warned_with_file_and_line(ws, start):
+def test_check_gives_the_file_and_line_that_set_the_mask(ws):
     ws.write("lib/setup.py", "from os import environ\ndef go():\n    environ.update(CUDA_VISIBLE_DEVICES='1')\n")
     ws.write(
         "train.py",
@@ -139,14 +138,15 @@ def test_a_script_that_sets_the_mask_is_warned_with_file_and_line(ws, start):
         print(before, os.environ.get("CUDA_VISIBLE_DEVICES"))
         """,
     )
-    result = ws.muster("run", *start, "train.py", env={"CUDA_VISIBLE_DEVICES": "2"})
-    assert sorted(re.findall(r"(\S+:\d+) sets CUDA_VISIBLE_DEVICES", result.stderr)) == ["lib/setup.py:3", "train.py:5"]
-    assert result.stdout == "2 0\n"
+    said = ws.muster("check", "train.py").stderr
+    assert sorted(re.findall(r"(\S+:\d+) sets CUDA_VISIBLE_DEVICES", said)) == ["lib/setup.py:3", "train.py:5"]
+    result = ws.muster("run", "train.py", env={"CUDA_VISIBLE_DEVICES": "2"})
+    assert (result.stdout, "warning" in result.stderr) == ("2 0\n", False)
 
 
 def test_a_default_for_a_mask_that_is_set_overrides_nothing(ws):
     ws.write("train.py", "import os\nos.environ.setdefault('CUDA_VISIBLE_DEVICES', '0')\n")
-    assert "overrides" not in ws.muster("run", "train.py", env={"CUDA_VISIBLE_DEVICES": "2"}).stderr
+    assert "overrides" not in ws.muster("check", "train.py", env={"CUDA_VISIBLE_DEVICES": "2"}).stderr
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """What the warm parent preloads, what it leaves to the ranks, and that none of it changes a result."""
 
+import glob
+import os
 import re
 import shutil
 import subprocess
@@ -252,6 +254,54 @@ def test_a_rank_that_has_begun_its_work_is_warned_and_not_started_over(ws, job):
     assert job(target="train.py MODE").seen == ["set", "set"]
 
 
+def test_a_library_that_the_script_replaces_first_is_not_stale(ws, job):
+    library(ws, "wandb", "VERSION = 1")
+    script = """
+        import os, pathlib, sys, time
+        file = pathlib.Path("site-packages/wandb.py")
+        if sys.argv[1:] and os.environ["RANK"] == "0":
+            pathlib.Path("new").write_text("VERSION = 2")
+            os.rename("new", file)
+        while sys.argv[1:] and "2" not in file.read_text():
+            time.sleep(0.01)
+        import wandb
+        seen = wandb.VERSION
+    """
+    assert job(script).seen == job().seen == [1, 1]
+    assert job(target="train.py --upgrade").seen == [2, 2]
+
+
+def test_a_library_behind_a_lazy_loader_is_left_to_the_ranks(ws, job):
+    library(ws, "late", "from . import part1", large=True)
+    script = """
+        import importlib.util, sys, einops
+        spec = importlib.util.find_spec("late")
+        spec.loader = importlib.util.LazyLoader(spec.loader)
+        late = sys.modules["late"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(late)
+        seen = late.part1.__name__
+    """
+    job(script)
+    result = job()
+    assert (result.seen, result.early) == (["late.part1"] * 2, ["einops"])
+    assert "again" not in result.stderr
+
+
+@pytest.mark.parametrize("version", ["3.8", "3.10", "3.12", "3.13"])
+def test_other_pythons_learn_and_start_over(ws, job, version):
+    python = next(iter(glob.glob(os.path.expanduser(f"~/.pyenv/versions/{version}.*/bin/python"))), None)
+    if not python:
+        pytest.skip("needs other Pythons, from pyenv")
+    library(ws, "late", READS_MODE, large=True)
+    command = f"run --python {python}"
+    script = "import os, sys\nos.environ.update(dict.fromkeys(sys.argv[1:], 'set'))\nimport late\nseen = late.MODE\n"
+    job(script, command)
+    assert job(command=command).imports == {"late": 1}
+    result = job(command=command, target="train.py MODE")
+    assert result.seen == ["set"] * 2
+    assert "Warning" not in result.stderr
+
+
 def test_a_secret_that_the_script_sets_is_not_stored(ws, job):
     library(ws, "wandb", "KEY = os.environ['WANDB_API_KEY']")
     job("import os, einops\nos.environ['WANDB_API_KEY'] = 'hunter' + '2'\nimport wandb\nseen = len(wandb.KEY)\n")
@@ -300,6 +350,25 @@ def test_the_nvml_check_is_set_for_the_preload_only(ws, job, before):
     library(ws, "einops", f"SAW = os.getenv('{name}')")
     result = job(f"import os, einops\nseen = [einops.SAW, os.getenv('{name}')]\n", "torchrun", env={name: before})
     assert result.seen == [["1", before]] * 2
+
+
+def test_learning_runs_no_code_during_a_step(job):
+    script = """
+        import sys, einops
+        def step():
+            import einops, json
+            try:
+                import absent
+            except ImportError:
+                pass
+        step()
+        seen = []
+        sys.setprofile(lambda frame, event, _: seen.append(frame.f_globals["__name__"]))
+        step()
+        sys.setprofile(None)
+        seen = [len(seen) > 0, [name for name in seen if "muster" in name]]
+    """
+    assert job(script).seen == job().seen == [[True, []]] * 2
 
 
 # Unsafe imports

@@ -132,7 +132,7 @@ def device_findings(survey: Survey) -> list[Finding]:
     for module in survey.modules:
         for name, code in sources.variable_writes(module.text):
             if name == "CUDA_VISIBLE_DEVICES" and ".setdefault" not in code:
-                line = module.text.count("\n", 0, module.text.index(code))
+                line = module.text.split("\n").index(code)
                 text = f"{display(module.file or '')}:{line} sets CUDA_VISIBLE_DEVICES itself"
                 hint = "remove that line, and set the variable in front of the command"
                 found.append(_doubt(f"{text}, which overrides the devices chosen here", hint=hint, foretells=errors))

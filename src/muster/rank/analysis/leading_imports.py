@@ -123,8 +123,7 @@ class _Guess:
         if statement.guard != IN_CONDITION:
             if overrides or constants[0] not in os.environ:
                 os.environ[constants[0]] = constants[1]
-            line = statement.module.text.split("\n")[node.lineno]
-            self.followed.update(code for _, code in sources.variable_writes(f"{line}\n"))
+            self.followed.add(statement.module.text.split("\n")[node.lineno])
         return True
 
     def _meaning(self, module: Module, node: ast.AST) -> str:

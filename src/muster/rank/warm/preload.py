@@ -216,6 +216,10 @@ class Preloader:
         remove_hook()
         preloaded.trace, preloaded.scanned_variables = self._trace.entries, self._spy.scanned
         self._observer.end()
+        # The script might install another version before it imports one. All of torch's files would take long to check.
+        preloaded.files_read.update(
+            {file: () for name, file in preloaded.files.items() if preloaded.is_repeatable or "." not in name}
+        )
         preloaded.files_read = {path: sources.signature(path) for path in preloaded.files_read}  # it may write them too
         if preloaded.modules:
             self.imported_anything = True

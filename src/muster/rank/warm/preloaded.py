@@ -33,7 +33,7 @@ class PreloadedImport:
         self.variables_read: set[str] = set()
         self.scanned_variables = False
         self.binaries: list[str] = []
-        self.files_read: dict[str, Signature] = {}  # other than its own
+        self.files_read: dict[str, Signature] = {}
         self.arguments_read: list[str] | None = None
         self.not_found: set[str] = set()
         self.folder = working_folder()

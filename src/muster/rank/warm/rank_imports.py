@@ -17,6 +17,7 @@ from .trace import home_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any, NoReturn
 
     from .preloaded import PreloadedImport
@@ -52,13 +53,26 @@ class RankImports:
         intercept_loads(self._before_load, self._after_load)
 
     def _before_load(self, spec: Any) -> Any:
-        if spec.name.startswith("_muster_rank"):
-            return None
-        home = home_of(spec)
         if spec.name in self._hidden:
             with self._lock:
                 if (module := self._take(spec)) is not None:
                     return module
+        if not spec.name.startswith("_muster_rank"):
+            self._learn(self._note_load, spec)
+        return None
+
+    def _after_load(self, spec: Any, succeeded: bool) -> None:
+        self._learn(self._note_loaded, spec, succeeded)
+
+    def _learn(self, step: Callable[..., None], *args: Any) -> None:
+        """Learning looks into any library's objects, and a fault there must not fail the script's import."""
+        try:
+            step(*args)
+        except Exception:
+            self._recorder.give_up()
+
+    def _note_load(self, spec: Any) -> None:
+        home = home_of(spec)
         if home == "user" and spec.has_location:
             self._add_user_module(spec.name, spec.origin)
         elif home == "installed" and self._recorder.is_following:
@@ -66,17 +80,20 @@ class RankImports:
                 self._note_patches()
                 self._faults_before = len(self._recorder.unsafe)
             self._recorder.enter(spec)
-        return None
 
-    def _after_load(self, spec: Any, succeeded: bool) -> None:
+    def _note_loaded(self, spec: Any, succeeded: bool) -> None:
         if self._recorder.trace.is_importing(spec):
             self._recorder.leave(succeeded=succeeded)
-            if not self._recorder.trace.depth:
-                self._watch.after_import(was_trusted=len(self._recorder.unsafe) == self._faults_before)
-                self._recorder.save()
+            self._finish_import(len(self._recorder.unsafe) == self._faults_before)
         elif not self._recorder.trace.depth and home_of(spec) == "standard":
             with self._lock:
                 self._watch.add_standard_module(spec.name)
+
+    def _finish_import(self, was_trusted: bool) -> None:
+        if self._recorder.is_following and not self._recorder.trace.depth:
+            with self._lock:
+                self._watch.after_import(was_trusted=was_trusted)
+            self._recorder.save()
 
     def _add_user_module(self, name: str, file: str) -> None:
         text = sources.read(file) if file.endswith(".py") or name == "__main__" else ""
@@ -87,23 +104,22 @@ class RankImports:
 
     def _note_patches(self) -> None:
         trace = self._recorder.trace
-        trace.patches = self._watch.patches(with_stubs=not trace.depth)
+        with self._lock:
+            trace.patches = self._watch.patches(with_stubs=not trace.depth)
 
     def _take(self, spec: Any) -> Any:
         """Return the preloaded module, or None if it has to be imported afresh."""
         wanted = self._hidden.get(spec.name)
         if wanted is None:  # another thread was quicker
             return sys.modules.get(spec.name)
-        self._note_patches()
+        self._learn(self._note_patches)
         for preloaded in self._with_needs(wanted):
             if preloaded in self._waiting:
                 origin = (spec.name, spec.origin) if preloaded is wanted and spec.has_location else None
                 self._check(preloaded, origin)
             if preloaded in self._waiting:
                 self._reveal(preloaded)
-        if self._recorder.is_following and not self._recorder.trace.depth:
-            self._watch.after_import(was_trusted=True)
-            self._recorder.save()
+        self._learn(self._finish_import, True)
         return sys.modules.get(spec.name)
 
     def _with_needs(self, wanted: PreloadedImport) -> list[PreloadedImport]:

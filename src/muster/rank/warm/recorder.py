@@ -9,7 +9,8 @@ import sys
 
 from ..paths import display
 from . import profile, variables
-from .trace import ImportTrace, digest
+from .namespaces import contents
+from .trace import ImportTrace, digest, package_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ class ImportRecorder:
         self._sources: dict[str, Source] = {}
         self._spy = variables.EnvironmentSpy(self._on_read)
         self._thread_counts: list[int] = []
+        self._packages = {*sys.modules}  # those that were imported in the usual way
         self._has_news: bool = settings["guessed"]
         atexit.register(self._finish)
 
@@ -48,12 +50,17 @@ class ImportRecorder:
 
     def add_preloaded(self, preloaded: PreloadedImport) -> None:
         self.trace.extend(preloaded.trace)
+        self._packages |= preloaded.packages
         if preloaded.trace and preloaded.trace[0][2] != self.trace.context():
             self._has_news = True
 
     def enter(self, spec: Any) -> None:
         if not self.trace.depth:
             self._spy.start()
+        package = package_of(spec.name)
+        if package not in self._packages and (lazy := contents(sys.modules.get(package)).get("__spec__")):
+            self.unsafe[package] = profile.unsafe(lazy, "is loaded by a lazy loader")
+        self._packages.add(package)
         self.trace.enter(spec)
         self._thread_counts.append(_thread._count())
         self._has_news = True
@@ -65,6 +72,10 @@ class ImportRecorder:
         self.trace.leave(succeeded=succeeded)
         if not self.trace.depth:
             self._spy.stop()
+
+    def give_up(self) -> None:
+        """Stop writing a record that may now be wrong."""
+        self._path = None
 
     def save(self, *, complete: bool = False) -> None:
         """A rank may be killed at any time, so this is called after each import."""

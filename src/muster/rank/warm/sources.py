@@ -22,9 +22,11 @@ _MOST_BYTES = 8 << 20
 _MOST_FILES_IN_SMALL_LIBRARY = 30
 
 _SETS_VARIABLE = re.compile(
-    r"(?:environ(?:\[|\.(?:setdefault|pop)\()|putenv\()\s*(?:['\"](\w+)['\"])?(?:[^\n]*?\]\s*\+?=[^=]|\s*[,)])[^\n]*"
-    r"|(?:environ\.update|load_dotenv)\([^\n]*"
+    r"""environ\[\s*(?:['"](\w+)['"]\s*|[^'"][^=]*?)\]\s*\+?=(?!=)"""
+    r"""|(?:environ\.(?:setdefault|pop)|putenv)\(\s*(?:['"](\w+)['"])?"""
 )
+_SETS_SEVERAL = re.compile(r"(?:environ\.update\(|environ \|=|load_dotenv\()(.*)")
+_KEYS = re.compile(r"""['"]?\b([A-Z][A-Z0-9_]+)['"]?\s*[:=]""")
 _IMPORTS = re.compile(r"\n[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., ]+))")
 _IMPORT_STATEMENTS = re.compile(r"\n[ \t]*((?:from|import)[ \t][^\n(]*(?:\([^)]*\))?)")
 _SETS_ATTRIBUTE = re.compile(r"[\n;:][ \t]*(?!self\.)(\w+(?:\.\w+)+)[ \t]*=[^=]")
@@ -53,9 +55,13 @@ def signature(path: str) -> Signature:
 
 def variable_writes(text: str) -> list[tuple[str, str]]:
     """Return the variable's name and the code, for each line that may set one. The name is empty if it is computed."""
-    if "env" not in text:
-        return []
-    return [(found[1] or "", found[0]) for found in _SETS_VARIABLE.finditer(text)]
+    writes = []
+    for line in text.split("\n") if "env" in text else ():
+        if "env" in line and not line.lstrip().startswith("#"):
+            writes += [(assigned or called, line) for assigned, called in _SETS_VARIABLE.findall(line)]
+            for rest in _SETS_SEVERAL.findall(line):
+                writes += [(name, line) for name in _KEYS.findall(rest) or [""]]
+    return writes
 
 
 def imported_packages(text: str) -> set[str]:
