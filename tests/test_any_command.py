@@ -194,6 +194,11 @@ def test_musters_flags_reach_each_launch_and_the_command_runs_once(ws):
     assert (verdict["attempts"], [each["cause"]["ranks"] for each in verdict["earlier_attempts"]]) == (2, [[1]])
 
 
+def test_musters_choice_of_devices_holds_for_a_launch_that_gives_a_count(ws):
+    result = ws.muster("exec", "--include", "localhost:2,3", "deepspeed", "--num_gpus", "2", "show.py")
+    assert [env["CUDA_VISIBLE_DEVICES"] for env in ranks(result)] == ["2,3", "2,3"]
+
+
 def test_a_flag_that_no_launch_took_is_named(ws):
     assert "--max-restarts had no effect" in ws.muster("exec", "--max-restarts", "1", "true").stderr
 

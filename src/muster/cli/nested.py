@@ -77,7 +77,7 @@ class Nested:
     @property
     def moves_ranks(self) -> bool:
         """Whether the command's flags put the ranks somewhere that the original launcher would not."""
-        return self._spreads or self._has_flag("--image")
+        return self._spreads or any(map(self._has_flag, ("--image", "--include", "--exclude")))
 
     @property
     def _spreads(self) -> bool:
@@ -112,6 +112,8 @@ class Nested:
         if overrides and "ranks" in outer.given:
             options.nproc_per_node, options.num_gpus = None, -1
             options.given.pop("nproc_per_node", None)
+        elif overrides and (outer.include or outer.exclude) and getattr(options, "num_gpus", -1) > 0:
+            options.ranks, options.num_gpus = options.num_gpus, -1  # deepspeed takes a count or a filter, not both
         # The command got these as it started, and may have changed or removed one since.
         options.env = [setting for setting in options.env if setting not in outer.env or setting in os.environ]
 
