@@ -302,6 +302,13 @@ def test_other_pythons_learn_and_start_over(ws, job, version):
     assert "Warning" not in result.stderr
 
 
+def test_a_large_librarys_random_draw_moves_a_seeded_stream_as_it_does_cold(ws, job):
+    library(ws, "rich", "import random\nFIRST_ID = random.getrandbits(24), random.random()", large=True)
+    cold = job("import random\nrandom.seed(1)\nimport rich\nseen = random.random()\n")
+    warm = job()
+    assert (cold.early, warm.early, warm.seen) == ([], ["rich"], cold.seen)
+
+
 def test_a_secret_that_the_script_sets_is_not_stored(ws, job):
     library(ws, "wandb", "KEY = os.environ['WANDB_API_KEY']")
     job("import os, einops\nos.environ['WANDB_API_KEY'] = 'hunter' + '2'\nimport wandb\nseen = len(wandb.KEY)\n")

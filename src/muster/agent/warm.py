@@ -154,6 +154,8 @@ class WarmParent:
         if packet is None:
             self._close("the warm parent ended unexpectedly")
             self.on_lost()
+        elif "standby" in packet:
+            self.pid = packet["standby"]
         elif self._unanswered and "outdated" in packet:
             self._why_again = f"what had been imported earlier could not be used, because {packet['outdated']}"
             self._kill()

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import _thread
+import functools
 import os
 import stat
 import sys
 import time
 import warnings
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+USES_RANDOM = "uses a global random generator"
 
 _OPENMP_PATIENCE = 2  # seconds; a sound pool answers in well under a millisecond
 _CUDA_NOT_INITIALIZED = 3
@@ -38,14 +45,25 @@ class Baseline:
         self._threads = set(os.listdir("/proc/self/task"))
         self._fds = _shared_fds()
         self._children = _children()
-        self._generators = _generator_states()
+        self._generators: dict[str, Any] = {}
+        self.note_generators()
 
     def note_generators(self) -> None:
         """Call when a module with a global random generator has just been loaded."""
+        if "random" not in self._generators and (draw := getattr(sys.modules.get("random"), "getrandbits", None)):
+            draw(32 * (624 - sys.modules["random"].getstate()[1][-1] + 1))  # to the start of a new block of 624 words
         self._generators = {**_generator_states(), **self._generators}
 
-    def hazard(self, package: str, *, is_proven: bool) -> str | None:
-        """Return what the import has done since that makes a fork unsafe, if anything. `package` ran last."""
+    def random_words_drawn(self) -> int:
+        """Return how many 32-bit words the import has taken from Python's generator, as rich takes one for an id."""
+        before = self._generators.get("random")
+        return sys.modules["random"].getstate()[1][-1] - before[1] if before else 0
+
+    def hazard(self, package: str, *, may_fork: bool) -> str | None:
+        """Return what the import has done since that makes a fork unsafe, if anything. `package` ran last.
+
+        Some checks need a fork, after which this process faults on each of its pages again.
+        """
         if _thread._count():
             return "starts a thread"
         if _children() - self._children:
@@ -53,10 +71,9 @@ class Baseline:
         if _shared_fds() - self._fds:
             return "keeps a file or socket open"
         now = _generator_states()
-        if any(now.get(name) != state for name, state in self._generators.items()):
-            return "uses a global random generator"
-        # Forking, to try, makes this process fault on each of its pages again.
-        return _cuda_or_openmp_hazard(bool(self._new_threads()), is_proven) or self._native_thread(package)
+        if any(now[name][0] != state[0] for name, state in self._generators.items() if name in now):
+            return USES_RANDOM
+        return _cuda_or_openmp_hazard(bool(self._new_threads()), may_fork) or self._native_thread(package)
 
     def _native_thread(self, package: str) -> str | None:
         if package not in _KNOWN_TO_SURVIVE and self._new_threads():
@@ -100,30 +117,41 @@ def _is_shared_by_forks(fd: str) -> bool:
         return False
 
 
-def _generator_states() -> dict[str, object]:
-    states: dict[str, object] = {}
+def _generator_states() -> dict[str, tuple[object, int]]:
+    """Return each generator's state. Python's position in its block is given apart, since draws can be repeated."""
+    states: dict[str, tuple[object, int]] = {}
     if getstate := getattr(sys.modules.get("random"), "getstate", None):
-        states["random"] = getstate()
+        *block, position = getstate()[1]
+        states["random"] = block, position
     if get_state := getattr(sys.modules.get("numpy.random"), "get_state", None):
         _, keys, position, *_ = get_state()
-        states["numpy"] = keys.tobytes(), position
+        states["numpy"] = (keys.tobytes(), position), 0
     generator = vars(sys.modules["torch"]).get("default_generator") if "torch" in sys.modules else None
     if generator is not None and not getattr(sys.modules["torch"].__spec__, "_initializing", False):
-        states["torch"] = generator.get_state().tolist()
+        states["torch"] = generator.get_state().tolist(), 0
     return states
 
 
-def _cuda_or_openmp_hazard(has_native_threads: bool, is_proven: bool) -> str | None:
-    torch = sys.modules.get("torch")
-    if not has_native_threads and not torch and "ctypes" not in sys.modules:
-        return None
-    lines = [line for line in _read("/proc/self/maps").splitlines() if "libcuda.so" in line or "libgomp" in line]
-    libraries = {line.split(None, 5)[-1] for line in lines}
-    openmp = [path for path in libraries if "libgomp" in path and has_native_threads]
-    drivers = [path for path in libraries if "libcuda.so" in path]
-    version = vars(torch).get("version") if torch else None
+def mapped_binaries() -> frozenset[str]:
+    """Return the shared libraries that this process has loaded."""
+    return _binaries_at(_read("/proc/self/status").partition("VmLib:")[2].partition("\n")[0] or time.monotonic())
+
+
+@functools.lru_cache(maxsize=1)
+def _binaries_at(total_size: object) -> frozenset[str]:
+    """Listing them takes milliseconds, so it is done only when their total size has changed."""
+    lines = _read("/proc/self/maps").splitlines()
+    return frozenset(line.split(None, 5)[-1] for line in lines if " r-xp " in line and "/" in line)
+
+
+def _cuda_or_openmp_hazard(has_native_threads: bool, may_fork: bool) -> str | None:
+    torch = vars(sys.modules["torch"]) if "torch" in sys.modules else {}
+    openmp = [path for path in mapped_binaries() if "libgomp" in path and has_native_threads]
+    drivers = [path for path in mapped_binaries() if "libcuda.so" in path]
     # NVIDIA's driver can be asked directly. Only a forked torch can tell of AMD's.
-    must_ask_torch = getattr(version, "hip", None) or (getattr(version, "cuda", None) and not is_proven)
+    must_ask_torch = getattr(torch.get("version"), "hip", None) or (
+        getattr(torch.get("version"), "cuda", None) and may_fork
+    )
     if not drivers and not openmp and not must_ask_torch:
         return None
     import ctypes
@@ -131,7 +159,14 @@ def _cuda_or_openmp_hazard(has_native_threads: bool, is_proven: bool) -> str | N
     # The driver answers this question only once it has been initialised, whoever did that.
     if any(ctypes.CDLL(path).cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0 for path in drivers):
         return "initialises CUDA"
-    return _try_in_a_fork(vars(torch).get("cuda") if torch else None, openmp) if openmp or must_ask_torch else None
+    return _try_in_a_fork(torch.get("cuda"), openmp) if openmp or must_ask_torch else None
+
+
+def _has_devices(torch_cuda: Any) -> bool:
+    try:
+        return bool(torch_cuda.device_count())
+    except Exception:
+        return True
 
 
 def _try_in_a_fork(torch_cuda: object, openmp: list[str]) -> str | None:
@@ -142,7 +177,8 @@ def _try_in_a_fork(torch_cuda: object, openmp: list[str]) -> str | None:
     if pid == 0:
         try:
             # `is_initialized()` is false after a mere `is_available()`, though CUDA then refuses every child.
-            if getattr(torch_cuda, "_is_in_bad_fork", bool)():
+            # On a machine with no GPU, nothing is lost by that.
+            if getattr(torch_cuda, "_is_in_bad_fork", bool)() and _has_devices(torch_cuda):
                 os._exit(_CUDA_NOT_INITIALIZED)
             # A pool that has been used waits for ever for threads that the fork did not copy.
             signal.signal(signal.SIGALRM, signal.SIG_DFL)

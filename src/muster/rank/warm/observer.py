@@ -11,6 +11,7 @@ import warnings
 
 from ..import_hook import IMPORTLIB, as_importlib
 from ..paths import is_installed, is_standard
+from .fork_safety import mapped_binaries
 from .namespaces import Namespaces, contents, is_in_small_library, is_module, parts_of
 from .side_effects import is_reversible
 from .trace import package_of
@@ -78,7 +79,7 @@ class ImportObserver:
         self._small_libraries: set[str] = set()
         self.looked_for_patches = False
         self._copies_are_current = True
-        self._binaries = _mapped_binaries()
+        self._binaries = mapped_binaries()
         self._arguments = _Arguments()
         self._watch({name: module for name, module in sys.modules.items() if not name.startswith("_muster_rank")})
 
@@ -132,7 +133,7 @@ class ImportObserver:
 
     def new_binaries(self) -> list[str]:
         """Return the shared libraries loaded since the last call, other than Python's and the system's."""
-        before, self._binaries = self._binaries, _mapped_binaries()
+        before, self._binaries = self._binaries, mapped_binaries()
         system = ("/lib/", "/lib64/", "/usr/lib/", "/usr/lib64/")
         new = (path for path in self._binaries - before if not is_standard(path))
         return sorted(path for path in new if is_installed(path) or "omp" in path or not path.startswith(system))
@@ -222,8 +223,3 @@ def _is_standard_module(name: str) -> bool:
     file = contents(sys.modules.get(package)).get("__file__")
     is_alias = package in ("__mp_main__", "_muster_rank")
     return is_alias or package in sys.builtin_module_names or (isinstance(file, str) and is_standard(file))
-
-
-def _mapped_binaries() -> set[str]:
-    with open("/proc/self/maps", errors="replace") as maps:
-        return {line.split(None, 5)[-1].strip() for line in maps if " r-xp " in line and "/" in line}

@@ -34,8 +34,8 @@ class PatchWatch:
         """Call before the module runs."""
         self._known.add(name)
         writes = sources.attribute_writes(text)
-        self._attribute_names.update(each for names in writes for each in names[1:])
-        if new := {each for names in writes for each in names[:-1]} - self._owner_names:
+        self._attribute_names.update(names[-1] for names in writes)
+        if new := {names[-2] for names in writes} - self._owner_names:
             self._owner_names |= new
             self._watch_owners(self._libraries, new)
 

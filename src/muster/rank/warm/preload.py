@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .trace import Context, Entry
 
 _MOST_WORK_AT_RISK = 1.0  # seconds of importing that a standby may have to repeat
+_QUICK_IMPORT = 0.2
 _RANDOM_MODULES = ("random", "numpy.random", "torch")
 
 
@@ -83,8 +84,8 @@ class Plan:
         return "; ".join(sentences[:3]) or None
 
 
-class _NotALibrary(BaseException):
-    """A planned module is now one of the user's files. Nothing of it has run."""
+class _LeftToRanks(BaseException):
+    """Ends an import before any of the module has run, so that no standby is needed."""
 
 
 class Preloader:
@@ -102,6 +103,7 @@ class Preloader:
         self._spy = variables.EnvironmentSpy(self._on_read)
         self._current: PreloadedImport | None = None
         self._baseline = fork_safety.Baseline()
+        self._began = 0.0
         self._probes: list[object] = []
         self._standby: tuple[int, int] | None = None  # its pid, and the pipe to it
         self._standby_due = 0.0
@@ -201,7 +203,7 @@ class Preloader:
         name, _, members = entry.partition(":")
         self._enter_context(context)
         self._current = preloaded = PreloadedImport(name, context[4])
-        self._baseline = fork_safety.Baseline()
+        self._baseline, self._began = fork_safety.Baseline(), time.monotonic()
         code = compile(f"from {name} import {members}" if members else "__import__(name)", IMPORTER, "exec")
         self._tell_standby((name, "ends the interpreter", profile.for_a_day(), "", ()))
         is_new_library = package_of(name) not in sys.modules  # those are what patch others
@@ -210,7 +212,7 @@ class Preloader:
         self._spy.start()
         try:
             exec(code, {"__name__": "__main__", "name": name})
-        except (Exception, _NotALibrary):
+        except (Exception, _LeftToRanks):
             pass  # a module or name is not there; a library that fails as it runs never gets back here
         self._spy.stop()
         remove_hook()
@@ -224,6 +226,9 @@ class Preloader:
         if preloaded.modules:
             self.imported_anything = True
             self._check(package_of(name))
+            preloaded.effects.random_words = self._baseline.random_words_drawn()
+            if preloaded.effects.random_words and preloaded.is_repeatable:  # it is cheap to give each rank its own
+                self._give_up(fork_safety.USES_RANDOM)
             self._signatures.update({file: sources.signature(file) for file in preloaded.files.values()})
             self._note_proven(entry, preloaded)
 
@@ -237,22 +242,31 @@ class Preloader:
     def _before_load(self, spec: Any) -> None:
         home = home_of(spec)
         if home == "user" and not self._trace.depth:
-            raise _NotALibrary
+            raise _LeftToRanks
         if home == "user" and spec.has_location:
             self._give_up(f"runs {display(spec.origin)}, which is not an installed library")
         if home != "installed":
             return
-        if finding := self._plan.unsafe.get(spec.name):
+        finding = self._plan.unsafe.get(spec.name) or self._patch_finding(spec)
+        if finding and not self._trace.depth:
+            self._plan.unsafe[spec.name] = finding
+            raise _LeftToRanks
+        if finding:
             self._leave_out(finding)
         self._trace.enter(spec)
         self._probes.append(self._is_proven or fork_safety.quick_probe())
         if self._trace.depth == 1:
             self._tell_standby(profile.unsafe(spec, "ends the interpreter", profile.for_a_day()))
+
+    def _patch_finding(self, spec: Any) -> Unsafe | None:
         if not self._trace.patches:
-            return
-        is_small = all(sources.is_small_library(each.origin or "", package_of(each.name)) for each in self._trace.stack)
-        if patch := sources.first_patch_used(spec.origin or "", spec.name, self._trace.patches, is_small=is_small):
-            self._give_up(f"uses {sources.describe_patch(patch)}, which the script changes first", patch)
+            return None
+        importers = [spec, *self._trace.stack]
+        is_small = all(sources.is_small_library(each.origin or "", package_of(each.name)) for each in importers)
+        patch = sources.first_patch_used(spec.origin or "", spec.name, self._trace.patches, is_small=is_small)
+        return patch and profile.unsafe(
+            spec, f"uses {sources.describe_patch(patch)}, which the script changes first", patch
+        )
 
     def _after_load(self, spec: Any, succeeded: bool) -> None:
         if spec.name in _RANDOM_MODULES:
@@ -269,7 +283,8 @@ class Preloader:
 
     def _check(self, package: str) -> None:
         assert self._current
-        if hazard := self._baseline.hazard(package, is_proven=self._is_proven):
+        is_substantial = self._observer.looked_for_patches or time.monotonic() - self._began > _QUICK_IMPORT
+        if hazard := self._baseline.hazard(package, may_fork=is_substantial and not self._is_proven):
             self._give_up(hazard)
         self._current.binaries += self._observer.new_binaries()
         for name, why in self._plan.doubts.items():
@@ -313,6 +328,7 @@ class Preloader:
         if last is None:  # the parent was killed between two imports
             os._exit(1)
         self._plan.leave_out(*last)
+        ipc.send(ipc.CONTROL, {"standby": os.getpid()})
         return True
 
     def _dismiss_standby(self) -> None:

@@ -53,6 +53,7 @@ class SideEffects:
         self.changes: list[Change] = []
         self.exit_handlers: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
         self.warnings: list[tuple[Any, str, int]] = []
+        self.random_words = 0  # taken from the generator of `random`
         self.variables: dict[str, str | None] = {}
         self.path: Change = Change("sys", sys.path, None, list(sys.path), [])
         self.env_before = variables.environment()
@@ -87,6 +88,8 @@ class SideEffects:
 
     def redo(self) -> None:
         variables.apply(self.variables)
+        if self.random_words:  # so that a script which has seeded it gets the same numbers afterwards
+            sys.modules["random"].getrandbits(32 * self.random_words)
         self.path.owner = sys.path
         for change in [self.path, *self.changes]:
             if change.owner is self._lists[-1][0]:  # `catch_warnings` puts another list in its place

@@ -30,7 +30,7 @@ _KEYS = re.compile(r"""['"]?\b([A-Z][A-Z0-9_]+)['"]?\s*[:=]""")
 _IMPORTS = re.compile(r"\n[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., ]+))")
 _IMPORT_STATEMENTS = re.compile(r"\n[ \t]*((?:from|import)[ \t][^\n(]*(?:\([^)]*\))?)")
 _SETS_ATTRIBUTE = re.compile(r"[\n;:][ \t]*(?!self\.)(\w+(?:\.\w+)+)[ \t]*=[^=]")
-_CALLS_SETATTR = re.compile(r"(?:setattr|delattr|patch|patch\.object)\((?!self\b)([^\n)]*)")
+_CALLS_SETATTR = re.compile(r"(?:setattr|delattr|patch|patch\.object)\((?!self\b)([^\n),]*(?:,\s*['\"]\w+)?)")
 
 
 def read(path: str) -> str:
