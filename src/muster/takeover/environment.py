@@ -45,7 +45,7 @@ exec "$_m_program" "$@"
 """
 
 
-def with_interception(env: Mapping[str, str], folder: str, *, is_command: bool) -> dict[str, str]:
+def with_interception(env: Mapping[str, str], folder: str) -> dict[str, str]:
     """Write the shims into `folder`, and return `env` with them and the hook in place."""
     env = variables.with_boot(env) | {
         TASK_FOLDER: folder,
@@ -53,14 +53,16 @@ def with_interception(env: Mapping[str, str], folder: str, *, is_command: bool) 
         variables.MUSTER_PATH: os.path.dirname(_PACKAGE),
     }
     # In an allocation of several nodes, a script may hand `$(command -v python)` to nodes that lack this folder.
-    if env.get("SLURM_JOB_NUM_NODES", "1") != "1" or os.pathsep in folder:
+    has_other_nodes = env.get("SLURM_JOB_NUM_NODES", "1") != "1"
+    users_own = env.get("BASH_ENV", "")
+    # bash expands the name in BASH_ENV, and we would not. A node that lacks our file would not read the user's either.
+    is_ours = users_own == _KEEP_HOOK
+    if not is_ours and {"$", "`"}.isdisjoint(users_own + _KEEP_HOOK) and not (has_other_nodes and users_own):
+        env |= {"BASH_ENV": _KEEP_HOOK, _USERS_BASH_ENV: users_own}
+    if has_other_nodes or os.pathsep in folder:
         return env
     shims = _shims(folder)
     _write_shims(shims, env)
-    users_own = env.get("BASH_ENV", "")
-    # A task has shell functions for this purpose. bash expands the name in BASH_ENV, and we would not.
-    if is_command and {"$", "`"}.isdisjoint(users_own + _KEEP_HOOK):
-        env |= {"BASH_ENV": _KEEP_HOOK, _USERS_BASH_ENV: users_own}
     return env | {"PATH": shims + os.pathsep + env.get("PATH", os.defpath)}
 
 

@@ -29,7 +29,7 @@ class CommandRunner:
     def intercepting(self, env: dict[str, str]) -> dict[str, str]:
         """Return `env` with what makes Muster take over each launch."""
         settings.write(self.folder, self._job, env)
-        return environment.with_interception(env, self.folder, is_command=self._job.is_command)
+        return environment.with_interception(env, self.folder)
 
     def failed_line(self, status: int) -> Frame | None:
         """Return the line of the script that failed, if the shell can tell."""

@@ -95,6 +95,7 @@ __muster_fail() {
 
 # Arguments: the line, the file, `$?`, `$!`, PIPESTATUS as one word, and `$_`, which is thereby kept.
 __muster_before_command() {
+  [[ ! ${__muster_boot-} ]] || __muster_keep_hook # this trap replaces the one in `takeover/keep_hook.bash`
   [[ $2 == "$__muster_script" && ! $__muster_ignore ]] || return 0
   if [[ $BASHPID != "$__muster_shell" ]]; then
     __muster_shell=$BASHPID
