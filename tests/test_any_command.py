@@ -108,6 +108,71 @@ def test_bash_behaves_as_it_would_in_a_script_that_sets_pythonpath(ws):
     assert ours.stderr.splitlines()[1:-1] == plain.stderr.splitlines()
 
 
+def test_a_script_that_reads_pythonpath_gets_its_own_value(ws):
+    ws.write("env.sh", 'export PYTHONPATH=${PYTHONPATH:-lib}\necho "sourced $PYTHONPATH"\n')
+    text = """
+        set -eu
+        show() { echo "${PYTHONPATH-unset}"; }
+        show; (show); echo "$(show)"
+        [ -z "${PYTHONPATH:-}" ] && echo empty
+        export PYTHONPATH=one${PYTHONPATH:+:$PYTHONPATH}; true; show
+        unset PYTHONPATH; true; . ./env.sh
+        export PYTHONPATH=""; true; echo "[$PYTHONPATH]"
+        export PYTHONPATH=two:$PYTHONPATH; true; printenv PYTHONPATH
+        PYTHONPATH=$PWD; true; cd $PYTHONPATH; bash -c 'echo $PYTHONPATH'
+        [[ ab =~ a(b) ]]; PYTHONPATH=. cat /dev/null; echo "${BASH_REMATCH[1]}"
+        inner() { return 3; }
+        outer() { trap 'echo returned' RETURN; inner || echo $?; }
+        outer
+        readonly PYTHONPATH; true; echo survived
+    """
+    assert ws.muster(shell(ws, text)).stdout == ws.run("./go.sh").stdout
+
+
+def test_a_task_that_reads_pythonpath_gets_its_own_value(ws):
+    ws.write("task.yaml", "run: |\n  export PYTHONPATH=${PYTHONPATH:-$PWD}\n  env torchrun $PYTHONPATH/show.py\n")
+    (env,) = ranks(ws.muster("run", "task.yaml"))
+    assert (env["PYTHONPATH"], traces(env)) == (str(ws.path), [])
+
+
+def test_a_launch_is_taken_over_wherever_a_script_replaces_pythonpath(ws):
+    ws.write("env.sh", f"export PATH={BIN}:$PWD/new:$PATH PYTHONPATH=lib\n")
+    ws.write("new/train-cli", f'#!/bin/sh\nexec {BIN}/torchrun "$@"\n', executable=True)
+    text = """
+        . ./env.sh
+        torchrun show.py
+        train() { export PYTHONPATH=lib; train-cli show.py; }; train
+        (export PYTHONPATH=lib; train-cli show.py) | cat
+        bash -c 'export PYTHONPATH=lib; train-cli show.py'
+        A="b c" PYTHONPATH=lib train-cli show.py
+    """
+    result = ws.muster(shell(ws, text))
+    assert [(env["PYTHONPATH"], traces(env)) for env in ranks(result)] == [("lib", [])] * 5
+    assert result.stderr.count("muster: show.py on 1 rank") == 5
+
+
+def test_a_taken_over_script_may_have_flags_that_are_named_like_musters(ws):
+    assert "warning" not in ws.muster(shell(ws, "torchrun show.py --name first --time 3")).stderr
+
+
+@pytest.mark.parametrize(
+    ("then", "code"),
+    [("kill -KILL $!", 137), ("torchrun --no-python true; kill $!", 0), ("torchrun --no-python false; kill $!", 1)],
+)
+def test_a_launch_that_was_ended_counts_unless_a_later_one_has_run(ws, then, code):
+    script(ws, "ready()\nidle()")
+    ws.muster(shell(ws, f"torchrun train.py &\nuntil [ -e ready0 ]; do sleep 0.05; done\n{then}\nwait"), code=code)
+
+
+def test_the_only_process_of_accelerate_is_blamed_for_its_own_error(ws):
+    ws.write("lib/accelerate/__init__.py", "")
+    ws.write("lib/accelerate/commands/__init__.py", "")
+    launch = "import subprocess, sys\nsubprocess.run([sys.executable, *sys.argv[1:]], check=True)\n"
+    ws.write("lib/accelerate/commands/launch.py", launch)
+    ws.muster("python", "-m", "accelerate.commands.launch", "fails.py", env={"PYTHONPATH": "lib", "RANK": "1"}, code=1)
+    assert ws.why()["cause"]["where"] == "fails.py:3"
+
+
 def test_ctrl_c_ends_a_sweep_and_is_announced_once(ws):
     script(ws, "ready()\nidle()")
     job = Live(ws, "muster", shell(ws, "for rate in 1 2; do echo $rate; torchrun train.py; done"))
@@ -315,6 +380,16 @@ def test_a_one_host_launch_runs_on_each_host_with_the_commands_variables(ws, rig
     assert not [path for path in ws.home.rglob("events.jsonl") if "hush" in path.read_text()]
 
 
+@pytest.mark.parametrize(
+    "launch", ["torchrun --nnodes 2 --master-addr $MASTER_ADDR", "deepspeed --include localhost --no_local_rank"]
+)
+def test_a_wrappers_own_idea_of_its_hosts_gives_way(ws, rig, launch):
+    command = shell(ws, f"export MASTER_ADDR=localhost WORLD_SIZE=1 RANK=0\n{launch} show.py")
+    result = ws.run(*rig.on("n1"), "muster", "exec", "--hosts", "n1:1,n2:1", command)
+    assert [(env["RANK"], env["MASTER_ADDR"]) for env in ranks(result)] == [(rank, "10.77.0.1") for rank in "01"]
+    assert "warning" not in result.stderr
+
+
 def test_on_skypilots_nodes_the_launches_join(ws):
     env = {"MUSTER_SUBMITTED": "sky", "SKYPILOT_NUM_NODES": "2", "SKYPILOT_NODE_IPS": "127.0.0.1\n127.0.0.1"}
     env["SKYPILOT_TASK_ID"] = ws.mark
@@ -328,7 +403,7 @@ def test_on_skypilots_nodes_the_launches_join(ws):
 @pytest.mark.parametrize("inside", ["torchrun --nproc-per-node 2", "accelerate launch", "muster run"])
 def test_a_launcher_inside_several_ranks_says_what_to_type(ws, inside):
     result = ws.muster("run", "-n", "2", "--no-python", shell(ws, f"{inside} show.py"), code=2)
-    assert result.stdout == ""
+    assert result.stdout.count('"RANK": "0"') <= 1  # rank 0's launch may be quicker than rank 1's refusal
     assert "`muster ./go.sh`" in result.stderr.partition("job failed")[2]
 
 
@@ -347,6 +422,12 @@ def test_the_prefix_template_takes_the_hosts_name(ws):
         ("run go.sh", "`muster ./go.sh`"),
         ("run -m muster.recipes.absent", "muster.recipes.sft"),
         ("run --on slurm --sbatch=--array=0-2 show.py", "write to one run"),
+        ("run mpirun -np 2 python show.py", "`muster mpirun"),
+        ("run python show.py", "`muster python"),
+        ("run -n 2 -m torch.distributed.run show.py", "`muster python -m torch.distributed.run"),
+        ("exec --master_port 1 ./go.sh", "after `torchrun` in the command"),
+        ("acelerate launch show.py", "`muster accelerate`"),
+        ("status", "`muster ps`"),
         ("stakcs", "`muster stacks`"),
         ("show.py", "`muster run show.py`"),
         ("go.sh", "`muster ./go.sh`"),

@@ -87,7 +87,7 @@ def _anchored(destination: str, value: str) -> str:
 def _name(program: str, args: list[str]) -> str:
     """Name the run after the script, where the program is only an interpreter or a launcher."""
     for word in (program, *args):
-        if word.endswith((".py", ".sh")) and "=" not in word:
+        if word.endswith((".py", ".sh")) and {"=", " "}.isdisjoint(word):
             return os.path.splitext(os.path.basename(word))[0]
     return os.path.basename(program)
 

@@ -23,7 +23,15 @@ _FLAGS_OF = {
     ),
 }  # fmt: skip
 _RECIPES = ("pretrain", "sft", "summarize")
-_LAUNCHERS = {"torchrun": "torchrun", "deepspeed": "deepspeed", "accelerate": "accelerate launch"}
+_LAUNCHERS = (
+    "torchrun", "deepspeed", "accelerate", "mpirun", "mpiexec", "srun", "tune", "trl", "axolotl", "llamafactory-cli",
+    "litgpt", "swift", "xtuner", "fabric",
+)  # fmt: skip
+_LAUNCHER_MODULES = (
+    "torch.distributed.run", "torch.distributed.launch", "deepspeed.launcher.runner", "accelerate.commands.launch",
+)  # fmt: skip
+# What other tools call Muster's commands.
+_SYNONYMS = {"status": "ps", "list": "ps", "queue": "ps", "cancel": "stop", "launch": "run", "start": "run"}
 
 
 def for_flag(flag: str, command: str, known: Iterable[str]) -> str:
@@ -32,6 +40,9 @@ def for_flag(flag: str, command: str, known: Iterable[str]) -> str:
 
     name = flag.lstrip("-").replace("-", "_")
     owner = next((launcher for launcher, flags in _FLAGS_OF.items() if name in flags), None)
+    if command == "muster exec" and owner:
+        other = ", or write -n N for N ranks on each host" if name in _RANK_COUNTS else ""
+        return f"that flag belongs to {owner}: put it after `{owner}` in the command{other}"
     if name in _RANK_COUNTS:
         other = f", or keep the flag and write `muster {owner}`" if owner else ""
         return f"write -n N for N ranks on each host{other}"
@@ -48,9 +59,15 @@ def unknown_command(word: str, commands: Iterable[str]) -> UsageError:
 
     if word.startswith("-"):
         hint = "flags come after the command: `muster run FLAGS train.py`, or `muster exec FLAGS -- COMMAND`"
-    elif word.endswith((".py", ".yaml", ".yml")) or os.path.isfile(word) or "/" in word or "=" in word:
+    elif word.endswith((".py", ".yaml", ".yml")) or os.path.isfile(word) or not {"/", "=", " "}.isdisjoint(word):
         hint = for_program(word)
-    elif close := difflib.get_close_matches(word.lower(), list(commands), n=1):
+    elif word in ("source", "."):
+        hint = "only a shell can source a file: write `muster bash FILE`"
+    elif word in _SYNONYMS:
+        hint = f"did you mean `muster {_SYNONYMS[word]}`?"
+    elif word in _LAUNCHERS:
+        hint = f"{word} is not on PATH: activate the environment that has it"
+    elif close := difflib.get_close_matches(word.lower(), [*commands, "accelerate", "python"], n=1):
         hint = f"did you mean `muster {close[0]}`?"
     else:
         hint = f"no program of that name is on PATH either; the commands are: {', '.join(commands)}"
@@ -61,6 +78,8 @@ def for_program(word: str) -> str:
     """Return the hint for a word that cannot be run as a program."""
     if re.match(r"[A-Za-z_]\w*=", word):
         return "put variables before `muster`"
+    if " " in word and not os.path.exists(word):
+        return "leave out the quotes, or write `muster bash -c '...'` for a line of shell"
     if word.endswith(".py"):
         return f"write `muster run {word}`; if the script starts its own ranks, write `muster python {word}`"
     if word.endswith((".yaml", ".yml")):
@@ -74,9 +93,11 @@ def check_script(script: str, *, is_run: bool) -> None:
     """Raise if what was given as a Python script is a launcher, an interpreter or a shell script."""
     if not os.path.exists(script):
         if script in _LAUNCHERS:
-            raise UsageError(f"{script} is a launcher, not a script", hint=f"write `muster {_LAUNCHERS[script]} ...`")
+            command = "accelerate launch" if script == "accelerate" else script
+            raise UsageError(f"{script} is a launcher, not a script", hint=f"write `muster {command} ...`")
         if re.fullmatch(r"python[\d.]*", script):
-            raise UsageError(f"{script} is not a script", hint="leave that word out: Muster starts Python itself")
+            hint = f"leave that word out; or, if the program starts its own ranks, write `muster {script} ...`"
+            raise UsageError(f"{script} is not a script", hint=hint)
         if script in ("bash", "sh"):
             raise UsageError(f"{script} is not a Python script", hint=f"write `muster {script} ...`")
     elif is_run and script.endswith((".sh", ".bash")):
@@ -93,6 +114,15 @@ def check_module(module: str) -> None:
     if package == "muster.recipes" and not os.path.exists(os.path.join(folder, f"{name}.py")):
         recipes = ", ".join(f"{package}.{each}" for each in _RECIPES)
         raise UsageError(f"Muster has no recipe {name!r}", hint=f"the recipes are: {recipes}")
+
+
+def check_not_launcher(module: str) -> None:
+    """Raise if the module, which several ranks may be about to run, is a launcher."""
+    if module in _LAUNCHER_MODULES:
+        raise UsageError(
+            f"{module} is a launcher, so each rank would run the whole job",
+            hint=f"write `muster python -m {module} ...`, which runs it once and takes it over",
+        )
 
 
 def _as_command(path: str) -> str:

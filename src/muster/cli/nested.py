@@ -19,6 +19,10 @@ if TYPE_CHECKING:
 
 # How a one-host launch met itself. On Muster's hosts these would name the wrong machine, or the wrong number of them.
 _ONE_HOST_FLAGS = ("nnodes", "standalone", "rdzv_backend", "rdzv_endpoint", "rdzv_conf", "master_addr", "num_nodes")
+# Wrappers export these for their own launcher line. Muster gives each rank its own, as the original launcher would.
+_RANKS_PLACE = (
+    "RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_RANK", "MASTER_ADDR", "MASTER_PORT", "LOCAL_SIZE",
+)  # fmt: skip
 
 
 @functools.cache
@@ -91,11 +95,15 @@ class Nested:
         outer = parser.parse([*self._settings.takeover.flags, "script"])
         overrides = self.parent.is_command and self.launcher is not None
         options.is_taken_over = overrides
+        if overrides:  # the line was written for a launcher that has none of Muster's flags, so `--name` is no slip
+            options.late_flags = ()
         if self._spreads and (overrides or (options.hosts is None and options.hostfile is None)):
             dropped = ["hosts", "hostfile"]
             if max((options.nnodes or (1, 1))[1], getattr(options, "num_nodes", 1)) == 1:
                 dropped += _ONE_HOST_FLAGS
                 _count_own_slots(options)
+            elif getattr(options, "master_addr", "").startswith(("localhost", "127.")):  # the usual default
+                dropped.append("master_addr")
             for destination in dropped:
                 if options.given.pop(destination, None):
                     setattr(options, destination, parser.plain_default(destination))
@@ -121,7 +129,9 @@ class Nested:
         """Name the job's parent, and send what the command has exported to ranks that would not inherit it."""
         job = job._replace(parent=self.parent)
         if self.parent.is_command and (job.hosts[0].source or job.container):
-            job = job._replace(env=variables.to_carry(job, self._settings.changed(os.environ)) | job.env)
+            changed = self._settings.changed(os.environ)
+            exported = {name: value for name, value in changed.items() if name not in _RANKS_PLACE}
+            job = job._replace(env=variables.to_carry(job, exported) | job.env)
         return job
 
     def check_other_hosts(self, job: Job) -> None:
@@ -155,5 +165,5 @@ class Nested:
 def _count_own_slots(options: argparse.Namespace) -> None:
     """Make deepspeed's `--include localhost:0,1` mean those devices on every host."""
     host, _, slots = options.include.partition(":")
-    if host == "localhost" and slots and "@" not in slots:
-        options.include, options.slots_on_each = "", tuple(slots.split(","))
+    if host == "localhost" and "@" not in slots:
+        options.include, options.slots_on_each = "", tuple(slots.split(",")) if slots else ()

@@ -2,7 +2,7 @@
 
 import argparse
 
-from muster.cli import common, nested
+from muster.cli import common, hints, nested
 from muster.cli.flags import add_own_flags
 from muster.cli.parser import LaunchParser, notice_unused
 from muster.job.model import Job
@@ -27,7 +27,10 @@ def parse(parser: LaunchParser, argv: list[str]) -> argparse.Namespace:
     parser.flag("--no-python", action="store_true", help="SCRIPT is a program to run as it is")
     parser.flag("--no-setup", action="store_true", help="skip a task file's `setup`")
     add_own_flags(parser)
-    return nested.parse(parser, argv)
+    options = nested.parse(parser, argv)
+    if options.module and options.ranks != 1:
+        hints.check_not_launcher(options.script)
+    return options
 
 
 def start(job: Job, options: argparse.Namespace) -> int:

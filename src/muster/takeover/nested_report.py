@@ -8,12 +8,15 @@ from muster.agent import codec, events
 from muster.job.variables import TASK_JOB_FILES, TASK_VERDICT_FILE
 from muster.runs.writer import replace_file
 
+_LATEST_FILE = "latest"  # its time is the start of the latest launch that has ended by itself
+
 
 class Herald:
     def __init__(self, task_folder: str, opened: events.Opened) -> None:
         self._folder = task_folder
         self._job = events.Inner(opened.run, opened.folder, opened.pid, opened.endpoint, time.monotonic())
         self._written, self._written_at = self._job, 0.0
+        self._began = time.time()
 
     def add(self, event: events.Event) -> None:
         job = self._job
@@ -36,6 +39,8 @@ class Herald:
             case events.Verdict():
                 listens, saved = job.listens and event.status == "stopped", bool(event.cause and event.cause.saved)
                 job = job._replace(live=False, stall=None, listens=listens, saved=saved, earlier=event.earlier)
+                if event.status == "stopped":  # perhaps because the process that reports the verdict was killed
+                    report_verdict(self._folder, event, self._began)
         self._job, now = job, time.monotonic()
         can_wait = isinstance(event, events.Passing) and now - self._written_at < 0.5
         if job.hosts and job != self._written and not can_wait:
@@ -45,8 +50,14 @@ class Herald:
 
 def report_verdict(folder: str, verdict: events.Verdict, since: float) -> None:
     """Leave a failure for the parent. A success clears one from before `since`, but not one that ran beside it."""
-    path = os.path.join(folder, TASK_VERDICT_FILE)
+    path, latest = os.path.join(folder, TASK_VERDICT_FILE), os.path.join(folder, _LATEST_FILE)
     with contextlib.suppress(OSError):
+        is_latest = not os.path.exists(latest) or os.stat(latest).st_mtime < since
+        if verdict.status == "stopped" and not is_latest:  # as when a script kills a server once training has ended
+            return
+        if verdict.status != "stopped" and is_latest:
+            with open(latest, "w"):
+                os.utime(latest, (since, since))
         if verdict.cause:
             with open(path, "wb") as file:
                 file.write(codec.encode(verdict))

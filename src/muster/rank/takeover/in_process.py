@@ -20,7 +20,7 @@ from . import launchers, variables
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
     from typing import Any
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
@@ -56,6 +56,14 @@ def patch_launch_agent(module: Any) -> None:
         return original(config, entrypoint, args, *more, **options)
 
     module.launch_agent = launch_agent
+
+
+def silence_failed_child() -> None:
+    """With one process, accelerate runs the script as a plain child, and raises if that fails.
+
+    The verdict goes by the last traceback, which must be the script's. Any other exit code is told only by this error.
+    """
+    _hide(lambda error: isinstance(error, subprocess.CalledProcessError) and error.returncode == 1)
 
 
 def _flags_of_args(parser: Any, args: Any) -> list[str]:
@@ -190,14 +198,18 @@ def _child_failed(name: str, code: int) -> Exception:
 
 def _silenced(error: Exception) -> Exception:
     """Keep Python from printing this error if it ends the program: Muster's verdict is about to say what happened."""
+    _hide(lambda value: value is error)
+    return error
+
+
+def _hide(is_hidden: Callable[[BaseException], bool]) -> None:
     earlier = sys.excepthook
 
     def excepthook(kind: Any, value: Any, traceback: Any) -> None:
-        if value is not error:
+        if not is_hidden(value):
             earlier(kind, value, traceback)
 
     sys.excepthook = excepthook
-    return error
 
 
 @contextlib.contextmanager

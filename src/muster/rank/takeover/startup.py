@@ -28,6 +28,7 @@ def enter() -> None:
         _replace_process(launcher)
     after_import.call("torch.distributed.run", _patch_run)
     after_import.call("torch.distributed.launcher.api", _patch_launch_agent)
+    after_import.call("accelerate.commands", _patch_accelerate)
 
 
 def _restore_sys_path() -> None:
@@ -62,3 +63,9 @@ def _patch_launch_agent(module: object) -> None:
     from . import in_process
 
     in_process.patch_launch_agent(module)
+
+
+def _patch_accelerate(_: object) -> None:
+    from . import in_process
+
+    in_process.silence_failed_child()
