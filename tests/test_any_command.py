@@ -145,10 +145,11 @@ def test_a_launch_is_taken_over_wherever_a_script_replaces_pythonpath(ws):
         (export PYTHONPATH=lib; train-cli show.py) | cat
         bash -c 'export PYTHONPATH=lib; train-cli show.py'
         A="b c" PYTHONPATH=lib train-cli show.py
+        PYTHONPATH=lib bash -c 'exec bash -c "exec bash -c \\"$PWD/new/train-cli show.py\\""'
     """
     result = ws.muster(shell(ws, text))
-    assert [(env["PYTHONPATH"], traces(env)) for env in ranks(result)] == [("lib", [])] * 5
-    assert result.stderr.count("muster: show.py on 1 rank") == 5
+    assert [(env["PYTHONPATH"], traces(env)) for env in ranks(result)] == [("lib", [])] * 6
+    assert result.stderr.count("muster: show.py on 1 rank") == 6
 
 
 def test_a_taken_over_script_may_have_flags_that_are_named_like_musters(ws):

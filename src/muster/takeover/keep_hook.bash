@@ -33,7 +33,9 @@
   __muster_shim_program() (
     word='("[^"]*"|'\''[^'\'']*'\''|\$\([^)]*\)|[^ "'\''])*'
     pattern="^(([A-Za-z_][A-Za-z0-9_]*=$word|exec|env) +)+([A-Za-z0-9][A-Za-z0-9_.-]*)( |\$)"
-    [[ $1 =~ $pattern ]] && name=${BASH_REMATCH[4]} && [[ $name != env && $(type -t "$name") == file ]] &&
+    [[ $1 =~ $pattern ]] && name=${BASH_REMATCH[4]} || exit
+    # A shim takes `exec` of its own name for a loop, and shells do that. What they run has shims of its own.
+    [[ $name != env && $name != *sh && $(type -t "$name") == file ]] &&
       builtin command -p ln -s "$MUSTER_TASK/shim" "$MUSTER_TASK/bin/$name"
   )
 
@@ -68,7 +70,7 @@
     [[ ! $__muster_traces ]] || case $BASH_COMMAND in
       'trap '*DEBUG* | 'trap '*RETURN*) set +T && __muster_traces= ;;
       'set -'*T* | 'set '*functrace*) [[ $BASH_COMMAND == 'set --'* ]] || { set +T && __muster_traces=; } ;;
-      *'$-'* | *'${-'* | *SHELLOPTS*) set +T ;;
+      *'$-'* | *'${-'* | *SHELLOPTS* | 'set '[-+]o) set +T ;;
       *) set -T ;;
     esac
     __muster_keep_hook
@@ -78,10 +80,10 @@
 if [[ -f ${MUSTER_USERS_BASH_ENV-} ]]; then
   { __muster_remove_hook; } 2>/dev/null
   source "$MUSTER_USERS_BASH_ENV"
-  { __muster_add_hook; } 2>/dev/null
 fi
 
 {
+  [[ ! ${MUSTER_TASK_PATH-} ]] || __muster_add_hook
   __muster_text=${BASH_EXECUTION_STRING-}
   if [[ ! $__muster_text && -f $0 ]]; then IFS= read -r -d '' -n 1000000 __muster_text <"$0" || true; fi
   # Only a script that names the variable, or sources a file that may, pays for the trap.
