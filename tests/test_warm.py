@@ -309,6 +309,23 @@ def test_a_large_librarys_random_draw_moves_a_seeded_stream_as_it_does_cold(ws, 
     assert (cold.early, warm.early, warm.seen) == ([], ["rich"], cold.seen)
 
 
+def test_a_standard_submodule_that_a_library_loaded_first_is_still_there(ws, job):
+    library(ws, "first", "import xml")
+    library(ws, "second", "import xml.dom")
+    job("import xml.dom\nseen = xml.dom.__name__\nimport first, second\n")
+    job("import first, xml.dom\nseen = xml.dom.__name__\nimport second\n")
+    warm = job()
+    assert (warm.early, warm.seen) == (["first", "second"], ["xml.dom"] * 2)
+
+
+def test_a_variable_that_differs_between_ranks_costs_only_the_imports_after_it(ws, job):
+    for name in ("before", "after"):
+        library(ws, name, "CACHE = os.environ.get('KERNEL_CACHE')", large=True)
+    job("import os, before\nos.environ['KERNEL_CACHE'] = os.environ['RANK']\nimport after\nseen = before.CACHE\n")
+    warm = job()
+    assert (warm.early, warm.seen) == (["before"], [None] * 2)
+
+
 def test_a_secret_that_the_script_sets_is_not_stored(ws, job):
     library(ws, "wandb", "KEY = os.environ['WANDB_API_KEY']")
     job("import os, einops\nos.environ['WANDB_API_KEY'] = 'hunter' + '2'\nimport wandb\nseen = len(wandb.KEY)\n")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 import sys
 
@@ -78,6 +79,11 @@ def is_module(value: Any) -> bool:
     return issubclass(type(value), ModuleType)
 
 
+def is_lazy(module: Any) -> bool:
+    """Return whether a module may import what it is asked for, as transformers does."""
+    return "__getattr__" in contents(module) or hasattr(type(module), "__getattr__")
+
+
 def is_class(value: Any) -> bool:
     return issubclass(type(value), type)
 
@@ -101,40 +107,71 @@ def parts_of(name: str, module: Any, *, with_data: bool) -> list[Any]:
     return parts
 
 
-class Namespaces:
-    """A set of modules, classes and containers, each with a copy of what it held."""
+class NewModules:
+    """Finds what has been added to `sys.modules`, usually without going through all of it."""
 
     def __init__(self) -> None:
-        self._owners: list[tuple[str, Any]] = []
-        self._live: list[Any] = []
-        self._copies: list[Any] = []
+        self._known = set(sys.modules)
+
+    def take(self) -> dict[str, Any]:
+        """Return the modules added since the last call, oldest first."""
+        names = list(sys.modules)
+        added = len(names) - len(self._known)
+        new: list[str] = []
+        for name in reversed(names):
+            if name not in self._known:
+                new.append(name)
+            elif len(new) >= added:
+                break
+        if len(new) != added:  # some were removed
+            new = [name for name in reversed(names) if name not in self._known]
+            self._known.intersection_update(names)
+        self._known.update(new)
+        return {name: sys.modules.get(name) for name in reversed(new)}
+
+
+class Namespaces:
+    """Modules, classes and containers, each with a copy of what it held. They are grouped by top-level package."""
+
+    def __init__(self) -> None:
+        self._groups: dict[str, tuple[list[Any], list[Any], list[Any]]] = {}  # the owners, their contents, the copies
         self._watched: set[int] = set()
 
     def watch(self, package: str, owners: Iterable[Any]) -> None:
+        known, live, copies = self._groups.setdefault(package, ([], [], []))
         for owner in owners:
             if id(owner) not in self._watched:
                 self._watched.add(id(owner))
-                self._owners.append((package, owner))
-                self._live.append(contents(owner))
-                self._copies.append(self._live[-1].copy())
+                known.append(owner)
+                live.append(contents(owner))
+                copies.append(live[-1].copy())
 
-    def changes(self, *, only_resized: bool = False) -> list[Change]:
+    def watches(self, owner: Any) -> bool:
+        return id(owner) in self._watched
+
+    def changes(self, packages: Iterable[str] | None = None, *, only_resized: bool = False) -> list[Change]:
         """Return what has changed since the last call. `only_resized` is quicker, and misses replacements."""
-        if only_resized:
-            suspects = list(map(operator.ne, map(len, self._live), map(len, self._copies)))
-        else:
-            suspects = list(map(_may_differ, self._live, self._copies))
         found: list[Change] = []
-        for index in [index for index, suspect in enumerate(suspects) if suspect]:
-            (package, owner), old, new = self._owners[index], self._copies[index], self._live[index].copy()
-            self._copies[index] = new
-            if type(owner) is list:
-                found.append(Change(package, owner, None, old, new))
-                continue
-            for key in [*new, *(key for key in old if key not in new)]:
-                if old.get(key, MISSING) is not new.get(key, MISSING) and key not in (None, "__warningregistry__"):
-                    found.append(Change(package, owner, key, old.get(key, MISSING), new.get(key, MISSING)))
+        for package in sorted(self._groups if packages is None else self._groups.keys() & packages):
+            owners, live, copies = self._groups[package]
+            if only_resized:
+                suspects = list(map(operator.ne, map(len, live), map(len, copies)))
+            else:
+                suspects = list(map(_may_differ, live, copies))
+            for index in itertools.compress(itertools.count(), suspects):
+                old, copies[index] = copies[index], live[index].copy()
+                found += _differences(package, owners[index], old, copies[index])
         return found
+
+
+def _differences(package: str, owner: Any, old: Any, new: Any) -> list[Change]:
+    if type(owner) is list:
+        return [Change(package, owner, None, old, new)]
+    return [
+        Change(package, owner, key, old.get(key, MISSING), new.get(key, MISSING))
+        for key in [*new, *(key for key in old if key not in new)]
+        if old.get(key, MISSING) is not new.get(key, MISSING) and key not in (None, "__warningregistry__")
+    ]
 
 
 def _may_differ(live: Any, copy: Any) -> bool:

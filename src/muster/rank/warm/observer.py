@@ -12,7 +12,7 @@ import warnings
 from ..import_hook import IMPORTLIB, as_importlib
 from ..paths import is_installed, is_standard
 from .fork_safety import mapped_binaries
-from .namespaces import Namespaces, contents, is_in_small_library, is_module, parts_of
+from .namespaces import Namespaces, NewModules, contents, is_in_small_library, is_lazy, is_module, parts_of
 from .side_effects import is_reversible
 from .trace import package_of
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from .preloaded import PreloadedImport
 
 _NOT_FILES = ("/proc/", "/sys/", "/dev/")
+_ALWAYS_COMPARED = ("builtins", "sys")
 
 
 class _StandIn:
@@ -65,35 +66,36 @@ class _Arguments(list):  # type: ignore[type-arg]
 
 
 class ImportObserver:
-    """Call `begin`, make the import, and call `end`."""
+    """Call `begin`, make the import, and call `end`.
+
+    Comparing every attribute of every library would take longer than the imports. So an import is checked only against
+    the packages that it names, and closely only if it `may_patch` one.
+    """
 
     def __init__(self) -> None:
         self.imports: list[PreloadedImport] = []
         self._current: PreloadedImport | None = None
-        self._known: set[str] = set()  # the modules that were there before the current import
+        self._new_modules = NewModules()
         self._imported: set[str] = set()  # the packages that it named, whether or not they were loaded already
         self._replaced: list[tuple[Any, str, Any, Any]] = []
         self._originals: dict[int, Any] = {}
-        self._modules, self._classes, self._small_parts = Namespaces(), Namespaces(), Namespaces()
-        self._unwatched: dict[str, Any] = {}  # large libraries' modules whose classes have not been copied yet
         self._small_libraries: set[str] = set()
+        self._small_parts = Namespaces()
+        # Of large libraries: the modules that gain attributes as others are imported, and all the rest.
+        self._packages, self._other_parts = Namespaces(), Namespaces()
+        self._uncopied: dict[str, dict[str, Any]] = {}  # by package, the modules that `_other_parts` still lacks
+        self._copies_are_current: set[str] = set()
         self.looked_for_patches = False
-        self._copies_are_current = True
         self._binaries = mapped_binaries()
         self._arguments = _Arguments()
         self._watch({name: module for name, module in sys.modules.items() if not name.startswith("_muster_rank")})
 
     def begin(self, preloaded: PreloadedImport, *, may_patch: bool) -> None:
-        """Comparing every attribute of torch is dear, so it is done only for an import that `may_patch` one."""
         self.looked_for_patches = may_patch
-        if may_patch and not self._copies_are_current:
-            self._modules.changes()
-            self._classes.changes()
-        while may_patch and self._unwatched:
-            name, module = self._unwatched.popitem()
-            self._classes.watch(package_of(name), parts_of(name, module, with_data=False)[1:])
-        self._copies_are_current = may_patch
-        self._current, self._known, self._imported = preloaded, set(sys.modules), set()
+        self._new_modules.take()
+        self._current, self._imported = preloaded, set()
+        for package in (*_ALWAYS_COMPARED, package_of(preloaded.name)):
+            self._note_package(package)
         self._arguments = _Arguments(sys.argv)
         self._replace(sys, "argv", self._arguments)
         self._replace(builtins, "__import__", self._noting_imports(builtins.__import__))
@@ -120,8 +122,8 @@ class ImportObserver:
             owner, name, original, replacement = self._replaced.pop()
             if getattr(owner, name) is replacement:  # else a library has wrapped it, and ours now only passes calls on
                 setattr(owner, name, original)
-        loaded = {name: module for name, module in sys.modules.items() if name not in self._known}
-        preloaded.not_found -= sys.modules.keys()
+        loaded = self._new_modules.take()
+        preloaded.not_found = {name for name in preloaded.not_found if name not in sys.modules}
         preloaded.effects.finish()
         preloaded.binaries += self.new_binaries()
         self._collect_modules(preloaded, loaded)
@@ -146,14 +148,16 @@ class ImportObserver:
                 namespace.update({key: self._originals[id(namespace[key])][1] for key in stand_ins})
             if not _is_standard_module(name):
                 preloaded.modules[name] = module
+                preloaded.packages.add(package_of(name))
                 if isinstance(namespace.get("__file__"), str):
                     preloaded.files[name] = namespace["__file__"]
 
     def _collect_changes(self, preloaded: PreloadedImport) -> None:
-        changes = self._modules.changes(only_resized=not self.looked_for_patches)
+        changes = self._packages.changes(self._imported, only_resized=not self.looked_for_patches)
         if self.looked_for_patches:
-            changes += self._classes.changes()
-        changes = [*filter(is_reversible, changes), *self._small_parts.changes()]
+            changes += self._other_parts.changes(self._imported)
+        changes = [change for change in changes if is_reversible(change, preloaded.modules)]
+        changes += self._small_parts.changes(self._imported)
         preloaded.effects.changes += changes
         changed = {(id(change.owner), change.key) for change in changes if change.key}
         packages = self._imported | preloaded.packages
@@ -161,7 +165,7 @@ class ImportObserver:
             earlier
             for earlier in self.imports
             if not packages.isdisjoint(earlier.packages)
-            or any((id(change.owner), change.key) in changed for change in earlier.effects.changes)
+            or (changed and any((id(change.owner), change.key) in changed for change in earlier.effects.changes))
         ]
 
     def _watch(self, modules: dict[str, Any]) -> None:
@@ -172,8 +176,23 @@ class ImportObserver:
                 self._small_libraries.add(package_of(name))
                 self._small_parts.watch(package_of(name), parts_of(name, module, with_data=True))
             else:
-                self._modules.watch(package_of(name), [module])
-                self._unwatched[name] = module
+                if "__path__" in contents(module) or is_lazy(module):
+                    self._packages.watch(package_of(name), [module])
+                self._uncopied.setdefault(package_of(name), {})[name] = module
+
+    def _note_package(self, package: str) -> None:
+        """Call before the import can have changed this package."""
+        self._imported.add(package)
+        if not self.looked_for_patches:
+            self._copies_are_current.discard(package)
+            return
+        if package not in self._copies_are_current:
+            self._copies_are_current.add(package)
+            self._packages.changes([package])
+            self._other_parts.changes([package])
+        for name, module in self._uncopied.pop(package, {}).items():
+            parts = parts_of(name, module, with_data=False)
+            self._other_parts.watch(package, parts[1:] if self._packages.watches(module) else parts)
 
     def _replace(self, owner: Any, name: str, replacement: Any) -> None:
         self._replaced.append((owner, name, getattr(owner, name), replacement))
@@ -183,7 +202,8 @@ class ImportObserver:
     def _noting_imports(self, original: Callable[..., Any]) -> Callable[..., Any]:
         @as_importlib
         def noting(name: str, *args: Any, **kwargs: Any) -> Any:
-            self._imported.add(name.partition(".")[0])
+            if self._current and name.partition(".")[0] not in self._imported:
+                self._note_package(package_of(name))
             return original(name, *args, **kwargs)
 
         return noting

@@ -134,14 +134,13 @@ class _Parent:
         return str(spec["hook"])
 
     def _plan(self, learned: profile.Profile) -> Plan:
-        doubts = learned.apply_edits()
-        doubts.update(learned.doubts(variables.environment(), digest("\0".join(self._order["args"]))))
+        edited = learned.apply_edits()
         trace = learned.trace
         if not trace and not self._has_guessed:
             self._has_guessed = True
-            trace, guessed_doubts = _guess(self._order)
-            doubts.update(guessed_doubts)
-        return Plan(trace, doubts, learned.unsafe_modules(doubts), learned.proven_imports(doubts))
+            trace, edited = _guess(self._order)
+        doubts = {**edited, **learned.doubts(variables.environment(), digest("\0".join(self._order["args"])))}
+        return Plan(trace, doubts, learned.unsafe_modules(doubts), learned.proven_imports(doubts), edited)
 
     def _libraries(self) -> list[str]:
         imported = (preloaded.name for preloaded in self._preloader.imports)

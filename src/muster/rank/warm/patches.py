@@ -5,18 +5,20 @@ from __future__ import annotations
 import sys
 
 from . import sources
-from .namespaces import Namespaces, contents, is_class, is_in_small_library, is_module, parts_of
+from .namespaces import Namespaces, NewModules, contents, is_class, is_in_small_library, is_module, parts_of
 from .trace import package_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from typing import Any
+
     from .sources import Patch
 
 _CHECKED_ELSEWHERE = (("sys", "path"), ("sys", "argv"))
 
 
 class PatchWatch:
-    """Watches whatever the script's source assigns to, every part of each small library, and `sys.modules`.
+    """Watches whatever the script's source assigns to, every part of the small libraries that it names, and stubs.
 
     Comparing all of torch at each import would be slow, and would make each rank copy the memory that it shares.
     """
@@ -25,38 +27,41 @@ class PatchWatch:
         self._patches: dict[Patch, None] = {}
         self._owner_names: set[str] = set()
         self._attribute_names: set[str] = set()
+        self._named_packages: set[str] = set()
         self._assigned_to = Namespaces()
         self._small_libraries = Namespaces()
-        self._libraries: dict[str, object] = dict(sys.modules)
-        self._known = {*sys.modules}
+        self._libraries: dict[str, dict[str, Any]] = {}  # each package's modules
+        self._user_modules: set[str] = {"__main__"}
+        self._new_modules = NewModules()
+        self._add_libraries(dict(sys.modules))
 
-    def add_user_module(self, name: str, text: str) -> None:
-        """Call before the module runs."""
-        self._known.add(name)
+    def add_user_module(self, name: str, text: str, imported: set[str]) -> None:
+        """Call before the module runs. `imported` are the packages that its source names."""
+        self._user_modules.add(name)
         writes = sources.attribute_writes(text)
         self._attribute_names.update(names[-1] for names in writes)
-        if new := {names[-2] for names in writes} - self._owner_names:
-            self._owner_names |= new
-            self._watch_owners(self._libraries, new)
+        if new_owners := {names[-2] for names in writes} - self._owner_names:
+            self._owner_names |= new_owners
+            for package in self._named_packages:
+                self._watch_owners(self._libraries.get(package, {}), new_owners)
+        self.add_named_packages(imported)
+
+    def add_named_packages(self, packages: set[str]) -> None:
+        """Watch libraries that the script imports itself, and so can reach."""
+        for package in packages - self._named_packages:
+            self._named_packages.add(package)
+            self._watch(self._libraries.get(package, {}))
 
     def add_standard_module(self, name: str) -> None:
         """Call after the script has imported it."""
-        self._known.add(name)
-        self._libraries[name] = sys.modules.get(name)
-        self._watch_owners({name: self._libraries[name]}, self._owner_names)
+        self._add_libraries({name: sys.modules.get(name)})
 
     def after_import(self, *, was_trusted: bool) -> None:
         """Watch the new modules. What the import itself changed is no patch, unless it cannot be preloaded."""
         if was_trusted:
             self._assigned_to.changes()
             self._small_libraries.changes()
-        new: dict[str, object] = {name: sys.modules.get(name) for name in sys.modules.keys() - self._known}
-        self._known.update(new)
-        self._libraries.update(new)
-        self._watch_owners(new, self._owner_names)
-        for name, module in new.items():
-            if is_module(module) and is_in_small_library(name, module):
-                self._small_libraries.watch(package_of(name), parts_of(name, module, with_data=True))
+        self._add_libraries(self._new_modules.take())
 
     def patches(self, *, with_stubs: bool) -> tuple[Patch, ...]:
         """Return all that have been made so far. In the middle of an import, stubs cannot be told from its modules."""
@@ -65,21 +70,37 @@ class PatchWatch:
                 self._patches[change.package, change.key] = None
         for change in self._small_libraries.changes():
             self._patches[change.package, change.package] = None
-        for name in sys.modules.keys() - self._known if with_stubs else ():
-            if getattr(contents(sys.modules.get(name)).get("__spec__"), "name", None) != name:
+        new = self._new_modules.take() if with_stubs else {}
+        for name, module in new.items():
+            is_known = name in self._user_modules or name in self._libraries.get(package_of(name), ())
+            if not is_known and getattr(contents(module).get("__spec__"), "name", None) != name:
                 self._patches["", name] = None
+        self._add_libraries(new)
         default_dtype = contents(sys.modules.get("torch")).get("get_default_dtype")
         if default_dtype and str(default_dtype()) != "torch.float32":
             self._patches["torch", "torch"] = None
         return tuple(self._patches)
 
-    def _watch_owners(self, modules: dict[str, object], names: set[str]) -> None:
+    def _add_libraries(self, modules: dict[str, Any]) -> None:
+        added = {name: each for name, each in modules.items() if is_module(each) and name not in self._user_modules}
+        for name, module in added.items():
+            self._libraries.setdefault(package_of(name), {})[name] = module
+        self._watch({name: module for name, module in added.items() if package_of(name) in self._named_packages})
+
+    def _watch(self, modules: dict[str, Any]) -> None:
+        self._watch_owners(modules, self._owner_names)
+        for name, module in modules.items():
+            if is_in_small_library(name, module):
+                self._small_libraries.watch(package_of(name), parts_of(name, module, with_data=True))
+
+    def _watch_owners(self, modules: dict[str, Any], names: set[str]) -> None:
         for name, module in modules.items() if names else ():
-            if not is_module(module) or name == "__main__":
-                continue
             if name.rpartition(".")[2] in names:
                 self._assigned_to.watch(package_of(name), [module])
-            namespace = contents(module)
-            for value in (namespace[each] for each in names & namespace.keys()):
+            namespace = object.__getattribute__(module, "__dict__")
+            for each in namespace.keys() & names:
+                value = namespace[each]
                 if is_class(value):
                     self._assigned_to.watch(package_of(str(contents(value).get("__module__", name))), [value])
+                elif is_module(value) and contents(value).get("__name__") not in self._user_modules:  # as `sys` in `os`
+                    self._assigned_to.watch(package_of(str(contents(value).get("__name__"))), [value])

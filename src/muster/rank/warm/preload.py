@@ -22,6 +22,7 @@ from .trace import ImportTrace, home_of, package_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterable
     from typing import Any, NoReturn
 
     from .profile import Proven, Unsafe
@@ -37,12 +38,24 @@ class Plan:
     """The imports that a launch is expected to make. A guessed `from module import a, b` is named `module:a,b`."""
 
     def __init__(
-        self, trace: list[Entry], doubts: dict[str, str], unsafe: dict[str, Unsafe], proven: dict[str, Proven]
+        self,
+        trace: list[Entry],
+        doubts: dict[str, str],
+        unsafe: dict[str, Unsafe],
+        proven: dict[str, Proven],
+        edited: Iterable[str] = (),
     ) -> None:
+        """`edited` are the doubtful variables that the script may now set at another place than the trace shows."""
         self.trace = list(trace)
-        self.doubts = doubts  # the variables whose values are not known, each with the reason
         self.unsafe = unsafe
         self.proven = proven  # these were safe before and patched nothing, so they are checked once, at their end
+        self._doubts = doubts
+        self._placed = {name for _, _, context in trace for name, _, _ in context[0]}.difference(edited)
+
+    def doubts_at(self, context: Context) -> dict[str, str]:
+        """Return the variables whose values are not known when an import is made, each with the reason."""
+        already_set = {name for name, _, _ in context[0]}
+        return {name: why for name, why in self._doubts.items() if name in already_set or name not in self._placed}
 
     def fault_of(self, module: str) -> Unsafe | None:
         """Return why a module, or a package that holds it, cannot be preloaded."""
@@ -98,7 +111,8 @@ class Preloader:
         self._path = path
         self._env: dict[str, str] = {}
         self._plan = Plan([], {}, {}, {})
-        self._forbidden: dict[str, str] = {}
+        self._late_variables: list[str] = []
+        self._doubts: dict[str, str] = {}  # of the current import
         self._trace = ImportTrace({}, [], (), [])
         self._spy = variables.EnvironmentSpy(self._on_read)
         self._current: PreloadedImport | None = None
@@ -139,10 +153,11 @@ class Preloader:
         if context is None:
             return None
         expected = self._environment_for(context, variables.environment(), before=preloaded)
+        doubts = plan.doubts_at(context)
         for name in variables.differing(preloaded.effects.env_before, expected):
-            if name not in plan.doubts and preloaded.reads(name):
+            if name not in doubts and preloaded.reads(name):
                 return f"it reads {name}, which now has another value"
-        for name, why in plan.doubts.items():
+        for name, why in doubts.items():
             if preloaded.reads(name):
                 return f"it reads {name}, which {why}"
         if culprit := next((name for name in plan.unsafe if name in preloaded.modules), None):
@@ -152,7 +167,7 @@ class Preloader:
     def run(self, plan: Plan, late_variables: list[str], secrets: list[str]) -> None:
         """Import what the plan has and this process lacks. `plan.unsafe` gains what proves unsafe."""
         self._plan, self._env, self.imported_anything = plan, variables.environment(), False
-        self._forbidden = {**plan.doubts, **dict.fromkeys(late_variables, "differs between ranks or attempts")}
+        self._late_variables = late_variables
         self._trace = ImportTrace(self._env, self._path, late_variables, secrets)
         own_path, folder = list(sys.path), os.getcwd()
         done: set[str] = set()
@@ -192,12 +207,14 @@ class Preloader:
         env = {**self._environment_for(context, self._env), variables.NVML_CHECK: "1"}
         variables.apply(variables.changes_between(variables.environment(), env))
         sys.path[:] = self._path
-        for each in self.imports:
-            each.effects.path.assign(each.effects.path.new)
+        for path in (each.effects.path for each in self.imports):
+            if path.new != path.old:
+                path.assign(path.new)
         sys.path[:] = dict.fromkeys([*front, *sys.path, *back])
         if os.path.isdir(folder):
             os.chdir(folder)
         self._trace.entries, self._trace.patches = [], patches
+        self._doubts = self._plan.doubts_at(context)
 
     def _import(self, entry: str, context: Context) -> None:
         name, _, members = entry.partition(":")
@@ -273,7 +290,7 @@ class Preloader:
             self._baseline.note_generators()
         if not self._trace.is_importing(spec):
             return
-        has_new_binary = bool(self._plan.doubts) and (spec.origin or "").endswith(".so")
+        has_new_binary = bool(self._doubts) and (spec.origin or "").endswith(".so")
         if self._probes.pop() != (self._is_proven or fork_safety.quick_probe()) or has_new_binary:
             self._check(package_of(spec.name))
             self._probes[:] = [self._is_proven or fork_safety.quick_probe()] * len(self._probes)
@@ -287,15 +304,17 @@ class Preloader:
         if hazard := self._baseline.hazard(package, may_fork=is_substantial and not self._is_proven):
             self._give_up(hazard)
         self._current.binaries += self._observer.new_binaries()
-        for name, why in self._plan.doubts.items():
+        for name, why in self._doubts.items():
             if self._current.reads(name):
                 self._give_up(f"may read {name}, which {why}", name)
 
     def _on_read(self, name: str) -> None:
         assert self._current
         self._current.variables_read.add(name)
-        if name in self._forbidden:
-            self._give_up(f"reads {name}, which {self._forbidden[name]}", name if name in self._plan.doubts else None)
+        if name in self._late_variables:
+            self._give_up(f"reads {name}, which differs between ranks or attempts")
+        if name in self._doubts:
+            self._give_up(f"reads {name}, which {self._doubts[name]}", name)
 
     def _give_up(self, why: str, condition: Any = None) -> NoReturn:
         """Blame the module that is running or, once the import is over, the outermost one."""

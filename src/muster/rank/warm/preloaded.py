@@ -25,6 +25,7 @@ class PreloadedImport:
     def __init__(self, name: str, patches: tuple[Patch, ...]) -> None:
         self.name = name
         self.modules: dict[str, Any] = {}
+        self.packages: set[str] = set()
         self.files: dict[str, str] = {}  # of each module that has one
         self.trace: list[Entry] = []
         self.needs: list[PreloadedImport] = []  # earlier imports whose modules it may hold
@@ -38,10 +39,6 @@ class PreloadedImport:
         self.not_found: set[str] = set()
         self.folder = working_folder()
         self.unaffected_by = set(patches)  # the warm parent has looked for these in its source
-
-    @property
-    def packages(self) -> set[str]:
-        return set(map(package_of, self.modules))
 
     def hide(self) -> None:
         self.effects.undo()

@@ -13,7 +13,7 @@ from ..import_hook import intercept_loads
 from . import profile, sources, variables
 from .patches import PatchWatch
 from .recorder import ImportRecorder
-from .trace import home_of
+from .trace import home_of, package_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -84,23 +84,25 @@ class RankImports:
     def _note_loaded(self, spec: Any, succeeded: bool) -> None:
         if self._recorder.trace.is_importing(spec):
             self._recorder.leave(succeeded=succeeded)
-            self._finish_import(len(self._recorder.unsafe) == self._faults_before)
+            self._finish_import(spec.name, len(self._recorder.unsafe) == self._faults_before)
         elif not self._recorder.trace.depth and home_of(spec) == "standard":
             with self._lock:
                 self._watch.add_standard_module(spec.name)
 
-    def _finish_import(self, was_trusted: bool) -> None:
+    def _finish_import(self, name: str, was_trusted: bool) -> None:
         if self._recorder.is_following and not self._recorder.trace.depth:
             with self._lock:
                 self._watch.after_import(was_trusted=was_trusted)
+                self._watch.add_named_packages({package_of(name)})
             self._recorder.save()
 
     def _add_user_module(self, name: str, file: str) -> None:
         text = sources.read(file) if file.endswith(".py") or name == "__main__" else ""
+        source = profile.summarize_source(file, text)
         with self._lock:
-            self._watch.add_user_module(name, text)
+            self._watch.add_user_module(name, text, imported=source[2])
         if self._recorder.is_following:
-            self._recorder.add_user_module(file, text)
+            self._recorder.add_user_module(file, source)
 
     def _note_patches(self) -> None:
         trace = self._recorder.trace
@@ -119,7 +121,7 @@ class RankImports:
                 self._check(preloaded, origin)
             if preloaded in self._waiting:
                 self._reveal(preloaded)
-        self._learn(self._finish_import, True)
+        self._learn(self._finish_import, spec.name, True)
         return sys.modules.get(spec.name)
 
     def _with_needs(self, wanted: PreloadedImport) -> list[PreloadedImport]:

@@ -43,8 +43,8 @@ class ImportRecorder:
         """Whether the caller is the rank's main thread, and not another thread or a forked worker."""
         return _thread.get_ident() == self._thread and os.getpid() == self._pid
 
-    def add_user_module(self, file: str, text: str) -> None:
-        self._sources[file] = profile.summarize_source(file, text)
+    def add_user_module(self, file: str, source: Source) -> None:
+        self._sources[file] = source
         if self.trace.depth:
             self._blame(f"runs {display(file)}, which is not an installed library")
 

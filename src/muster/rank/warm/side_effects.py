@@ -8,10 +8,11 @@ import sys
 import warnings
 
 from . import variables
-from .namespaces import MISSING, Change, contents, is_module
+from .namespaces import MISSING, Change, contents, is_lazy, is_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Container
     from typing import Any
 
 IMPORTER = "<the importing module>"  # the file name under which the warm parent makes its imports
@@ -19,10 +20,11 @@ IMPORTER = "<the importing module>"  # the file name under which the warm parent
 _signal = sys.modules["_signal"]
 
 
-def is_reversible(change: Change) -> bool:
+def is_reversible(change: Change, hidden: Container[str]) -> bool:
     """Return whether a change to a large library can be taken back alone.
 
-    A library's own bookkeeping cannot: a flag that says "registered" must stay with the registration.
+    A library's own bookkeeping cannot: a flag that says "registered" must stay with the registration. A package
+    loses a submodule only if that is among the `hidden` modules, since importing one that is loaded binds nothing.
     """
     if change.replaces_function:
         return True
@@ -32,10 +34,10 @@ def is_reversible(change: Change) -> bool:
         return change.key in ("stdout", "stderr")
     if change.old is not MISSING:
         return False
-    namespace = contents(change.owner)
     name = contents(change.new).get("__name__") if is_module(change.new) else None
-    is_lazy = "__getattr__" in namespace or hasattr(type(change.owner), "__getattr__")
-    return name == f"{namespace.get('__name__')}.{change.key}" or (is_lazy and not str(change.key).startswith("_"))
+    if name == f"{contents(change.owner).get('__name__')}.{change.key}":
+        return name in hidden
+    return is_lazy(change.owner) and not str(change.key).startswith("_")
 
 
 def _root_logger() -> Any:
