@@ -492,7 +492,9 @@ def test_cuda_may_be_loaded_but_not_initialised(ws, job, call, early):
 
 def test_cuda_that_only_a_fork_would_notice(ws, job):
     """As after torch's own `is_available()`, which leaves `is_initialized()` false."""
+    subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-", "-o", ws.path / "libcuda.so.1"], input=CUDA.encode())
     body = """
+        driver = __import__("ctypes").CDLL("./libcuda.so.1")
         class version: cuda = "13.0"
         class cuda:
             asked_in = None

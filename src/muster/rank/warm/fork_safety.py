@@ -148,10 +148,9 @@ def _cuda_or_openmp_hazard(has_native_threads: bool, may_fork: bool) -> str | No
     torch = vars(sys.modules["torch"]) if "torch" in sys.modules else {}
     openmp = [path for path in mapped_binaries() if "libgomp" in path and has_native_threads]
     drivers = [path for path in mapped_binaries() if "libcuda.so" in path]
-    # NVIDIA's driver can be asked directly. Only a forked torch can tell of AMD's.
-    must_ask_torch = getattr(torch.get("version"), "hip", None) or (
-        getattr(torch.get("version"), "cuda", None) and may_fork
-    )
+    version, has_nvidia_gpu = torch.get("version"), bool(drivers) or os.path.exists("/dev/nvidiactl")
+    # NVIDIA's driver can be asked directly. Only a forked torch can tell of AMD's, or of its own refusal to go on.
+    must_ask_torch = getattr(version, "hip", None) or (getattr(version, "cuda", None) and has_nvidia_gpu and may_fork)
     if not drivers and not openmp and not must_ask_torch:
         return None
     import ctypes
@@ -162,13 +161,6 @@ def _cuda_or_openmp_hazard(has_native_threads: bool, may_fork: bool) -> str | No
     return _try_in_a_fork(torch.get("cuda"), openmp) if openmp or must_ask_torch else None
 
 
-def _has_devices(torch_cuda: Any) -> bool:
-    try:
-        return bool(torch_cuda.device_count())
-    except Exception:
-        return True
-
-
 def _try_in_a_fork(torch_cuda: object, openmp: list[str]) -> str | None:
     import ctypes
 
@@ -177,8 +169,7 @@ def _try_in_a_fork(torch_cuda: object, openmp: list[str]) -> str | None:
     if pid == 0:
         try:
             # `is_initialized()` is false after a mere `is_available()`, though CUDA then refuses every child.
-            # On a machine with no GPU, nothing is lost by that.
-            if getattr(torch_cuda, "_is_in_bad_fork", bool)() and _has_devices(torch_cuda):
+            if getattr(torch_cuda, "_is_in_bad_fork", bool)():
                 os._exit(_CUDA_NOT_INITIALIZED)
             # A pool that has been used waits for ever for threads that the fork did not copy.
             signal.signal(signal.SIGALRM, signal.SIG_DFL)

@@ -1,8 +1,8 @@
 """Make a plan's imports in the warm parent, and leave out those that prove unsafe.
 
-An import cannot be undone. So a standby process is forked before each new library. If the import proves unsafe, or
-crashes, this process ends and the standby takes its place. It goes on without the module at fault and those that were
-importing it, but with the other libraries that they need.
+An import cannot be undone. So a standby process is forked now and then. If an import proves unsafe, or crashes, this
+process ends and the standby takes its place. It goes on without the module at fault and those that were importing it,
+but with the other libraries that they need.
 """
 
 from __future__ import annotations
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
     from .sources import Signature
     from .trace import Context, Entry
 
-_MOST_WORK_AT_RISK = 1.0  # seconds of importing that a standby may have to repeat
+_MOST_WORK_AT_RISK = 2.0  # seconds of importing that a standby may have to repeat
+_MOST_MODULES_FOR_A_CHEAP_FORK = 1000  # after a fork, this process faults on each of its pages again
 _QUICK_IMPORT = 0.2
 _RANDOM_MODULES = ("random", "numpy.random", "torch")
 
@@ -329,7 +330,8 @@ class Preloader:
 
     def _became_standby(self, package: str) -> bool:
         """Renew the standby if that is due. In the standby itself, return True once it has had to take over."""
-        is_due = package not in sys.modules or time.monotonic() > self._standby_due
+        is_cheap = len(sys.modules) < _MOST_MODULES_FOR_A_CHEAP_FORK
+        is_due = (package not in sys.modules and is_cheap) or time.monotonic() > self._standby_due
         if self._standby and (self._is_proven or not is_due):
             return False
         self._dismiss_standby()
