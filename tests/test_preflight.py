@@ -139,6 +139,7 @@ PROVIDERS = {
     "variable": "import os, sys\nsys.path.append(os.environ['VENDOR'])",
     "assignment": "import sys\nsys.path = ['vendor', *sys.path]",
     "alias": "from sys import path as search\nsearch.append('vendor')",
+    "alias extended": "from sys import path\npath += ['vendor']",
     "renamed": "import sys as system\nsystem.path.append('vendor')",
     "site": "from site import addsitedir as add\nadd('vendor')",
     "function": "from paths import add as prepare\nprepare()",

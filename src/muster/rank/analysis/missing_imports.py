@@ -74,6 +74,9 @@ def _is_plain(statement: Statement) -> bool:
         return True
     if isinstance(node, (ast.Assign, ast.AnnAssign)) and "__path__" in ast.dump(node):
         return False
+    # An operator such as += changes its object in place, and that may be `sys.path` under another name.
+    if any(isinstance(part, ast.AugAssign) for part in (node, *(node.body if isinstance(node, ast.ClassDef) else ()))):
+        return False
     if any(not dotted(getattr(target, "value", target)).endswith("environ") for target in stores_made(node)):
         return False
     names = [dotted(callee) or f".{getattr(callee, 'attr', '')}" for callee in calls_made(node)]
