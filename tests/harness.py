@@ -21,6 +21,16 @@ ROOT = Path(__file__).parent.parent
 _DROPPED = ("CUDA_", "OMP_", "PET_", "TORCH", "MUSTER_", "PYTEST_", "PYTHONUNBUFFERED", "PYTHONPATH", "PYTHON_EXEC")
 
 
+def hurried(**constants):
+    """The `muster` command with shorter waits, such as `engines__waiting__FIRST_NOTICE=0.2`."""
+    lines = ["import importlib, sys"]
+    for name, value in constants.items():
+        module, _, constant = name.replace("__", ".").rpartition(".")
+        lines.append(f"module = importlib.import_module('muster.{module}'); module.{constant}")
+        lines.append(f"module.{constant} = {value!r}")
+    return sys.executable, "-c", "\n".join([*lines, "from muster.cli import main; sys.exit(main())"])
+
+
 def wait_until(condition, timeout=60):
     """The first true value of `condition()`. The timeout only bounds a failure."""
     deadline = time.monotonic() + timeout

@@ -130,6 +130,24 @@ def test_a_pause_longer_than_the_limit_is_a_loss(ws, rig):
     assert_clean(rig, *HOSTS)
 
 
+def test_a_paused_coordinator_is_not_blamed_on_hosts_and_the_job_starts_again(ws, rig):
+    body = "import muster; mark(f'attempt{muster.attempt()}-{RANK}'); ready(); idle()"
+    job = start(ws, rig, "--host-timeout", "1.5", "--max-restarts", "1", body=body)
+    (coordinator,) = named(rig, "n1", "muster-coord")
+    for attempt in (1, 2):
+        ws.wait_for(*(f"attempt{attempt}-{rank}" for rank in range(3)))
+        coordinator.suspend()
+        assert_clean(rig, "n2", "n3")
+        coordinator.resume()
+    code, screen = steps.finish(job)
+    verdict = ws.why()
+    assert (code, verdict["attempts"], verdict["not_restarted"]) == (1, 2, "no restart was left"), screen
+    for cause in (verdict["cause"], verdict["earlier_attempts"][0]["cause"]):
+        assert (cause["kind"], cause["hosts"]) == ("setup", [])
+        assert "Muster's own process, the coordinator, was paused for" in cause["summary"]
+    assert "lost" not in screen
+
+
 # With a limit that no test can outwait, what follows is noticed by itself and not through silence.
 PATIENT = ("--host-timeout", "3600")
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import fcntl
+import json
 import os
 import select
 import signal
@@ -378,6 +379,18 @@ def test_a_full_disk_does_not_kill_a_healthy_job(ws, on_small_disk, before):
     assert result.returncode == 0, result.stderr
     assert_numbered(result.stdout)
     assert "disk/home" in result.stderr
+
+
+def test_a_verdict_that_could_not_be_written_is_not_a_failure(ws, on_small_disk):
+    script(ws, "")
+    result = on_small_disk(f"{FILL}; muster run train.py && muster why --json && muster why && muster ps")
+    assert "the verdict could not be written" in result.stderr
+    verdict, *words = result.stdout.splitlines()
+    verdict = json.loads(verdict)
+    assert (verdict["status"], verdict["exit_code"], verdict["cause"]["kind"]) == ("stopped", None, "unknown")
+    assert "how the job ended is unknown" in words[0]
+    assert words[-1].split()[1] == "unknown"
+    assert "failed" not in result.stdout
 
 
 def test_the_verdict_is_recorded_on_a_disk_that_the_job_filled(ws, on_small_disk):

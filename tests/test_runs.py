@@ -193,13 +193,15 @@ def test_junk_and_unknown_events_in_the_log_are_passed_over(ws, failed):
 
 
 @pytest.mark.parametrize(
-    "keep", [lambda data: data[:-20], lambda data: data[:20], lambda _: b""], ids=["end", "most", "all"]
+    ("keep", "status"),
+    [(lambda data: data[:-20], "failed"), (lambda data: data[:20], "stopped"), (lambda _: b"", "stopped")],
+    ids=["end", "most", "all"],
 )
-def test_a_log_that_was_cut_short_claims_no_cause(ws, failed, keep):
+def test_a_log_that_was_cut_short_claims_no_cause(ws, failed, keep, status):
     log = failed / "events.jsonl"
     log.write_bytes(keep(log.read_bytes()))
     verdict = ws.why()
-    assert (verdict["status"], verdict["cause"]["kind"]) == ("failed", "unknown")
+    assert (verdict["status"], verdict["cause"]["kind"]) == (status, "unknown")
     assert "Traceback" not in ws.muster("logs").stderr
 
 

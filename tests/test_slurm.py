@@ -12,7 +12,7 @@ from muster.errors import UsageError
 from muster.job import slurm
 from tests import test_own_ranks
 from tests.clusters import Login
-from tests.harness import Live, wait_until
+from tests.harness import Live, hurried, wait_until
 from tests.hosts import Rig
 from tests.steps import script
 
@@ -286,6 +286,35 @@ def test_ranks_save_ahead_of_the_limit_and_the_same_run_goes_on(ws, login, limit
     assert "time limit" in first["cause"]["summary"]
     assert 0 < first["seconds"] < first["seconds"] + first["cost_seconds"] <= verdict["seconds"]
     assert len(list(ws.home.glob("runs/*"))) == 1
+
+
+def test_one_task_of_an_array_is_requeued_and_stopped_without_the_others(ws, login, limit_is_near):
+    script(ws, SAVES, imports="import muster")
+    # The last task has the array's own id.
+    last = "exec muster run -n 2 --save-ahead 1800 train.py"
+    ws.write("array.sh", f'#!/bin/sh\n[ "$SLURM_ARRAY_TASK_ID" = 0 ] && exec sleep 600\n{last}\n')
+    submit = "sbatch", "--parsable", "--array=0-1", "--time=30", "--requeue", "array.sh"
+    array = login.run(*submit, env=limit_is_near[1]).stdout.strip()
+    wait_until(lambda: login.field(f"{array}_1", "Restarts") == "1" and login.why()["waiting"])
+    assert login.field(f"{array}_1", "JobId") == array
+    login.muster("stop")
+    assert [login.field(f"{array}_0", name) for name in ("JobState", "Restarts")] == ["RUNNING", "0"]
+
+
+def test_the_waits_for_the_queue_and_for_srun_are_said_again_and_again(ws, login):
+    on, muster = login.rig.on("n1"), hurried(engines__waiting__FIRST_NOTICE=0.2)
+    pending = Live(ws, *on, *muster, "run", "--on", "slurm", "--sbatch=--hold", "show.py", name="pending")
+    ws.write("prolog", "#!/bin/sh\nuntil [ -e go ]; do sleep 0.05; done\n", executable=True)
+    ws.write("bin/srun", f'#!/bin/sh\nexec /usr/bin/srun --prolog={ws.path}/prolog "$@"\n', executable=True)
+    salloc = *on, "salloc", "-w", "n1,n2", *muster
+    job = Live(ws, *salloc, "run", "-n", "1", "show.py", env={"PATH": f"{ws.path / 'bin'}:{ws.env['PATH']}"})
+    for _ in range(2):
+        job.says(r"still waiting for n1, n2, after \S+: srun has not started its step there")
+    job.release("go")
+    job.finish()
+    pending.says(r"after \S+, Slurm job \d+ is pending: it is held")
+    login.leave()
+    pending.finish(143)
 
 
 def test_a_requeued_job_that_cannot_start_again_has_failed(ws, login, limit_is_near):

@@ -7,6 +7,10 @@ import uuid
 
 import pytest
 
+from muster.agent.receiver import Receiver
+from muster.errors import MusterError
+from muster.job.model import Job, Program
+from muster.launch import sync
 from muster.launch.sync import shipment
 from tests.hosts import Rig, muster_on
 
@@ -155,6 +159,55 @@ def test_a_shared_folder_is_untouched_even_if_it_changes_meanwhile(ws):
         muster_on(ws, rig, "run", "--hosts", "n2", "--sync", "train.py")
     assert sorted(os.listdir(ws.path)) == ["log", "new", "train.py"]
     assert (ws.path / "log").stat().st_ino == inode
+
+
+def test_a_file_that_changes_on_the_way_is_not_published_unless_it_only_grew(ws):
+    with Rig(2) as rig:
+        project = Project(ws, rig)
+        write(project.here, {"log": "listed\n", "weights": "old"})
+        # The login comes after the launcher has listed the files, and before it sends them.
+        login = rig.own_home("n2") / ".bashrc"
+        login.write_text(f"echo later >>{project.here}/log\n")
+        project.sync()
+        assert (project.there / "log").read_text() == "listed\n"
+        write(project.here, {"weights": "new"})
+        login.write_text(f"printf NEW >{project.here}/weights\n")
+        result = project.run("--sync", code=1)
+        assert "weights changed while it was being shipped" in result.stderr
+        assert (result.stdout, (project.there / "weights").read_text()) == ("", "old")
+        assert sorted(os.listdir(project.there)) == [".muster-sync", "log", "train.py", "weights"]
+
+
+@pytest.mark.parametrize("has_nameless_files", [True, False])
+def test_a_file_has_no_name_until_it_is_whole(tmp_path, monkeypatch, has_nameless_files):
+    if not has_nameless_files:
+        monkeypatch.setattr(os, "O_TMPFILE", 0)  # a folder cannot be opened for writing
+    here, there = tmp_path / "here", tmp_path / "there"
+    write(here, {"weights": "whole"})
+    write(there, {".muster-sync-0123456789ab": "abandoned"})
+    os.utime(there / ".muster-sync-0123456789ab", (0, 0))
+    job = Job("run", Program("script", "a.py"), str(there), shipments=(shipment(str(here), str(there), filtered=True),))
+    receiver = Receiver(job, lambda _: None, lambda _: None, pytest.fail)
+    receiver.take(b"who")
+    assert os.listdir(there) == [], "a kill at this moment would leave it"
+    receiver.take(b"le")
+    receiver.take(b"")
+    assert tree(there) == tree(here)
+    assert sorted(path.name for path in there.rglob("*")) == [".muster-sync", "files.json", "weights"]
+
+
+def test_the_copy_for_slurm_refuses_a_file_that_changes(tmp_path, monkeypatch):
+    write(tmp_path, {"weights": "old"})
+    listed = shipment(str(tmp_path), str(tmp_path), filtered=True)
+    write(tmp_path, {"weights": "new"})
+    monkeypatch.setattr(sync, "shipment", lambda *_, **__: listed)
+    with pytest.raises(MusterError, match="weights changed"):
+        sync.snapshot(str(tmp_path), "run")
+    assert os.listdir(tmp_path / ".muster-sync") == [".gitignore"]
+
+
+def test_check_says_that_it_writes_to_the_hosts(ws, project):
+    assert "--sync writes to the hosts" in muster_on(ws, project, "check", "--hosts", "n2", "--sync", "train.py").stderr
 
 
 def test_a_full_disk_is_a_finding(ws):

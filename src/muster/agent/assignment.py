@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from muster.agent import network, processes
+from muster.agent import network, open_files, processes
 from muster.agent.events import Assign, Terminal
 from muster.agent.files import LogFolders
 from muster.agent.hardware import Hardware
@@ -23,6 +23,7 @@ class Assignment:
     """Raises `MusterError` if the job cannot start here."""
 
     def __init__(self, assign: Assign, scratch: str, notify: Callable[[str], None]) -> None:
+        open_files.raise_limit()  # each rank takes several
         self.terminal = assign.terminal
         self.scratch = scratch
         job = assign.job

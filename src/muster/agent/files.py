@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 
+from muster import paths
 from muster.errors import UsageError
 from muster.job.model import Job
 from muster.job.plan import Route
@@ -13,8 +14,8 @@ _LONGEST_FILTERED_LINE = 1 << 20
 
 def home_folder() -> str:
     """Return `MUSTER_HOME`, which holds the runs and what Muster has learned of a program's imports."""
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
-    return os.path.abspath(os.environ.get("MUSTER_HOME") or os.path.join(state, "muster"))
+    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return os.path.abspath(paths.in_home(os.environ.get("MUSTER_HOME") or os.path.join(state, "muster")))
 
 
 def remove_tree(path: str) -> None:

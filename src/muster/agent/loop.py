@@ -27,6 +27,7 @@ class Loop:
         self._readers: dict[int, Callback] = {}
         self._writers: dict[int, Callback] = {}
         self._masks: dict[int, int] = {}
+        self._dropped: set[int] = set()  # no longer watched since the last poll
         self._timers: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
         self._running = True
@@ -78,10 +79,12 @@ class Loop:
         """Run until `stop` is called. It can then be run again."""
         while self._running:
             wait = min(max(self._timers[0][0] - time.monotonic(), 0), 3600) if self._timers else -1
+            self._dropped.clear()
+            # A callback may close a descriptor and open another with its number, whose event this is not.
             for fd, mask in self._poll.poll(wait):
-                if mask & ~select.EPOLLOUT and (reader := self._readers.get(fd)):
+                if mask & ~select.EPOLLOUT and fd not in self._dropped and (reader := self._readers.get(fd)):
                     reader()
-                if mask & ~select.EPOLLIN and (writer := self._writers.get(fd)):
+                if mask & ~select.EPOLLIN and fd not in self._dropped and (writer := self._writers.get(fd)):
                     writer()
             now = time.monotonic()
             while self._timers and self._timers[0][0] <= now:
@@ -101,6 +104,7 @@ class Loop:
         if new != old:
             if not new:
                 self._poll.unregister(fd)
+                self._dropped.add(fd)
             elif old:
                 self._poll.modify(fd, new)
             else:

@@ -11,9 +11,9 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NoReturn
 
-from muster.agent import procfs
+from muster.agent import open_files, procfs
 
-_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 KILL_WAIT = 3.0  # a process that outlasts SIGKILL this long is stuck in the kernel
@@ -28,6 +28,10 @@ def heeded(numbers: Iterable[int]) -> set[int]:
 
 def become_subreaper() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def set_name(name: str) -> None:
@@ -53,6 +57,7 @@ def _run_child(name: str, main: Callable[[], object], keep: Iterable[int]) -> No
         for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *keep, *PASSED_ON}:
             with contextlib.suppress(OSError):  # the listing's own descriptor
                 os.close(fd)
+        open_files.restore()
         main()
         os._exit(0)
     except BaseException:
@@ -68,11 +73,17 @@ def which(program: str, env: Mapping[str, str]) -> str | None:
 
 def spawn(argv: Sequence[str], env: Mapping[str, str], fds: Mapping[int, int], cpus: Sequence[int] = ()) -> int:
     """Start a program in its own session. `fds` maps its descriptors to ours."""
-    # Copy above every target first, so that placing one descriptor cannot overwrite another's source.
-    spare = max([2, *fds, *fds.values(), *PASSED_ON]) + 1
-    actions: list[tuple[int, ...]] = [(os.POSIX_SPAWN_DUP2, fd, spare + i) for i, fd in enumerate(fds.values())]
-    for i, target in enumerate(fds):
-        actions += [(os.POSIX_SPAWN_DUP2, spare + i, target), (os.POSIX_SPAWN_CLOSE, spare + i)]
+    with open_files.as_the_user(fds) as sources:
+        return _spawn(argv, env, sources, cpus)
+
+
+def _spawn(argv: Sequence[str], env: Mapping[str, str], fds: Mapping[int, int], cpus: Sequence[int]) -> int:
+    # Copy to other numbers first, so that placing one descriptor cannot overwrite another's source.
+    taken = {*fds, *fds.values(), *PASSED_ON}
+    spares = [fd for fd in range(3, 3 + len(taken) + len(fds)) if fd not in taken][: len(fds)]
+    actions: list[tuple[int, ...]] = [(os.POSIX_SPAWN_DUP2, *pair) for pair in zip(fds.values(), spares, strict=True)]
+    for spare, target in zip(spares, fds, strict=True):
+        actions += [(os.POSIX_SPAWN_DUP2, spare, target), (os.POSIX_SPAWN_CLOSE, spare)]
     own_cpus = os.sched_getaffinity(0)
     try:
         if cpus:

@@ -11,9 +11,9 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from typing import BinaryIO
 
-from muster import words
+from muster import paths, words
+from muster.agent import staging
 from muster.agent.events import Notice, Wanted
 from muster.errors import MusterError
 from muster.job.model import Job, Shipment, ShippedFile
@@ -21,9 +21,9 @@ from muster.job.model import Job, Shipment, ShippedFile
 _LEDGER = ".muster-sync"  # beside the files, so that it goes when they go
 
 
-def identity(root: str, paths: Sequence[str] = ()) -> str:
+def identity(root: str, relatives: Sequence[str] = ()) -> str:
     """What `_is_source` knows it by: the inode and change time of the root, and of its oldest and newest files."""
-    stamps = sorted((_stamp(root, path), path) for path in paths if path)
+    stamps = sorted((_stamp(root, path), path) for path in relatives if path)
     return json.dumps({path: stamp for stamp, path in [(_stamp(root, ""), ""), *stamps[:1], *stamps[-1:]]})
 
 
@@ -58,6 +58,11 @@ def describe(root: str, relative: str) -> ShippedFile:
         return ShippedFile(relative, digest.hexdigest()[:32], file.tell(), os.fstat(file.fileno()).st_mode & 0o777)
 
 
+def changed_on_the_way(path: str) -> MusterError:
+    hint = "start the job again once nothing is writing that file, or leave it out with .gitignore"
+    return MusterError(f"{path} changed while it was being shipped", hint=hint)
+
+
 class Receiver:
     def __init__(
         self,
@@ -71,7 +76,7 @@ class Receiver:
         self._folder = job.folder
         self._copies: list[_Copy] = []
         self._due: list[tuple[_Copy, ShippedFile]] = []
-        self._file: BinaryIO | None = None
+        self._file: staging.StagedFile | None = None
         self._failed = False
         self._guarded(lambda: self._compare(job))
 
@@ -86,15 +91,23 @@ class Receiver:
                 return
             for copy in self._copies:
                 copy.finish(lambda text: self._send(Notice(text)))
+        except MusterError as error:
+            self._fail(error)
         except OSError as error:
-            self._failed = True
-            if self._file:
-                with contextlib.suppress(OSError):
-                    os.unlink(self._file.name)
             what = f"cannot receive shipped files: {error.strerror}" + f": {error.filename}" * bool(error.filename)
-            self._on_error(MusterError(what, hint="make room there, or leave large files out with .gitignore"))
+            self._fail(MusterError(what, hint="make room there, or leave large files out with .gitignore"))
         else:
             self._on_done(self._folder)
+
+    def _fail(self, error: MusterError) -> None:
+        self._failed = True
+        if self._file:
+            self._file.discard()
+        # The files that did arrive are to be known as shipped, or the next shipment would keep them aside.
+        for copy in self._copies:
+            with contextlib.suppress(OSError):
+                copy.note_written()
+        self._on_error(error)
 
     def _compare(self, job: Job) -> None:
         wanted, number = [], 0
@@ -116,11 +129,11 @@ class Receiver:
 
     def _place(self, shipment: Shipment, job: Job) -> str:
         if shipment.target != job.folder:
-            return os.path.normpath(os.path.join(self._folder, os.path.expanduser(shipment.target)))
+            return os.path.normpath(os.path.join(self._folder, paths.in_home(shipment.target)))
         with contextlib.suppress(OSError):
             os.makedirs(job.folder, exist_ok=True)
         if not os.path.isdir(job.folder) or not (os.access(job.folder, os.W_OK) or _is_source(job.folder, shipment)):
-            self._folder = os.path.expanduser("~/muster-sync") + job.folder
+            self._folder = paths.in_home("~/muster-sync") + job.folder
             os.makedirs(self._folder, exist_ok=True)
             self._send(Notice(f"cannot write to {job.folder}, so the job runs in {self._folder}"))
         return self._folder
@@ -128,12 +141,12 @@ class Receiver:
     def _write(self, data: bytes) -> None:
         copy, file = self._due[-1]
         if self._file is None:
-            self._file = open(copy.temporary(file), "wb")  # noqa: SIM115  (it stays open between pieces)
-            os.fchmod(self._file.fileno(), file.mode or 0o600)  # before any of a private file is in it
+            self._file = staging.StagedFile(copy.make_folder(file), file.mode or 0o600)
         self._file.write(data)
         if not data:
-            self._file.close()
-            copy.publish(file, self._file.name)
+            if self._file.digest != file.digest:
+                raise changed_on_the_way(file.path or copy.target)
+            copy.publish(file, self._file.publish)
             self._file = None
             self._due.pop()
 
@@ -142,7 +155,7 @@ class _Copy:
     """One shipment at its place on this host."""
 
     def __init__(self, files: tuple[ShippedFile, ...], target: str) -> None:
-        self._files, self._target = files, target
+        self._files, self.target = files, target
         single = any(not file.path for file in files)
         folder, name = os.path.split(target) if single else (target, "")
         self._ledger = os.path.join(folder, _LEDGER, f"{name or 'files'}.json")
@@ -158,6 +171,9 @@ class _Copy:
     def prune(self) -> None:
         """This comes first, since a path may be changing between a file, a link and a folder."""
         needed = {folder for file in self._files for folder in _folders_above(file.path)}
+        holders = {os.path.dirname(self._path(path)) for path in [*self._earlier, *(file.path for file in self._files)]}
+        for holder in (*holders, os.path.dirname(self._ledger)):
+            staging.remove_abandoned(holder)
         for path in self._earlier.keys() - {file.path for file in self._files}:
             folders = _folders_above(path)
             present = None if any(os.path.islink(self._path(folder)) for folder in folders) else self._present(path)
@@ -174,27 +190,31 @@ class _Copy:
             return False
         if file.mode is not None:
             return True
-        os.symlink(file.digest, temporary := self.temporary(file))
-        self.publish(file, temporary)
+        temporary = staging.temporary_name(self.make_folder(file))
+
+        def link(path: str) -> None:
+            os.symlink(file.digest, temporary)
+            os.replace(temporary, path)
+
+        self.publish(file, link)
         return False
 
-    def temporary(self, file: ShippedFile) -> str:
+    def make_folder(self, file: ShippedFile) -> str:
         for above in _folders_above(file.path):
             if os.path.lexists(self._path(above)) and not os.path.isdir(self._path(above)):
                 self._keep_aside(above, os.rename)
         folder = os.path.dirname(self._path(file.path))
         os.makedirs(folder, exist_ok=True)
-        return os.path.join(folder, f"{_LEDGER}-{os.urandom(6).hex()}")
+        return folder
 
-    def publish(self, file: ShippedFile, temporary: str) -> None:
-        """By rename, since hosts that share a disk with each other all do this at once."""
+    def publish(self, file: ShippedFile, put_at: Callable[[str], object]) -> None:
         path = self._path(file.path)
         present = self._present(file.path)
         if present and present.digest not in (file.digest, self._earlier.get(file.path)):
             self._keep_aside(file.path, functools.partial(shutil.copy2, follow_symlinks=False))
         elif file.path and not present and os.path.isdir(path):
             self._keep_aside(file.path, os.rename)
-        os.replace(temporary, path)
+        put_at(path)
         self._written.add(file.path)
         self._bytes += file.size
 
@@ -202,15 +222,24 @@ class _Copy:
         current = {file.path: file.digest for file in self._files}
         # Only what was written here is ours to replace or delete later.
         ours = {path: digest for path, digest in current.items() if path in self._earlier or path in self._written}
-        if ours != self._earlier:
-            os.makedirs(os.path.dirname(self._ledger), exist_ok=True)
-            with open(temporary := f"{self._ledger}.{os.urandom(6).hex()}", "w") as ledger:
-                json.dump(ours, ledger)
-            os.replace(temporary, self._ledger)
+        self._write_ledger(ours)
         if self._written:
-            notify(f"shipped {words.count(len(self._written), 'file')} ({self._bytes:,} bytes) to {self._target}")
+            notify(f"shipped {words.count(len(self._written), 'file')} ({self._bytes:,} bytes) to {self.target}")
         if self._set_aside:
-            notify(f"{words.count(self._set_aside, 'file')} that differed there are kept in {self._aside}")
+            verb = "is" if self._set_aside == 1 else "are"
+            notify(f"{words.count(self._set_aside, 'file')} that differed there {verb} kept in {self._aside}")
+
+    def note_written(self) -> None:
+        self._write_ledger(
+            self._earlier | {file.path: file.digest for file in self._files if file.path in self._written}
+        )
+
+    def _write_ledger(self, ours: dict[str, str]) -> None:
+        if ours != self._earlier:
+            os.makedirs(folder := os.path.dirname(self._ledger), exist_ok=True)
+            ledger = staging.StagedFile(folder, 0o644)
+            ledger.write(json.dumps(ours).encode())
+            ledger.publish(self._ledger)
 
     def _keep_aside(self, relative: str, move: Callable[[str, str], object]) -> None:
         aside = os.path.normpath(os.path.join(self._aside, relative))
@@ -219,11 +248,11 @@ class _Copy:
         self._set_aside += 1
 
     def _path(self, relative: str) -> str:
-        return os.path.join(self._target, relative) if relative else self._target
+        return os.path.join(self.target, relative) if relative else self.target
 
     def _present(self, relative: str) -> ShippedFile | None:
         path = self._path(relative)
         try:
-            return describe(self._target, relative) if os.path.isfile(path) or os.path.islink(path) else None
+            return describe(self.target, relative) if os.path.isfile(path) or os.path.islink(path) else None
         except FileNotFoundError:
             return None

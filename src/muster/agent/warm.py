@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from muster.agent import processes
+from muster.agent import open_files, processes
 from muster.agent.assignment import RANK_FOLDER, Assignment, is_interpreter, with_hook
 from muster.agent.capture import Tap
 from muster.agent.files import home_folder
@@ -123,6 +123,7 @@ class WarmParent:
     def hand_over(self) -> dict[str, Any]:
         """Return what `take_over` needs in the program that replaces this one."""
         assert self._control
+        open_files.restore()  # that program would take the raised limit for the user's
         os.set_inheritable(fd := self._control.socket.fileno(), True)
         state = {"order": self._order, "libraries": self.libraries, "temporary": sorted(self.temporary_folders)}
         return {**state, "fd": fd, "pid": self.pid, "group": self._group}

@@ -19,6 +19,7 @@ from muster.agent.loop import Loop
 MAX_FRAME = 32 << 20
 CHUNK = 1 << 16
 BEAT = 0.5
+_CATCH_UP = 2.0
 
 _HEADER = struct.Struct("<IB")
 _OUTPUT = struct.Struct("<IB?")
@@ -77,6 +78,7 @@ class Channel:
         self.decoder = Decoder()
         self.closed = False
         self.fell_silent = False
+        self._heard_at = _clock()
         self._loop = loop
         self._reading, self._writing = reading, writing
         self._unsent: collections.deque[memoryview] = collections.deque()
@@ -84,11 +86,18 @@ class Channel:
         self._silence = 0.0
         os.set_blocking(reading, False)
         os.set_blocking(writing, False)
-        loop.on_readable(reading, self._read)
+        loop.on_readable(reading, self.read)
 
     @property
     def idle(self) -> bool:
         return not self._unsent
+
+    def own_pause(self, limit: float) -> float:
+        """For how long this process was paused, if a peer that bears `limit` of silence has left because of that."""
+        _note_awake()
+        # What the peer sent during a pause is read just after it. A peer that is heard later has borne it.
+        pauses = [seconds for seconds, end in _pauses if seconds > limit and self._heard_at < end + _CATCH_UP]
+        return max(pauses, default=0.0)
 
     def send(self, message: Message) -> None:
         self.write(frame(message))
@@ -122,6 +131,7 @@ class Channel:
     def keep_alive(self) -> None:
         """Beats come from a thread, so that a loop held up by a slow disk is not taken for a dead host."""
         if not _beating:
+            _awake_at[:] = [_clock()]
             start_new_thread(_beat_for_ever, ())
         if self not in _beating:
             _beating.append(self)
@@ -174,7 +184,7 @@ class Channel:
             self._loop.on_writable(self._writing, None)
             self.on_drained()
 
-    def _read(self) -> None:
+    def read(self) -> None:
         try:
             data = os.read(self._reading, 4 * CHUNK)
         except BlockingIOError:
@@ -182,6 +192,7 @@ class Channel:
         except OSError:
             data = b""
         self._silence = 0
+        self._heard_at = _clock() if data else self._heard_at
         messages, sound = [], False
         with contextlib.suppress(codec.Malformed):
             for message in self.decoder.feed(data):
@@ -200,10 +211,26 @@ class Channel:
 
 
 _beating: list[Channel] = []
+_awake_at: list[float] = []  # once there are beats
+_pauses: collections.deque[tuple[float, float]] = collections.deque(maxlen=16)  # the length and the end of each
+
+
+def _clock() -> float:
+    """Unlike `time.monotonic`, it runs on while the machine sleeps."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def _note_awake() -> None:
+    if _awake_at:
+        last, now = _awake_at[0], _clock()
+        _awake_at[0] = now
+        if now - last > 2 * BEAT:
+            _pauses.append((now - last, now))
 
 
 def _beat_for_ever() -> None:
     while True:
         time.sleep(BEAT)
+        _note_awake()
         for channel in _beating:
             channel.beat()

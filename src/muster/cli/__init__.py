@@ -1,11 +1,16 @@
 """The `muster` command: arguments in, exit code out."""
 
 import importlib
+import io
 import os
 import sys
+from typing import TYPE_CHECKING
 
-from muster import __version__
+from muster import __version__, paths
 from muster.errors import MusterError
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 _COMMANDS = {
     "run": "run a script on several ranks",
@@ -33,12 +38,32 @@ _EXAMPLES = """\
   muster why"""
 
 
+_LAUNCHES = ("run", "torchrun", "deepspeed", "exec", "check")
+# The rest of what these print is of no use once its reader has gone. Any other command still had work to do.
+_ONLY_PRINTING = ("why", "ps", "logs", "top", "stacks", "report", "data info", "data show", "help", "--version")
+
+
+class _Stderr(io.FileIO):
+    """A notice that cannot be shown must neither keep a job from running, nor change its exit code."""
+
+    def write(self, data: "ReadableBuffer") -> int:
+        try:
+            return super().write(data) or memoryview(data).nbytes
+        except OSError:
+            return memoryview(data).nbytes
+
+
 def main(argv: list[str] | None = None) -> int:
     args = sys.argv[1:] if argv is None else argv
     # With a standard stream closed, the first socket that we open would take its place.
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
+    if sys.stderr is sys.__stderr__:
+        stderr = io.BufferedWriter(_Stderr(2, "w", closefd=False))
+        sys.stderr = io.TextIOWrapper(
+            stderr, getattr(sys.stderr, "encoding", None), "backslashreplace", line_buffering=True
+        )
     try:
         return _dispatch(args)
     except MusterError as error:
@@ -52,12 +77,17 @@ def main(argv: list[str] | None = None) -> int:
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it flushes on exit
-        return 0
+        return 0 if {" ".join(args[:1]), " ".join(args[:2])}.intersection(_ONLY_PRINTING) else 141  # as for SIGPIPE
 
 
 def _dispatch(args: list[str]) -> int:
     command = args[0] if args else ""
+    if command in _LAUNCHES:
+        from muster.cli import line_ends
+
+        line_ends.warn(args[1:], is_command=command == "exec")
     if command in _COMMANDS:
+        paths.for_output(os.environ.get("MUSTER_HOME", ""), "MUSTER_HOME")
         code: int = importlib.import_module(f"muster.cli.{command}").main(args[1:])
         return code
     if command == "--version":
@@ -73,6 +103,7 @@ def _dispatch(args: list[str]) -> int:
 
     if not command.startswith("-") and processes.which(command, os.environ):
         return _dispatch(["exec", "--", *args])
-    from muster.cli import hints
+    from muster.cli import hints, line_ends
 
+    line_ends.warn(args, is_command=False)
     raise hints.unknown_command(command, _COMMANDS)

@@ -5,12 +5,13 @@ import os
 import signal
 from typing import TYPE_CHECKING, NoReturn
 
+from muster import paths
 from muster.cli import hints, nested
-from muster.cli.foreground import launch
+from muster.cli.foreground import exit_code, launch
 from muster.cli.parser import notice, notice_unused
 from muster.cli.surroundings import Surroundings
 from muster.errors import UsageError
-from muster.job.model import Dialect, Job
+from muster.job.model import MAX_NODES, Dialect, Job
 from muster.launch import build, hosts
 from muster.launch.options import Options
 
@@ -28,6 +29,8 @@ def build_job(dialect: Dialect, options: argparse.Namespace) -> Job:
     """Build the part of a job that Muster's own flags, and the scheduler around this command, settle."""
     if options.image is None:
         notice_unused(options, "mount container_runtime", "it needs --image")
+    for destination in options.given.keys() & {"log_dir", "enable_each_rank_log"}:
+        paths.for_output(getattr(options, destination), options.given[destination])
     if options.module:
         hints.check_module(options.script)
     elif not options.no_python:
@@ -48,6 +51,8 @@ def _typed(options: argparse.Namespace) -> Options:
     # torchrun's --nnodes has a default, which must not limit a list of hosts.
     nnodes = options.nnodes if "nnodes" in options.given else None
     deepspeed_nodes = getattr(options, "num_nodes", 1)
+    if deepspeed_nodes > MAX_NODES:
+        raise UsageError(f"--num_nodes is {deepspeed_nodes:,}, and the limit is {MAX_NODES:,} hosts")
     if options.on and deepspeed_nodes > (nnodes or (1, 1))[1]:
         nnodes = (deepspeed_nodes, deepspeed_nodes)
     return typed._replace(nnodes=nnodes)
@@ -107,12 +112,12 @@ def run_here(job: Job, options: argparse.Namespace) -> int:
         from muster.cli.requeued import resume
 
         notice_unused(options, "detach", "the job would end with its Slurm allocation; submit it with --on slurm")
-        return launch(*resume(job, job.allocation)).exit_code or 0
+        return exit_code(launch(*resume(job, job.allocation)))
     if options.detach:
         from muster.cli.detach import detached
 
-        return detached(lambda on_start: launch(job, on_start=on_start).exit_code or 0)
-    code = launch(job).exit_code or 0
+        return detached(lambda on_start: exit_code(launch(job, on_start=on_start)))
+    code = exit_code(launch(job))
     if code == 128 + signal.SIGINT and job.parent and job.parent.is_command:
         # A shell goes on to its next command, such as the next launch of a sweep, unless this one dies of Ctrl-C.
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -58,6 +58,11 @@ def launch(
     return verdict
 
 
+def exit_code(verdict: events.Verdict) -> int:
+    """Only a success gives 0."""
+    return 0 if verdict.status == "succeeded" else verdict.exit_code or 1
+
+
 def leave_termination_message(text: str) -> None:
     """Kubernetes makes this file in each container, and shows its last 4 KiB in the pod's status."""
     path = os.environ.get("MUSTER_TERMINATION_LOG") or "/dev/termination-log"

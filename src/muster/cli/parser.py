@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from muster.errors import UsageError
+from muster.job.model import MAX_NODES
 
 
 class Parser(argparse.ArgumentParser):
@@ -142,7 +143,8 @@ def whole(least: int, most: int = 1 << 31) -> Callable[[str], int]:
 
 def host_range(text: str) -> tuple[int, int]:
     least, colon, most = text.partition(":")
-    return whole(1)(least), whole(whole(1)(least))(most if colon else least)
+    fewest = whole(1, MAX_NODES)(least)
+    return fewest, whole(fewest, MAX_NODES)(most if colon else least)
 
 
 def seconds(text: str) -> float:

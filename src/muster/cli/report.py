@@ -1,5 +1,6 @@
 """`muster report`"""
 
+from muster import paths
 from muster.cli.parser import RunParser, notice, show
 from muster.errors import UsageError
 from muster.runs.reader import find_run
@@ -11,8 +12,9 @@ def main(argv: list[str]) -> int:
     parser = RunParser("report", description, "  muster report\n  muster report train --output train.html")
     parser.add_argument("-o", "--output", metavar="FILE", help="where to write it, or - for standard output (RUN.html)")
     options = parser.parse_args(argv)
+    output = paths.for_output(options.output or "", "--output")
     run = find_run(options.run)
-    page, path = Page(run).html(), options.output or f"{run.name}.html"
+    page, path = Page(run).html(), output or f"{run.name}.html"
     if path == "-":
         show(page)
         return 0

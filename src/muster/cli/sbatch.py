@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING
 
 from muster import words
 from muster.agent import events
+from muster.cli.foreground import exit_code
 from muster.cli.parser import command_again, notice, show
 from muster.cli.surroundings import REQUEUE, RUN, SUBMITTED, WORKDIR
 from muster.engines import slurm
+from muster.engines.waiting import next_notice
 from muster.errors import MusterError, UsageError
 from muster.job.model import STDERR, STDOUT, Job
 from muster.job.slurm import batch_script
@@ -205,7 +207,7 @@ def _follow(run: Run) -> int:
     """Shows the batch job's own screen. Slurm is asked less often the longer that nothing changes."""
     lines, offsets = Lines(), dict.fromkeys(layout.SLURM_LOGS, 0)
     lines.alone = True
-    waiting, asked, changed = None, 0.0, time.monotonic()
+    waiting, asked, changed, due = None, 0.0, time.monotonic(), 0.0
 
     def copy_logs() -> None:
         for stream, name in layout.SLURM_LOGS.items():
@@ -229,6 +231,10 @@ def _follow(run: Run) -> int:
                 break
             if held.waiting and held.waiting != waiting and now - changed > 1:
                 lines.say(f"muster: {words.printable(held.waiting)}")
+                due = next_notice(now - changed)
+            elif held.waiting and waiting and now - changed > due:
+                lines.say(f"muster: after {words.duration(now - changed)}, {words.printable(held.waiting)}")
+                due = next_notice(now - changed)
             waiting = held.waiting if now - changed > 1 else waiting
         time.sleep(0.1 if now - changed < 10 else 0.5)
     copy_logs()
@@ -240,4 +246,6 @@ def _follow(run: Run) -> int:
         f"{render.verdict(verdict)}\n"
     ):
         lines.say(render.verdict(verdict))
-    return 1 if verdict.exit_code is None else verdict.exit_code
+    # The run holds no verdict, but Slurm knows that Muster exited with 0.
+    has_completed = verdict.exit_code is None and run.openings and held.record and held.record.state == "COMPLETED"
+    return 0 if has_completed else exit_code(verdict)

@@ -16,6 +16,7 @@ from typing import Any
 from muster import words
 from muster.agent import codec, endpoint, events, network
 from muster.agent.loop import Loop
+from muster.cli.foreground import exit_code
 from muster.cli.parser import notice
 from muster.diagnosis.sky import conclude
 from muster.errors import MusterError, UsageError
@@ -81,7 +82,7 @@ class Cluster:
         print(render.verdict(verdict), file=sys.stderr)
         notice(machines)
         self._notify(verdict)
-        return verdict.exit_code or 0
+        return exit_code(verdict)
 
     def _notify(self, verdict: events.Verdict) -> None:
         if self._job.notify and (failure := notify.run(self._job.notify, verdict)):

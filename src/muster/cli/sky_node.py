@@ -4,7 +4,7 @@ import os
 import sys
 
 from muster.agent import codec, events
-from muster.cli.foreground import launch
+from muster.cli.foreground import exit_code, launch
 from muster.job.model import Job, Program, Script
 from muster.job.sky import VERDICT_MARK
 from muster.job.variables import TASK_SECRETS
@@ -28,4 +28,4 @@ def main() -> None:
     def report(news: events.Event) -> None:
         print(f"\n{VERDICT_MARK} {codec.encode(news).decode()}", file=sys.stderr, flush=True)
 
-    sys.exit(launch(job, on_news=report).exit_code)
+    sys.exit(exit_code(launch(job, on_news=report)))

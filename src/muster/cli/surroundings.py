@@ -61,6 +61,8 @@ class Surroundings:
         most = 0 if self._requeue == "--no-requeue" else options.max_requeues
         limits = _number("SLURM_RESTART_COUNT"), most, options.save_ahead, self._requeue == "--requeue"
         allocation = Allocation(self._id, steps, self._engine == "slurm", self._run, *limits)
+        if all(parts := [os.environ.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK")]):
+            allocation = allocation._replace(array_task="_".join(parts))
         if self._outer:
             allocation = allocation._replace(submitted=False, max_requeues=0, save_ahead=0)
         job = job._replace(allocation=allocation)

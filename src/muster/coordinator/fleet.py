@@ -1,14 +1,14 @@
 """The coordinator's streams to all hosts: started through the job's engine, or met in a join, and hung up on."""
 
-import resource
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from muster.agent import events, network, processes, wire
+from muster import words
+from muster.agent import events, network, open_files, processes, wire
 from muster.agent.loop import Loop
 from muster.coordinator.actions import LEADER
 from muster.coordinator.hosts import HostStream
-from muster.engines import local
+from muster.engines import local, waiting
 from muster.job import plan
 from muster.job.model import Host, Job, Join
 
@@ -17,19 +17,21 @@ if TYPE_CHECKING:
 
 
 class Fleet:
-    def __init__(self, loop: Loop, on_message: Callable[[int, events.Message], object]) -> None:
+    def __init__(
+        self, loop: Loop, on_message: Callable[[int, events.Message], object], is_congested: Callable[[], bool]
+    ) -> None:
         self.streams: dict[int, HostStream] = {}
         self.followers: list[HostStream] = []
-        self._loop, self._on_message = loop, on_message
+        self._loop, self._on_message, self._is_congested = loop, on_message, is_congested
         self._on_gone: Callable[[], object] | None = None
         self._present = 0  # hosts that are not yet gone
         self._cancels: list[Callable[[], object]] = []
-        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 
-    def start_agents(self, job: Job, terminal: events.Terminal, tenancy: "Tenancy | None") -> None:
+    def start_agents(
+        self, job: Job, terminal: events.Terminal, tenancy: "Tenancy | None", announce: Callable[[events.Event], object]
+    ) -> None:
         """A later stage gets new agents, which leave alone what a setup left running. Enclosed ones have to stay."""
         remote = []
-        resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
         for index, (host, seat) in enumerate(zip(job.hosts, plan.seats(job), strict=True)):
             assign = events.Assign(job._replace(hosts=(host,), notify=None), seat, terminal)
             if earlier := self.streams.get(index):
@@ -43,12 +45,12 @@ class Fleet:
                 local.start(self._loop, stream, assign)
             else:
                 remote.append((host, stream))
-        # Raised only now, since ranks on this machine are to inherit the user's limit.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1], self._open_files[1]))
+        open_files.raise_limit()  # only now, since --keep-warm compares the user's limit with that of the last launch
         if remote:
             engine = self._engine(job, tenancy)
             for host, stream in remote:
                 engine(host, stream)
+            waiting.remind(self._loop, lambda waited: _say_who_is_awaited(job, remote, waited, announce))
 
     def meet(
         self,
@@ -108,7 +110,9 @@ class Fleet:
         return ssh.start
 
     def _add(self, index: int, limit: float | None) -> HostStream:
-        self.streams[index] = HostStream(self._loop, limit, lambda message: self._on_message(index, message), self._go)
+        self.streams[index] = HostStream(
+            self._loop, limit, lambda message: self._on_message(index, message), self._go, self._is_congested
+        )
         self._present += 1
         return self.streams[index]
 
@@ -124,4 +128,20 @@ class Fleet:
 
     def _tell_if_gone(self) -> None:
         if self._present <= 0 and self._on_gone:
-            self._on_gone()
+            on_gone, self._on_gone = self._on_gone, None
+            on_gone()
+
+
+def _say_who_is_awaited(
+    job: Job, remote: list[tuple[Host, HostStream]], waited: str, announce: Callable[[events.Event], object]
+) -> bool:
+    """Return whether any host is."""
+    awaited = [(host.name, stream) for host, stream in remote if stream.is_awaited]
+    if names := [name for name, stream in awaited if stream.is_connected]:
+        announce(events.Notice(f"still shipping files to {words.listing(names)}, after {waited}"))
+    if unreached := [(name, stream) for name, stream in awaited if not stream.is_connected]:
+        what = "srun has not started its step there" if job.uses_srun else "the ssh login has not finished"
+        said = next((stream.last_words for _, stream in unreached if stream.last_words), "")
+        text = f"still waiting for {words.listing([name for name, _ in unreached])}, after {waited}: {what}"
+        announce(events.Notice(text + f"; it last said: {said}" * bool(said)))
+    return bool(awaited)

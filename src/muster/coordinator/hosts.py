@@ -24,15 +24,20 @@ class HostStream:
         limit: float | None,
         on_message: Callable[[events.Message], object],
         on_gone: Callable[[], object],
+        is_congested: Callable[[], bool],
     ) -> None:
+        """While `is_congested`, the host is not told that there is room for more output."""
         self.gone = False
+        self.own_pause = 0.0  # if the host left because this process was paused, for how long that was
+        self.is_shipping = False
         self._loop, self._limit = loop, limit
-        self._on_message, self._on_gone = on_message, on_gone
+        self._on_message, self._on_gone, self._is_congested = on_message, on_gone, is_congested
         self._carrier: Carrier | None = None
         self._channel: wire.Channel | None = None
         self._early: list[events.Message] = []
         self._over = False
         self._unacknowledged = 0
+        self._is_holding_back = False
 
     def carried_by(self, carrier: Carrier) -> None:
         self._carrier = carrier
@@ -61,6 +66,15 @@ class HostStream:
     def is_connected(self) -> bool:
         return self._channel is not None
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether its engine has yet to connect, or its files have yet to be sent."""
+        return not self._over and (self._channel is None or self.is_shipping)
+
+    @property
+    def last_words(self) -> str:
+        return self._carrier.last_words if self._carrier else ""
+
     def send(self, message: events.Message) -> None:
         if self._channel:
             self._channel.send(message)
@@ -73,10 +87,12 @@ class HostStream:
 
         def send_more() -> None:
             try:
-                if (piece := next(pieces, None)) is not None:
+                self.is_shipping = (piece := next(pieces, None)) is not None
+                if piece is not None:
                     channel.send(piece)
                     channel.when_drained(send_more)
             except OSError as error:
+                self.is_shipping = False
                 finding = events.Finding("fatal", f"cannot ship {error.filename}: {error.strerror}")
                 self._on_message(events.Checked((finding,)))
 
@@ -106,9 +122,16 @@ class HostStream:
         self._on_message(message)
         if isinstance(message, events.Output):
             self._unacknowledged += uplink.cost(message)
-            if self._unacknowledged >= uplink.WINDOW // 4:
-                self.send(events.Received(self._unacknowledged))
-                self._unacknowledged = 0
+            if self._unacknowledged >= uplink.WINDOW // 4 and not self._is_holding_back:
+                self._acknowledge()
+
+    def _acknowledge(self) -> None:
+        self._is_holding_back = self._is_congested()
+        if self._is_holding_back:
+            self._loop.after(0.005, self._acknowledge)
+        else:
+            self.send(events.Received(self._unacknowledged))
+            self._unacknowledged = 0
 
     def _closed(self) -> None:
         assert self._channel
@@ -124,7 +147,10 @@ class HostStream:
         if self._over:
             return
         self._over = True
-        if self._channel and self._channel.fell_silent:
+        self.own_pause = self._channel.own_pause(self._limit) if self._channel and self._limit else 0.0
+        if self.own_pause:
+            text = f"it left because Muster's own process was paused for {words.duration(self.own_pause)}"
+        elif self._channel and self._channel.fell_silent:
             text = f"nothing was heard from it for {words.duration(self._limit or 0)}"
         elif self._carrier and self._carrier.last_words:
             text = self._carrier.last_words
@@ -141,13 +167,16 @@ class HostStream:
 
 
 def _pieces(shipments: tuple[Shipment, ...], wanted: tuple[int, ...]) -> Iterator[events.Piece]:
-    paths = [
-        os.path.join(each.source, file.path) if file.path else each.source
+    """Only as much of a file as was listed, so that a log which has grown since still has its digest."""
+    files = [
+        (os.path.join(each.source, file.path) if file.path else each.source, file.size)
         for each in shipments
         for file in each.files or ()
     ]
     for index in wanted:
-        with open(paths[index], "rb") as file:
-            while data := file.read(4 * wire.CHUNK):
+        path, left = files[index]
+        with open(path, "rb") as file:
+            while data := file.read(min(left, 4 * wire.CHUNK)):
+                left -= len(data)
                 yield events.Piece(data)
         yield events.Piece(b"")

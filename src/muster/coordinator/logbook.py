@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 from muster import words
 from muster.agent import events
+from muster.coordinator.recorder import Recorder
 from muster.diagnosis.growth import Growth
-from muster.runs import layout, series
-from muster.runs.writer import RunWriter, replace_file
+from muster.runs import series
 
 _RATE_WINDOW = 10.0
 _POINTS_TO_DOUBLE = 500  # the history thins as it grows: a week takes some 5,000 points
@@ -43,7 +43,7 @@ class _Pace:
 
 
 class Logbook:
-    def __init__(self, run: RunWriter, warn: Callable[[str], object]) -> None:
+    def __init__(self, run: Recorder, warn: Callable[[str], object]) -> None:
         self._run, self._warn = run, warn
         self._began = time.monotonic()
         self._plan = events.Planned(0, ())
@@ -99,7 +99,7 @@ class Logbook:
         for rank, gauge in sorted(self._gauges.items()):
             vitals, pace = self._vitals.get(rank, events.Vitals(rank)), self._paces[rank]
             readings.append(series.Reading(gauge, pace.step, pace.rate(now), vitals.waiting, vitals.busy))
-        replace_file(self._run.folder, layout.LATEST, series.encode(series.Latest(point, tuple(readings))))
+        self._run.write_latest(series.encode(series.Latest(point, tuple(readings))))
         if force or now >= self._next_point:
             self._next_point = now + (now - self._began) / _POINTS_TO_DOUBLE
             self._run.write_history(series.encode(point))

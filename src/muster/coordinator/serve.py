@@ -15,12 +15,13 @@ from muster.coordinator.fleet import Fleet
 from muster.coordinator.follower import Follower
 from muster.coordinator.logbook import Logbook
 from muster.coordinator.machine import Machine
+from muster.coordinator.pauses import Pauses
+from muster.coordinator.recorder import Recorder
 from muster.coordinator.recovery import NO_PAST, Past
 from muster.job import plan
 from muster.job.model import Job, Join
 from muster.job.variables import TASK_RUN
 from muster.runs import layout, render
-from muster.runs.writer import RunWriter, new_folder, note_queued
 
 if TYPE_CHECKING:
     from muster.coordinator.tenancy import Tenancy
@@ -54,17 +55,21 @@ class Coordinator:
         """`screen` is a socket to whoever started us. The job stops if that closes."""
         self._terminal, self._began = terminal, time.monotonic()
         self._loop = loop = Loop()
-        run, self._past = reopened or (new_folder(job.name or layout.default_name(job.program)), NO_PAST)
-        self._run = RunWriter(os.path.join(layout.runs_folder(), run), self._warn, self._past.attempts)
+        self._is_clean = False
+        self._warnings: list[str] = []
+        name, self._past = reopened or (job.name or layout.default_name(job.program), NO_PAST)
+        self._run = Recorder(loop, name, self._past.attempts if reopened else None, self._warn, self._end_if_done)
+        if not self._run.answered_at_first:  # a warm start keeps its records on the same disk
+            job = job._replace(warm=False)
         if job.takes_over:
             job = job._replace(env=job.env | {TASK_RUN: self._run.name})
         self._job, *self._later_stages = plan.stages(job)
         self._screen = wire.Channel(loop, screen, screen, self._on_request, self._on_screen_lost)
         self._screen.on_drained = self._on_screen_drained
-        self._backlog = Backlog(self._screen, self._run)
+        self._backlog = Backlog(loop, self._screen, self._run.folder, self._on_screen_drained)
         self._machine: Machine | Follower = self._new_machine()
-        self._fleet = Fleet(loop, self._on_message)
-        self._is_clean = False
+        self._fleet = Fleet(loop, self._on_message, self._is_congested)
+        self._pauses = Pauses(job, self._past, self._began)
         self._askers: list[wire.Channel] = []  # of `muster stacks`
         self._notifying = 0
         self._timer: tuple[float, Timer] | None = None
@@ -83,9 +88,8 @@ class Coordinator:
 
             self._tenancy = tenancy.Tenancy(loop, job, job.allocation, self._past.attempts, self._announce)
             if not job.allocation.run:
-                note_queued(self._run.folder, events.Queued("slurm", job.allocation.id, job.program.target))
-        self._fleet.start_agents(self._job, self._terminal, self._tenancy)
-        loop.every(layout.HEARTBEAT, self._run.beat)
+                self._run.note_queued(events.Queued("slurm", job.allocation.id, job.program.target))
+        self._fleet.start_agents(self._job, self._terminal, self._tenancy, self._announce)
         name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         where = network.machine(), os.getpid(), endpoint.serve(loop, self._on_visitor), name
         opened = events.Opened(layout.FORMAT, self._run.name, job.program.target, job.folder, *where)
@@ -102,12 +106,45 @@ class Coordinator:
     def _new_machine(self) -> Machine:
         return Machine(self._job, self._run.name, self._began, self._past)
 
+    def _is_congested(self) -> bool:
+        return self._run.is_catching_up or self._backlog.is_catching_up
+
     def _begin_next_stage(self) -> None:
         self._job = self._later_stages.pop(0)
+        self._begin_again()
+
+    def _begin_again(self) -> None:
         self._machine = self._new_machine()
-        self._fleet.start_agents(self._job, self._terminal, self._tenancy)
-        if self._interruption:  # it came too late for the stage before
+        self._fleet.start_agents(self._job, self._terminal, self._tenancy, self._announce)
+        if self._interruption:  # it came too late for the machine before
             self._act(self._machine.handle(None, self._interruption, time.monotonic()))
+
+    def _conclude(self, verdict: events.Verdict, *, is_leaders: bool) -> None:
+        if not is_leaders and (cause := self._pauses.cause(verdict, self._job.host_timeout)):
+            if self._retry_after_pause(cause, verdict.seconds):
+                return
+            refusal = "Muster cannot start a joined job's hosts" if self._job.join else "no restart was left"
+            is_asked = bool(self._job.max_restarts or self._past.attempts) and not self._interruption
+            verdict = verdict._replace(cause=cause, no_retry=refusal if is_asked else None)
+        self._share(self._tenancy.conclude(verdict) if self._tenancy else verdict, is_leaders)
+        self._fleet.hang_up(self._job.grace(failed=True), self._on_hosts_gone)
+
+    def _retry_after_pause(self, cause: events.Cause, seconds: float) -> bool:
+        """The hosts are healthy and their agents have left, so the next attempt begins with new agents."""
+        now = time.monotonic()
+        if self._job.join or self._interruption or not (retry := self._pauses.retry(cause, seconds, now)):
+            return False
+        left, self._past = retry
+        self._job, self._began = self._job._replace(max_restarts=left), now
+        self._share(events.Retrying(cause, left))
+        self._share(self._past.setbacks[-1])
+
+        def begin() -> None:
+            self._fleet = Fleet(self._loop, self._on_message, self._is_congested)
+            self._begin_again()
+
+        self._fleet.hang_up(self._job.grace(failed=True), lambda: self._loop.after(0, begin))
+        return True
 
     def _meet(self, join: Join) -> None:
         def admits() -> bool:
@@ -120,6 +157,8 @@ class Coordinator:
 
     def _on_message(self, host: int, message: events.Message) -> None:
         trusted = host == 0 or not self._job.join
+        if isinstance(message, events.Lost) and (seconds := self._fleet.streams[host].own_pause):
+            self._pauses.on_host_left(seconds)
         if host == LEADER:
             self._act(self._machine.handle(host, message, time.monotonic()))
         elif isinstance(message, events.Output) and trusted:
@@ -170,10 +209,10 @@ class Coordinator:
             self._share(event)
 
     def _on_event(self, host: int | None, event: events.Event) -> None:
-        if self._machine.phase == "done":
-            return
         if isinstance(event, events.Interrupted):
             self._interruption = event
+        if self._machine.phase == "done":
+            return
         if isinstance(event, events.Stack | events.InnerStack):
             self._askers = [channel for channel in self._askers if not channel.closed]
             for channel in self._askers:
@@ -200,8 +239,7 @@ class Coordinator:
             elif self._later_stages and not action.event.cause:
                 self._begin_next_stage()
             else:
-                self._share(self._tenancy.conclude(action.event) if self._tenancy else action.event, action.is_leaders)
-                self._fleet.hang_up(self._job.grace(failed=True), self._on_hosts_gone)
+                self._conclude(action.event, is_leaders=action.is_leaders)
         deadline = self._machine.deadline
         if self._timer and self._timer[0] != deadline:
             self._timer[1].cancel()
@@ -223,6 +261,7 @@ class Coordinator:
 
     def _observe(self, host: int | None, event: events.Event) -> None:
         self._logbook.add(host, event)
+        self._pauses.add(event, time.monotonic())
         if self._herald:
             self._herald.add(event)
 
@@ -257,13 +296,21 @@ class Coordinator:
         notifier.send(self._loop, command, event, on_done, in_slurm=self._tenancy is not None)
 
     def _warn(self, text: str) -> None:
-        self._loop.after(0, lambda: self._on_event(None, events.Notice(text)))
+        """It is said from the loop, since the caller may be in the middle of recording something else."""
+        self._warnings.append(text)
+        self._loop.after(0, self._say_warning)
+
+    def _say_warning(self) -> None:
+        self._record(None, events.Notice(self._warnings.pop(0)))
+        self._end_if_done()
 
     def _on_hosts_gone(self) -> None:
         self._is_clean = True
-        self._run.leave()
+        self._run.close()
         self._end_if_done()
 
     def _end_if_done(self) -> None:
-        if self._is_clean and not self._notifying and self._backlog.empty:
+        if not self._is_clean or not self._run.is_closed or self._notifying or self._warnings:
+            return
+        if self._backlog.empty and self._backlog.close():
             self._loop.stop()

@@ -1,6 +1,7 @@
 """A job's dealings with the Slurm job around it: saving ahead of the time limit, Slurm's reasons, and requeueing."""
 
 import contextlib
+import functools
 import os
 import signal
 from collections.abc import Callable
@@ -8,13 +9,21 @@ from collections.abc import Callable
 from muster import words
 from muster.agent import events, processes
 from muster.agent.loop import Loop
+from muster.coordinator import disk
 from muster.diagnosis import slurm as diagnosis
 from muster.engines import Carrier, slurm, spawn_carrier
 from muster.job.model import Allocation, Job
-from muster.job.slurm import Record, read_record
+from muster.job.slurm import Record, find_record
 
 SAVE_AHEAD = 300.0
 _RECHECK = 900.0  # a limit can be changed, and the clock stops while a job is suspended
+_LOG_WAIT = 1.0  # the job's log is on a shared disk, which may be stalled
+
+
+def _size(path: str) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.stat(path).st_size
+    return None
 
 
 class Tenancy:
@@ -42,18 +51,26 @@ class Tenancy:
         if not self.leads:
             return
 
-        def on_exit() -> None:
-            with open(reading, errors="replace") as output:
-                record = read_record(output.read())
+        output = bytearray()
+
+        def read() -> None:
+            """As it comes, since the record of a job on many nodes does not fit in a pipe."""
+            output.extend(data := os.read(reading, 1 << 16))
+            if data:
+                return
+            self._loop.on_readable(reading, None)
+            os.close(reading)
+            record = find_record(output.decode(errors="replace"), self._id)
             if record and self._log_began is None:
-                with contextlib.suppress(OSError):
-                    self._log_began = os.stat(record.log).st_size
+                self._log_began = disk.within(self._loop, _LOG_WAIT, lambda: _size(record.log))
             if record and record.limit:
                 self._consider(record.limit, record.limit - record.elapsed)
             else:
                 self._loop.after(_RECHECK if record else 30, self._watch_clock)
 
-        _, reading, writing = spawn_carrier(self._loop, ["scontrol", "show", "job", self._id], os.environ, on_exit)
+        argv = ["scontrol", "show", "job", self._allocation.name]
+        _, reading, writing = spawn_carrier(self._loop, argv, os.environ, lambda: None)
+        self._loop.on_readable(reading, read)
         os.close(writing)
 
     def _consider(self, limit: float, left: float) -> None:
@@ -79,7 +96,7 @@ class Tenancy:
             return
         self._listens = True
         if self.leads and allocation.submitted and allocation.requeues < allocation.max_requeues:
-            _, *pipes = spawn_carrier(self._loop, slurm.permit_requeue(self._id), os.environ, lambda: None)
+            _, *pipes = spawn_carrier(self._loop, slurm.permit_requeue(allocation.name), os.environ, lambda: None)
             for fd in pipes:
                 os.close(fd)
 
@@ -88,8 +105,13 @@ class Tenancy:
             return verdict
         record = None
         with contextlib.suppress(slurm.Unanswered):
-            record = slurm.show(self._id)
-        log = slurm.end_of_log(record.log, self._log_began) if record and self._log_began is not None else ""
+            record = slurm.show(self._id, self._allocation.array_task)
+        log = ""
+        if record and self._log_began is not None:
+            log = (
+                disk.within(self._loop, _LOG_WAIT, functools.partial(slurm.end_of_log, record.log, self._log_began))
+                or ""
+            )
         said = "\n".join([*(step.said for step in self.steps), log])
         ending = diagnosis.ending(self._id, record, said, self._allocation.requeues)
         if record and not ending and self._warned and verdict.cause.kind == "preempted":
@@ -105,7 +127,7 @@ class Tenancy:
             if not (refusal and self._allocation.submitted):
                 return verdict._replace(requeued=True, no_retry=None)
             with contextlib.suppress(slurm.Unanswered):
-                slurm.call("scancel", self._id)
+                slurm.call("scancel", self._allocation.name)
             return verdict._replace(no_retry=refusal)
         # A signal to Muster alone, with no save, is somebody's wish that the job end.
         by_slurm = verdict.cause.kind == "preempted" and (verdict.cause.saved or "Slurm" in verdict.cause.summary)
@@ -117,8 +139,8 @@ class Tenancy:
             return verdict._replace(no_retry="Slurm job " + self._id + " was submitted with --no-requeue")
         try:
             if not record.may_requeue:
-                slurm.call(*slurm.permit_requeue(self._id))
-            failure = slurm.call("scontrol", "requeue", self._id).stderr.strip()
+                slurm.call(*slurm.permit_requeue(self._allocation.name))
+            failure = slurm.call("scontrol", "requeue", self._allocation.name).stderr.strip()
         except slurm.Unanswered as error:
             failure = error.message
         no_retry = f"Slurm would not requeue it: {words.shorten(failure, 200)}" if failure else None

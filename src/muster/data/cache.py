@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from muster import paths
 from muster.data import files
 from muster.data.errors import DataError, notice, writing
 from muster.data.lease import Lease
@@ -22,7 +23,8 @@ VERSION = 2
 
 def root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "muster")
-    return Path(os.environ.get("MUSTER_CACHE") or default).expanduser().absolute()
+    chosen = paths.for_output(os.environ.get("MUSTER_CACHE", ""), "MUSTER_CACHE", DataError)
+    return Path(chosen or paths.in_home(str(default))).absolute()
 
 
 def folder(kind: str, key: str) -> Path:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from muster import paths
 from muster.data import cache, digests, files, manifest
 from muster.data.errors import DataError
 
@@ -161,7 +162,7 @@ def prefix_of(name: str | os.PathLike[str]) -> str:
 
 
 def as_output_prefix(name: str | os.PathLike[str]) -> str:
-    path = os.path.expanduser(name)
+    path = paths.for_output(name, "the output prefix", DataError)
     if os.path.basename(path) in ("", ".", ".."):
         hint = f"write {os.path.join(path, 'web')}"
         raise DataError("the output prefix is the start of a file's name, not a folder", hint=hint)

@@ -14,6 +14,7 @@ from collections.abc import Callable
 
 import muster
 from muster.agent.loop import Loop
+from muster.engines import unpack
 from muster.job.model import Host, Job
 
 _MARK = b"<muster-5c1e>"
@@ -28,25 +29,19 @@ SHELL_SCRIPT = (
 
 
 @functools.cache
-def _package() -> tuple[str, bytes]:
-    root = os.path.dirname(os.path.abspath(muster.__file__))
-    files = []
-    for folder, _, names in sorted(os.walk(root)):
-        for name in sorted(names):
-            if name.endswith((".py", ".bash", ".html")):
-                with open(path := os.path.join(folder, name), "rb") as file:
-                    files.append((os.path.relpath(path, root), file.read()))
+def _package() -> tuple[str, bytes, int]:
+    """Its digest, its bytes, and the checksum of its files."""
+    files = unpack.read_files(os.path.dirname(os.path.abspath(muster.__file__)))
     data = marshal.dumps(files, 2)  # later versions encode object identity, and so differ from run to run
-    return hashlib.sha256(data).hexdigest()[:24], zlib.compress(data, 1)
+    return hashlib.sha256(data).hexdigest()[:24], zlib.compress(data, 1), unpack.checksum(files)
 
 
 def unpacked_package() -> tuple[str, str]:
     """Its digest, and a folder here that holds nothing else, for an engine that copies files itself."""
-    from muster.engines import unpack
-
-    digest, data = _package()
+    digest, data, checksum = _package()
     root = os.path.join(unpack.private_folder(), digest)
-    if not os.path.isdir(root):
+    unpack.mark_in_use(root)
+    if not unpack.is_whole(root, checksum):
         unpack.write_out(data, root)
     return digest, root
 
@@ -54,9 +49,9 @@ def unpacked_package() -> tuple[str, str]:
 @functools.cache
 def code(*, porter: bool) -> str:
     """For `python -I -S -c`. A porter starts the agent in a container."""
-    digest, data = _package()
+    digest, data, checksum = _package()
     with open(os.path.join(os.path.dirname(__file__), "unpack.py"), encoding="utf-8") as file:
-        source = f"{file.read()}\nmain({_MARK!r}, {digest!r}, {len(data)}, {porter})"
+        source = f"{file.read()}\nmain({_MARK!r}, {digest!r}, {checksum}, {len(data)}, {porter})"
     return f"exec({source!a})"
 
 
@@ -78,11 +73,15 @@ class Bootstrap:
         self._for_shell, self._on_ready = for_shell, on_ready
         self._seen = b""
         self._unsent = memoryview(b"")
+        os.set_blocking(reading, False)
         os.set_blocking(writing, False)
         loop.on_readable(reading, self._read)
 
     def _read(self) -> None:
-        data = os.read(self._reading, 1 << 16)
+        try:
+            data = os.read(self._reading, 1 << 16)
+        except BlockingIOError:
+            return
         _, mark, after = (self._seen + data).partition(_MARK)
         self._seen = mark + after if mark else (self._seen + data)[-len(_MARK) :]
         if not data:

@@ -7,7 +7,7 @@ import resource
 import subprocess
 from collections.abc import Callable
 
-from muster import words
+from muster import paths, words
 from muster.agent import processes
 from muster.agent.hardware import Hardware
 from muster.errors import MusterError, UsageError
@@ -53,7 +53,9 @@ class Runtime:
             if info.returncode or "connect" in info.stdout.lower():
                 raise self.explain(info.stdout)
             self._is_rootless = "rootless" in info.stdout
+        self.awaited = f"{self.name} to start the image {self._image}"
         if not self._is_apptainer and self._ask("image", "inspect", "--", self._image).returncode:
+            self.awaited = f"{self.name} to pull the image {self._image}"
             notify(f"pulling the image {self._image}")
 
     @property
@@ -125,7 +127,7 @@ class Runtime:
         if not os.path.isdir(folder):
             hint = "ship it with --sync, or start from a folder that the hosts share"
             raise MusterError(f"there is no folder {folder} to mount in the container", hint=hint)
-        targets = (os.path.expanduser(each.target) for each in self._job.shipments)
+        targets = (paths.in_home(each.target) for each in self._job.shipments)
         own = [folder, *(path for path in targets if os.path.isabs(path) and os.path.exists(path))]
         for mount in asked:
             if not os.path.exists(mount.source):  # Docker would make it, as root
@@ -145,8 +147,8 @@ class Runtime:
         return options + [f"--group-add={group}" for group in os.getgroups()]
 
     def _devices(self) -> list[str]:
-        paths = [path for path in (_INFINIBAND, *_AMD * os.path.exists(_AMD[0])) if os.path.exists(path)]
-        options = [f"--device={path}" for path in paths]
+        found = [path for path in (_INFINIBAND, *_AMD * os.path.exists(_AMD[0])) if os.path.exists(path)]
+        options = [f"--device={path}" for path in found]
         if not self._gpus:  # an image may ask for all of them, which NVIDIA's runtime would grant
             options.append("--env=NVIDIA_VISIBLE_DEVICES=void")
         elif self.name == "docker":
@@ -154,7 +156,7 @@ class Runtime:
         else:
             options += [f"--device=nvidia.com/gpu={gpu}" for gpu in self._gpus]
         # RDMA and NCCL pin memory. Only a daemon that is root can go above the user's own limit.
-        unlimited = (paths or self._gpus) and not self._is_rootless
+        unlimited = (found or self._gpus) and not self._is_rootless
         limit = -1 if unlimited else resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
         return [*options, f"--ulimit=memlock={limit}:{limit}"]
 

@@ -12,7 +12,7 @@ from muster import words
 from muster.agent import events, preflight, processes, wire
 from muster.agent.loop import Loop
 from muster.agent.receiver import Receiver
-from muster.engines import Carrier, bootstrap, spawn_carrier
+from muster.engines import Carrier, bootstrap, spawn_carrier, waiting
 from muster.engines.container import Runtime
 from muster.errors import MusterError
 from muster.job.model import FAILURE_GRACE, Job
@@ -74,6 +74,17 @@ class Porter:
         argv = runtime.command(["-I", "-S", "-c", bootstrap.code(porter=False)])
         self._client, reading, writing = spawn_carrier(self._loop, argv, runtime.env, self._on_client_exit)
         bootstrap.Bootstrap(self._loop, reading, writing, on_ready)
+        client = self._client
+
+        def say_why(waited: str) -> bool:
+            if self._inside or client.status is not None:
+                return False
+            # With several hosts the screen puts the name in front, and says the same words only once.
+            where = f" on {os.uname().nodename}" * (assign.seat.host_count == 1 or bool(job.join))
+            self._outside.send(events.Notice(f"still waiting{where}, after {waited}, for {runtime.awaited}"))
+            return True
+
+        waiting.remind(self._loop, say_why)
 
     def _refuse(self, error: MusterError) -> None:
         self._outside.send(preflight.refusal(error))

@@ -41,21 +41,19 @@ def permit_requeue(job: str) -> list[str]:
     return ["scontrol", "update", f"JobId={job}", "Requeue=1"]
 
 
-def show(job: str) -> slurm.Record | None:
+def show(job: str, array_task: str = "") -> slurm.Record | None:
     """None once the controller has forgotten the job, which is a few minutes after its end."""
-    result = call("scontrol", "--details", "show", "job", job)
+    result = call("scontrol", "--details", "show", "job", array_task or job)
     if result.returncode and "invalid job id" not in result.stderr.lower():
         raise Unanswered("Slurm does not answer", evidence=result.stderr.strip()[-300:])
-    # The id of an array's last task is also the whole array's.
-    blocks = result.stdout.split("\n\n")
-    return slurm.read_record(next((block for block in blocks if block.startswith(f"JobId={job} ")), ""))
+    return slurm.find_record(result.stdout, job)
 
 
 def account(job: str) -> slurm.Record | None:
     """From the accounting database or the completion log, where the cluster keeps one."""
     with contextlib.suppress(Unanswered):
         for source in ("--allocations", "--completion"):
-            result = call("sacct", source, "-nP", "-j", job, "-S", "now-52weeks", "-o", "jobid,state,exitcode")
+            result = call("sacct", source, "-nP", "-j", job, "-S", "now-52weeks", "-o", "jobidraw,state,exitcode")
             rows = [row for line in result.stdout.splitlines() if len(row := line.split("|")) == 3 and row[0] == job]
             if rows and (record := slurm.Record(rows[-1][1].partition(" ")[0], exit_code=rows[-1][2])).is_over:
                 return record
@@ -88,7 +86,7 @@ class Srun:
         self._option = "--gres=gpu:" if "SLURM_GPUS_PER_TASK" in os.environ else "--gpus="
         if os.environ.keys() & {"SLURM_GPUS", "SLURM_GPUS_PER_TASK"}:
             with contextlib.suppress(Unanswered):
-                self._gpus = (show(self._id) or slurm.Record("")).gpus
+                self._gpus = (show(self._id, job.allocation.array_task) or slurm.Record("")).gpus
 
     def start(self, host: Host, client: Client) -> None:
         gpus = [f"{self._option}{self._gpus[host.name]}"] if self._gpus.get(host.name) else []

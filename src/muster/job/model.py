@@ -100,6 +100,12 @@ class Allocation(NamedTuple):
     max_requeues: int = 0
     save_ahead: float | None = None
     may_start_over: bool = False  # the user gave sbatch's --requeue
+    array_task: str = ""  # as ARRAY_TASK, if it is one of an array
+
+    @property
+    def name(self) -> str:
+        """What to call it in a command that acts on it. The id of an array's last task also means the whole array."""
+        return self.array_task or self.id
 
 
 class Streams(NamedTuple):

@@ -28,6 +28,7 @@ class Record(NamedTuple):
     log: str = ""
     nodes: str = ""
     gpus: dict[str, int] = {}  # noqa: RUF012  (on each node)
+    array_task: str = ""  # as ARRAY_TASK, if it is one of an array
 
     @property
     def is_waiting(self) -> bool:
@@ -39,7 +40,8 @@ class Record(NamedTuple):
 
 
 def read_record(text: str) -> Record | None:
-    """From `scontrol --details show job`. Its first line is left out: the job's name is free text."""
+    """From `scontrol --details show job`. Of its first line only the start is read: the job's name is free text."""
+    array_task = re.match(r"JobId=\d+ ArrayJobId=(\d+) ArrayTaskId=(\d+) ", text)
     body = text.partition("\n")[2]
 
     def field(name: str, pattern: str = r"\S*") -> str:
@@ -63,7 +65,13 @@ def read_record(text: str) -> Record | None:
         field("StdErr", ".*"),
         field("NodeList").removeprefix("(null)"),
         {node: count for nodes, count in counts.items() for node in expand(nodes)},
+        "_".join(array_task.groups()) if array_task else "",
     )
+
+
+def find_record(text: str, job: str) -> Record | None:
+    """The id of an array's last task is also the whole array's, so asking for it gives the records of all."""
+    return read_record(next((block for block in text.split("\n\n") if block.startswith(f"JobId={job} ")), ""))
 
 
 def seconds(text: str) -> float | None:

@@ -9,6 +9,14 @@ from muster.errors import MusterError
 from muster.runs import layout, notify, reader, writer
 
 
+def keep_verdict(verdict: Verdict) -> None:
+    """Record one that the screen was told, if the coordinator did not live to see it written."""
+    folder = os.path.join(layout.runs_folder(), verdict.run)
+    with contextlib.suppress(MusterError):
+        if not reader.Run(folder).recorded:
+            writer.record_verdict(folder, verdict)
+
+
 def record_loss(
     run: str, attempt: int, earlier: tuple[Setback, ...], status: int, seconds: float, command: str | None
 ) -> tuple[Verdict, str | None]:

@@ -86,7 +86,11 @@ class RunningJob:
         status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         self._reaped = True
         self.coordinator_died = status != 0 or self._verdict is None
-        if self._verdict is None:
+        if self._verdict and self.coordinator_died:
+            from muster.launch import loss
+
+            loss.keep_verdict(self._verdict)
+        elif self._verdict is None:
             from muster.launch import loss
 
             seconds = time.monotonic() - self._began

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from muster import words
-from muster.agent.receiver import describe, identity
+from muster.agent.receiver import changed_on_the_way, describe, identity
+from muster.agent.staging import StagedFile
 from muster.errors import UsageError
-from muster.job.model import Job, Shipment
+from muster.job.model import Job, Shipment, ShippedFile
 
 MOST_FILES = 100_000
 MOST_BYTES = 20 << 30
@@ -57,7 +58,16 @@ def snapshot(folder: str, name: str) -> str:
     root = os.path.join(folder, ".muster-sync", name)
     while os.path.lexists(root):  # of a run that was deleted, or that is in another MUSTER_HOME
         root += "+"
-    paths = {file.path for file in shipment(folder, folder, filtered=True).files or ()}
+    files = {file.path: file for file in shipment(folder, folder, filtered=True).files or ()}
+    try:
+        _copy_into(root, folder, files)
+    except BaseException:
+        shutil.rmtree(root, ignore_errors=True)
+        raise
+    return root
+
+
+def _copy_into(root: str, folder: str, paths: dict[str, ShippedFile]) -> None:
     parents = {""} | {os.path.dirname(path) for path in paths}
     while above := {os.path.dirname(parent) for parent in parents} - parents:
         parents |= above
@@ -73,12 +83,27 @@ def snapshot(folder: str, name: str) -> str:
                     os.path.join(parent, os.readlink(entry))
                 ).startswith("..")
                 if path in paths and not leads_out:
-                    shutil.copy2(entry.path, os.path.join(root, path), follow_symlinks=False)
+                    _copy(paths[path], entry.path, os.path.join(root, path))
                 elif path not in parents and not entry.name.startswith((".muster-sync", "__pycache__")):
                     os.symlink(entry.path, os.path.join(root, path))
     except OSError as error:
         raise UsageError(f"cannot copy the folder to {root}: {error}", hint="make room, or leave out --sync") from None
-    return root
+
+
+def _copy(file: ShippedFile, source: str, target: str) -> None:
+    if file.mode is None:
+        os.symlink(file.digest, target)
+        return
+    staged, left = StagedFile(os.path.dirname(target), file.mode), file.size
+    with open(source, "rb") as original:
+        while data := original.read(min(left, 1 << 20)):
+            left -= len(data)
+            staged.write(data)
+    if staged.digest != file.digest:
+        staged.discard()
+        raise changed_on_the_way(source)
+    staged.publish(target)
+    shutil.copystat(source, target)
 
 
 def _tracked_though_ignored(folder: str) -> list[str]:

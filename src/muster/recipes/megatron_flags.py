@@ -139,8 +139,8 @@ def _running(flags: Flags) -> None:
     flag, switch = flags.flag, flags.switch
     flag("--tensor-model-parallel-size", type=COUNT, default=1)
     flag("--expert-model-parallel-size", type=COUNT, default=1)
-    flag("--save", metavar="FOLDER", help="for the model, its checkpoints and metrics.jsonl")
-    flag("--load", metavar="FOLDER", help="a checkpoint to start from, while --save has none")
+    flags.folder("--save", metavar="FOLDER", help="for the model, its checkpoints and metrics.jsonl")
+    flags.folder("--load", metavar="FOLDER", help="a checkpoint to start from, while --save has none")
     switch("--finetune", help="take only the weights from --load")
     switch("--no-load-optim", help="only with --finetune, which implies it")
     switch("--no-load-rng", help="no effect: each step seeds its own")
@@ -150,7 +150,7 @@ def _running(flags: Flags) -> None:
     flag("--eval-interval", type=COUNT, default=1000)
     flag("--eval-iters", type=NATURAL, default=100)
     flag("--log-interval", type=COUNT)
-    flag("--tensorboard-dir")
+    flags.folder("--tensorboard-dir")
 
 
 def _settle(args: argparse.Namespace) -> None:

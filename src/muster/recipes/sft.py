@@ -184,7 +184,7 @@ def parse(world: World) -> argparse.Namespace:
     flag("--dropout", type=SHARE, help="in place of the model's own")
     flag("--dtype", choices=("auto", *precision.TYPES), default="auto", help="auto: the best that the device has")
     switch("--gradient_checkpointing")
-    flag("--output_dir", help="for the model, its checkpoints and metrics.jsonl")
+    flags.folder("--output_dir", help="for the model, its checkpoints and metrics.jsonl")
 
     flag("--per_device_train_batch_size", type=COUNT, default=16)
     flag("--per_device_eval_batch_size", type=COUNT, default=16)
@@ -209,7 +209,7 @@ def parse(world: World) -> argparse.Namespace:
     flag("--lora_learning_rate", type=AMOUNT, default=5e-4)
 
     switch("--enable_tensorboard")
-    flag("--tensorboard_path", default="step1_tensorboard")
+    flags.folder("--tensorboard_path", default="step1_tensorboard")
     switch("--print_loss", help="a line for every step")
     switch("--compute_fp32_loss", help="no effect: the loss always is")
     flag("--data_output_path", help="no effect: tokens are cached in $MUSTER_CACHE")

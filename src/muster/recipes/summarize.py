@@ -205,10 +205,10 @@ def parse(world: World) -> argparse.Namespace:
     switch("--use_fp16", help="T5 overflows in it, and takes fp32 instead")
     flag("--dtype", choices=precision.TYPES, help="in place of those two")
 
-    flag("--output_dir", help="for the model, its checkpoints and metrics.jsonl")
+    flags.folder("--output_dir", help="for the model, its checkpoints and metrics.jsonl")
     flag("--save_interval", type=COUNT, default=500, help="steps between checkpoints")
     flag("--keep_checkpoints", type=COUNT, default=2)
-    flag("--tensorboard_path")
+    flags.folder("--tensorboard_path")
     args = flags.parse()
     ways = [name for name in ("validation_path", "titles", "split") if name in flags.given]
     for unused in ways[1:]:

@@ -26,6 +26,11 @@ def runs_folder() -> str:
     return os.path.join(home_folder(), "runs")
 
 
+def unrecorded_mark(endpoint: str) -> str:
+    """An empty file on the coordinator's machine, off the run's disk, which says that the verdict was not written."""
+    return f"/dev/shm/{safe_name(endpoint)}.unrecorded"
+
+
 def default_name(program: Program) -> str:
     name = os.path.basename(program.target.rstrip("/"))
     return name.rpartition(".")[2] if program.kind == "module" else os.path.splitext(name)[0]

@@ -49,5 +49,10 @@ class SlurmJob:
             return diagnosis.amend(unexplained, ending)
         if not self.is_ours:
             return unexplained
-        started = self._openings > 0 and not requeued
+        has_completed = record is not None and record.state == "COMPLETED"  # so Muster exited with 0
+        started = has_completed or (self._openings > 0 and not requeued)
+        if has_completed:
+            unexplained = unexplained._replace(status="stopped", exit_code=None)
+        elif record or not started:
+            unexplained = unexplained._replace(status="failed", exit_code=1)
         return unexplained._replace(cause=diagnosis.unexplained(self.id, record, said, started=started, again=requeued))

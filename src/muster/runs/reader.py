@@ -60,6 +60,19 @@ def find_run(name: str | None, *, prefer_live: bool = False, to_ask: bool = Fals
     raise UsageError(f"no run is named {name!r} in {home}", evidence=f"the newest are: {words.listing(runs)}")
 
 
+def live_jobs() -> "list[Run]":
+    """The newest first. Of a job's several runs, only the one that stands for the whole or that answers from here."""
+    found: dict[str, Run] = {}
+    for name in run_names():
+        with contextlib.suppress(MusterError):
+            if might_be_live(folder := os.path.join(layout.runs_folder(), name)) and (run := Run(folder)).is_alive():
+                whole = run.leader() or run
+                whole = whole.task() or whole
+                if whole.name not in found or not found[whole.name].is_here:
+                    found[whole.name] = run if run.is_here and not whole.is_here else whole
+    return list(found.values())
+
+
 def might_be_live(folder: str) -> bool:
     """A cheap test that passes over most runs that have ended."""
     return any(os.path.exists(os.path.join(folder, sign)) for sign in (layout.ALIVE, layout.QUEUED))
@@ -220,7 +233,7 @@ class Run:
     def state(self, verdict: events.Verdict) -> str:
         """The verdict's status, told more finely for a job that has not ended."""
         if verdict.status != "running":
-            return verdict.status
+            return "unknown" if verdict.exit_code is None else verdict.status
         if verdict.waiting or self.recorded or not self.opened:
             return "queued"
         if self.silence() > _SILENT:  # seen from another machine, it may have died just now
@@ -270,13 +283,28 @@ class Run:
     def _ending(self, slurm: "SlurmJob | None") -> events.Verdict:
         if self.recorded and not self.recorded.requeued:
             return self.recorded
-        text = "the run holds no verdict: its coordinator was killed, its host went down, or its disk was full"
+        text = "the run holds no verdict: its coordinator was killed, its host went down, or its disk stopped working"
+        if is_unknown := not self.is_on_a_cloud and not self._shows_failure():
+            text = "the run holds no verdict, which may be only because its disk was full or could not be written"
         if self.queued and self.is_on_a_cloud:
             text = f"Muster stopped following it, and it may be running still: see `sky queue {self.queued.id}`"
         verdict = unexplained_end(self.name, max([1, *self.plans]), self.last - self.began, text)
         verdict = verdict._replace(status="stopped") if self.is_on_a_cloud else verdict
+        verdict = verdict._replace(status="stopped", exit_code=None) if is_unknown else verdict
         verdict = verdict._replace(earlier=tuple(self.setbacks.values()))
         return slurm.explain(verdict, requeued=bool(self.recorded)) if slurm else verdict
+
+    def _shows_failure(self) -> bool:
+        """Whether a coordinator that could write was cut off while ranks ran, or a rank is known to have failed."""
+        if not self.opened or os.path.exists(layout.unrecorded_mark(self.opened.endpoint)):
+            return False
+        size = sum(host.ranks for host in self.plan.hosts) if self.plan else 0
+        if 0 < size == sum(exited.status == 0 for exited in self.exits.values()):
+            return False
+        with contextlib.suppress(OSError):  # its reserve is given up for the verdict
+            return os.path.getsize(os.path.join(self.folder, layout.ALIVE)) > 0
+        is_last = self.plan is not None and self.plan.attempt not in self.setbacks
+        return is_last and any(exited.status and not exited.signalled for exited in self.exits.values())
 
     def logged_ranks(self) -> dict[int, int]:
         """How many ranks each attempt had. The logs can outlast the events that say so, as on a disk that filled."""

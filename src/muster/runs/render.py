@@ -156,7 +156,8 @@ def verdict(verdict: Verdict) -> str:
         notes.append(f"hint: {cause.hint}")
     if cause.logs:
         notes.append(f"{'Full traceback and logs' if cause.kind == 'exception' else 'Logs'}: {cause.logs}")
-    blocks = [f"muster: job {verdict.status} after {took}: {cause.headline}"]
+    ending = "how the job ended is unknown" if verdict.exit_code is None else f"job {verdict.status} after {took}"
+    blocks = [f"muster: {ending}: {cause.headline}"]
     blocks += [
         "\n".join(f"  {line}" for line in lines)
         for lines in (cause.evidence, _history(verdict.earlier), notes)

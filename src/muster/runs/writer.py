@@ -3,8 +3,9 @@
 import contextlib
 import itertools
 import os
+import resource
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from muster.agent import codec, events
 from muster.runs import layout
@@ -12,17 +13,22 @@ from muster.runs import layout
 _RESERVE = 64 << 10  # held in the heartbeat file, and given up so that a verdict fits on a full disk
 _LEAVE_FREE = 256 << 20  # logs must not take the space that the job's checkpoints need
 _CHECK_EVERY = 256 << 10
-_MOST_OPEN = 512
+_OTHER_FILES = 64  # of the limit on open files, these are left for the rest of the process
 
 
 def has_room(fd: int) -> bool:
     disk = os.fstatvfs(fd)
-    return disk.f_bavail * disk.f_frsize > _LEAVE_FREE
+    # Some FUSE mounts report no size at all.
+    return not disk.f_blocks or disk.f_bavail * disk.f_frsize > _LEAVE_FREE
+
+
+def dated(name: str) -> str:
+    return f"{time.strftime('%m%d-%H%M')}-{layout.safe_name(name)}"
 
 
 def new_folder(name: str) -> str:
     """The first write reports a folder that could not be made."""
-    base = os.path.join(layout.runs_folder(), f"{time.strftime('%m%d-%H%M')}-{layout.safe_name(name)}")
+    base = os.path.join(layout.runs_folder(), dated(name))
     folder = base
     with contextlib.suppress(OSError):
         os.makedirs(layout.runs_folder(), exist_ok=True)
@@ -64,6 +70,7 @@ class RunWriter:
         self.attempts = attempts
         self.folder, self._warn = folder, warn
         self._fds: dict[str, int] = {}
+        self._most_open = max(resource.getrlimit(resource.RLIMIT_NOFILE)[0] - _OTHER_FILES, 8)
         self._warned = False
         self._logging = True
         self._unchecked = 0
@@ -74,16 +81,23 @@ class RunWriter:
             self._append(layout.EVENTS, b"\n")  # in case the last line was cut short
 
     def write(self, entry: events.Entry) -> None:
-        event = entry.event
-        if isinstance(event, events.Planned):
-            self.attempts = event.attempt
-            self._close([name for name in self._fds if os.path.dirname(name)])  # the logs of the attempt before
-            with contextlib.suppress(OSError):
-                os.mkdir(os.path.join(self.folder, os.path.dirname(layout.order_file(event.attempt))))
-        if isinstance(event, events.Verdict):
-            with contextlib.suppress(OSError):
-                os.truncate(os.path.join(self.folder, layout.ALIVE), 0)
-        self._append(layout.EVENTS, codec.encode(entry) + b"\n")
+        if isinstance(entry.event, events.Planned):
+            self.begin_attempt(entry.event.attempt)
+        (self.write_verdict if isinstance(entry.event, events.Verdict) else self.write_event)(codec.encode(entry))
+
+    def begin_attempt(self, attempt: int) -> None:
+        self.attempts = attempt
+        self._close([name for name in self._fds if os.path.dirname(name)])  # the logs of the attempt before
+        with contextlib.suppress(OSError):
+            os.mkdir(os.path.join(self.folder, os.path.dirname(layout.order_file(attempt))))
+
+    def write_event(self, line: bytes) -> bool:
+        return self._append(layout.EVENTS, line + b"\n")
+
+    def write_verdict(self, line: bytes) -> bool:
+        with contextlib.suppress(OSError):
+            os.truncate(os.path.join(self.folder, layout.ALIVE), 0)
+        return self.write_event(line)
 
     def leave(self) -> None:
         """The verdict is written, and nothing of the job is left."""
@@ -92,17 +106,30 @@ class RunWriter:
             os.unlink(os.path.join(self.folder, layout.ALIVE))
 
     def write_output(self, output: events.Output) -> None:
-        rank, stream, data, _ = output
+        self.write_outputs([output])
+
+    def write_outputs(self, outputs: Sequence[events.Output]) -> None:
+        """With one write for each log, since a network disk takes its time over each."""
+        pieces: dict[tuple[int, int], list[bytes]] = {}
+        for rank, stream, data, _ in outputs:
+            pieces.setdefault((rank, stream), []).append(data)
+        written = {key for key, parts in pieces.items() if self._write_log(*key, b"".join(parts))}
+        order = [layout.PIECE.pack(*each[:2], len(each.data)) for each in outputs if each.data and each[:2] in written]
+        if order:
+            self._append(layout.order_file(self.attempts), b"".join(order))
+
+    def _write_log(self, rank: int, stream: int, data: bytes) -> bool:
         log = layout.log_file(self.attempts, rank, stream)
         if not data or not self._logging or not self._append(log, data):
-            return
+            return False
         self._unchecked += len(data)
         if self._unchecked > _CHECK_EVERY:
             self._unchecked = 0
-            if not has_room(self._fds[log]):
-                self._logging = False
+            with contextlib.suppress(OSError):  # the next write reports a disk that has gone
+                self._logging = has_room(self._fds[log])
+            if not self._logging:
                 self._warn(f"no longer keeping logs in {self.folder}: the disk is nearly full; the job goes on")
-        self._append(layout.order_file(self.attempts), layout.PIECE.pack(rank, stream, len(data)))
+        return True
 
     def write_history(self, line: bytes) -> None:
         if self._logging:
@@ -111,13 +138,6 @@ class RunWriter:
     def beat(self) -> None:
         with contextlib.suppress(OSError):
             os.utime(os.path.join(self.folder, layout.ALIVE))
-
-    def scratch_file(self) -> int:
-        """A file with no name, on the run's disk if that can be written."""
-        import tempfile
-
-        with tempfile.TemporaryFile(dir=self.folder if os.access(self.folder, os.W_OK) else None) as file:
-            return os.dup(file.fileno())
 
     def _close(self, names: list[str]) -> None:
         for name in names:
@@ -129,8 +149,9 @@ class RunWriter:
         written = 0
         try:
             if name not in self._fds:
-                if len(self._fds) >= _MOST_OPEN:
-                    os.close(self._fds.pop(next(iter(self._fds))))
+                # Ranks write in turn, so closing the oldest would close each log just before it is needed.
+                if len(self._fds) >= self._most_open:
+                    self._close([next(reversed(self._fds))])
                 path = os.path.join(self.folder, name)
                 self._fds[name] = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
             while written < len(data):

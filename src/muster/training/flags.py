@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from muster import paths
 from muster.errors import UsageError
 
 
@@ -25,6 +26,10 @@ class Flags(argparse.ArgumentParser):
         if options.get("default") not in (None, False, [], ""):
             help = f"{help} (%(default)s)".strip()
         self.add_argument(*names, help=help, **options)
+
+    def folder(self, name: str, **options: Any) -> None:
+        """A folder of checkpoints, results or logs."""
+        self.flag(name, type=lambda text: paths.for_output(text, name), **options)
 
     def switch(self, *names: str, help: str = "", default: bool = False) -> None:
         """One that is on by default has a `--no-` form too."""

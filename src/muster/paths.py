@@ -1,0 +1,44 @@
+"""Paths that Muster is to write to."""
+
+import os
+import re
+
+from muster.errors import MusterError, UsageError
+
+# pathlib turns `s3://bucket` into `s3:/bucket`, which only a well-known scheme tells from a folder's name.
+_URL = r"(?i)((?:[a-z][\w+.-]*::)*[a-z][\w+.-]*(?=://)|(?:s3a?|gs|gcs|az|abfss?|adl|oci|r2|hf|hdfs|https?|file)(?=:/))"
+
+
+def home() -> str:
+    """The user's home folder. An account with neither HOME nor a name, as in a container, gets a private one."""
+    if not (folder := os.path.expanduser("~")).startswith("~"):
+        return folder
+    folder = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"muster-home-{os.geteuid()}")
+    try:
+        os.mkdir(folder, 0o700)
+    except FileExistsError:
+        if (status := os.lstat(folder)).st_uid != os.geteuid() or status.st_mode & 0o022:
+            raise MusterError(f"HOME is not set, and {folder} is not private to you", hint="set HOME") from None
+    except OSError:
+        pass  # the first write below it says so
+    return folder
+
+
+def in_home(path: str) -> str:
+    """`os.path.expanduser`, which without a home would leave a folder named `~` to be made."""
+    return home() + path[1:] if path.partition("/")[0] == "~" else os.path.expanduser(path)
+
+
+def for_output(path: "str | os.PathLike[str]", what: str, error: type[UsageError] = UsageError) -> str:
+    """Return the path with `~` expanded. Raise if writing to it would make a local folder that was not meant."""
+    text = os.fspath(path)
+    if found := re.match(_URL, text):  # the rest may hold credentials
+        scheme = found[1]
+        raise error(
+            f"{what} is a URL ({scheme}://...), and Muster writes only to local paths",
+            evidence=f"its files would go to a local folder named `{scheme}:`",
+            hint="give a path on a disk or on a mounted bucket, and upload the files from there",
+        )
+    if (expanded := os.path.expanduser(text)).partition("/")[0] == "~":
+        raise error(f"{what} begins with ~, and this user has no home folder", hint="set HOME, or give the full path")
+    return expanded
