@@ -129,6 +129,33 @@ def test_a_failed_notify_command_changes_no_outcome_and_is_not_recorded(ws):
     assert not any(b"t0ken" in path.read_bytes() for path in ws.home.rglob("*") if path.is_file())
 
 
+def test_a_failed_notify_command_shows_all_that_it_said(ws):
+    ws.write("train.py", "")
+    result = ws.muster("run", "--notify", "echo 403 Forbidden; echo see the help >&2; exit 1", "train.py")
+    assert "exited with code 1, and said:\n  403 Forbidden\n  see the help\n" in result.stderr
+
+
+def test_on_a_terminal_a_bare_stop_asks_which_of_several_runs(ws):
+    script(ws, "mark(sys.argv[1]); idle()")
+    jobs = {}
+    for name in ("older", "middle", "newer"):
+        jobs[name] = ws.start("muster", "run", "--name", name, "train.py", name)
+        ws.wait_for(name)
+    keyboard, terminal = os.openpty()
+
+    def stop(typed):
+        os.write(keyboard, typed)
+        return ws.run("muster", "stop", "--json", stdin=terminal, stderr=terminal)
+
+    assert stop(b"\n").returncode == 2
+    assert json.loads(stop(b"7\n3\n").stdout)["run"].endswith("older")
+    assert json.loads(ws.muster("stop", "--json").stdout)["run"].endswith("newer")
+    assert json.loads(stop(b"").stdout)["run"].endswith("middle"), "with one run there is nothing to ask"
+    assert [finish(job)[0] for job in jobs.values()] == [143] * 3
+    for fd in (keyboard, terminal):
+        os.close(fd)
+
+
 def test_a_killed_coordinator_is_notified_too(ws):
     script(ws, "ready(); idle()")
     job = start(ws, "--notify", "cat >told")

@@ -2,16 +2,18 @@
 
 import contextlib
 import json
+import os
 import signal
 import sys
 import time
 
+from muster import words
 from muster.agent import events, wire
 from muster.cli import remote
 from muster.cli.parser import RunParser, notice, show
-from muster.errors import MusterError
+from muster.errors import MusterError, UsageError
 from muster.runs import render, writer
-from muster.runs.reader import Run, find_run
+from muster.runs.reader import Run, find_run, live_jobs
 
 
 def main(argv: list[str]) -> int:
@@ -20,7 +22,11 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
     parser.add_argument("--no-wait", action="store_true", help="return once the job has been asked")
     options = parser.parse_args(argv)
-    run = find_run(options.run, prefer_live=True, to_ask=True)
+    is_at_a_terminal = os.isatty(0) and os.isatty(2)
+    if options.run is None and is_at_a_terminal and len(live := live_jobs()) > 1:
+        run = _choose(live)
+    else:
+        run = find_run(options.run, prefer_live=True, to_ask=True)
     if not run.is_alive():
         notice(f"{run.name} is not running; it had already ended")
     else:
@@ -47,12 +53,26 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _choose(live: list[Run]) -> Run:
+    notice(f"{len(live)} runs are live:")
+    for number, run in enumerate(live, 1):
+        age = words.age(time.time() - run.began)
+        print(words.printable(f"  {number}  {run.name}  {run.program}, started {age} ago"), file=sys.stderr)
+    choices = {key: run for number, run in enumerate(live, 1) for key in (str(number), run.name)}
+    while True:
+        print(f"Stop which? [1-{len(live)}, or Enter for none] ", end="", file=sys.stderr, flush=True)
+        if not (answer := os.fsdecode(sys.stdin.buffer.readline()).strip()):
+            raise UsageError("no run was chosen, so none was stopped", hint="`muster stop RUN` does not ask")
+        if answer in choices:
+            return choices[answer]
+
+
 def _ask(run: Run) -> None:
     held = run.in_slurm
     if held and held.record and (held.record.is_waiting or not run.opened or run.recorded):
         from muster.engines import slurm
 
-        if failure := slurm.call("scancel", held.id).stderr.strip():
+        if failure := slurm.call("scancel", held.record.array_task or held.id).stderr.strip():
             raise MusterError(f"Slurm would not cancel job {held.id}", evidence=failure)
     elif (code := remote.run_there(run, ["stop", "--no-wait"])) is None:
         with run.connect("stop") as connection, contextlib.suppress(OSError):

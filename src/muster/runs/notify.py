@@ -12,6 +12,7 @@ from muster.agent.events import Verdict
 from muster.runs import render
 
 PATIENCE = 30.0
+_MOST_SHOWN = 1900  # bytes; with its indents, this fits in what a `Carrier` keeps
 
 
 def run(command: str, verdict: Verdict) -> str | None:
@@ -25,7 +26,15 @@ def run(command: str, verdict: Verdict) -> str | None:
             status = process.wait(PATIENCE)
         except subprocess.TimeoutExpired:
             processes.send([-process.pid], signal.SIGKILL)
-            return f"the --notify command was ended after {words.duration(PATIENCE)}"
-        said.seek(max(os.fstat(said.fileno()).st_size - 4096, 0))
-        last = said.read().decode(errors="replace").strip().rpartition("\n")[2]
-    return f"the --notify command {words.ending(status)}" + f": {last[:200]}" * bool(last) if status else None
+            ending = f"was ended after {words.duration(PATIENCE)}"
+        else:
+            if not status:
+                return None
+            ending = words.ending(status)
+        said.seek(skipped := max(os.fstat(said.fileno()).st_size - _MOST_SHOWN, 0))
+        text = "..." * bool(skipped) + said.read(_MOST_SHOWN).decode(errors="ignore")
+    lines = [words.printable(line) for line in text.splitlines() if line.strip()]
+    shown = (
+        ": " + lines[0] if len(lines) == 1 else ", and said:" * bool(lines) + "".join(f"\n  {line}" for line in lines)
+    )
+    return f"the --notify command {ending}{shown}"
