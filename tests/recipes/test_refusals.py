@@ -18,8 +18,15 @@ from tests.recipes.plain import SFT, SUMMARIZE
         (SFT + "--columns question", "for chats, write --columns messages"),
         (SFT + "--max-seq-length 8", "did you mean --max_seq_len?"),
         (SFT + "--model_name_or_path cut", "check that the folder holds all of it"),
+        (SFT + "--output_dir s3://bucket/run", "--output_dir is a URL"),
+        (SFT + "--tensorboard_path gs://bucket/run", "--tensorboard_path is a URL"),
+        (SUMMARIZE + "--output_dir s3://bucket/run", "--output_dir is a URL"),
+        (SUMMARIZE + "--tensorboard_path az://bucket/run", "--tensorboard_path is a URL"),
+        ("pretrain --save s3://bucket/run", "--save is a URL"),
+        ("pretrain --load s3://bucket/run", "--load is a URL"),
+        ("pretrain --tensorboard-dir s3://bucket/run", "--tensorboard-dir is a URL"),
     ],
-    ids=range(5),
+    ids=range(12),
 )
 def test_a_mistake_is_named(lab, ws, monkeypatch, command, expected):
     weights = shutil.copytree("opt", ws.path / "cut") / "model.safetensors"
@@ -29,6 +36,28 @@ def test_a_mistake_is_named(lab, ws, monkeypatch, command, expected):
     with pytest.raises(UsageError) as refusal:
         importlib.import_module(f"muster.recipes.{command.split()[0]}").main(World())
     assert expected in refusal.value.render()
+
+
+def test_a_recipes_error_is_shown_once_in_the_verdict_and_keeps_its_exit_code(ws):
+    ws.write(
+        "recipe.py",
+        """
+        import threading, time
+        from muster.training.flags import Flags
+        from muster.training.world import run
+
+        def main(world):
+            threading.Thread(target=time.sleep, args=[1000]).start()
+            Flags("sft", None).parse()
+
+        run(main)
+        """,
+    )
+    stderr = ws.muster("run", "-n", "2", "recipe.py", "--absent", code=2).stderr
+    assert stderr.count("does not support --absent") == 1
+    assert stderr.index("job failed") < stderr.index("does not support --absent") < stderr.index("hint: see")
+    assert "does not support --absent" in ws.why()["cause"]["summary"]
+    assert ws.muster("logs", "--rank", "0").stdout.startswith("muster: error: muster.recipes.sft does not support")
 
 
 def test_the_tasks_of_a_bare_srun_do_not_each_train_alone(monkeypatch):

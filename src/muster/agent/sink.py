@@ -16,8 +16,9 @@ from muster.rank.ipc import STARTING_OVER
 
 _TAIL = 32 << 10
 _TRACEBACK = b"Traceback (most recent call last):"
+OWN_ERROR = b"muster: error: "  # what a recipe prints in place of a traceback
 # A syntax error in the script itself has no heading.
-_START = rb"(\[rank\d+\]: )?" + re.escape(_TRACEBACK) + rb'|(?m:^  File ".*", line \d+$)'
+_START = rb"(\[rank\d+\]: )?" + re.escape(_TRACEBACK) + rb'|(?m:^  File ".*", line \d+$|^%s)' % OWN_ERROR
 _TRACEBACK_WAIT = 3.0  # on an overloaded host, the report can be this far behind the text
 
 
@@ -58,7 +59,8 @@ class Sink:
         if self._stream == STDERR:
             self._tail = (self._tail + data)[-_TAIL:]
             may_hold = self.holds_tracebacks and not self._timer
-            if may_hold and (b'  File "' in data or _TRACEBACK in data) and (found := re.search(_START, data)):
+            may_begin = b'  File "' in data or _TRACEBACK in data or OWN_ERROR in data
+            if may_hold and may_begin and (found := re.search(_START, data)):
                 self._send(data[: found.start()])
                 data = data[found.start() :]
                 self._timer = self._loop.after(_TRACEBACK_WAIT, self.release)

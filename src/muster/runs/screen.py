@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from muster import words
 from muster.agent import events
+from muster.agent.sink import OWN_ERROR
 from muster.diagnosis import tracebacks
 from muster.job import plan
 from muster.job.model import STDOUT, Job
@@ -31,6 +32,8 @@ class Screen:
         self._errors: dict[int, events.Error] = {}
         self._shown_errors: set[object] = set()
         self._tracebacks: collections.deque[bytes] = collections.deque(maxlen=16)
+        self._own_errors: dict[str, None] = {}  # of recipes, held back for the verdict to show
+        self._holds_own_errors = not (job.parent or job.takes_over)  # else the verdict may be hours away
         self._said: set[str] = set()
         self._names = dict(enumerate(host.name for host in job.hosts))
         self._from_hosts = 0
@@ -55,6 +58,7 @@ class Screen:
 
     def finish(self, verdict: events.Verdict) -> None:
         self.lines.release_all()
+        self._show_own_errors(render.verdict(verdict))
         if self.lines.failure:
             self.lines.say(
                 f"muster: some output could not be shown ({self.lines.failure.strerror}); `muster logs` has it"
@@ -101,6 +105,8 @@ class Screen:
             case events.Stalled() | events.Moving() if self._job.script or self._launch_is_stalled:
                 self._launch_is_stalled = isinstance(event, events.Stalled)  # the launch has said so itself
             case _ if isinstance(event, events.News):
+                if isinstance(event, events.Retrying):
+                    self._show_own_errors(render.news(event, self.attempt))
                 self.lines.say(render.news(event, self.attempt))
             case events.Raised(rank, error):
                 self._errors[rank] = error
@@ -144,10 +150,20 @@ class Screen:
             host = self._hosts[bisect.bisect_right(self._first_ranks, rank) - 1]
             self._routes[key] = plan.route(self._job, rank, rank - host.first_rank, stream, host=host.name)
         route = self._routes[key]
+        if route.shown and is_traceback and data.startswith(OWN_ERROR) and self._holds_own_errors:
+            self._own_errors[data.decode(errors="replace").replace("\r\n", "\n").rstrip()] = None
+            return
         if route.shown and stream != STDOUT and self._repeats_a_traceback(data):
             return
         if route.shown and not (is_traceback and self._adds_nothing(rank, data)):
             self.lines.write(key, stream, os.fsencode(route.prefix), data)
+
+    def _show_own_errors(self, told: str) -> None:
+        """Those that `told`, which is said next, does not give."""
+        for text in self._own_errors:
+            if words.printable(text.partition("\n")[0][len(OWN_ERROR) :][:200]) not in told:
+                self.lines.say(words.printable(text))
+        self._own_errors.clear()
 
     def _repeats_a_traceback(self, data: bytes) -> bool:
         """A rank may print the error and then be too slow to report it, or be stopped first, even in mid-line."""

@@ -3,6 +3,7 @@
 import gc
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -76,6 +77,21 @@ class World:
         return values
 
 
+def _end_without_traceback(error: MusterError) -> None:
+    """The error is to reach the top, where Muster's launcher finds it for the verdict."""
+    text = error.render()
+    error.args = (text.removeprefix("muster: error: "),)
+
+    def show(*_: object) -> None:
+        sys.excepthook = sys.__excepthook__  # with any other, the launcher cannot be sure that the rank has failed
+        sys.stdout.flush()
+        print(text, file=sys.stderr, flush=True)
+
+    sys.excepthook = show
+    # This runs before threads are joined: a checkpoint's thread may be waiting for ranks that have gone.
+    vars(threading)["_register_atexit"](os._exit, error.exit_code)
+
+
 def run(recipe: Callable[[World], None]) -> NoReturn:
     if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
         # Each large tensor on the CPU is fresh memory, and faulting that in by small pages takes a tenth of a step.
@@ -88,9 +104,8 @@ def run(recipe: Callable[[World], None]) -> NoReturn:
     except MusterError as error:
         # Every rank meets most errors. The launcher stops the others once the first has spoken.
         time.sleep(_ECHO_WAIT * (world.rank != 0))
-        print(error.render(), file=sys.stderr, flush=True)
-        sys.stdout.flush()
-        os._exit(error.exit_code)  # a checkpoint's thread may be waiting for ranks that have gone
+        _end_without_traceback(error)
+        raise
     if dist.is_initialized():
         gc.collect()  # torch can deadlock at exit if a DDP object is the last to hold its group
         dist.destroy_process_group()
