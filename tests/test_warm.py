@@ -326,6 +326,48 @@ def test_a_variable_that_differs_between_ranks_costs_only_the_imports_after_it(w
     assert (warm.early, warm.seen) == (["before"], [None] * 2)
 
 
+@pytest.mark.parametrize("act", ["os.mkdir(name)", "open(name, 'x').close()", "os.system(f'mkdir {name}')"])
+def test_a_script_that_has_changed_something_is_never_started_over(ws, job, act):
+    library(ws, "wandb", READS_MODE, large=True)
+    script = f"import os\nname = os.environ['RANK'] + os.environ['NEXT']\n{act}\n"
+    script += "os.environ['MODE'] = name[1:]\nimport wandb\n"
+    job(script, env={"NEXT": "a"})
+    result = job(env={"NEXT": "b"})
+    assert "It is too late to import it again" in result.stderr
+    assert "exists" not in result.stderr
+
+
+def test_a_library_gets_the_scripts_own_stderr_and_has_the_last_word_on_its_logger(ws, job):
+    body = """
+        import logging, sys
+        log = logging.getLogger("wandb")
+        log.addHandler(logging.StreamHandler(sys.stderr))
+        log.setLevel(30)
+    """
+    library(ws, "wandb", body, large=True)
+    script = """
+        import io, logging, sys
+        logging.getLogger("wandb").setLevel(10)
+        sys.stderr = captured = io.StringIO()
+        import wandb
+        wandb.log.info("hidden")
+        wandb.log.warning("shown")
+        seen = captured.getvalue()
+    """
+    cold, warm = job(script), job()
+    assert (warm.early, warm.seen, cold.seen) == (["wandb"], ["shown\n"] * 2, ["shown\n"] * 2)
+
+
+def test_a_variable_that_ends_in_a_short_argument_is_not_foreseen_when_that_changes(ws, job):
+    library(ws, "wandb", READS_MODE, large=True)
+    job(
+        "import os, sys\nos.environ['MODE'] = 'cache' + sys.argv[1]\nimport wandb\nseen = wandb.MODE\n",
+        target="train.py 1",
+    )
+    result = job(target="train.py 2")
+    assert (result.early, result.seen, "starting the script again" in result.stderr) == ([], ["cache2"] * 2, False)
+
+
 def test_a_secret_that_the_script_sets_is_not_stored(ws, job):
     library(ws, "wandb", "KEY = os.environ['WANDB_API_KEY']")
     job("import os, einops\nos.environ['WANDB_API_KEY'] = 'hunter' + '2'\nimport wandb\nseen = len(wandb.KEY)\n")

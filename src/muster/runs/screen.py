@@ -64,12 +64,13 @@ class Screen:
                 f"muster: some output could not be shown ({self.lines.failure.strerror}); `muster logs` has it"
             )
         if self._in_command:
-            # The command ends with the verdict. Until then, only a failure that printed no traceback needs a line.
-            if verdict.cause and verdict.status == "failed" and verdict.cause.kind != "exception":
+            # The command ends with the whole verdict, but only if this is its last launch.
+            if verdict.cause and verdict.status == "failed":
                 text = verdict.cause.summary if verdict.cause.kind == "check" else verdict.cause.headline
                 self.lines.say(words.printable(f"muster: {self._job.program.target}: {text}"))
             return
-        if self._job.is_command and not self._has_launched and not (verdict.cause and verdict.cause.kind == "check"):
+        could_not_start = verdict.cause is not None and verdict.cause.kind in ("check", "setup")
+        if self._job.is_command and not self._has_launched and not could_not_start:
             self._say_unused_flags()
         if verdict.cause and self._job.parent:  # the task will end with this verdict, and show it whole
             verdict = verdict._replace(cause=events.Cause(*verdict.cause[:3]))

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from .sources import Patch
 
-_CHECKED_ELSEWHERE = (("sys", "path"), ("sys", "argv"))
+_CHECKED_ELSEWHERE = (("sys", "path"), ("sys", "argv"), ("sys", "stdout"), ("sys", "stderr"))
 
 
 class PatchWatch:
@@ -31,7 +31,7 @@ class PatchWatch:
         self._assigned_to = Namespaces()
         self._small_libraries = Namespaces()
         self._libraries: dict[str, dict[str, Any]] = {}  # each package's modules
-        self._user_modules: set[str] = {"__main__"}
+        self._user_modules: set[str] = {"__main__", "__mp_main__"}
         self._new_modules = NewModules()
         self._add_libraries(dict(sys.modules))
 

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from .sources import Patch, Signature
     from .trace import Entry
 
+_CYTHON_SUPPORT = ("_cython_", "cython_runtime")  # whichever compiled library comes first registers these
+
 
 class PreloadedImport:
     """The modules that one import loaded, other than the standard library's, with all that it read and changed."""
@@ -48,6 +50,7 @@ class PreloadedImport:
     def reveal(self) -> None:
         sys.modules.update(self.modules)
         self.effects.redo()
+        self.effects.follow_streams(self.modules.values())
 
     def reads(self, name: str) -> bool:
         """Return whether the import may have depended on this environment variable."""
@@ -72,11 +75,16 @@ class PreloadedImport:
             return "the working folder has changed"
         return self._shadowed_module() or self.uses_patch(patches)
 
-    def other_difference(self) -> str | None:
+    def other_difference(self, first_cpus: set[int]) -> str | None:
         """Return what else could change this import. The next launch could not plan for any of these."""
+        has_thread_pool = any("omp" in path or "blas" in path for path in map(os.path.basename, self.binaries))
+        if has_thread_pool and "OMP_NUM_THREADS" not in os.environ and os.sched_getaffinity(0) != first_cpus:
+            return "sizes its thread pool by the CPU affinity, which the script changes first"
         if self.arguments_read not in (None, sys.argv[1:]):
             return "reads the script's arguments"
         for name in [*self.modules, *self.not_found]:
+            if name.startswith(_CYTHON_SUPPORT):
+                continue
             if name in sys.modules and sys.modules[name] is not self.modules.get(name):
                 return f"imports {name}, which has been put into sys.modules by then"
         if change := self.effects.conflict():

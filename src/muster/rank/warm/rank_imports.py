@@ -11,6 +11,7 @@ import time
 from .. import ipc
 from ..import_hook import intercept_loads
 from . import profile, sources, variables
+from .lasting_changes import LastingChanges
 from .patches import PatchWatch
 from .recorder import ImportRecorder
 from .trace import home_of, package_of
@@ -46,6 +47,8 @@ class RankImports:
         self._recorder = ImportRecorder(settings["record"], settings)
         self._watch = PatchWatch()
         self._faults_before = 0
+        self._cpus = os.sched_getaffinity(0)
+        self._changes = LastingChanges() if any(not each.is_repeatable for each in imports) else None
         if main := _main_file(settings["kind"], settings["target"], settings["path"]):
             self._add_user_module("__main__", main)
 
@@ -59,10 +62,20 @@ class RankImports:
                     return module
         if not spec.name.startswith("_muster_rank"):
             self._learn(self._note_load, spec)
+        self._review_changes()
         return None
 
     def _after_load(self, spec: Any, succeeded: bool) -> None:
         self._learn(self._note_loaded, spec, succeeded)
+        self._review_changes()
+
+    def _review_changes(self) -> None:
+        """Listening costs time, so it ends once the rank could not start over, or has no reason left to."""
+        if self._changes:
+            self._changes.is_importing = bool(self._recorder.trace.depth)
+            if not self._waiting or self._is_too_late():
+                self._changes.stop()
+                self._changes = None
 
     def _learn(self, step: Callable[..., None], *args: Any) -> None:
         """Learning looks into any library's objects, and a fault there must not fail the script's import."""
@@ -98,6 +111,8 @@ class RankImports:
 
     def _add_user_module(self, name: str, file: str) -> None:
         text = sources.read(file) if file.endswith(".py") or name == "__main__" else ""
+        if self._changes and "sys.stdin" in text:  # reading it raises no audit event
+            self._changes.any_made = True
         source = profile.summarize_source(file, text)
         with self._lock:
             self._watch.add_user_module(name, text, imported=source[2])
@@ -141,7 +156,7 @@ class RankImports:
     def _check(self, preloaded: PreloadedImport, origin: tuple[str, str] | None) -> None:
         """Forget the import, or start over, if it is stale."""
         reason = preloaded.context_difference(self._recorder.trace.patches, origin)
-        if not reason and (fault := preloaded.other_difference()):
+        if not reason and (fault := preloaded.other_difference(self._cpus)):
             reason = f"it {fault}"
             self._recorder.unsafe[preloaded.name] = preloaded.name, fault, profile.for_a_day(), "", ()
         if not reason:
@@ -173,14 +188,16 @@ class RankImports:
         preloaded.reveal()
         self._forget(preloaded)
 
-    def _can_start_over(self) -> bool:
+    def _is_too_late(self) -> bool:
         distributed = sys.modules.get("torch.distributed.distributed_c10d")
         has_joined = getattr(getattr(distributed, "_world", None), "_default_pg", None) is not None
         has_optimizer = "torch._dynamo" in sys.modules  # making one imports this
-        if has_joined or has_optimizer or not self._recorder.is_following or self._streams != _streams():
+        return has_joined or has_optimizer or time.monotonic() - self._began > _START_OVER_WITHIN
+
+    def _can_start_over(self) -> bool:
+        if not self._changes or self._changes.any_made or self._is_too_late():
             return False
-        has_children = sources.read(f"/proc/self/task/{os.getpid()}/children").strip()
-        return not has_children and time.monotonic() - self._began < _START_OVER_WITHIN
+        return self._recorder.is_following and self._streams == _streams()
 
     def _start_over(self, reason: str) -> NoReturn:
         for stream in (sys.stdout, sys.stderr):

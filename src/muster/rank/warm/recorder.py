@@ -111,4 +111,7 @@ class ImportRecorder:
 
 
 def _is_made_of(value: object, arguments: set[str]) -> bool:
-    return isinstance(value, str) and any(value == each or (len(each) > 3 and each in value) for each in arguments)
+    """A short argument, such as a number, counts only at the end of the value or of a folder in it."""
+    return isinstance(value, str) and any(
+        each in value if len(each) > 3 else f"{each}/" in f"{value}/" for each in arguments if each
+    )

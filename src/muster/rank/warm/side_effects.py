@@ -12,11 +12,12 @@ from .namespaces import MISSING, Change, contents, is_lazy, is_module
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Container
+    from collections.abc import Container, Iterable
     from typing import Any
 
 IMPORTER = "<the importing module>"  # the file name under which the warm parent makes its imports
 
+_WARNING = 30  # the root logger's level at first
 _signal = sys.modules["_signal"]
 
 
@@ -40,8 +41,17 @@ def is_reversible(change: Change, hidden: Container[str]) -> bool:
     return is_lazy(change.owner) and not str(change.key).startswith("_")
 
 
-def _root_logger() -> Any:
-    return getattr(sys.modules.get("logging"), "root", None)
+def _logger_states() -> dict[Any, tuple[int, bool, tuple[Any, ...]]]:
+    """Return the level, `propagate` and handlers of each logger that has been configured."""
+    logging = sys.modules.get("logging")
+    if not hasattr(logging, "root"):
+        return {}
+    loggers = [logging.root, *logging.root.manager.loggerDict.values()]  # type: ignore[union-attr]
+    return {
+        each: (each.level, each.propagate, tuple(each.handlers))
+        for each in loggers
+        if getattr(each, "level", 0) or getattr(each, "handlers", None) or not getattr(each, "propagate", True)
+    }
 
 
 def _signal_handlers() -> dict[int, Any]:
@@ -62,17 +72,19 @@ class SideEffects:
         self._lists = [(each, list(each)) for each in (sys.meta_path, sys.path_hooks, warnings.filters)]
         self._signals = _signal_handlers()
         self._new_signals: dict[int, Any] = {}
-        root = _root_logger()
-        self._old_logging = (list(root.handlers), root.level) if root else ([], 30)
-        self._new_logging = self._old_logging
+        self._old_loggers = _logger_states()
+        self._new_loggers: dict[Any, tuple[int, bool, tuple[Any, ...]]] = {}
+        self._streams = sys.stdout, sys.stderr
 
     def finish(self) -> None:
         self.variables = variables.changes_between(self.env_before, variables.environment())
         self.path.new = list(sys.path)
         self.changes += [Change("sys", live, None, old, list(live)) for live, old in self._lists if live != old]
         self._new_signals = {key: value for key, value in _signal_handlers().items() if value != self._signals[key]}
-        if root := _root_logger():
-            self._new_logging = list(root.handlers), root.level
+        self._new_loggers = {each: now for each, now in _logger_states().items() if now != self._old_state(each)}
+
+    def _old_state(self, logger: Any) -> tuple[int, bool, tuple[Any, ...]]:
+        return self._old_loggers.get(logger, (0 if logger.parent else _WARNING, True, ()))
 
     def undo(self) -> None:
         """The warm parent has already put back the environment and `sys.path`."""
@@ -80,12 +92,13 @@ class SideEffects:
             change.assign(change.old)
         for number in self._new_signals:
             _signal.signal(number, self._signals[number] or _signal.SIG_DFL)
-        if self._new_logging != self._old_logging:
-            _configure_root_logger(*self._old_logging)
+        for logger in self._new_loggers:
+            level, logger.propagate, logger.handlers[:] = self._old_state(logger)
+            logger.setLevel(level)
 
     def conflict(self) -> Change | None:
-        """Return a function that this import replaces, if the script has replaced it first."""
-        patches = (change for change in self.changes if change.replaces_function)
+        """Return a function or standard stream that this import replaces, if the script has replaced it first."""
+        patches = (change for change in self.changes if change.replaces_function or change.owner is sys)
         return next((change for change in patches if id(change.current) not in (id(change.old), id(change.new))), None)
 
     def redo(self) -> None:
@@ -105,9 +118,26 @@ class SideEffects:
                 _signal.signal(number, handler)
             except (ValueError, TypeError):  # only the main thread may
                 pass
-        # `logging.basicConfig` does nothing once the script has given the root logger a handler.
-        if self._new_logging != self._old_logging and _root_logger().handlers == self._old_logging[0]:
-            _configure_root_logger(*self._new_logging)
+        for logger, (level, propagates, handlers) in self._new_loggers.items():
+            old_level, old_propagates, old_handlers = self._old_state(logger)
+            if not logger.parent and tuple(logger.handlers) != old_handlers:
+                continue  # `logging.basicConfig` does nothing once the script has given the root logger a handler
+            if level != old_level:
+                logger.setLevel(level)
+            if propagates != old_propagates:
+                logger.propagate = propagates
+            kept = [each for each in logger.handlers if each in handlers or each not in old_handlers]
+            logger.handlers[:] = kept + [each for each in handlers if each not in old_handlers]
+
+    def follow_streams(self, modules: Iterable[Any]) -> None:
+        """Where the script has replaced `sys.stdout` or `sys.stderr`, give the new one to what kept the old."""
+        handlers = [handler for _, _, handlers in self._new_loggers.values() for handler in handlers]
+        for name, old in zip(("stdout", "stderr"), self._streams):  # noqa: B905  (ranks may run Python 3.8)
+            new = getattr(sys, name)
+            if new is old or any(change.owner is sys and change.key == name for change in self.changes):
+                continue
+            for namespace in map(contents, [*handlers, *modules]):
+                namespace.update({key: new for key, value in list(namespace.items()) if value is old})
 
     def warn_again(self, modules_by_file: dict[str, str]) -> None:
         """Issue the import's warnings, under the filters that the script has set by now."""
@@ -126,8 +156,3 @@ def _importing_frame() -> Any:
     while frame.f_back and (frame.f_code.co_filename.startswith(own_folder) or "importlib" in frame.f_code.co_filename):
         frame = frame.f_back
     return frame
-
-
-def _configure_root_logger(handlers: list[Any], level: int) -> None:
-    _root_logger().handlers[:] = handlers
-    _root_logger().setLevel(level)

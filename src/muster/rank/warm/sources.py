@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _MOST_BYTES = 8 << 20
 _MOST_FILES_IN_SMALL_LIBRARY = 30
+_READ_THROUGH = {"tempdir": ["gettempdir"]}
 
 _SETS_VARIABLE = re.compile(
     r"""environ\[\s*(?:['"](\w+)['"]\s*|[^'"][^=]*?)\]\s*\+?=(?!=)"""
@@ -91,7 +92,7 @@ def first_patch_used(path: str, module: str, patches: Iterable[Patch], *, is_sma
     text = read(path) if patches and path.endswith(".py") else ""
     for owner, name in patches:
         knows_owner = owner in ("builtins", "", package) or _mentions(text, owner)
-        if knows_owner and (owner == name or _mentions(text, name)):
+        if knows_owner and (owner == name or any(_mentions(text, each) for each in _READ_THROUGH.get(name, [name]))):
             return owner, name
     return None
 
