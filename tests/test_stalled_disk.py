@@ -121,6 +121,7 @@ def test_a_job_ends_on_a_frozen_disk_and_is_not_then_called_failed(ws, freeze):
     freeze(False)
     verdict = ws.why()
     assert (verdict["status"], verdict["cause"]["kind"]) == ("stopped", "unknown")
+    ws.muster("clean", "--all")  # which takes the mark in /dev/shm too
 
 
 def test_a_job_starts_on_a_frozen_disk_and_its_run_appears_later(ws, freeze):

@@ -47,6 +47,8 @@ def main(argv: list[str]) -> int:
                 size = _size(run.folder)
                 if not options.dry_run:
                     shutil.rmtree(run.folder)
+                    with contextlib.suppress(OSError):
+                        os.unlink(layout.unrecorded_mark(run.opened.endpoint if run.opened else ""))
                 deleted.append(name)
                 freed += size
         except (MusterError, OSError) as error:

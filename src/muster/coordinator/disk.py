@@ -42,12 +42,13 @@ class DiskProcess:
         self.has_ended = False
         self._loop, self._on_progress = loop, on_progress
         self._waiting: collections.deque[_Waiting] = collections.deque()
-        self._answered_at = 0.0
+        self._answered_at, self._awake_at = 0.0, time.monotonic()
         self._fd, theirs = (end.detach() for end in socket.socketpair())
         self._pid = processes.fork("run-writer", lambda: _serve(theirs, server), keep=[theirs])
         os.close(theirs)
         self._channel = wire.Channel(loop, self._fd, self._fd, self._on_answers, lambda: None)
         loop.on_exit[self._pid] = self._on_exit
+        loop.after(1, self._keep_time)
 
     @property
     def idle(self) -> bool:
@@ -55,7 +56,8 @@ class DiskProcess:
 
     @property
     def silence(self) -> float:
-        """For how long it has had work, and given no answer."""
+        """For how long it has had work, and given no answer. A pause of this process does not count."""
+        self._note_awake()
         return time.monotonic() - max(self._waiting[0].since, self._answered_at) if self._waiting else 0.0
 
     @property
@@ -81,6 +83,16 @@ class DiskProcess:
         self._channel.close()
         if not self.has_ended:
             processes.send([self._pid], signal.SIGKILL)
+
+    def _keep_time(self) -> None:
+        self._note_awake()
+        if not self._channel.closed:
+            self._loop.after(1, self._keep_time)
+
+    def _note_awake(self) -> None:
+        last, self._awake_at = self._awake_at, time.monotonic()
+        if self._awake_at - last > 2:
+            self._answered_at = self._awake_at
 
     def _on_answers(self, message: Message) -> None:
         assert isinstance(message, Piece)

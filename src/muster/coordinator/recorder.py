@@ -60,12 +60,14 @@ class Recorder:
     def write(self, entry: events.Entry) -> None:
         event, line = entry.event, codec.encode(entry)
         if isinstance(event, events.Opened):
+            self._disk.ask(("confirm", "write_event", line), self._on_opened)
             self._endpoint = event.endpoint
-        elif isinstance(event, events.Planned):
+            return
+        if isinstance(event, events.Planned):
             self.attempts = event.attempt
             self._ask("begin_attempt", event.attempt)
         elif isinstance(event, events.Verdict):
-            self._verdict = "write_verdict", line
+            self._verdict = "confirm", "write_verdict", line
             self._disk.ask(self._verdict, self._on_verdict_written)
             return
         elif self._disk.queued > 1.5 * _MOST_QUEUED:
@@ -110,6 +112,11 @@ class Recorder:
     def _on_warning(self, text: str | None) -> None:
         if text:
             self._warn(text)
+
+    def _on_opened(self, warning: str | None) -> None:
+        if warning is not None:  # no reader will find a run here, so none needs a mark
+            self._endpoint = ""
+        self._on_warning(warning)
 
     def _on_verdict_written(self, warning: str | None) -> None:
         if warning is None:
@@ -187,6 +194,7 @@ class Recorder:
         self._disk.kill()
         if self._verdict:
             self._warn("the verdict could not be written to the run, so `muster why` will not know how the job ended")
+        if self._verdict and self._endpoint:
             with contextlib.suppress(OSError):
                 os.close(os.open(layout.unrecorded_mark(self._endpoint), os.O_CREAT | os.O_EXCL, 0o600))
         # A process that waits in the kernel may outlast SIGKILL.
@@ -223,8 +231,8 @@ class _Server:
             self._open(*arguments)
         elif action == "replace":
             writer.replace_file(self._run.folder, *arguments)
-        elif action == "write_verdict":
-            return None if self._run.write_verdict(*arguments) else self._take_warning() or ""
+        elif action == "confirm":  # the answer is None only if it was written
+            return None if getattr(self._run, arguments[0])(arguments[1]) else self._take_warning() or ""
         else:
             getattr(self._run, action)(*arguments)
         return self._take_warning()
