@@ -67,11 +67,14 @@ def test_ranks_and_the_screen_go_on_in_bounded_memory_and_the_loss_is_counted(ws
 
 
 def test_a_failure_is_acted_on_and_its_verdict_gets_past_a_blocked_log(ws):
-    script(ws, "ready(); wait('go'); print('last words', flush=True); idle() if RANK else sys.exit(3)")
+    script(ws, "ready(); wait('go'); print('last words', flush=True); wait('end'); idle() if RANK else sys.exit(3)")
     job = Live(ws, *MUSTER, "run", "-n", "2", "train.py")
     block_log(ws)
     job.release("go")
+    job.says("has not answered")
+    job.release("end")
     assert "last words" in job.finish(3)
+    assert "answers again" not in job.said
     assert "may be missing" in job.said
     assert ws.why()["exit_code"] == 3
 

@@ -11,7 +11,7 @@ from muster.agent.loop import Loop
 from muster.engines import bootstrap, unpack
 from muster.errors import UsageError
 from muster.paths import for_output
-from tests.harness import Live, hurried
+from tests.harness import ROOT, Live, hurried
 from tests.hosts import Rig, muster_on
 
 
@@ -82,6 +82,16 @@ def test_a_url_is_refused_as_a_place_to_write(ws, command):
     ws.write("train.py", "")
     assert "is a URL" in ws.run("sh", "-c", f"{command}; test $? = 2 || echo wrong").stderr
     assert os.listdir(ws.path) == ["train.py"]
+
+
+def test_a_url_is_refused_as_an_output_prefix(ws, monkeypatch):
+    from muster import data
+
+    monkeypatch.chdir(ws.path)
+    corpus = ROOT / "tests/released/corpus"
+    with pytest.raises(data.DataError, match="the output prefix is a URL"):
+        data.prepare(corpus / "words.jsonl", corpus / "tokenizer.json", output_prefix="s3://b/web")
+    assert os.listdir(ws.path) == []
 
 
 def test_what_counts_as_a_url():

@@ -125,7 +125,8 @@ class Recorder:
 
     def _on_answered(self) -> None:
         disk = self._disk
-        if not self._is_last_try and not disk.has_ended and disk.queued < _MOST_QUEUED // 2:
+        is_answering = not (self._is_last_try or disk.has_ended or disk.silence > STALLED_AFTER)
+        if is_answering and disk.queued < _MOST_QUEUED // 2:
             self._report_recovery()
         if self._is_ending:
             self.is_closed |= disk.has_ended
