@@ -84,6 +84,11 @@ def test_a_bare_command_uses_every_node_and_gpu(login, request_):
     assert shown(login.run(*request_.split(), "muster", "run", "show.py").stdout) == FOUR
 
 
+def test_srun_passes_on_the_users_limit_on_open_files(login):
+    command = "ulimit -Sn 200; muster run -n 1 --no-python sh -c 'ulimit -n'"
+    assert login.run("salloc", "-w", "n1,n2", "sh", "-c", command).stdout.split() == ["200", "200"]
+
+
 def test_a_batch_script_trains_over_srun_and_not_ssh(ws, login):
     ws.write("train.py", ALL_REDUCE)
     ws.write("bin/ssh", "#!/bin/sh\nexit 255\n", executable=True)

@@ -57,6 +57,11 @@ class Recorder:
     def is_catching_up(self) -> bool:
         return self._disk.is_catching_up
 
+    @property
+    def is_readable(self) -> bool:
+        """False if the run could not even be begun."""
+        return bool(self._endpoint)
+
     def write(self, entry: events.Entry) -> None:
         event, line = entry.event, codec.encode(entry)
         if isinstance(event, events.Opened):
@@ -195,7 +200,7 @@ class Recorder:
         self._disk.kill()
         if self._verdict:
             self._warn("the verdict could not be written to the run, so `muster why` will not know how the job ended")
-        if self._verdict and self._endpoint:
+        if self._verdict and self.is_readable:
             with contextlib.suppress(OSError):
                 os.close(os.open(layout.unrecorded_mark(self._endpoint), os.O_CREAT | os.O_EXCL, 0o600))
         # A process that waits in the kernel may outlast SIGKILL.

@@ -272,6 +272,8 @@ class Coordinator:
         entry = events.Entry(time.time(), host, event)
         self._observe(host, event)
         self._run.write(entry)
+        if isinstance(event, events.Verdict) and event.cause and not self._run.is_readable:
+            entry = entry._replace(event=event._replace(cause=event.cause._replace(logs=None)))
         if not (is_leaders and self._job.shares_screen):
             self._backlog.push(entry)
         elif isinstance(event, events.Verdict):  # bare, for the exit code alone

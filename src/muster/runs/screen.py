@@ -12,7 +12,7 @@ from muster.agent.sink import OWN_ERROR
 from muster.diagnosis import tracebacks
 from muster.job import plan
 from muster.job.model import STDOUT, Job
-from muster.runs import layout, render
+from muster.runs import render
 from muster.runs.lines import Lines
 
 _MOST_FROM_HOSTS = 12
@@ -74,8 +74,6 @@ class Screen:
             self._say_unused_flags()
         if verdict.cause and self._job.parent:  # the task will end with this verdict, and show it whole
             verdict = verdict._replace(cause=events.Cause(*verdict.cause[:3]))
-        if verdict.cause and not os.path.isdir(os.path.join(layout.runs_folder(), verdict.run)):
-            verdict = verdict._replace(cause=verdict.cause._replace(logs=None))
         if (verdict.cause or not self._quiet) and not self._leader_concludes:
             self.lines.say(render.verdict(verdict))
 
