@@ -24,7 +24,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import textwrap
 import time
 import uuid
 from collections.abc import Sequence
@@ -32,6 +31,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import psutil
+from fault_table import FAULTS, HEALTHY, TRAINING, Fault, Healthy
 
 import muster
 
@@ -47,222 +47,6 @@ BLAME = {
     "torchrun": r"Root Cause.*\n(?:.*\n)*?\s+rank\s+: (\d+)",
     "deepspeed": r"--local_rank=(\d+)'\] exits with return code",
 }
-
-PRELUDE = """
-import ctypes, datetime, os, signal, subprocess, sys, threading, time
-import torch
-import torch.distributed as dist
-rank = int(os.environ["RANK"])
-x = torch.ones(4)
-def strike():
-    if rank == 1:
-        open("struck", "w").close()
-    return rank == 1
-def read_shard():
-    time.sleep(1000)
-def spin(seconds):
-    end = time.monotonic() + seconds
-    while time.monotonic() < end:
-        pass
-"""
-JOIN = """
-dist.init_process_group("gloo")
-dist.barrier()
-"""
-END = """
-dist.all_reduce(x)
-dist.destroy_process_group()
-"""
-DDP = """
-model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
-"""
-
-
-class Fault(NamedTuple):
-    title: str
-    script: str
-    cause: str  # a pattern
-    stalls: bool = False  # nothing proves that it cannot go on
-    hangs: bool = False  # the peers are expected to sit idle, and so may run side by side
-
-
-def job(body: str, before: str = "") -> str:
-    return PRELUDE + textwrap.dedent(before) + JOIN + textwrap.dedent(body) + END
-
-
-def on_rank_1(*lines: str, setup: str = "") -> str:
-    return job(setup + "\nif strike():\n" + "".join(f"    {line}\n" for line in lines))
-
-
-LOADER = """
-class Broken(torch.utils.data.Dataset):
-    def __len__(self):
-        return 4
-    def __getitem__(self, index):
-        return {}["label"]
-"""
-CHATTER = """
-if strike():
-    time.sleep(0.1)
-    raise ValueError("bad batch")
-while True:
-    print("step", flush=True)
-    time.sleep(0.0005)
-"""
-DETACH = "subprocess.Popen(['sleep', '1000'], start_new_session=True)"
-FAULTS = {
-    "exception": Fault("an exception", on_rank_1("raise ValueError('bad batch')"), "ValueError: bad batch"),
-    "before-init": Fault(
-        "an exception before init_process_group",
-        job("", before="if strike():\n    open('no-config.json')"),
-        "FileNotFoundError",
-    ),
-    "buried": Fault("an exception while the others print", job(CHATTER), "ValueError: bad batch"),
-    "import": Fault("a module that one rank lacks", on_rank_1("__import__('flash_' + 'atn')"), "No module named"),
-    "worker": Fault(
-        "an exception in a DataLoader worker",
-        on_rank_1("list(torch.utils.data.DataLoader(Broken(), num_workers=1))", setup=LOADER),
-        "KeyError: 'label'",
-    ),
-    "memory": Fault("an allocation that fails", on_rank_1("torch.empty(1 << 50)"), "allocate memory|out of memory"),
-    "disk": Fault("a full disk", on_rank_1("os.write(os.open('/dev/full', os.O_WRONLY), b'x')"), "No space left"),
-    "exit": Fault("an exit with code 3", on_rank_1("os._exit(3)"), r"code\W+3\b"),
-    "segfault": Fault("a segmentation fault", on_rank_1("ctypes.string_at(0)"), "SIGSEGV|Segmentation|= -11"),
-    "abort": Fault("an abort in native code", on_rank_1("os.abort()"), "SIGABRT|Aborted|= -6"),
-    "kill": Fault("SIGKILL from outside", on_rank_1("os.kill(os.getpid(), 9)"), "SIGKILL|= -9"),
-    "orphan": Fault(
-        "an exception that leaves a detached child", on_rank_1(DETACH, "raise ValueError('bad batch')"), "bad batch"
-    ),
-    "early-exit": Fault("an exit with code 0, too early", on_rank_1("os._exit(0)"), "exited with code 0"),
-    "size": Fault("all_reduce of another size", on_rank_1("x = torch.ones(400)"), r"size|op\.preamble\.length"),
-    "timeout": Fault(
-        "a stall until torch's timeout",
-        on_rank_1("read_shard()", setup="dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=3))"),
-        "read_shard",
-    ),
-    "kind": Fault("broadcast against all_reduce", on_rank_1("dist.broadcast(x, 0)"), "broadcast", hangs=True),
-    "order": Fault(
-        "two groups' collectives in another order",
-        on_rank_1("dist.all_reduce(x, group=other)", setup="other = dist.new_group()"),
-        "different order",
-        hangs=True,
-    ),
-    "uneven": Fault(
-        "DDP with a batch fewer",
-        job(DDP + "for _ in range(3 if rank == 1 else 4):\n    model(x).backward()\nstrike()\ndist.barrier()"),
-        "barrier",
-        hangs=True,
-    ),
-    "sleep": Fault("a rank asleep *", on_rank_1("read_shard()"), "read_shard", stalls=True),
-    "gil": Fault("native code that holds the GIL *", on_rank_1("ctypes.PyDLL(None).pause()"), "GIL", stalls=True),
-    "stopped": Fault("SIGSTOP *", on_rank_1("os.kill(os.getpid(), signal.SIGSTOP)"), "is stopped", stalls=True),
-    "init": Fault(
-        "a rank that never reaches init_process_group *",
-        job("", before="if strike():\n    read_shard()"),
-        "read_shard",
-        stalls=True,
-    ),
-}
-
-# Each stands still for longer than Muster takes to prove a deadlock.
-HEALTHY = {
-    "evaluate": ("rank 0 evaluates while the others wait", job("if rank == 0:\n    spin(5)")),
-    "save": ("rank 0 waits for a slow disk", job("if rank == 0:\n    time.sleep(5)")),
-    "native": (
-        "a native sleep with the GIL, which must not be cut short",
-        job("if rank == 0:\n    assert ctypes.PyDLL(None).sleep(5) == 0"),
-    ),
-    "finish": (
-        "a rank finishes early, and the others go on in a subgroup",
-        PRELUDE
-        + JOIN
-        + "pair = dist.new_group([1, 2])\ndist.barrier()\n"
-        + "if rank:\n    time.sleep(5 * (rank == 1))\n    dist.all_reduce(x, group=pair)\n"
-        + "dist.destroy_process_group()",
-    ),
-    "async": (
-        "an asynchronous collective that the others enter much later",
-        job(
-            """
-            other = dist.new_group()
-            if rank == 0:
-                work = dist.all_reduce(torch.ones(1), group=other, async_op=True)
-                time.sleep(5)
-            dist.barrier()
-            (work if rank == 0 else dist.all_reduce(torch.ones(1), group=other, async_op=True)).wait()
-            """
-        ),
-    ),
-    "thread": (
-        "a background thread makes the missing call",
-        job(
-            """
-            other = dist.new_group()
-            late = threading.Timer(5 * (rank == 0), dist.all_reduce, [torch.ones(1)], {"group": other})
-            late.start() if rank == 0 else late.run()
-            dist.barrier()
-            if rank == 0:
-                late.join()
-            """
-        ),
-    ),
-    "pipeline": (
-        "a pipeline of sends, with a slow first stage",
-        job(
-            """
-            dist.recv(x, rank - 1) if rank else time.sleep(5)
-            if rank < 2:
-                dist.send(x, rank + 1)
-            """
-        ),
-    ),
-    "again": (
-        "the process group is destroyed and formed again",
-        job(
-            """
-            dist.destroy_process_group()
-            dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=rank, world_size=3)
-            time.sleep(5 * (rank == 0))
-            """
-        ),
-    ),
-    "renumbered": (
-        "the script numbers its ranks itself, and one finishes early",
-        PRELUDE
-        + textwrap.dedent(
-            """
-            dist.init_process_group("gloo", "file://" + os.path.abspath("store"), rank=[0, 2, 1][rank], world_size=3)
-            pair = dist.new_group([0, 1])
-            dist.barrier()
-            if rank != 1:
-                time.sleep(5 * (rank == 2))
-                dist.all_reduce(x, group=pair)
-            dist.destroy_process_group()
-            """
-        ),
-    ),
-    "join": (
-        "DDP with uneven batches, under `join()`",
-        job(DDP + "with model.join():\n    for n in range(2 + rank):\n        time.sleep(5 * (n == 3))\n"
-            "        model(x).backward()\ndel model"),
-    ),
-    "suspended": (
-        "a rank is stopped, and later continued",
-        job("if rank == 1:\n    subprocess.run('kill -STOP $PPID; sleep 5; kill -CONT $PPID', shell=True)"),
-    ),
-}  # fmt: skip
-
-TRAINING = job(
-    """
-    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(256, 256))
-    for _ in range(2000):  # fills the flight recorder
-        dist.all_reduce(torch.ones(1))
-    open(f"{os.getpid()}.rank", "w").close()
-    strike()
-    while True:
-        model(torch.ones(2048, 256)).sum().backward()
-    """
-)
 
 
 class Launch:
@@ -361,7 +145,10 @@ def stage(fault: Fault, launcher: str) -> Result:
         output = launch.output()
         screen = "\n".join(output.splitlines()[-SCREEN:])
         named = re.findall(BLAME[launcher], output)[-1:] == ["1"]
-        return Result(named, bool(re.search(fault.cause, screen)), code, seconds, len(launch.processes()))
+        result = Result(named, bool(re.search(fault.cause, screen)), code, seconds, len(launch.processes()))
+        if launcher == "muster" and not result.is_right:
+            print(screen, file=sys.stderr)
+        return result
 
 
 def faults(chosen: list[Fault], launchers: list[str]) -> bool:
@@ -379,18 +166,21 @@ def faults(chosen: list[Fault], launchers: list[str]) -> bool:
     return right.get("muster", len(chosen)) == len(chosen)
 
 
-def healthy(chosen: list[tuple[str, str]]) -> bool:
+def healthy(chosen: list[Healthy]) -> bool:
     print("| Healthy job, with `--hang-warn 1` | Left alone |\n|---|---|")
-    right = True
-    for title, script in chosen:
-        with Launch("muster", script, ["--hang-warn=1"]) as launch:
-            alone = launch.exit_code(PATIENCE) == 0 and "cannot match" not in launch.output()
-            print(f"| {title} | {yes(alone)} |", flush=True)
+
+    def is_left_alone(job: Healthy) -> bool:
+        with Launch("muster", job.script, ["--hang-warn=1", *job.flags]) as launch:
+            alone = launch.exit_code(PATIENCE) == 0 and not re.search("cannot match|warning:", launch.output())
             if not alone:
                 print(launch.output(), file=sys.stderr)
-        right &= alone
-    print()
-    return right
+        print(f"| {job.title} | {yes(alone)} |", flush=True)
+        return alone
+
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:  # they mostly sleep
+        right = sum(pool.map(is_left_alone, chosen))
+    print(f"\nLeft alone: {right} of {len(chosen)}\n")
+    return right == len(chosen)
 
 
 def cost(seconds: float = 10) -> bool:

@@ -37,11 +37,18 @@ class Agent:
     """Two ranks. What it says arrives in order, some time later."""
 
     def __init__(self, name):
-        self.outbox = collections.deque([events.Arrived(name, 2), events.Checked()])
+        self.outbox = collections.deque([events.Preparing("reading"), events.Arrived(name, 2), events.Checked()])
+        self.inbox = collections.deque()
+        self.paused_until = (
+            0.0  # stopped, or held up by a slow disk: it neither hears nor says anything, but is not lost
+        )
+        self.unkillable_for = 0.0  # its ranks outlive SIGKILL for this long
+        self.freed_at = None
         self.live, self.finished = set(), set()
         self.cut_at = None  # from then on it hears and says nothing
         self.gone_at = None  # when both ends knew that its stream had ended
         self.calls = self.stop_at = 0
+        self.asked_at = 0.0
         self.held = False
         self.saved = {}  # the call at which each rank left through should_stop
 
@@ -67,12 +74,16 @@ class Cluster:
         self.stuck = None  # what the odd rank does, while the job stands still
         self.moves = 0
         self.plan = None
+        self.saves_ended_after = []  # for how long each save had gone on when it was told to stop
         if job.join:
             self.agents[0] = Agent("h0")
             self.join()
             self.tell(None, events.Gathered(2))
         else:
             self.agents = {index: Agent(host.name) for index, host in enumerate(job.hosts)}
+        for host in self._any(list(self.agents)) * (chance.random() < 0.2):  # a slow disk holds up its start
+            self.tell(host, self.agents[host].outbox.popleft())
+            self.agents[host].paused_until = chance.choice([3, 20, 100])
         self.deliver(1)
 
     def said(self, kind):
@@ -84,7 +95,13 @@ class Cluster:
     def deliver(self, share):
         """Each host's next message has this chance of arriving."""
         for host, agent in self.chance.sample(sorted(self.agents.items()), len(self.agents)):
-            while agent.outbox and agent.is_in_touch and self.chance.random() < share:
+            is_awake = self.now >= agent.paused_until
+            while agent.inbox and is_awake:
+                self._carry_out(agent, agent.inbox.popleft())
+            if agent.freed_at is not None and self.now >= agent.freed_at:
+                agent.freed_at, agent.live = None, set()
+                agent.outbox.append(events.Cleared())
+            while agent.outbox and agent.is_in_touch and is_awake and self.chance.random() < share:
                 self.tell(host, agent.outbox.popleft())
             if agent.gone_at is None and agent.cut_at is not None and self.now >= agent.cut_at + self.job.host_timeout:
                 agent.gone_at = self.now
@@ -107,7 +124,8 @@ class Cluster:
             agent.calls += self.calls_should_stop and self.stuck is None and may_call and self.chance.random() < 0.7
             told = 0 < agent.stop_at <= agent.calls
             vitals = (
-                events.Vitals(rank, self.moves, self._call_of(rank) is not None, told=told) for rank in agent.live
+                events.Vitals(rank, self.moves, self._call_of(rank) is not None, told=told, listens=agent.calls > 0)
+                for rank in agent.live
             )
             agent.outbox.append(events.Pulse(tuple(vitals)))
             if told and self.chance.random() < 0.5:
@@ -128,6 +146,14 @@ class Cluster:
 
     def stall(self):
         self.stuck = self.chance.choice(["sleep", "sleep", "broadcast", None])
+
+    def pause(self):
+        for host in self._any(self._remote()):
+            self.agents[host].paused_until = self.now + self.chance.choice([2, 7, 12])
+
+    def wedge(self):
+        for agent in self._any(self._running()):
+            agent.unkillable_for = self.chance.choice([10, 1000])
 
     def lose(self):
         for host in self._any(self._remote()):
@@ -159,7 +185,7 @@ class Cluster:
         return [host for host, agent in self.agents.items() if agent.is_in_touch and (host or not self.job.join)]
 
     def _running(self):
-        return [agent for agent in self.agents.values() if agent.live and agent.is_in_touch]
+        return [agent for agent in self.agents.values() if agent.live and agent.is_in_touch and agent.freed_at is None]
 
     def _call_of(self, rank):
         if self.stuck is None or (rank == 1 and self.stuck == "sleep"):
@@ -170,7 +196,8 @@ class Cluster:
         if (call := self._call_of(rank)) is None:
             return events.Stack(rank, _ASLEEP, groups=(Group("0", (), (Collective(4, "all_reduce"),)),))
         group = Group("0", (), (Collective(5, call, unfinished=True),))
-        return events.Stack(rank, (*_ASLEEP, Frame(_C10D, 1, call, "work.wait()")), groups=(group,), alone=True)
+        frames = (*_ASLEEP, Frame(_C10D, 1, call, "work.wait()"))
+        return events.Stack(rank, frames, groups=(group,), alone=True, blocked=True)
 
     # Obeying
 
@@ -184,11 +211,15 @@ class Cluster:
             if isinstance(action.event, events.Planned):
                 self.plan, self.stuck = action.event, None
                 self._check_that_old_ranks_are_gone()
-        assert self.machine.phase in ("gathering", "done") or self.machine.deadline is not None, "an endless wait"
+        assert self.machine.phase == "done" or self.machine.deadline is not None, "an endless wait"
 
     def _check_that_old_ranks_are_gone(self):
         for agent in self.agents.values():
-            if agent.live:  # left alone, it ends them itself
+            if agent.freed_at is not None:
+                assert not agent.is_in_touch, "an attempt began on a host whose devices were still held"
+            elif agent.live and agent.gone_at is None and self.now < agent.paused_until + 1:
+                pass  # it was given up on, and ends its ranks as soon as it wakes
+            elif agent.live:  # left alone, it ends them itself
                 assert not agent.is_in_touch
                 alone_at = agent.gone_at if agent.cut_at is None else agent.cut_at + self.job.host_timeout
                 assert self.now >= alone_at + self.job.grace(failed=True)
@@ -198,9 +229,21 @@ class Cluster:
         agent = self.agents[host]
         if isinstance(command, events.Start):
             self.starts.append((host, command.placement))
+        if isinstance(command, events.Verdict):
+            assert not (agent.live and agent.is_in_touch) or agent.freed_at, "a host was dismissed while its ranks ran"
+            agent.gone_at = agent.gone_at or self.now
+        elif self.now < agent.paused_until or agent.inbox:
+            agent.inbox.append(command)
+        else:
+            self._carry_out(agent, command)
+
+    def _carry_out(self, agent, command):
         if not agent.is_in_touch:
             return
         match command:
+            case events.Stop() if agent.live and agent.unkillable_for:
+                agent.freed_at = agent.freed_at or self.now + agent.unkillable_for
+                agent.outbox.append(events.Unkillable("SIGKILL did not end python"))
             case events.OpenStore():
                 agent.outbox.append(events.StoreOpened("10.0.0.1", 4000))
             case events.Start(place):
@@ -208,6 +251,8 @@ class Cluster:
                 agent.held = False
                 agent.outbox.append(events.Started((1, 2)))
             case events.Stop(number):
+                if number != signal.SIGKILL and agent.live and 0 < agent.stop_at <= agent.calls and self.stuck is None:
+                    self.saves_ended_after.append(self.now - agent.asked_at)
                 for rank in sorted(agent.live):
                     agent.end(rank, self.chance.choice([0, -number]), signalled=True)
                 agent.outbox.append(events.Cleared())
@@ -217,9 +262,7 @@ class Cluster:
                 agent.held = True
                 agent.outbox.append(events.Held(agent.calls))
             case events.StopAt(call):
-                agent.stop_at = agent.stop_at or call
+                agent.asked_at = agent.asked_at if agent.stop_at else self.now
+                agent.stop_at, agent.held = agent.stop_at or call, False
             case events.Warn():
                 agent.outbox.append(events.Warned(tuple(self._any(sorted(agent.live)))))
-            case events.Verdict():
-                assert not agent.live, "a host was dismissed while its ranks ran"
-                agent.gone_at = self.now

@@ -15,6 +15,9 @@ NCCL = "DistBackendError: NCCL error in: NCCLUtils.cpp:77, unhandled system erro
 
 # Each text, and a word that its next step must have.
 CAUSES = [
+    ("train.py: error: unrecognized arguments: --local-rank=1", "hyphen"),
+    ("RuntimeError: Expected to have finished reduction. Since `find_unused_parameters=True` is enabled", "loss"),
+    ("ChildFailedError: train.py FAILED", "muster COMMAND"),
     ("OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of", "batch"),
     ("RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 4000000 bytes.", "fewer ranks"),
     ("RuntimeError: CUDA error: device-side assert triggered", "out of range"),

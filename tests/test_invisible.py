@@ -94,12 +94,13 @@ def test_the_users_sitecustomize_runs_in_each_rank_before_any_library(ws):
 def test_children_inherit_the_ranks_variables_and_nothing_of_ours(ws):
     script = """
         import os, subprocess, sys
-        child = "import os, sys; print(os.environ['RANK'], [name for name in sys.modules if 'muster_' in name], "
-        child += "sorted(os.listdir('/proc/self/fd')))"
+        child = "import os; print(os.environ['RANK'], [name for name in os.environ if name.startswith('MUSTER_')], "
+        child += "os.environ['PYTHONPATH'].count(':'), [fd for fd in os.listdir('/proc/self/fd') if int(fd) < 100])"
         subprocess.run([sys.executable, "-c", child], close_fds=False, check=True)
+        subprocess.run(["printenv", "MUSTER_HOOK"])
     """
     lines = sorted(warm(ws, script, ranks=2).stdout.splitlines())
-    assert lines == [f"{rank} [] ['0', '1', '2', '3']" for rank in "01"]
+    assert lines == [f"{rank} ['MUSTER_HOME'] 0 ['0', '1', '2', '3']" for rank in "01"]
 
 
 def test_standard_input_reaches_a_rank(ws):

@@ -10,8 +10,7 @@ from muster.agent.events import Exited, Raised
 from muster.coordinator.actions import Record, Send
 from muster.coordinator.machine import CAUSE_WAIT, Machine
 from muster.coordinator.recovery import NO_PAST, Past
-from muster.coordinator.saving import SAVE_GRACE
-from muster.job.model import Host, Job, Program
+from muster.job.model import SAVE_GRACE, Host, Job, Program
 from tests.simulation import BUG, LOST_PEER, Cluster, random_job
 
 
@@ -241,7 +240,17 @@ def test_any_order_of_events_ends_in_one_true_verdict(seed):
     assert {None, "exception", "signal", "exit", "host-lost", "preempted"} <= outcomes
 
 
-REGROUPINGS = ("replaces", "which keeps failing", "going on without", "is to go on without it", "to take in")
+REGROUPINGS = (
+    "replaces",
+    "which keeps failing",
+    "going on without",
+    "is to go on without it",
+    "to take in",
+    "still starting",
+    "to answer, so that",
+    "for its devices",
+    "gave up waiting",
+)
 
 
 def simulate(seed):
@@ -249,7 +258,7 @@ def simulate(seed):
     chance = random.Random(seed)
     cluster = Cluster(random_job(chance), chance)
     troubles = [cluster.fail, cluster.stall, cluster.lose, cluster.cut, cluster.join, cluster.signal_a_host]
-    troubles += [cluster.signal_the_launcher, cluster.finish]
+    troubles += [cluster.signal_the_launcher, cluster.finish, cluster.pause, cluster.wedge]
     weights, rate = [chance.random() ** 3 for _ in troubles], chance.random() / 4
     for _ in range(60):
         cluster.step()
@@ -261,7 +270,7 @@ def simulate(seed):
         cluster.tell(None, events.Interrupted(signal.SIGTERM))
         cluster.wait(SAVE_GRACE + 60)  # with no word from any host
         return cluster
-    for _ in range(300):
+    for _ in range(600):
         cluster.finish()
         cluster.deliver(1)
         cluster.wait(1)
@@ -278,6 +287,9 @@ def test_stalls_spares_and_signals_in_any_order_keep_the_invariants(seeds):
         cluster = simulate(seed)
         job, plans = cluster.job, cluster.said(events.Planned)
         (verdict,) = cluster.said(events.Verdict)
+        if not plans:  # it was stopped while a host held up the start
+            assert verdict.status != "succeeded"
+            continue
 
         assert (verdict.exit_code == 0) == (verdict.status == "succeeded") == (verdict.cause is None)
         if verdict.status == "succeeded":

@@ -109,7 +109,7 @@ def freeze(ws):
 
 def test_a_job_ends_on_a_frozen_disk_and_is_not_then_called_failed(ws, freeze):
     script(ws, FLOOD.format(60))
-    job = Live(ws, *MUSTER, "run", "--cold", "train.py", text=False)
+    job = Live(ws, *MUSTER, "run", "--shutdown-timeout", "0.5", "train.py", text=False)
     ws.wait_for("ready0")
     wait_until(lambda: list(ws.home.glob("runs/*/attempt-1")))
     freeze()

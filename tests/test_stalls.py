@@ -335,7 +335,7 @@ def test_a_process_that_gains_no_cpu_time_is_busy_only_while_it_stays_runnable(m
     statuses = {pid: procfs.Status("S", pid - 1, 1, 0.0) for pid in (1, 2)}
     monkeypatch.setattr(procfs, "status", statuses.get)
     table = SimpleNamespace(statuses=statuses, below=lambda root: [2])
-    track = Track(SimpleNamespace(pid=1, board=SimpleNamespace(reports=0)), 0, None, None)
+    track = Track(SimpleNamespace(pid=1, board=SimpleNamespace(reports=0)), 0, None, None, None)
     found = ""
     for state in states:
         statuses[seen] = statuses[seen]._replace(state=state)

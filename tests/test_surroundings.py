@@ -126,8 +126,8 @@ def test_muster_may_open_more_files_than_the_user_and_ranks_may_not(ws):
     low = "prlimit", "--nofile=48:4096", "muster", "run"
     ws.write("train.py", LIMIT)
     assert ws.run(*low, "-n", "40", "--no-python", "sh", "-c", "ulimit -n").stdout.split() == ["48"] * 40
-    result = ws.run(*low, "-n", "12", "train.py")
-    assert result.stdout.split() == ["48"] * 12
+    result = ws.run(*low, "-n", "30", "train.py")
+    assert result.stdout.split() == ["48"] * 30
     assert "warm start" in result.stderr
 
 

@@ -33,7 +33,8 @@ def group(number, name="all_reduce", *, unfinished=True, on_device=False, size="
 
 
 def stack(rank, frames, *groups, **fields):
-    return Stack(rank, frames, groups=groups, **({"alone": True} | fields))
+    blocked = bool(frames) and frames[-1].source == "work.wait()"
+    return Stack(rank, frames, groups=groups, **({"alone": True, "blocked": blocked} | fields))
 
 
 def waits(*stacks, size=None, finished=()):
@@ -64,7 +65,7 @@ class Driver:
             self.said += found
             if any(isinstance(each, Cause) for each in found):
                 break
-        return [type(each) for each in self.said[first:] if not isinstance(each, AskStacks)]
+        return [type(each) for each in self.said[first:] if not isinstance(each, AskStacks | events.Notice)]
 
 
 WAITER = stack(0, inside("all_reduce"), group(5))
@@ -75,7 +76,10 @@ def test_an_hour_of_waiting_is_one_warning():
     job = Driver(WAITER, SLEEPER)
     assert job.run(59, lambda rank: Vitals(rank, 9, waiting=rank == 0)) == []
     assert job.run(3600, lambda rank: Vitals(rank, 9, waiting=rank == 0, busy=rank == 1)) == [events.Stalled]
-    assert job.said[-1].lines == (
+    stalled, *reminders = (each for each in job.said if not isinstance(each, AskStacks))
+    assert len(reminders) == 11
+    assert reminders[0].text.startswith("still no progress after 6m")
+    assert stalled.lines == (
         "rank 0 waits in all_reduce #5 (train.py:91)",
         "rank 1 on node-a never entered it, and sleeps in train.py:40 in step",
     )
@@ -112,7 +116,7 @@ def test_work_inside_torch_distributed_is_not_waiting():
 def test_a_slow_collective_is_no_deadlock_and_is_seldom_looked_at():
     job = Driver(WAITER, WAITER._replace(rank=1))
     assert job.run(3600, lambda rank: Vitals(rank, 9, waiting=True)) == [events.Stalled]
-    assert len(job.said) < 70
+    assert sum(isinstance(each, AskStacks) for each in job.said) < 70
 
 
 def crossed(frames, *, on_device=False, **fields):
@@ -132,9 +136,11 @@ def crossed(frames, *, on_device=False, **fields):
         (crossed(inside("all_reduce"), busy=True), False),
         (crossed(inside("all_reduce"), age=1.0), False),
         (crossed(inside("recv")), False),
-        (crossed(at("time.sleep(9); work.wait()")), False),
+        (crossed(at("os.wait()")), False),
+        (crossed(inside("all_reduce"), may_time_out=True), False),
         (crossed((Frame("/env/torch/distributed/checkpoint/filesystem.py", 1, "write", "os.fsync(fd)"),)), False),
-        (crossed(at("print(loss.item())"), on_device=True, busy=True), True),
+        (crossed(at("print(loss.item())"), on_device=True, busy=True), False),
+        (crossed(inside("barrier"), on_device=True, busy=True), True),
         (crossed(at("model = compile(model)"), on_device=True, busy=True), False),
     ],
 )
@@ -143,7 +149,7 @@ def test_only_a_rank_that_is_surely_blocked_is_part_of_a_deadlock(stacks, deadlo
 
 
 def test_a_deadlock_on_gpus_must_outlast_a_long_kernel():
-    job = Driver(*crossed(at("torch.cuda.synchronize()"), on_device=True, busy=True))
+    job = Driver(*crossed(inside("all_reduce"), on_device=True, busy=True))
     assert job.run(59, lambda rank: Vitals(rank, 9, waiting=True, busy=True)) == [Cause]
     assert (job.said[-1].kind, job.now > DEVICE_CONFIRMATION) == ("mismatch", True)
 
@@ -305,7 +311,7 @@ def test_the_work_of_a_look_grows_as_the_ranks_do(shape):
         sys.settrace(trace)
         try:
             telling = Telling(waits(*stacks), "/work", ranks.hosts_of)
-            telling.hang("no progress")
+            telling.hang("no progress", "--hang-timeout")
             telling.stacks()
         finally:
             sys.settrace(previous)

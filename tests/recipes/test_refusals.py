@@ -1,6 +1,7 @@
 """Mistakes that are refused before the ranks meet, and so need no job."""
 
 import importlib
+import os
 import shutil
 
 import pytest
@@ -56,7 +57,9 @@ def test_a_recipes_error_is_shown_once_in_the_verdict_and_keeps_its_exit_code(ws
     stderr = ws.muster("run", "-n", "2", "recipe.py", "--absent", code=2).stderr
     assert stderr.count("does not support --absent") == 1
     assert stderr.index("job failed") < stderr.index("does not support --absent") < stderr.index("hint: see")
-    assert "does not support --absent" in ws.why()["cause"]["summary"]
+    assert "on " + os.uname().nodename + " gave up: muster.recipes.sft does not support --absent\n" in stderr
+    cause = ws.why()["cause"]
+    assert (cause["summary"], cause["hint"][:4]) == ("muster.recipes.sft does not support --absent", "see ")
     assert ws.muster("logs", "--rank", "0").stdout.startswith("muster: error: muster.recipes.sft does not support")
 
 

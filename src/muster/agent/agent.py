@@ -1,17 +1,18 @@
 """The supervisor on each host. It carries out the coordinator's commands and reports; it decides nothing, except to
 end its ranks when it is left alone."""
 
-import contextlib
 import errno
-import os
 import signal
 import socket
+import time
 from typing import TYPE_CHECKING
 
+from muster import words
 from muster.agent import events, memory, network, preflight, processes
 from muster.agent.assignment import Assignment
 from muster.agent.attempt import Attempt
 from muster.agent.files import remove_tree
+from muster.agent.keeper_link import KeeperLink
 from muster.agent.loop import Loop
 from muster.agent.probe import Prober
 from muster.agent.secrets import Secrets
@@ -25,8 +26,7 @@ from muster.job.plan import Placement
 if TYPE_CHECKING:
     from muster.agent.receiver import Receiver
 
-
-LEAVE_RUNNING = b"leave"
+_LONGEST_PAUSE = 8.0
 
 
 class Agent:
@@ -41,7 +41,7 @@ class Agent:
         kept: tuple[Loop, WarmParent] | None = None,
     ) -> None:
         """With `may_stay`, the warm parent outlives `run`. `kept` has one that outlived an earlier job."""
-        self._keeper, self._scratch, self._may_stay = keeper, scratch, may_stay
+        self._keeper, self._scratch, self._may_stay = KeeperLink(keeper), scratch, may_stay
         self._loop = kept[0] if kept else Loop()
         self.parent = kept[1] if kept else WarmParent(self._loop)
         self._uplink = Uplink(self._loop, reading, writing, self._on_command, self._leave)
@@ -52,6 +52,7 @@ class Agent:
         self._receiver: Receiver | None = None
         self._prober: Prober | None = None
         self._leaving = self._has_forked = False
+        self._wakings = [time.monotonic()] * 2  # the last two, since a timer may run before SIGCONT is read
         self._kept: list[int] = []  # what a task's setup left running
 
     @property
@@ -61,15 +62,16 @@ class Agent:
     def run(self) -> None:
         processes.become_subreaper()
         stops = processes.heeded(processes.STOP_SIGNALS)
-        self._loop.on_signals([signal.SIGCHLD, *stops], self._on_signal)
-        self._loop.on_readable(self._keeper, self._on_keeper_lost)
-        self._loop.every(memory.SAMPLE_INTERVAL, self._memory.sample)
+        self._loop.on_signals([signal.SIGCHLD, signal.SIGCONT, *stops], self._on_signal)
+        self._loop.on_readable(self._keeper.fd, self._on_keeper_lost)
+        self._loop.every(memory.SAMPLE_INTERVAL, self._sample)
         self._loop.run()
         self.parent.cancel()
+        self.parent.keep_profile()
         if self._store:
             self._store.close()
         if self._attempt and self._attempt.left_running:
-            self._tell_keeper(LEAVE_RUNNING)
+            self._keeper.leave_running()
         else:  # only our own helpers are left
             spared = [self.parent.pid] if self._may_stay and self.parent.pid else []
             processes.send(processes.descendants(spared), signal.SIGKILL)
@@ -92,6 +94,8 @@ class Agent:
                 self._uplink.send(events.StoreOpened(self._store.address, self._store.port))
             case events.Start(place) if self._assignment and not attempt:
                 self._start(self._assignment, place)
+            case events.Stop(spares_saves=True) if attempt:
+                self._stop_alone(attempt, spares_saves=True)
             case events.Stop(number, grace) if attempt:
                 self._stop(attempt, number, grace)
             case events.Stop():
@@ -105,7 +109,7 @@ class Agent:
 
     def _assign(self, assign: events.Assign) -> None:
         job = assign.job
-        self._tell_keeper(str(job.grace(failed=True)).encode())
+        self._keeper.set_limits(job.grace(failed=True), min(job.host_timeout / 2, _LONGEST_PAUSE))
         if self._assignment:  # the next stage of a task
             self._kept, self._attempt = processes.descendants(), None
         elif not job.hosts[0].local:
@@ -116,6 +120,7 @@ class Agent:
             def settle_in(folder: str) -> None:
                 self._settle_in(assign._replace(job=job._replace(folder=folder)))
 
+            self._step("receiving the shipped files")
             self._receiver = Receiver(job, self._uplink.send, settle_in, self._refuse)
         else:
             self._settle_in(assign)
@@ -125,22 +130,25 @@ class Agent:
 
     def _settle_in(self, assign: events.Assign) -> None:
         try:
-            assignment = self._assignment = Assignment(assign, self._scratch, self._uplink.notify)
+            assignment = self._assignment = Assignment(assign, self._scratch, self._uplink.notify, self._step)
         except MusterError as error:
             self._refuse(error)
             return
         self._uplink.secrets = Secrets([assignment.inherited.get(name, "") for name in assign.job.secrets])
 
         env = assignment.environment(assignment.expected)
+        self._step("starting the ranks' Python")
         self.parent.prepare(self._uplink, assignment, env)
         preflight.check(self._loop, assignment, env, self._uplink.send)
         # Asking the GPU driver can be slow, so it comes after the preload is under way.
+        self._step("asking the driver which devices there are")
         arrived = events.Arrived(socket.gethostname(), assignment.share.ranks, assignment.gpus(), network.machine())
         if assign.seat.host_count > 1 and not assign.job.join:
             pinned, addresses = network.usable_addresses(env, prefer_nccl=bool(arrived.devices))
             self._prober = Prober(self._loop, assign.seat.host_index, addresses)
             arrived = arrived._replace(target=self._prober.target, pinned=pinned)
         self._uplink.send(arrived)
+        self._step("running preflight's checks")
         if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and assignment.job.has_torchrun_variables:
             from muster.agent.timers import serve_file_timers
 
@@ -152,7 +160,9 @@ class Agent:
             self._prober = None
         env = assignment.environment(place)
         try:
-            attempt = Attempt(self._loop, self._uplink, assignment, place, self._memory, self._helpers, self._cleared)
+            attempt = Attempt(
+                self._loop, self._uplink, self._keeper, assignment, place, self._memory, self._helpers, self._cleared
+            )
         except OSError as error:
             hint = "start fewer ranks, or raise `ulimit -n`" if error.errno == errno.EMFILE else ""
             self._uplink.send(events.Broke(f"cannot prepare {assignment.share.ranks} ranks: {error}", hint))
@@ -183,14 +193,22 @@ class Agent:
         self.parent.close_taps()  # if no rank has started, what it printed now belongs to this attempt
         attempt.stop(number, grace)
 
-    def _tell_keeper(self, word: bytes) -> None:
-        with contextlib.suppress(OSError):
-            os.write(self._keeper, word + b" ")
+    def _step(self, step: str) -> None:
+        self._uplink.send(events.Preparing(step))
 
     def _helpers(self) -> list[int]:
-        return [helper.pid for helper in (self.parent, self._store) if helper and helper.pid] + self._kept
+        return [*self.parent.helpers, *([self._store.pid] if self._store and self._store.pid else []), *self._kept]
+
+    def _sample(self) -> None:
+        self._memory.sample()
+        self._wakings = [self._wakings[-1], time.monotonic()]
 
     def _on_signal(self, number: int) -> None:
+        if number == signal.SIGCONT:
+            seconds = max(time.monotonic() - self._wakings[1], self._wakings[1] - self._wakings[0])
+            if seconds > 2 * memory.SAMPLE_INTERVAL:
+                self._uplink.notify(f"Muster's agent was paused for about {words.duration(round(seconds - 1))}")
+            return
         if number != signal.SIGCHLD:
             self._uplink.send(events.Interrupted(number))
             return
@@ -204,22 +222,33 @@ class Agent:
             self._attempt.review()
 
     def _on_keeper_lost(self) -> None:
-        self._loop.on_readable(self._keeper, None)
+        self._loop.on_readable(self._keeper.fd, None)
         self._uplink.send(events.Broke("Muster's keeper process was killed"))
 
     def _leave(self) -> None:
         """The coordinator has hung up, because the job is over or because it has died."""
         self._leaving = True
-        if not (self._assignment and self._attempt and not self._attempt.cleared):
+        attempt = self._attempt
+        if not (self._assignment and attempt and not attempt.cleared) or attempt.is_unkillable:
             self._loop.stop()
+        elif self._assignment.job.container and self._assignment.job.allocation:
+            # Slurm's SIGKILL does not reach into a container, and it gives the devices to the next job.
+            grace = min(self._assignment.job.grace(failed=True), FAILURE_GRACE)
+            self._stop(attempt, *((signal.SIGKILL, 0) if attempt.stopping else (signal.SIGTERM, grace)))
+        else:
+            # If this host has only been cut off, the job may be about to restart without it.
+            self._stop_alone(attempt, spares_saves=not (self._uplink.fell_silent and attempt.may_be_replaced))
+
+    def _stop_alone(self, attempt: Attempt, *, spares_saves: bool) -> None:
+        """An attempt that is being stopped already keeps the grace that it was given."""
+        assert self._assignment
+        grace = self._assignment.job.grace(failed=True)
+        if attempt.cleared:
             return
-        job, attempt = self._assignment.job, self._attempt
-        # A scheduler's SIGKILL does not reach into a container, and it gives the devices to the next job.
-        if job.container and attempt.stopping:
-            self._stop(attempt, signal.SIGKILL, 0)
+        if not spares_saves or not (attempt.stopping or attempt.is_saving):
+            self._stop(attempt, signal.SIGTERM, grace)
         elif not attempt.stopping:
-            grace = job.grace(failed=True)
-            self._stop(attempt, signal.SIGTERM, min(grace, FAILURE_GRACE) if job.container else grace)
+            self._loop.after(0.05, lambda: self._stop_alone(attempt, spares_saves=True))
 
     def _cleared(self) -> None:
         if self._leaving:

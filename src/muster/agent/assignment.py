@@ -22,12 +22,16 @@ RANK_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__fil
 class Assignment:
     """Raises `MusterError` if the job cannot start here."""
 
-    def __init__(self, assign: Assign, scratch: str, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self, assign: Assign, scratch: str, notify: Callable[[str], None], on_step: Callable[[str], object]
+    ) -> None:
+        """`on_step` is told of each step that a disk or a driver can hold up for good."""
         open_files.raise_limit()  # each rank takes several
         self.terminal = assign.terminal
         self.scratch = scratch
         job = assign.job
         host = job.hosts[0]
+        on_step(f"entering the folder {job.folder}, and looking for {job.program.target} and its Python")
         try:
             os.chdir(job.folder)
         except OSError as error:
@@ -38,6 +42,7 @@ class Assignment:
         if job.uses_srun:  # each node has a step of its own, in which it is node 0 of 1
             self.inherited |= {"SLURM_NODEID": str(assign.seat.host_index), "SLURM_NNODES": str(assign.seat.host_count)}
         self.job = job = job._replace(program=program if job.takes_over else _resolve(program, self.inherited))
+        on_step("asking the driver which devices there are")
         self.hardware = Hardware(job.program.python, self.inherited)
         self.task: CommandRunner | None = None  # for a task or a command
 
@@ -51,6 +56,8 @@ class Assignment:
         )
         self._check_share()
         self.cpus = self._bind(notify)
+        if job.logs.folder or job.logs.each_rank_folder:
+            on_step("making the folder for the ranks' logs")
         self.folders = LogFolders(job, scratch, notify)
         self.expected = assign.seat.guess(self.share.ranks)
         if job.script:

@@ -6,12 +6,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from muster import words
-from muster.agent import codec, events, processes, procfs
+from muster.agent import events, processes, procfs
 from muster.agent.assignment import Assignment
 from muster.agent.capture import Pace
-from muster.agent.events import Broke, Cleared, Error, Exited, Raised, Started, Terminal
+from muster.agent.events import Broke, Cleared, Exited, Started, Terminal, Unkillable
 from muster.agent.gauges import Gauges
-from muster.agent.hooks import Hooks
+from muster.agent.hooks import Hooks, Link
+from muster.agent.keeper_link import KeeperLink
 from muster.agent.loop import Loop
 from muster.agent.memory import MemoryWatch
 from muster.agent.ranks import Rank
@@ -23,6 +24,8 @@ from muster.agent.warm import WarmParent
 from muster.job import plan
 from muster.job.model import STDERR
 from muster.job.plan import Placement
+from muster.rank import ipc
+from muster.rank.hook.advice import settings_in_effect
 
 if TYPE_CHECKING:
     from muster.agent.own_ranks import OwnRanks
@@ -34,6 +37,7 @@ class Attempt:
         self,
         loop: Loop,
         uplink: Uplink,
+        keeper: KeeperLink,
         assignment: Assignment,
         place: Placement,
         memory: MemoryWatch,
@@ -41,7 +45,7 @@ class Attempt:
         on_cleared: Callable[[], object],
     ) -> None:
         self._loop, self._uplink, self._assignment, self._memory = loop, uplink, assignment, memory
-        self._on_cleared = on_cleared
+        self._keeper, self._on_cleared = keeper, on_cleared
         self._hooks = Hooks(loop, self._on_report)
         folder = assignment.folders.make(place.restarts, assignment.share.ranks)
         # Someone may be typing at a lone rank, and wants each key echoed.
@@ -52,7 +56,7 @@ class Attempt:
         ]
         self._parent: WarmParent | None = None
         period = plan.pulse_period(assignment.job, place.world_size)
-        self._watcher = Watcher(loop, uplink, assignment, self._ranks, self._hooks, period, self._preloader)
+        self._watcher = Watcher(loop, uplink, assignment, self._ranks, self._hooks, memory, period, self._preloader)
         self._gauges = Gauges(loop, uplink, assignment, self._ranks, memory, place.world_size)
         self._spared = spared
         self._background: BackgroundWait | None = None
@@ -63,10 +67,26 @@ class Attempt:
             self._own_ranks = own_ranks.OwnRanks(loop, uplink, assignment, self._ranks[0], memory, place.attempt)
         self._forking = False
         self._deferred: list[tuple[int | None, float]] = []
-        self._shutdown = Shutdown(loop, self._ranks, spared, uplink.notify, self._finish)
-        self.stopping = False
-        self.cleared = False
+        self._shutdown = Shutdown(
+            loop, self._ranks, self._watcher, spared, uplink.notify, self._finish, self._on_unkillable
+        )
+        self._asked_to_save_at: float | None = None
+        self._settings: tuple[str, ...] = ()
+        job = assignment.job
+        self.may_be_replaced = place.host_count > 1 and (place.restarts < job.max_restarts or job.takes_late_hosts)
+        self.stopping = self.cleared = self.is_unkillable = False
         self.left_running = False  # what a task's setup started is the user's to keep
+
+    @property
+    def is_saving(self) -> bool:
+        """Whether a rank that was asked to save through `should_stop` still has time to do so."""
+        if self._asked_to_save_at is None:
+            return False
+        job, waited = self._assignment.job, time.monotonic() - self._asked_to_save_at
+        progress = [rank.progress for rank in self._ranks if rank.pid and not rank.dying]
+        if any(each.told for each in progress):
+            return waited < job.save_grace
+        return any(each.listens for each in progress) and waited < job.grace(failed=False)
 
     def adopt_output(self, parent: WarmParent) -> None:
         """What libraries print as they are preloaded is shown once, as the first rank's."""
@@ -81,6 +101,10 @@ class Attempt:
         """`last` says that no later attempt will need the warm parent."""
         parent.close_taps()
         self._watcher.store = store
+        self._keeper.share_output([tap.reading for rank in self._ranks for tap in rank.taps.values() if tap.reading])
+        job = self._assignment.job
+        flags = {"--cold": not parent.usable, "--no_local_rank": not job.local_rank_argument}
+        self._settings = (*settings_in_effect(env), *(flag for flag, is_set in flags.items() if is_set))
         if not parent.usable:
             self._spawn(env, parent.reason)
             return
@@ -95,7 +119,7 @@ class Attempt:
             else:
                 for rank, pid in zip(self._ranks, pids, strict=True):
                     rank.started(pid)
-                self._uplink.send(Started(tuple(pids), parent.libraries, parent.seconds, parent.reason))
+                self._uplink.send(Started(tuple(pids), parent.libraries, parent.seconds, parent.reason, self._settings))
             if last:
                 parent.release()
             for stop in self._deferred:
@@ -117,7 +141,8 @@ class Attempt:
                 hint = "a task file needs bash, on each host or in the image"
             self._uplink.send(Broke(f"cannot start {error.filename}: {error.strerror}", hint))
         else:
-            self._uplink.send(Started(tuple(rank.pid or 0 for rank in self._ranks), reason=reason))
+            pids = tuple(rank.pid or 0 for rank in self._ranks)
+            self._uplink.send(Started(pids, reason=reason, settings=self._settings))
 
     def resize(self, terminal: Terminal) -> None:
         for rank in self._ranks:
@@ -144,8 +169,18 @@ class Attempt:
             case events.StopAt(call):
                 for board in boards:
                     board.stop_at(call)
+                if call and any(board.calls for board in boards):
+                    self._asked_to_save_at = time.monotonic()
+                    self._spare_until(self._asked_to_save_at + self._assignment.job.save_grace)
             case events.Warn(number):
                 self._warn(number)
+
+    def _spare_until(self, deadline: float) -> None:
+        """Tell those who would end the ranks if this process were killed."""
+        self._keeper.spare([rank.pid for rank in self._ranks if rank.pid], deadline)
+        for local_rank in range(len(self._ranks)):
+            for link in self._hooks.links(local_rank):
+                link.tell(ipc.DEADLINE + ipc.pack(deadline))
 
     def _warn(self, number: int) -> None:
         table, caught = procfs.Table(), []
@@ -162,16 +197,17 @@ class Attempt:
         name = words.signal_name(number)
         self._uplink.notify(f"passed {name} on to {words.ranks(caught)}" if caught else f"no rank here catches {name}")
 
-    def _on_report(self, local_rank: int, pid: int, report: tuple[Any, ...]) -> None:
+    def _on_report(self, local_rank: int, link: Link, report: tuple[Any, ...]) -> None:
         rank = self._ranks[local_rank]
-        rank.went_on = report[0] == "hello" or (rank.went_on and report[0] != "raised")
-        if report[0] != "raised":
-            self._watcher.on_report(local_rank, report)
+        if not link.is_worker:
+            rank.went_on = report[0] == "hello" or (rank.went_on and report[0] != "raised")
+        if report[0] != "raised" or link.is_worker:
+            self._watcher.on_report(local_rank, link, report)
             return
-        final = pid == rank.pid and report[2]
+        raised = self._watcher.read_raised(local_rank, report)
+        final = link.pid == rank.pid and raised.final
         rank.dying |= final
-        error = codec.build(Error, self._uplink.secrets.hide(report[1]))
-        self._uplink.send(Raised(rank.number, error, final, rank.signalled))
+        self._uplink.send(raised._replace(final=final, signalled=rank.signalled))
         rank.drain()
         rank.sinks[STDERR].release(fatal=True)
 
@@ -216,10 +252,14 @@ class Attempt:
         if inner and not rank.signalled:
             status = status or inner.exit_code or 1
         own_failure = status != 0 and not (rank.signalled and status < 0)
-        tail = rank.sinks[STDERR].tail if own_failure and not (rank.dying and status == 1) else ""
+        track = self._watcher.tracks[self._ranks.index(rank)]
+        workers = track.workers.dead(None) if own_failure else ()
+        is_explained = rank.dying and status == 1 and not workers  # a worker's crash dump is only on standard error
+        tail = rank.sinks[STDERR].tail if own_failure and not is_explained else ""
         memory = self._memory.recent_kill() if status else None
         exited = Exited(rank.number, status, rank.signalled, tail, peak, memory, command, inner)
         exited = exited._replace(went_on=rank.went_on, old_tail=rank.tail_is_old, told=rank.progress.told)
+        exited = exited._replace(out_of_grace=rank.out_of_grace, workers=workers, trained_alone=track.trains_alone)
         step, footprint = rank.progress.step, self._gauges.footprint(rank.number)
         self._uplink.send(exited._replace(step=step, footprint=footprint))
 
@@ -241,13 +281,23 @@ class Attempt:
         elif not self.cleared:
             self._hooks.drain()  # what a rank has already reported came before the signal
             self._shutdown.ask(number, grace)
+            if number and not self.cleared:
+                self._spare_until(self._shutdown.deadline)
 
     def review(self) -> None:
         if self.stopping and not self._forking and not self.cleared:
             self._shutdown.review()
 
+    def _on_unkillable(self, text: str) -> None:
+        self.is_unkillable = True
+        for rank in self._ranks:
+            rank.drain()
+        self._uplink.queue(Unkillable(text))
+        self._on_cleared()
+
     def _finish(self) -> None:
         self.cleared = True
+        self._keeper.share_output([])
         self._watcher.close()
         if self._own_ranks:
             self._own_ranks.close()

@@ -3,15 +3,17 @@
 import contextlib
 import os
 import re
+import struct
 import sys
 
 from muster.agent.events import Frame
-from muster.rank.hook.progress_page import CALLS, HOLD, METRICS, METRICS_STEP, RELAYS, REPORTS, SIZE, STEP, STOP_AT
+from muster.rank.hook import progress_page as page
+from muster.rank.hook.progress_page import HOLD, METRICS, METRICS_STEP, REPORTS, SIZE, STEP, STOP_AT
 
 
 class Board:
     def __init__(self) -> None:
-        self._fd = os.memfd_create("muster-board")
+        self._fd = os.memfd_create(page.NAME)
         with contextlib.suppress(OSError):  # under `ulimit -f`; the rank then does without
             os.ftruncate(self._fd, SIZE)
         self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
@@ -38,17 +40,25 @@ class Board:
 
     @property
     def calls(self) -> int:
-        return self._get(CALLS)
+        return max((calls for _, calls, _ in self._callers()), default=0)
 
     @property
     def was_told(self) -> bool:
         """Whether `should_stop` has returned true."""
-        return 0 < self._get(STOP_AT) <= self.calls
+        return self._get(page.TOLD_PARENT) != 0
 
     @property
-    def relaying_pid(self) -> int:
-        """The process, if any, that survives SIGTERM only because `should_stop` took that signal."""
-        return self._get(RELAYS)
+    def relaying_pids(self) -> list[int]:
+        """The processes that survive SIGTERM only because `should_stop` took that signal. They may have ended."""
+        return [pid for pid, _, relays in self._callers() if relays]
+
+    @property
+    def is_dump_signal_taken(self) -> bool:
+        return self._get(page.DUMP_SIGNAL_TAKEN) != 0
+
+    def _callers(self) -> list[tuple[int, int, int]]:
+        data = os.pread(self._fd, SIZE, 0)[8 * page.CALLERS.start :]
+        return [caller for caller in struct.iter_unpack("qqq", data) if caller[page.PID]]
 
     def hold(self) -> None:
         self._set(HOLD, 1)

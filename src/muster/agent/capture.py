@@ -73,6 +73,10 @@ class Tap:
         if terminal:
             self.resize(terminal)
 
+    @property
+    def reading(self) -> int | None:
+        return None if self._closed else self._reading
+
     def pour_into(self, sink: Sink) -> None:
         self._sink = sink
         self.listen()

@@ -41,6 +41,7 @@ TYPES_BY_TAG: dict[str, type] = {
     "GroupLeft": events.GroupLeft,
     "Broke": events.Broke,
     "Cleared": events.Cleared,
+    "Unkillable": events.Unkillable,
     "Notice": events.Notice,
     "Interrupted": events.Interrupted,
     "Lost": events.Lost,
@@ -62,6 +63,7 @@ TYPES_BY_TAG: dict[str, type] = {
     "GroupPulse": events.GroupPulse,
     "Gauged": events.Gauged,
     "Held": events.Held,
+    "Preparing": events.Preparing,
     "Output": events.Output,
     "Wanted": events.Wanted,
     # Commands to agents.

@@ -54,6 +54,11 @@ class Frame(NamedTuple):
     source: str = ""
 
 
+class ReadFile(NamedTuple):
+    path: str
+    is_fresh: bool = False  # it had been written within the last two seconds
+
+
 class Error(NamedTuple):
     """A Python exception."""
 
@@ -65,6 +70,15 @@ class Error(NamedTuple):
     python: str | None = None
     installer: str | None = None  # the command that installs a package for that interpreter
     size: str = ""  # of the tensor in the collective that raised it, written as a `Collective`'s
+    files: tuple[ReadFile, ...] = ()  # those that the failing call was given
+    settings: tuple[str, ...] = ()  # what a hint might advise, and was so already
+
+
+class InFlight(NamedTuple):
+    """An exception that a rank is still handling."""
+
+    error: Error
+    is_caught: bool = False  # the rank is in an `except` block, which may go on; else in `finally` or `__exit__`
 
 
 class Memory(NamedTuple):
@@ -73,6 +87,35 @@ class Memory(NamedTuple):
     scope: Literal["cgroup", "host"]
     limit: int
     peak: int | None
+
+
+class Worker(NamedTuple):
+    """A process that a rank started. It has died if it has a status or an error."""
+
+    pid: int
+    name: str
+    frames: tuple[Frame, ...] = ()  # where it is, or where it crashed
+    state: str = "S"
+    status: int | None = None
+    error: Error | None = None
+    memory: Memory | None = None
+    age: float = 0.0  # since it died
+
+
+class Rendezvous(NamedTuple):
+    """What a rank that is in `init_process_group` has asked for."""
+
+    address: str
+    port: str
+    rank: int
+    size: int
+    given_port: str = ""  # the launcher's MASTER_PORT
+    is_unserved: bool = False  # it is a client of a port on which it expects the launcher to serve
+
+
+class BuildLock(NamedTuple):
+    path: str
+    age: float
 
 
 class PlannedHost(NamedTuple):
@@ -92,6 +135,11 @@ class Collective(NamedTuple):
     on_device: bool = False
 
 
+class CallSite(NamedTuple):
+    name: str  # of the collective
+    frames: tuple[Frame, ...] = ()  # the innermost few outside torch
+
+
 class Group(NamedTuple):
     """A process group, as one rank knows it."""
 
@@ -99,6 +147,8 @@ class Group(NamedTuple):
     ranks: tuple[int, ...] = ()  # none stands for all
     recent: tuple[Collective, ...] = ()  # oldest first
     stride: int = 0  # if its ranks are evenly spaced; then only the first and the last are given
+    sites: tuple[CallSite, ...] = ()
+    history: tuple[int, ...] = ()  # an index into those for each collective, up to the last of `recent`
 
 
 class Vitals(NamedTuple):
@@ -113,6 +163,7 @@ class Vitals(NamedTuple):
     step: int | None = None
     told: bool = False  # should_stop has returned true
     listens: bool = False  # it has been called
+    trains_alone: bool = False  # it has built an optimizer, and has never joined a process group
 
 
 class Gauge(NamedTuple):
@@ -154,6 +205,10 @@ class Cause(NamedTuple):
     aftermath: str | None = None
     logs: str | None = None  # the command that shows more
     saved: bool = False  # every rank stopped through should_stop
+    # Policy reads these, and never the words above.
+    source: Literal["job", "host", "muster", "scheduler", "request"] = "job"
+    transient: bool | None = None  # whether it may pass by itself; None if nothing shows that
+    host_fault: bool = False
 
 
 class Setback(NamedTuple):
@@ -178,6 +233,7 @@ class Verdict(NamedTuple):
     no_retry: str | None = None  # why restarts that were allowed did not save it
     requeued: bool = False  # Slurm is to start it again, as the same run
     waiting: str | None = None  # why a job that has not ended is not running
+    warnings: tuple[str, ...] = ()  # what the user must know beside the cause, or in spite of a success
 
 
 # Commands
@@ -212,6 +268,7 @@ class Stop(NamedTuple):
 
     signal: int | None
     grace: float
+    spares_saves: bool = False  # the job's coordinator is gone, so the agent is to wait for a save that was asked for
 
 
 class AskStacks(NamedTuple):
@@ -219,6 +276,7 @@ class AskStacks(NamedTuple):
     stalled: bool = False  # no rank is making progress, so one that cannot answer may be signalled
     inner: str = ""  # the endpoint of a job that a task launched, to ask in its place
     group: int = 0  # the process group of own ranks, to ask in place of the process that started them
+    detail: Literal["stack", "collectives", "history"] = "collectives"
 
 
 class Hold(NamedTuple):
@@ -226,7 +284,7 @@ class Hold(NamedTuple):
 
 
 class StopAt(NamedTuple):
-    call: int
+    call: int  # 0 only ends a hold
 
 
 class Warn(NamedTuple):
@@ -252,6 +310,12 @@ class Wanted(NamedTuple):
     """The shipped files that this host lacks, numbered through all shipments."""
 
     files: tuple[int, ...]
+
+
+class Preparing(NamedTuple):
+    """The step that an agent is about to take before the start, in case it never returns from it."""
+
+    step: str
 
 
 class Arrived(NamedTuple):
@@ -285,6 +349,7 @@ class Started(NamedTuple):
     preloaded: tuple[str, ...] = ()
     seconds: float = 0.0
     reason: str | None = None  # why no more was preloaded
+    settings: tuple[str, ...] = ()  # what a hint might advise, and is so already
 
 
 class Raised(NamedTuple):
@@ -294,6 +359,8 @@ class Raised(NamedTuple):
     error: Error
     final: bool = True  # false behind a wrapper, which may yet succeed
     signalled: bool = False  # Muster had already told the rank to stop
+    earlier: InFlight | None = None  # the exception that the rank was handling when a collective raised this one
+    workers: tuple[Worker, ...] = ()  # those that had died
 
 
 class Exited(NamedTuple):
@@ -310,6 +377,9 @@ class Exited(NamedTuple):
     step: int | None = None  # the last that it reported
     told: bool = False  # should_stop had returned true
     footprint: Footprint | None = None
+    out_of_grace: bool = False  # it was killed because its time to stop ran out
+    workers: tuple[Worker, ...] = ()  # those that had died
+    trained_alone: bool = False
 
 
 class Stack(NamedTuple):
@@ -327,11 +397,21 @@ class Stack(NamedTuple):
     step: int | None = None
     metrics: dict[str, str] = {}  # noqa: RUF012
     metrics_step: int | None = None  # they are not read at every step
+    blocked: bool = False  # its innermost call is proved to return only when a collective does
+    may_time_out: bool = False  # the script has set a timeout of its own, and may catch the error
+    saving: bool = False  # going by the names of its calls
+    writing: tuple[str, ...] = ()  # the files that it has open for writing
+    handling: InFlight | None = None
+    rendezvous: Rendezvous | None = None
+    lock: BuildLock | None = None
+    workers: tuple[Worker, ...] = ()
+    unseen: str = ""  # a process of this rank that may be training, and that has no hook
 
 
 class Pulse(NamedTuple):
     ranks: tuple[Vitals, ...]
     store_starting: bool = False  # ranks that wait for it are waiting for Muster, and not for each other
+    is_congested: bool = False  # Muster cannot pass on output as fast as it comes, so ranks may wait to write
 
 
 class Gauged(NamedTuple):
@@ -359,6 +439,12 @@ class Broke(NamedTuple):
 
 class Cleared(NamedTuple):
     """No process of the attempt is left on this host, and all of its output has been sent."""
+
+
+class Unkillable(NamedTuple):
+    """Processes of the attempt have outlived SIGKILL, and may still hold devices. `Cleared` follows if they end."""
+
+    text: str
 
 
 class Notice(NamedTuple):
@@ -430,6 +516,8 @@ class Lost(NamedTuple):
     """A host's stream ended before the job did, or never began."""
 
     text: str
+    fell_silent: bool = False
+    is_ending_ranks: bool = False  # its keeper lives, and `Cleared` follows once that has ended the ranks
 
 
 class Retrying(NamedTuple):
@@ -540,9 +628,10 @@ class Rejected(NamedTuple):
 
 Command = Assign | Piece | Probe | OpenStore | Start | Stop | AskStacks | Hold | StopAt | Warn | Resize | Received
 # Too many, or of no later use: a run does not record these.
-Passing = Stack | InnerStack | Pulse | GroupPulse | Gauged | Held
+Passing = Stack | InnerStack | Pulse | GroupPulse | Gauged | Held | Preparing
 RankEvent = Raised | Exited | Warned | Inner | GroupJoined | GroupRaised | GroupLeft | Passing
-AgentEvent = RankEvent | Arrived | Probed | Checked | StoreOpened | Started | Broke | Cleared | Notice | Interrupted
+HostEvent = Arrived | Probed | Checked | StoreOpened | Started | Broke | Cleared | Unkillable | Notice | Interrupted
+AgentEvent = RankEvent | HostEvent
 News = Notice | Retrying | Stalled | Moving | Straggling  # for every screen of a job
 Event = AgentEvent | News | Opened | Queued | Joined | Gathered | Planned | Lost | Setback | Verdict
 

@@ -11,9 +11,6 @@ from typing import Any
 from muster.agent.inbox import Inbox
 from muster.agent.loop import Loop
 
-# The local rank, the reporting process, and what it reported.
-OnReport = Callable[[int, int, tuple[Any, ...]], object]
-
 
 class Link:
     """The connection to one Python process of a rank."""
@@ -21,6 +18,8 @@ class Link:
     def __init__(self, connection: socket.socket, pid: int) -> None:
         self.pid = pid
         self.thread = 0  # the hook's own
+        self.is_worker = False  # the rank's Python started it
+        self.in_group = False  # it has joined a process group
         self._connection = connection
         self._asked_at: float | None = None
 
@@ -31,11 +30,18 @@ class Link:
 
     def ask(self, question: bytes) -> None:
         self._asked_at = self._asked_at or time.monotonic()
+        self.tell(question)
+
+    def tell(self, message: bytes) -> None:
         with contextlib.suppress(OSError):
-            self._connection.send(question, socket.MSG_DONTWAIT)
+            self._connection.send(message, socket.MSG_DONTWAIT)
 
     def heard(self) -> None:
         self._asked_at = None
+
+
+# The local rank, the reporting process, and what it reported.
+OnReport = Callable[[int, Link, tuple[Any, ...]], object]
 
 
 class Hooks:
@@ -59,8 +65,19 @@ class Hooks:
             inbox.drain()
 
     def link(self, local_rank: int) -> Link | None:
-        """Behind a wrapper that runs several Pythons at once, the one that started last."""
-        return links[-1] if (links := self._links.get(local_rank)) else None
+        """Return the process that stands for the rank.
+
+        Behind a wrapper that runs several Pythons at once, that is the one that started last. A worker takes its place
+        only by joining a process group when it has not.
+        """
+        links = self.links(local_rank)
+        own = next((link for link in reversed(links) if not link.is_worker), None)
+        if own and own.in_group:
+            return own
+        return next((link for link in links if link.is_worker and link.in_group), own)
+
+    def links(self, local_rank: int) -> list[Link]:
+        return self._links.get(local_rank, [])
 
     def close(self) -> None:
         self._loop.on_readable(self._listener.fileno(), None)
@@ -84,11 +101,11 @@ class Hooks:
                 if local_rank is not None:
                     self._links[local_rank].remove(link)
             elif local_rank is not None:
-                self._on_report(local_rank, pid, packet)
+                self._on_report(local_rank, link, packet)
             elif packet[0] == "hello":
-                _, local_rank, link.thread = packet
+                _, local_rank, link.thread, link.is_worker = packet
                 self._links.setdefault(packet[1], []).append(link)
-                self._on_report(packet[1], pid, packet)
+                self._on_report(packet[1], link, packet)
 
         inbox = Inbox(self._loop, connection, on_packet)
         self._inboxes[inbox] = None

@@ -1,19 +1,26 @@
-"""The outer of a host's two subreapers. It does nothing until the agent ends, and then ends what is left.
+"""The outer of a host's two subreapers. It waits until the agent ends, and then ends what is left.
 
 The agent watches the keeper in turn, so either one can be killed without leaving a process behind.
 """
 
+import _thread
+import contextlib
+import fcntl
+import json
 import os
+import select
 import signal
 import socket
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 from muster import words
-from muster.agent import processes
-from muster.agent.agent import LEAVE_RUNNING, Agent
+from muster.agent import open_files, processes, procfs
+from muster.agent.agent import Agent
 from muster.agent.files import remove_tree
+from muster.agent.keeper_link import MOST_FDS
 from muster.job.model import FAILURE_GRACE
 
 # Serves one job, given the two ends of the stream, a socket to the keeper, and a scratch folder.
@@ -28,10 +35,10 @@ def keep(reading: int, writing: int, server: Server = _run_agent) -> None:
     """Serve one job over the given stream, and return when nothing of it is left on this host."""
     processes.become_subreaper()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    awaited = {signal.SIGCHLD, *processes.STOP_SIGNALS}
+    awaited = {signal.SIGCHLD, signal.SIGIO, *processes.STOP_SIGNALS}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     scratch = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"muster-{os.urandom(8).hex()}")
-    own_end, agent_end = (end.detach() for end in socket.socketpair())
+    own_end, agent_end = (end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET))
     agent = processes.fork(
         "muster-agent", lambda: server(reading, writing, agent_end, scratch), keep=(reading, writing, agent_end)
     )
@@ -40,19 +47,87 @@ def keep(reading: int, writing: int, server: Server = _run_agent) -> None:
     with open(os.devnull) as null:  # under --keep-warm this process outlives whoever writes to the job's input
         os.dup2(null.fileno(), 0)
 
+    open_files.raise_limit()
+    told = _Told(own_end)
     while (status := next((status for pid, status, _ in processes.reap() if pid == agent), None)) is None:
-        number = signal.sigwait(awaited)
-        if number != signal.SIGCHLD:
+        told.read()
+        if _is_paused(agent):
+            _continue_after(agent, told.fields["longest_pause"])
+        elif (number := signal.sigwait(awaited)) in processes.STOP_SIGNALS:
             os.kill(agent, number)
-    # The agent wrote the job's grace here, if it lived to learn it, and then whether to leave things running.
-    told = os.read(own_end, 1 << 20).split()
+    told.read()
     try:
         if status:
-            print(f"Muster's agent {words.ending(status)}", file=sys.stderr, flush=True)
+            with contextlib.suppress(OSError):
+                print(f"Muster's agent {words.ending(status)}", file=sys.stderr, flush=True)
     finally:
-        if LEAVE_RUNNING not in told:
-            _end_descendants(grace=float(told[-1]) if told else FAILURE_GRACE)
+        if not told.fields["leave_running"]:
+            _thread.start_new_thread(_discard, (told.output,))
+            _await_exit(told.fields["spared"], told.fields["spared_until"])
+            # Ranks that were spared have had their grace, or have ended.
+            has_had_grace = any(map(_is_alive, told.fields["spared"]))
+            _end_descendants(grace=0 if has_had_grace else told.fields["grace"])
         remove_tree(scratch)
+
+
+class _Told:
+    """What the agent has said through its `KeeperLink`. Each message raises SIGIO."""
+
+    def __init__(self, fd: int) -> None:
+        self.fields: dict[str, Any] = {"grace": FAILURE_GRACE, "longest_pause": 5.0, "leave_running": False}
+        self.fields |= {"spared": [], "spared_until": 0.0}
+        self.output: list[int] = []
+        self._socket = socket.socket(fileno=fd)
+        fcntl.fcntl(fd, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+
+    def read(self) -> None:
+        with contextlib.suppress(OSError):
+            while (message := socket.recv_fds(self._socket, 1 << 16, MOST_FDS))[0]:
+                self.fields |= json.loads(message[0])
+                if self.fields.pop("forget_output", False):
+                    while self.output:
+                        os.close(self.output.pop())
+                self.output += message[1]
+
+
+def _is_paused(pid: int) -> bool:
+    status = procfs.status(pid)
+    return status is not None and status.state == "T"
+
+
+def _is_alive(pid: int) -> bool:
+    status = procfs.status(pid)
+    return status is not None and status.parent == os.getpid() and status.state != "Z"
+
+
+def _continue_after(agent: int, seconds: float) -> None:
+    """While the agent alone is stopped, ranks block on their output, and the host would soon count as lost."""
+    for _ in range(int(seconds * 10)):  # counted in turns, since this process may be stopped along with the job
+        time.sleep(0.1)
+        if not _is_paused(agent):
+            return
+    os.kill(agent, signal.SIGCONT)
+
+
+def _discard(fds: list[int]) -> None:
+    poll = select.poll()
+    for fd in fds:
+        poll.register(fd, select.POLLIN)
+    while True:
+        for fd, _ in poll.poll():
+            try:
+                has_ended = not os.read(fd, 1 << 16)
+            except OSError as error:
+                has_ended = not isinstance(error, BlockingIOError)
+            if has_ended:
+                poll.unregister(fd)
+
+
+def _await_exit(pids: list[int], deadline: float) -> None:
+    while any(map(_is_alive, pids)) and (remaining := deadline - time.monotonic()) > 0:
+        signal.sigtimedwait([signal.SIGCHLD], remaining)
+        list(processes.reap())
 
 
 def keep_standard_streams(server: Server = _run_agent) -> None:

@@ -10,11 +10,11 @@ import signal
 import socket
 from typing import Any
 
-from muster.agent import codec, events
+from muster.agent import events
 from muster.agent.assignment import Assignment
 from muster.agent.boards import Board
 from muster.agent.exit_status import ExitWatch
-from muster.agent.hooks import Hooks, accept_own
+from muster.agent.hooks import Hooks, Link, accept_own
 from muster.agent.inbox import Inbox
 from muster.agent.loop import Loop
 from muster.agent.memory import MemoryWatch
@@ -154,9 +154,11 @@ class OwnRanks:
                 self._note_progress(group)
                 self._uplink.send(events.GroupPulse(number, event))
 
-        hooks = Hooks(self._loop, lambda rank, _, report: self._on_report(group, rank, report))
+        hooks = Hooks(self._loop, lambda rank, link, report: self._on_report(group, rank, link, report))
         period = plan.pulse_period(self._assignment.job, size)
-        watcher = Watcher(self._loop, self._uplink, self._assignment, [], hooks, period, lambda: None, send)
+        watcher = Watcher(
+            self._loop, self._uplink, self._assignment, [], hooks, self._memory, period, lambda: None, send
+        )
         group = self._groups[number] = _Group(number, size, meeting, hooks, watcher)
         return group
 
@@ -164,13 +166,14 @@ class OwnRanks:
         if group.members:
             self._starter.own_progress = group.members[min(group.members)].progress
 
-    def _on_report(self, group: _Group, rank: int, report: tuple[Any, ...]) -> None:
+    def _on_report(self, group: _Group, rank: int, link: Link, report: tuple[Any, ...]) -> None:
         if not (member := group.members.get(rank)):
             return
         match report:
-            case ("raised", described, final):
-                error = codec.build(events.Error, self._uplink.secrets.hide(described))
-                raised = events.Raised(rank, error, final, self._starter.signalled)
+            case _ if link.is_worker:
+                group.watcher.on_report(rank, link, report)
+            case ("raised", *_):
+                raised = group.watcher.read_raised(rank, report)._replace(signalled=self._starter.signalled)
                 self._uplink.send(events.GroupRaised(group.number, raised))
             case ("ending", code):
                 member.reported_code = code
@@ -178,7 +181,7 @@ class OwnRanks:
                 self._leave(group, member, events.Exited(rank, 0, signalled=True))
             case _:
                 member.is_exiting |= report[0] == "exiting"
-                group.watcher.on_report(rank, report)
+                group.watcher.on_report(rank, link, report)
 
     def _on_ended(self, group: _Group, member: _Member, status: int | None) -> None:
         if member.pid:

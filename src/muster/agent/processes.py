@@ -122,6 +122,14 @@ def send(pids: Iterable[int], number: int) -> None:
             os.kill(pid, signal.SIGCONT)
 
 
+def may_signal(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
 def describe(pid: int) -> str:
     """The program's name alone: its arguments may hold secrets."""
     return f"{name} (pid {pid})" if (name := procfs.name(pid)) else f"pid {pid}"

@@ -4,11 +4,13 @@ import collections
 import contextlib
 import os
 import signal
+import stat
 from collections.abc import Iterable
 from typing import NamedTuple
 
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_NOT_FILES = ("/dev/", "/proc/", "/sys/", "/memfd:")
 KEPT_WARM = "muster-warm"  # the name of a keeper that --keep-warm lets outlive its job
 
 
@@ -18,16 +20,16 @@ class Status(NamedTuple):
     group: int
     cpu: float  # seconds, with those of children that it has reaped
     is_kept_warm: bool = False
+    wait_status: int = 0  # of a zombie
 
 
 def status(pid: int | str) -> Status | None:
     try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
-            head, _, tail = stat.read(1024).rpartition(b")")
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            head, _, tail = file.read(1024).rpartition(b")")
         fields, is_kept_warm = tail.split(), head.endswith(f"({KEPT_WARM}".encode())
-        return Status(
-            fields[0].decode(), int(fields[1]), int(fields[2]), sum(map(int, fields[11:15])) * _TICK, is_kept_warm
-        )
+        cpu, wait_status = sum(map(int, fields[11:15])) * _TICK, int(fields[49]) if fields[49:] else 0
+        return Status(fields[0].decode(), int(fields[1]), int(fields[2]), cpu, is_kept_warm, wait_status)
     except (OSError, IndexError):
         return None
 
@@ -53,12 +55,14 @@ class Table:
         return found[1:]
 
 
-def family(pid: int) -> list[int]:
-    """It and its descendants, without listing every process."""
+def family(pid: int, *, of_all_threads: bool = False) -> list[int]:
+    """It and its descendants, without listing every process. Few threads but the main one start any."""
     found = [pid]
     for each in found:
-        with contextlib.suppress(OSError), open(f"/proc/{each}/task/{each}/children") as children:
-            found += map(int, children.read().split())
+        with contextlib.suppress(OSError):
+            for thread in os.listdir(f"/proc/{each}/task") if of_all_threads else [str(each)]:
+                with contextlib.suppress(OSError), open(f"/proc/{each}/task/{thread}/children") as children:
+                    found += map(int, children.read().split())
     return found
 
 
@@ -80,6 +84,22 @@ def name(pid: int) -> str:
     with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as comm:
         return comm.read().strip()
     return ""
+
+
+def is_python(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
+    return False
+
+
+def open_for_writing(pid: int) -> list[str]:
+    """Only the links are read, since the files themselves may be on a disk that does not answer."""
+    found = []
+    with contextlib.suppress(OSError):
+        for link in [f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd") if int(fd) > 2]:
+            with contextlib.suppress(OSError):
+                found += [os.readlink(link)] if os.lstat(link).st_mode & stat.S_IWUSR else []
+    return [path for path in dict.fromkeys(found) if path.startswith("/") and not path.startswith(_NOT_FILES)]
 
 
 def catches(pid: int, number: int) -> bool:

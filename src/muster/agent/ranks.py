@@ -50,7 +50,8 @@ class Rank:
         self.pid: int | None = None  # while it lives
         self.has_started = False
         self.board = Board()
-        self.signalled = False
+        self.signalled = False  # it has been told to stop, or is about to be
+        self.out_of_grace = False
         self.dying = False  # an exception has reached the top, so it is on its way out
         self.went_on = False  # behind a wrapper, another Python has started since the last exception
         self.sinks: dict[int, Sink] = {}

@@ -8,6 +8,7 @@ from muster.agent import procfs
 from muster.agent.boards import Board
 from muster.agent.hooks import Hooks, Link
 from muster.agent.ranks import Progress
+from muster.agent.workers import Workers
 
 SILENT = 1.0  # seconds without an answer; a thread that only runs Python gives up the GIL every 5 ms
 _BUSY = 0.04  # of a core; torch's idle threads take a tenth of that
@@ -29,11 +30,14 @@ class Watched(Protocol):
 
 
 class Track:
-    def __init__(self, rank: Watched, local_rank: int, hooks: Hooks, preloader: Callable[[], int | None]) -> None:
-        self.rank = rank
+    def __init__(
+        self, rank: Watched, local_rank: int, hooks: Hooks, preloader: Callable[[], int | None], workers: Workers
+    ) -> None:
+        self.rank, self.workers = rank, workers
         self._local_rank, self._hooks, self._preloader = local_rank, hooks, preloader
-        self.collectives = 0
+        self.collectives: dict[int, int] = {}  # by process
         self.waiting = self.busy = self.exiting = False
+        self.has_had_a_hook = self.trains_alone = False
         self.samples = self.waits = 0  # since the last pulse
         self.position: list[tuple[str, int, str]] = []
         self.position_at = 0.0
@@ -44,6 +48,10 @@ class Track:
     @property
     def link(self) -> Link | None:
         return self._hooks.link(self._local_rank)
+
+    @property
+    def links(self) -> list[Link]:
+        return self._hooks.links(self._local_rank)
 
     @property
     def pid(self) -> int | None:
@@ -64,7 +72,7 @@ class Track:
 
     @property
     def moves(self) -> int:
-        return self.collectives + self.rank.board.reports
+        return sum(self.collectives.values()) + self.rank.board.reports
 
     @property
     def answers(self) -> bool:

@@ -5,15 +5,17 @@ When the link is slower than the ranks, their output is read more slowly, as a s
 """
 
 import collections
+import time
 from collections.abc import Callable
 
 from muster.agent import wire
-from muster.agent.events import AgentEvent, Cleared, Message, Notice, Output, Received, Wanted
+from muster.agent.events import AgentEvent, Cleared, Message, Notice, Output, Received, Unkillable, Wanted
 from muster.agent.loop import Loop
 from muster.agent.secrets import Secrets
 
 WINDOW = 256 << 10
 _QUEUE_LIMIT = 256 << 10
+_SLOW_ANSWER = 1.0
 
 
 def cost(output: Output) -> int:
@@ -31,9 +33,10 @@ class Uplink:
     ) -> None:
         self._on_command, self._on_close = on_command, on_close
         self._channel = wire.Channel(loop, reading, writing, self._receive, self._closed)
-        self._queue: collections.deque[Output | Cleared] = collections.deque()
+        self._queue: collections.deque[Output | Cleared | Unkillable] = collections.deque()
         self._queued = 0
         self._in_flight = 0
+        self._acknowledged_at, self._was_held_up = time.monotonic(), False
         self.secrets = Secrets([])
         self._waiting: list[Callable[[], object]] = []
         if reading != writing:  # an engine's pipes: on a slow link, the job itself may take long to arrive
@@ -42,6 +45,16 @@ class Uplink:
     @property
     def congested(self) -> bool:
         return self._queued > _QUEUE_LIMIT
+
+    @property
+    def fell_silent(self) -> bool:
+        return self._channel.fell_silent
+
+    def take_congestion(self) -> bool:
+        """Return whether output has had to wait a second or more for the coordinator, now or since the last call."""
+        is_held_up = self.congested and time.monotonic() - self._acknowledged_at > _SLOW_ANSWER
+        was_held_up, self._was_held_up = self._was_held_up, False
+        return is_held_up or was_held_up
 
     def hold_lease(self, limit: float) -> None:
         """For a stream that can go silent without ending."""
@@ -57,7 +70,7 @@ class Uplink:
     def notify(self, text: str) -> None:
         self.send(Notice(text))
 
-    def queue(self, message: Output | Cleared) -> None:
+    def queue(self, message: Output | Cleared | Unkillable) -> None:
         """Send after all earlier output."""
         self._queue.append(message)
         self._queued += cost(message) if isinstance(message, Output) else 0
@@ -76,7 +89,8 @@ class Uplink:
 
     def _receive(self, message: Message) -> None:
         if isinstance(message, Received):
-            self._in_flight -= message.size
+            self._was_held_up = self.take_congestion()
+            self._in_flight, self._acknowledged_at = self._in_flight - message.size, time.monotonic()
             self._pump()
         else:
             self._on_command(message)

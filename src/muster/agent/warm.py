@@ -14,6 +14,7 @@ from muster.agent.capture import Tap
 from muster.agent.files import home_folder
 from muster.agent.inbox import Inbox
 from muster.agent.loop import Loop
+from muster.agent.profiles import WorkingProfile
 from muster.agent.uplink import Uplink
 from muster.job import plan
 from muster.job.model import STDERR, STDOUT
@@ -36,6 +37,7 @@ class WarmParent:
         self.on_lost: Callable[[], object] = lambda: None
         self._loop = loop
         self._group = 0
+        self._profile: WorkingProfile | None = None
         self._control: Inbox | None = None
         self._order: dict[str, Any] = {}
         self._env: dict[str, str] = {}
@@ -49,6 +51,11 @@ class WarmParent:
     def usable(self) -> bool:
         return self._control is not None
 
+    @property
+    def helpers(self) -> list[int]:
+        """The processes that are ours, and not the job's."""
+        return [pid for pid in (self.pid, self._profile and self._profile.copier) if pid]
+
     def prepare(self, uplink: Uplink, assignment: Assignment, env: dict[str, str]) -> None:
         """Import what ranks with these variables will need. Earlier imports are used where they can be."""
         job = assignment.job
@@ -58,6 +65,7 @@ class WarmParent:
             return
         for stream in {STDOUT, STDERR} - self.taps.keys():
             self.taps[stream] = Tap(self._loop, uplink, assignment.terminal_for(0, stream))
+        self._profile = self._profile or WorkingProfile(self._loop, _profile_path(assignment), assignment.scratch)
         late = plan.late_variables(job)
         early_env = {name: value for name, value in env.items() if name not in late}
         self._order = {
@@ -68,7 +76,7 @@ class WarmParent:
             "env": early_env,
             "late": list(late),
             "secrets": list(job.secrets),
-            "profile": _profile_path(assignment),
+            "profile": self._profile.path,
             "records": not asks_for_help(job.program.args),
             "hook_variables": {
                 name: value for name, value in with_hook(early_env, "parent").items() if early_env.get(name) != value
@@ -119,6 +127,12 @@ class WarmParent:
         self._on_ready = None
         if self._unanswered:
             self._kill()
+
+    def keep_profile(self) -> None:
+        """For the end of a job, whose scratch folder is about to be removed."""
+        if self._profile:
+            self._profile.close()
+            self._order["profile"], self._profile = self._profile.lasting, None
 
     def hand_over(self) -> dict[str, Any]:
         """Return what `take_over` needs in the program that replaces this one."""

@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Callable
 
+from muster import words
 from muster.agent import events, processes
 from muster.coordinator.machine import STOP_MARGIN
 from muster.coordinator.serve import Reopened
@@ -36,15 +37,19 @@ def launch(
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
 
     screen = Screen(job, on_start)
+    was_asked_to_stop = False
     for messages in running.events(timeout=lambda: screen.lines.wait):
         for message in messages:
             if isinstance(message, events.Entry) and isinstance(message.event, events.Stalled | events.Moving):
                 on_news(message.event)
+            was_asked_to_stop |= isinstance(message, events.Entry) and isinstance(message.event, events.Interrupted)
             screen.show(message)
         screen.lines.release_due()
     verdict = running.wait()
-    if running.coordinator_died:
-        _await_clean_up(job.grace(failed=True) + STOP_MARGIN)
+    if running.coordinator_died and not _await_clean_up(job.grace(failed=True) + STOP_MARGIN) and was_asked_to_stop:
+        screen.lines.say(f"muster: waiting up to {words.duration(job.save_grace)} for ranks that may be saving")
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        _await_clean_up(job.save_grace)
     if running.notify_failure:
         screen.lines.say(f"muster: {running.notify_failure}")
     screen.lines.release_all()
@@ -70,14 +75,15 @@ def leave_termination_message(text: str) -> None:
         file.write(f"{text}\n".encode(errors="replace")[:4096])
 
 
-def _await_clean_up(patience: float) -> None:
+def _await_clean_up(patience: float) -> bool:
     """A dead coordinator's keeper and ssh clients fall to us. Whoever retries at once must find the GPUs free."""
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
         list(processes.reap())
         if not any(processes.describe(pid).startswith(("muster-", "ssh ", "srun ")) for pid in processes.descendants()):
-            return
+            return True
         time.sleep(0.02)
+    return False
 
 
 def _forward_signals(running: RunningJob, stops: set[int], patience: float) -> None:

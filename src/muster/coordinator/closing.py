@@ -13,14 +13,14 @@ def departure(name: str, ranks: range, number: int) -> Outcome:
     """Of a host that was signalled."""
     text = f"{name} received {words.signal_name(number)}"
     kind: events.Kind = "preempted" if number in (signal.SIGTERM, signal.SIGUSR1) else "interrupted"
-    return Outcome(Cause(kind, text, text, tuple(ranks), (name,)), 128 + number)
+    return Outcome(Cause(kind, text, text, tuple(ranks), (name,), source="request"), 128 + number)
 
 
 def placed(cause: Cause, departed: Cause) -> Cause:
     """A signal that reached just one of several hosts was that host's doing, and the user must know which."""
     if cause.kind not in ("preempted", "interrupted"):
         return cause
-    headline = cause.headline.replace(cause.summary, departed.summary)
+    headline = f"preempted: {departed.summary}" if cause.kind == "preempted" else departed.summary
     return cause._replace(headline=headline, summary=departed.summary, ranks=departed.ranks, hosts=departed.hosts)
 
 
@@ -33,3 +33,13 @@ def with_logs(cause: Cause, ranks: Ranks, run: str, own_runs: dict[int, str] | N
     host = ranks.hosts[ranks.places_of(cause.ranks[:1])[0]]
     run = own_runs.get(host.stream or 0, run)
     return cause._replace(logs=f"muster logs {run} --rank {cause.ranks[0]} (on {host.name})")
+
+
+def occupied(name: str, text: str) -> Outcome:
+    """Of a host that is left out, since a process of the last attempt is still there."""
+    return Outcome(Cause("host-lost", text, text, hosts=(name,), source="host", host_fault=True), 1)
+
+
+def late_signal(event: events.Interrupted) -> str:
+    what = {"signal": f"{words.signal_name(event.signal)} arrived", "command": "`muster stop` was run"}
+    return f"{what.get(event.by, 'the muster command was killed')} while the job was being cleaned up"

@@ -47,7 +47,7 @@ class Follower:
         if self.phase == "stopping":
             if isinstance(message, events.Interrupted) and message.signal == signal.SIGINT:
                 return [Send(0, events.Stop(signal.SIGKILL, 0))]
-            return self._finish(now) if isinstance(message, events.Cleared | events.Lost) else []
+            return self._finish(now) if isinstance(message, events.Cleared | events.Unkillable | events.Lost) else []
         if host is None and isinstance(message, events.Checked):
             self._evidence.refuse(findings.refusal({finding: [] for finding in message.findings}, []))
             return self._stop(now)
@@ -80,7 +80,7 @@ class Follower:
                 return [Send(0, message)]
             case events.AskStacks() | events.Hold() | events.Warn(signal.SIGUSR1):
                 return [Send(0, message)]
-            case events.StopAt(call) if 0 < call < 1 << 62:
+            case events.StopAt(call) if 0 <= call < 1 << 62:
                 return [Send(0, message)]
             case events.Planned(attempt, hosts) if attempt > 0 and _is_whole(hosts):
                 self._attempts, self._planned = attempt, True
@@ -94,19 +94,20 @@ class Follower:
                 self._evidence.add(
                     0, events.Lost(f"{text}; it coordinated the job, which cannot go on without it"), now
                 )
-                return self._stop(now)
+                # If this host has only been cut off, the job may be about to restart without it.
+                return self._stop(now, spares_saves=not (message.fell_silent and self._job.takes_late_hosts))
         return []
 
     def _is_sound(self, place: Placement) -> bool:
         in_range = 0 <= place.first_rank <= place.world_size - self._ranks < 1 << 24 and 0 <= place.port < 1 << 16
         return in_range and place.restarts >= 0 and bool(re.fullmatch(r"[0-9a-fA-F.:]*", place.own_address))
 
-    def _stop(self, now: float) -> list[Action]:
+    def _stop(self, now: float, *, spares_saves: bool = False) -> list[Action]:
         if self._agent_lost:
             return self._finish(now)
         grace = self._job.grace(failed=True)
-        self.phase, self.deadline = "stopping", now + grace + STOP_MARGIN
-        return [Send(0, events.Stop(signal.SIGTERM, grace))]
+        self.phase, self.deadline = "stopping", now + grace + STOP_MARGIN + self._job.save_grace * spares_saves
+        return [Send(0, events.Stop(signal.SIGTERM, grace, spares_saves))]
 
     def _finish(self, now: float) -> list[Action]:
         self.phase, self.deadline = "done", None

@@ -5,6 +5,7 @@ It goes on until every host has been heard, even when one has already failed, so
 
 from typing import Literal
 
+from muster import words
 from muster.agent import events
 from muster.agent.events import Finding
 from muster.coordinator import addresses
@@ -12,6 +13,8 @@ from muster.coordinator.actions import Action, Send, say
 from muster.diagnosis import findings
 from muster.job.hostfile import MAX_SLOTS
 from muster.job.model import Job
+
+FIRST_NOTICE, NOTICE_INTERVAL = 15.0, 60.0
 
 
 class Gathering:
@@ -34,6 +37,7 @@ class Gathering:
         self._conflict = False
         self._lost: dict[int, Finding] = {}
         self._late: set[int] = set()
+        self._steps: dict[int, str] = {}
 
     @property
     def complete(self) -> bool:
@@ -42,6 +46,18 @@ class Gathering:
     @property
     def usable(self) -> set[int]:
         return self.arrived.keys() - self._lost.keys()
+
+    def tell_of_wait(self, seconds: float) -> list[Action]:
+        """Name the hosts that hold up the start. Until an agent runs, its engine says what is awaited."""
+        hosts_by_step: dict[str, list[str]] = {}
+        for host in sorted(self._unchecked | self._unarrived | self._unprobed):
+            step = "trying the other hosts' addresses" if host in self._unprobed else self._steps.get(host)
+            if step:
+                hosts_by_step.setdefault(step, []).append(self.names[host])
+        return [
+            say(f"still starting after {words.duration(seconds)}: {words.listing(names)} has not finished {step}")
+            for step, names in list(hosts_by_step.items())[:3]
+        ]
 
     def add_late(self, host: int, event: events.Event) -> findings.Outcome | Literal[False] | None:
         """For a host that joins a job under way: None until it is checked, and then what is wrong, if anything."""
@@ -66,6 +82,8 @@ class Gathering:
             case events.Checked(found) if host is None:  # hosts that disagree will never all arrive
                 self.findings |= {finding: [] for finding in found}
                 self._conflict = True
+            case events.Preparing(step) if host is not None:
+                self._steps[host] = words.shorten(step, 300)
             case events.Gathered(count):
                 self._open = False
                 absent = set(range(count, len(self.names)))

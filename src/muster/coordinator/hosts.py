@@ -38,6 +38,7 @@ class HostStream:
         self._over = False
         self._unacknowledged = 0
         self._is_holding_back = False
+        self._is_ending_ranks = False  # the agent is lost, but its keeper is not
 
     def carried_by(self, carrier: Carrier) -> None:
         self._carrier = carrier
@@ -158,11 +159,16 @@ class HostStream:
             text = f"the process that carried its connection {words.ending(status)}"
         else:
             text = "its connection closed" if self._channel else "the login never finished"
-        self._on_message(events.Lost(text))
+        fell_silent = self._channel is not None and self._channel.fell_silent
+        has_carrier = self._carrier is not None and self._carrier.status is None
+        self._is_ending_ranks = self._channel is not None and has_carrier and not fell_silent
+        self._on_message(events.Lost(text, fell_silent, self._is_ending_ranks))
 
     def _go(self) -> None:
         if not self.gone:
             self.gone = True
+            if self._is_ending_ranks:
+                self._on_message(events.Cleared())
             self._on_gone()
 
 

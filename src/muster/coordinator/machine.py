@@ -4,11 +4,12 @@
                     ▲                                  │
                     └────────── regrouping ◄───────────┘
 
-Gathering waits for each host's findings, and opening for the store's port. While running, `Watch` looks for stalls and
-`Saving` sees a preemption through. Settling is a short wait after the first sign of failure: for the cause, if only
-symptoms have been seen, and otherwise for other ranks to hit the same error. Any phase can go straight to stopping,
-which ends when every host is clear or lost, or at a deadline. Regrouping waits, if it must, for a lost host to have
-ended its ranks, or for enough hosts; `Membership` knows which there are.
+Gathering waits for each host's findings, and says whom it waits for. Opening waits for the store's port. While running,
+`Watch` looks for stalls and `Saving` sees a preemption through: while a save that was asked for is under way, the job
+stays in that phase whatever else goes wrong. Settling is a short wait after the first sign of failure: for the cause,
+if only symptoms have been seen, and otherwise for other ranks to hit the same error. Any phase can go straight to
+stopping, which ends when every host is clear or lost, or at a deadline. Regrouping waits, if it must, for old ranks to
+have ended, or for enough hosts; `Membership` knows which there are.
 
 A signal that reaches only one host stops the job, unless the job can go on without that host. Then ranks are asked to
 save, the host is dismissed, and the rest start again.
@@ -25,7 +26,7 @@ from muster.agent import events
 from muster.agent.events import Command, Event
 from muster.coordinator import closing
 from muster.coordinator.actions import Action, Record, Send, say
-from muster.coordinator.gathering import Gathering
+from muster.coordinator.gathering import FIRST_NOTICE, NOTICE_INTERVAL, Gathering
 from muster.coordinator.membership import Membership
 from muster.coordinator.own_ranks import GroupEvent, OwnGroups
 from muster.coordinator.recovery import NO_PAST, Failed, Past, Recovery
@@ -40,6 +41,7 @@ SAME_ERROR_WAIT = 0.3
 CAUSE_WAIT = 3.0
 OPEN_WAIT = 120.0
 STOP_MARGIN = 10.0  # beyond the grace, for an agent to kill, reap and send its last output
+UNKILLABLE_WAIT = 120.0  # freeing much pinned memory, or a hung file system, can keep a killed process that long
 REPEAT_INTERVAL = 0.2  # wrappers such as `uv run` pass on a Ctrl-C that we also got ourselves
 ECHO_INTERVAL = 2.0  # a scheduler's signal reaches us through every process that it was sent to
 
@@ -49,7 +51,7 @@ Phase = Literal["gathering", "opening", "running", "settling", "stopping", "regr
 class Machine:
     def __init__(self, job: Job, run: str, now: float, past: Past = NO_PAST) -> None:
         self.phase: Phase = "gathering"
-        self._due: float | None = None  # the end of this phase
+        self._due: float | None = now + FIRST_NOTICE  # the end of this phase, or its next notice
         self._job, self._run, self._began = job, run, now - past.seconds
         # A task's setup comes before the first attempt, and so has the number 0.
         self._attempt = -1 if job.script and job.script.stage == "setup" else past.attempts
@@ -59,6 +61,9 @@ class Machine:
         self._roster, self._connected = self._hosts.roster, self._hosts.connected
         self._recovery = Recovery(job, past, now)
         self._uncleared: set[int] = set()
+        self._ending_alone: set[int] = set()  # lost hosts whose keepers are still ending their ranks
+        self._occupied: dict[int, tuple[str, float]] = {}  # hosts on which SIGKILL did not work: why, and since when
+        self._late_signal: events.Interrupted | None = None  # it came when the attempt had ended by itself
         self._plan = events.Planned(0, ())
         self._places: dict[int, int] = {}
         self._evidence = Evidence(job.folder)
@@ -103,19 +108,28 @@ class Machine:
         if host is not None and isinstance(event, events.Joined):
             self._connected.add(host)
         elif host is not None and isinstance(event, events.Lost):
-            self._lose(host, now)
+            self._lose(host, now, is_ending_ranks=event.is_ending_ranks)
         elif host is not None and isinstance(event, events.Cleared):
             self._uncleared.discard(host)
+            self._ending_alone.discard(host)
+            self._occupied.pop(host, None)
+        elif host is not None and isinstance(event, events.Unkillable) and host in self._uncleared:
+            self._uncleared.discard(host)
+            self._occupied[host] = f"on {self._names[host]}, {event.text}", now
         return self._advance(event, now)
 
     def tick(self, now: float) -> list[Action]:
         if self.deadline is None or now < self.deadline:
             return []
         self._due = None
-        if self.phase == "running":
+        if self.phase == "gathering":
+            self._actions += self._gathering.tell_of_wait(now - self._started_at)
+            self._due = now + NOTICE_INTERVAL
+        elif self.phase == "running":
             assert self._watch
             if self._saving and self._saving.due is not None and now >= self._saving.due:
-                self._carry_out(self._saving.tick(self._watch, now), now)
+                self._carry_out(self._saving.tick(now), now)
+            self._watch.may_time_out = not self._is_saving(now)
             if self.phase == "running" and self._groups and self._groups.any_live:
                 self._watch.excuse(now)
                 self._carry_out(self._groups.review(now), now)
@@ -127,6 +141,7 @@ class Machine:
             self._give_up_on([self._roster.members[0]], "it did not open the store", now)
         elif self.phase == "stopping":
             self._give_up_on(sorted(self._uncleared), "it did not answer when told to stop", now)
+            self._ending_alone.clear()
             # One that was cut off before it was told keeps its ranks for --host-timeout, and then for the grace.
             self._fence = max(self._fence, now - STOP_MARGIN + self._job.host_timeout + 1)
         elif self.phase == "regrouping" and not self._roster.enough:
@@ -211,12 +226,18 @@ class Machine:
     def _verdict_of(self, outcome: findings.Outcome, now: float) -> events.Verdict:
         return outcome.verdict(self._run, max(self._attempt, 1), now - self._began)
 
-    def _lose(self, host: int, now: float) -> None:
+    def _lose(self, host: int, now: float, *, is_ending_ranks: bool = False) -> None:
         may_have_ranks = self.phase in ("running", "settling") or (self.phase == "stopping" and host in self._uncleared)
         self._hosts.lose(host)
         self._uncleared.discard(host)
+        self._occupied.pop(host, None)
         if host in self._places and may_have_ranks:
             self._fence = max(self._fence, now + self._job.grace(failed=True) + 1)
+            if self._watch:
+                self._watch.lose(self._places[host])
+            if is_ending_ranks and (self._saving or self._interrupted_at is not None):
+                self._ending_alone.add(host)
+                self._say(f"waiting for the ranks on {self._names[host]}, which may be saving, to end")
             if self._saving and self.phase == "running":
                 self._carry_out(self._saving.heard(host, 0, now), now)
 
@@ -233,17 +254,17 @@ class Machine:
         if self.phase == "regrouping":
             self._evidence, self._places = Evidence(self._job.folder), {}
         succeeded = self._evidence.succeeded
+        if first is None and (succeeded or self._evidence.has_cause or self._evidence.has_symptom):
+            self._late_signal = event
         self._evidence.interrupt(event, now)
+        number = signal.SIGTERM if event.by == "screen-lost" else event.signal
         # Only a person insists: a scheduler's SIGTERM reaches us several times over.
         insists = event.signal == signal.SIGINT and not from_agent
         if insists and ((first is not None and now - first > REPEAT_INTERVAL) or succeeded):
             self._stop(signal.SIGKILL, 0, now)
-        elif event.by == "screen-lost" and self.phase != "stopping":
-            self._stop(signal.SIGTERM, self._job.grace(failed=False), now)
-        elif first is None and self.phase == "running" and event.signal in (signal.SIGTERM, signal.SIGUSR1):
-            self._ask_to_save(event.signal, now, firm=True)
+        elif first is None and self.phase == "running" and number in (signal.SIGTERM, signal.SIGUSR1):
+            self._ask_to_save(number, now, firm=True)
         elif first is None:
-            number = signal.SIGTERM if event.by == "screen-lost" else event.signal
             grace = self._job.grace(failed=False)
             launch_says_so = self._job.is_command and any(job.live for job in self._evidence.ranks.inner.values())
             if self.phase in ("running", "settling") and not launch_says_so:
@@ -264,16 +285,19 @@ class Machine:
     def _ask_to_save(self, number: int, now: float, *, firm: bool) -> None:
         if self._saving and self._saving.firm:
             return
-        hosts = self._connected.intersection(self._places)
+        assert self._watch
+        hosts = {host: self._names[host] for host in self._places if host in self._connected}
         listens = any(job.live and job.listens for job in self._evidence.ranks.inner.values())
         call = self._saving.call if self._saving else 0
-        self._saving = Saving(self._job, number, hosts, now, call, firm=firm, inner_listens=listens)
+        self._saving = Saving(self._job, number, hosts, self._watch, now, call, firm=firm, inner_listens=listens)
         self._broadcast(events.Hold())
 
     def _carry_out(self, conclusions: Iterable[object], now: float) -> None:
         for each in conclusions:
             if isinstance(each, events.Cause):
                 self._evidence.refuse(findings.Outcome(each, 1))
+                if self._saving:
+                    self._saving.give_up()
             elif isinstance(each, events.Stop):
                 self._stop(each.signal, each.grace, now)
             elif isinstance(each, Command):
@@ -293,7 +317,7 @@ class Machine:
                 self._settle(event, now)
             elif self.phase == "running" and self._roster.has_room and self._roster.reserve and not self._saving:
                 self._grow(now)
-        if self.phase == "stopping" and not self._uncleared:
+        if self.phase == "stopping" and not self._uncleared and not self._ending_alone:
             self._end_attempt(now)
         if self.phase == "regrouping":
             self._regroup(now)
@@ -302,7 +326,7 @@ class Machine:
 
     def _settle(self, event: Event | None, now: float) -> None:
         evidence = self._evidence
-        if self._others_may_be_saving():
+        if self._is_saving(now):
             return
         if not evidence.has_cause or (evidence.wants_stacks and evidence.blames_a_rank):
             wait = CAUSE_WAIT if not evidence.has_cause else 1.0
@@ -315,18 +339,19 @@ class Machine:
         if not wait or (evidence.all_heard and not evidence.awaits_stacks):
             self._stop(signal.SIGTERM, self._job.grace(failed=True), now)
             return
-        if evidence.wants_stacks and not self._asked_for_stacks:
+        wants_history = evidence.wants_stacks or not evidence.has_cause
+        if wants_history and not self._asked_for_stacks:
             self._asked_for_stacks = True
-            self._broadcast(events.AskStacks(min(wait, 2.5) - 0.1, stalled=True))
+            self._broadcast(events.AskStacks(min(wait, 2.5) - 0.1, stalled=evidence.wants_stacks, detail="history"))
+        elif self.phase != "settling":  # where the others are now says more than where they will be when stopped
+            self._broadcast(events.AskStacks(0.5, detail="stack"))
         if self.phase != "settling" or self._due is None or now + wait < self._due:
             self.phase, self._due = "settling", now + wait
 
-    def _others_may_be_saving(self) -> bool:
-        """One of them that needs the rank which has left will soon say so, or run out of time."""
-        evidence, saving = self._evidence, self._saving
-        if self.phase != "running" or not (saving and saving.firm) or evidence.all_heard or evidence.has_symptom:
+    def _is_saving(self, now: float) -> bool:
+        if self.phase != "running" or self._saving is None:
             return False
-        return saving.holding or not evidence.blocks_the_rest
+        return self._saving.is_under_way(now, has_failed=self._evidence.has_cause or self._evidence.has_symptom)
 
     def _grow(self, now: float) -> None:
         """As under torchrun, a late host restarts the job, unless some rank has already finished."""
@@ -361,6 +386,10 @@ class Machine:
 
     def _stop(self, number: int | None, grace: float, now: float) -> None:
         due = now + grace + STOP_MARGIN
+        if number == signal.SIGKILL:
+            self._ending_alone.clear()
+        elif self._ending_alone and self._saving:
+            due = max(due, self._saving.deadline + STOP_MARGIN)
         if self.phase != "stopping":
             self._failed_at = self._failed_at if self.phase == "settling" else now
             busy = self._connected.intersection(self._places) if self._places else set(self._connected)
@@ -375,7 +404,8 @@ class Machine:
         self._look_behind_the_culprit()
         outcome = evidence.outcome()
         preempted = outcome is not None and outcome.cause.kind == "preempted"
-        if self._interrupted_at is not None or (preempted and not self._leaving) or not self._places:
+        is_stopped = self._interrupted_at is not None and not (self._late_signal and outcome and not preempted)
+        if is_stopped or (preempted and not self._leaving) or not self._places:
             self._conclude(now)
         elif preempted:
             host, (number, _) = next(iter(self._leaving.items()))
@@ -394,10 +424,19 @@ class Machine:
                 self._conclude(now, decision.refusal)
             elif not self._roster.enough and not self._job.takes_late_hosts:
                 self._conclude(now, self._hosts.shortage)
+            elif self._late_signal:
+                self._stop_before_the_restart(outcome.cause, self._late_signal, now)
             else:
                 if decision.retire is not None:
                     self._roster.drop(decision.retire)
                 self._retry(outcome.cause, now)
+
+    def _stop_before_the_restart(self, cause: events.Cause, signalled: events.Interrupted, now: float) -> None:
+        """The job would have gone on, so the signal is why it ends. A scheduler may requeue it on that exit code."""
+        self._set_back(cause, now)
+        self._evidence, self._places, self._late_signal = Evidence(self._job.folder), {}, None
+        self._evidence.interrupt(signalled, now)
+        self._conclude(now)
 
     def _look_behind_the_culprit(self) -> None:
         """Blame the launch or the own rank that made a command or a script fail, not the process that passed it on."""
@@ -429,11 +468,23 @@ class Machine:
             self._actions += self._hosts.dismiss(host, self._departure(host, number), now)
         self._leaving.clear()
         self.phase, self._due = "regrouping", None
+        for text, _ in list(self._occupied.values())[:3]:
+            self._say(f"{text}; waiting up to {words.duration(UNKILLABLE_WAIT)} for its devices to be free")
         if self._roster.enough and now < self._fence:
             self._say(f"waiting {words.duration(self._fence - now)}, for the lost host to have ended its ranks")
 
     def _regroup(self, now: float) -> None:
-        if not self._roster.enough:
+        for host, (text, since) in list(self._occupied.items()):
+            if now >= since + UNKILLABLE_WAIT and host in self._connected:
+                if not self._roster.can_spare(host):
+                    self._conclude(now, text)
+                    return
+                del self._occupied[host]
+                self._say(f"gave up waiting: {text}")
+                self._actions += self._hosts.dismiss(host, closing.occupied(self._names[host], text), now)
+        if awaited := [since for host, (_, since) in self._occupied.items() if host in self._connected]:
+            self._due = min(awaited) + UNKILLABLE_WAIT
+        elif not self._roster.enough:
             if not (self._job.join and self._job.takes_late_hosts):
                 self._conclude(now, self._hosts.shortage)
             elif self._due is None:
@@ -461,7 +512,10 @@ class Machine:
                     cause = closing.placed(cause, self._departure(host, event.signal).cause)
             verdict = verdict._replace(cause=cause)
         earlier = [each for each in self._recovery.setbacks if each.attempt != self._attempt or self._interrupted_at]
-        verdict = verdict._replace(earlier=tuple(earlier), no_retry=refusal or None)
+        warnings = [*verdict.warnings, *(text for text, _ in self._occupied.values() if text != refusal)]
+        if self._late_signal and verdict.status != "stopped":
+            warnings.append(closing.late_signal(self._late_signal))
+        verdict = verdict._replace(earlier=tuple(earlier), no_retry=refusal or None, warnings=tuple(warnings[:5]))
         self._finish(commands.with_attempts(verdict, self._evidence.ranks) if self._job.is_command else verdict)
 
     def _finish(self, verdict: events.Verdict) -> None:

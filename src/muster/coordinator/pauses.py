@@ -33,7 +33,7 @@ class Pauses:
 
     def cause(self, verdict: events.Verdict, host_timeout: float) -> events.Cause | None:
         """The true one, if the verdict blames a host for a pause."""
-        if not (self._seconds and verdict.cause and verdict.cause.kind == "host-lost"):
+        if not (self._seconds and verdict.cause and verdict.cause.source == "host"):
             return None
         text = f"Muster's own process, the coordinator, was paused for {words.duration(self._seconds)}"
         evidence = (
@@ -41,7 +41,7 @@ class Pauses:
             f"Hosts end their ranks after {words.duration(host_timeout)} without a word from it, and did so.",
         )
         hint = "start the job from a machine that stays awake, or raise --host-timeout"
-        return events.Cause("setup", text, text, hint=hint, evidence=evidence)
+        return events.Cause("setup", text, text, hint=hint, evidence=evidence, source="muster", transient=True)
 
     def retry(self, cause: events.Cause, seconds: float, now: float) -> tuple[int, Past] | None:
         """The restarts that are then left and the job's past, if it may start again."""

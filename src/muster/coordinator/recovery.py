@@ -6,12 +6,6 @@ from typing import NamedTuple
 from muster.agent.events import Cause, Error, Setback
 from muster.job.model import Job
 
-_CERTAIN = ("ModuleNotFoundError", "SyntaxError", "IndentationError", "TabError")
-# These come and go with the world outside, wherever they are raised.
-_PASSING = re.compile(
-    r"Connection|Timeout|URLError|HTTPError|DistNetwork|DistStore|gaierror|\(fetching |Errno (5|116)\]"
-)
-
 
 class Failed(NamedTuple):
     cause: Cause
@@ -63,7 +57,8 @@ class Recovery:
         again = last is not None and last.host == failed.host
         # Under torchrun, --max-restarts is a number of tries, whatever the error.
         hopeless = None if self._job.dialect == "torchrun" else _why_hopeless(failed, last)
-        if has_spare and failed.host is not None and (again or (hopeless and not (last and _repeats(failed, last)))):
+        may_be_the_host = again or failed.cause.host_fault or (hopeless and not (last and _repeats(failed, last)))
+        if has_spare and failed.host is not None and may_be_the_host:
             return Decision(retire=failed.host)
         return Decision(hopeless)
 
@@ -95,10 +90,9 @@ class Recovery:
 
 
 def _why_hopeless(failed: Failed, last: Failed | None) -> str | None:
-    error = failed.error
-    # A SyntaxError about `<unknown>` or `<string>` is about data, which may be different next time.
-    if error and error.type in _CERTAIN and not (error.frames and error.frames[-1].file.startswith(("<unk", "<str"))):
-        return f"a {'missing module' if error.type == _CERTAIN[0] else 'syntax error'} would stop the next attempt too"
+    if failed.cause.transient is False:
+        is_missing = failed.error is not None and failed.error.type == "ModuleNotFoundError"
+        return f"a {'missing module' if is_missing else 'syntax error'} would stop the next attempt too"
     if (
         last
         and _repeats(failed, last)
@@ -110,9 +104,8 @@ def _why_hopeless(failed: Failed, last: Failed | None) -> str | None:
 
 
 def _repeats(failed: Failed, last: Failed) -> bool:
-    def essence(cause: Cause) -> object:
-        return cause.kind, cause.where, re.sub(r"0x[0-9a-f]+", "", cause.summary)
+    def essence(each: Failed) -> object:
+        text = each.error and (each.error.type, re.sub(r"0x[0-9a-f]+", "", each.error.message.partition("\n")[0]))
+        return each.cause.kind, each.cause.where, text
 
-    cause = failed.cause
-    placed = cause.where is not None and cause.kind != "hang" and not _PASSING.search(cause.summary)
-    return placed and essence(cause) == essence(last.cause)
+    return failed.cause.where is not None and not failed.cause.transient and essence(failed) == essence(last)

@@ -130,7 +130,7 @@ class Tenancy:
                 slurm.call("scancel", self._allocation.name)
             return verdict._replace(no_retry=refusal)
         # A signal to Muster alone, with no save, is somebody's wish that the job end.
-        by_slurm = verdict.cause.kind == "preempted" and (verdict.cause.saved or "Slurm" in verdict.cause.summary)
+        by_slurm = verdict.cause.kind == "preempted" and (verdict.cause.saved or verdict.cause.source == "scheduler")
         if not by_slurm and (verdict.cause.kind != "host-lost" or not self._job.max_restarts):
             return verdict
         if refusal:

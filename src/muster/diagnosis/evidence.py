@@ -14,7 +14,7 @@ from muster.diagnosis import tracebacks
 from muster.diagnosis.failures import Failure
 from muster.diagnosis.findings import Outcome
 from muster.diagnosis.preemption import Request
-from muster.diagnosis.ranks import Ranks
+from muster.diagnosis.ranks import TRAINED_ALONE, Ranks
 
 
 class Evidence:
@@ -58,16 +58,12 @@ class Evidence:
         return not isinstance(self._first, Outcome)
 
     @property
-    def blocks_the_rest(self) -> bool:
-        """Whether the cause is more than a rank that left with a code of its own, once it had been told to."""
-        exited = self.ranks.exited.get(self._first) if isinstance(self._first, int) else None
-        return not (exited and exited.told and self.error is None)
-
-    @property
     def was_cut_short(self) -> bool:
         """Whether ranks ended because they were asked to, and for no other reason."""
         asked = any(exited.signalled or exited.told for exited in self.ranks.exited.values())
-        return asked and (self._first is None or not self.blocks_the_rest)
+        first = self.ranks.exited.get(self._first) if isinstance(self._first, int) else None
+        # A rank may leave with a code of its own, once it has been told to.
+        return asked and (self._first is None or bool(first and first.told and self.error is None))
 
     @property
     def culprit(self) -> Failure | None:
@@ -82,7 +78,8 @@ class Evidence:
     def wants_stacks(self) -> bool:
         """A timeout or a mismatch is only half of the story: where the other ranks are is the rest."""
         found = self.ranks.failures[self._first].signature if isinstance(self._first, int) else None
-        return self.ranks.size > 1 and (self.ranks.timed_out() or bool(found and found.kind == "mismatch"))
+        is_mismatch = found is not None and found.kind == "mismatch"
+        return self.ranks.size > 1 and ((self.ranks.timed_out() and not isinstance(self._first, int)) or is_mismatch)
 
     @property
     def awaits_stacks(self) -> bool:
@@ -98,14 +95,16 @@ class Evidence:
             case Raised():
                 ranks.raised[event.rank] = event
                 if event.final and not event.signalled:
-                    self._fail(event.rank, Failure(event.error, None))
+                    self._fail(event.rank, Failure(event.error, None, event.workers))
             case Exited() if event.rank not in ranks.exited:
                 self._reach(event.step)
                 self._on_exit(event)
                 if self._request:
                     self._request.on_exit(now)
             case Stack(rank) if event.gave_up or (ranks.failures and rank not in ranks.failures):
-                ranks.stacks[rank] = event
+                ranks.add_stack(event)
+            case events.Started():
+                ranks.settings.update(event.settings)
             case events.Pulse(vitals):
                 for each in vitals:
                     self._reach(each.step)
@@ -115,26 +114,29 @@ class Evidence:
                 self._request.catchers.update(rank for rank in caught if rank in ranks.on(host))
             case events.Broke(text, hint, status):
                 self.is_broken = True
-                self._befall(host, Cause("setup", text, text, hint=hint or None), status)
+                self._befall(host, Cause("setup", text, text, hint=hint or None, source="muster"), status)
             case events.Lost(text) if host is not None and not self._is_spent(host):
                 text = f"lost {ranks.hosts[host].name}: {text}"
-                self._befall(host, Cause("host-lost", text, text), 1)
+                ranks.lost.update(ranks.on(host))
+                self._befall(host, Cause("host-lost", text, text, source="host", transient=True, host_fault=True), 1)
 
     def interrupt(self, event: events.Interrupted, now: float) -> None:
         # A scheduler signals every process of a job at once, and a rank may be seen to die of that first.
         if isinstance(self._first, int) and event.by == "signal":
-            error, exited = self.ranks.failures[self._first]
+            error, exited, _ = self.ranks.failures[self._first]
             if error is None and exited and exited.status == -event.signal:
                 self._first = None
         if self.has_cause or self.succeeded or (self._request and self._request.firm):
             return
-        if event.signal in (signal.SIGTERM, signal.SIGUSR1):
+        if event.signal in (signal.SIGTERM, signal.SIGUSR1) or event.by == "screen-lost":
             self._request = Request(event, now, firm=True)
             return
         name = words.signal_name(event.signal)
         text = "interrupted by Ctrl-C (SIGINT)" if name == "SIGINT" else f"received {name}"
-        text = "the muster command itself was killed" if event.by == "screen-lost" else text
-        self._request, self._first = None, Outcome(Cause("interrupted", text, text), 128 + event.signal)
+        self._request, self._first = (
+            None,
+            Outcome(Cause("interrupted", text, text, source="request"), 128 + event.signal),
+        )
 
     def warn(self, event: events.Interrupted, now: float) -> None:
         if not self.has_cause:
@@ -149,7 +151,8 @@ class Evidence:
 
     def verdict(self, run: str, attempts: int, seconds: float) -> events.Verdict:
         if (outcome := self.outcome()) is None:
-            return events.Verdict(run, "succeeded", 0, attempts, seconds)
+            trained_alone = sum(exited.trained_alone for exited in self.ranks.exited.values()) > 1
+            return events.Verdict(run, "succeeded", 0, attempts, seconds, warnings=(TRAINED_ALONE,) * trained_alone)
         return outcome.verdict(run, attempts, seconds)
 
     def outcome(self) -> Outcome | None:
@@ -162,6 +165,9 @@ class Evidence:
             return None
         if isinstance(self._first, Outcome):
             return self._first
+        is_secondary = self._first is None or self.wants_stacks
+        if is_secondary and (hidden := ranks.hidden_exception()):
+            return hidden
         if self._first is not None:
             outcome = ranks.blame(self._first)
             return self._request.spoiled_by(outcome) if self._request and self.cooperative else outcome
@@ -187,11 +193,11 @@ class Evidence:
         elif exited.status == 0:
             self.ranks.finished.append(rank)
         elif exited.status < 0 or exited.status > 128:
-            self._fail(rank, Failure(None, exited))
+            self._fail(rank, Failure(None, exited, exited.workers))
         else:
             raised = None if exited.went_on else self.ranks.raised.get(rank)
             printed = None if exited.old_tail else tracebacks.parse_traceback(exited.tail)
-            self._fail(rank, Failure(raised.error if raised else printed, exited))
+            self._fail(rank, Failure(raised.error if raised else printed, exited, exited.workers))
 
     def _fail(self, rank: int, failure: Failure) -> None:
         self.ranks.failures.setdefault(rank, failure)

@@ -2,22 +2,31 @@
 
 import re
 import signal
+from collections.abc import Collection
 from typing import NamedTuple
 
 from muster import words
-from muster.agent.events import Cause, Error, Exited, Frame, Kind
+from muster.agent.events import Cause, Error, Exited, Frame, Memory, Worker
 from muster.diagnosis import signatures, tracebacks
 from muster.rank.analysis.requirements import package_for
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 _WIDTH = 300
+_IN_SOURCE = ("ModuleNotFoundError", "SyntaxError", "IndentationError", "TabError")
+# These come and go with the world outside, wherever they are raised.
+_PASSING = re.compile(r"Connection|Timeout|URLError|HTTPError|DistNetwork|DistStore|gaierror|Errno (5|116)\]")
+# A rank raises these only to say that a child has failed.
+_RELAYS = ("BrokenProcessPool", "CalledProcessError", "ProcessExitedException", "TerminatedWorkerError")
+_RECENT_DEATH, _JUST_DIED = 30.0, 3.0
+_OWN_ERRORS = ("MusterError", "UsageError", "DataError")
 
 
 class Failure(NamedTuple):
-    """At least one of the two is known."""
+    """At least one of the first two is known."""
 
     error: Error | None
     exited: Exited | None
+    workers: tuple[Worker, ...] = ()  # those that had died
 
     @property
     def exit_code(self) -> int:
@@ -56,16 +65,19 @@ class Failure(NamedTuple):
         return self.exited and (self.exited.status, self.exited.command)
 
 
-def explain(failure: Failure, folder: str) -> Cause:
+def explain(failure: Failure, folder: str, settings: Collection[str] = ()) -> Cause:
     """Its headline is a predicate, for the caller to put the ranks in front of."""
-    error, exited = failure
+    error, exited, _ = failure
     if error:
         cause = _exception(error, folder)
     else:
         assert exited
         cause = _signal(exited, folder) if exited.status < 0 else _exit(exited, folder)
     if (found := failure.signature) and found.role == "cause":
-        cause = cause._replace(kind=found.kind or cause.kind, hint=found.hint or cause.hint)
+        hint = found.hint_given({*settings, *(error.settings if error else ())}) if found.hint else cause.hint
+        cause = cause._replace(kind=found.kind or cause.kind, hint=hint, host_fault=found.host_fault)
+    if failure.workers:
+        cause = _with_dead_worker(cause, failure, folder)
     if not exited:
         return cause
     last = _last_lines(exited.tail, 1)
@@ -75,23 +87,75 @@ def explain(failure: Failure, folder: str) -> Cause:
     if exited.command:
         cause = _in_task(cause, exited.command, exited.status, folder)
     killed = exited.status in (-signal.SIGKILL, 128 + signal.SIGKILL) and not exited.signalled
-    worker_killed = error is not None and _lost_a_worker(error)
-    if exited.memory and (killed or worker_killed):
-        return _out_of_memory(cause, exited, "lost a DataLoader worker to" if worker_killed else "was killed by")
-    if cause.kind == "out-of-memory" and exited.peak and "CUDA" not in cause.summary:
+    if exited.memory and killed:
+        return _out_of_memory(cause, exited.memory, exited, "was killed by")
+    if exited.memory and error and _lost_a_loader_worker(error) and not failure.workers:
+        return _out_of_memory(cause, exited.memory, exited, "lost a DataLoader worker to")
+    if cause.kind == "out-of-memory" and exited.peak and (found := failure.signature) and found.is_host_memory:
         peak = f"Its resident memory peaked at {words.size(exited.peak)}."
         return cause._replace(evidence=(*cause.evidence, peak, *_curve(exited)))
     return cause
 
 
-def _lost_a_worker(error: Error) -> bool:
+def _with_dead_worker(cause: Cause, failure: Failure, folder: str) -> Cause:
+    """Blame the worker if the rank only passed on its death. Else just name it."""
+    error, exited, workers = failure
+    worker = next((each for each in workers if each.memory), workers[-1])
+    is_in_loader = error is not None and _lost_a_loader_worker(error)
+    if error:
+        is_relayed = is_in_loader or error.type in _RELAYS or any("/multiprocessing/" in f.file for f in error.frames)
+    else:
+        is_relayed = exited is not None and exited.status > 0 and worker.age < _JUST_DIED
+    name = f"{'DataLoader worker' if is_in_loader else f'worker {worker.name}'} (pid {worker.pid})"
+    if error and tracebacks.unwrap(error)[1]:  # the rank's error quotes the worker's
+        return cause
+    if not is_relayed:
+        line = f"{words.duration(worker.age)} before that, its {name} {worker_ending(worker)}."
+        return cause._replace(evidence=(*cause.evidence, line)) if worker.age < _RECENT_DEATH else cause
+    if worker.memory:
+        return _out_of_memory(cause, worker.memory, exited, f"lost its {name} to")
+    own = _exception(worker.error, folder) if worker.error else Cause("signal", "", worker_ending(worker))
+    if not worker.error and exited and -(worker.status or 0) in _CRASHES:
+        own = _with_crash(own, exited.tail, folder, -(worker.status or 0))
+    return cause._replace(
+        kind="exception" if worker.error else cause.kind,
+        headline=f"lost its {name}, which {worker_ending(worker)}",
+        summary=own.summary if worker.error else f"its {name} {own.summary}",
+        where=own.where or cause.where,
+        hint=own.hint or cause.hint,
+        transient=own.transient if own.where else True,  # the rank's line says nothing of why the worker died
+        evidence=(*own.evidence, f"The rank then {cause.headline}" + (f" at {cause.where}." if cause.where else ".")),
+    )
+
+
+def worker_ending(worker: Worker) -> str:
+    if worker.error:
+        return f"raised {worker.error.type}"
+    if worker.memory:
+        return "was killed by the kernel for lack of memory"
+    status = worker.status or 0
+    return f"crashed with {words.signal_name(-status)}" if -status in _CRASHES else words.ending(status)
+
+
+def _lost_a_loader_worker(error: Error) -> bool:
     """One that dies with a batch in flight shows only as a broken connection."""
     in_loader = any(frame.file.endswith("torch/utils/data/dataloader.py") for frame in error.frames)
     broken = in_loader and error.type in ("ConnectionResetError", "ConnectionRefusedError", "EOFError")
-    return broken or bool(re.search(r"DataLoader worker .*(Killed|exited unexpectedly)", error.message))
+    return broken or bool(re.search(r"DataLoader worker .*(killed by signal|exited unexpectedly)", error.message))
+
+
+def _recipes_error(error: Error, folder: str) -> Cause:
+    """Its message is written for the user, as a first line, indented evidence and a hint."""
+    text, _, hint = error.message.partition("\n  hint: ")
+    message, *evidence = (words.shorten(line.removeprefix("  "), 1000) for line in text.split("\n"))
+    where = place(error.frames[-1], folder)
+    return Cause("exception", f"gave up: {message}", message, where=where, hint=hint or None, evidence=tuple(evidence))
 
 
 def _exception(error: Error, folder: str) -> Cause:
+    is_in_a_recipe = any(frame.file.endswith("/muster/training/world.py") for frame in error.frames)
+    if is_in_a_recipe and error.type in _OWN_ERRORS and "/muster/" in error.frames[-1].file:
+        return _recipes_error(error, folder)
     error, worker = tracebacks.unwrap(error)
     frame = tracebacks.own_frame(error.frames)
     evidence = frame_lines(frame, folder) if frame else []
@@ -121,7 +185,15 @@ def _exception(error: Error, folder: str) -> Cause:
         where=place(frame, folder) if frame else None,
         hint=hint,
         evidence=tuple(words.shorten(line, 2 * _WIDTH) for line in evidence),
+        transient=_may_pass(error),
     )
+
+
+def _may_pass(error: Error) -> bool | None:
+    # A SyntaxError about `<unknown>` or `<string>` is about data, which may be different next time.
+    if error.type in _IN_SOURCE and not (error.frames and error.frames[-1].file.startswith(("<unk", "<str"))):
+        return False
+    return True if error.address or _PASSING.search(tracebacks.summary(error)) else None
 
 
 def _in_task(cause: Cause, command: Frame, status: int, folder: str) -> Cause:
@@ -150,7 +222,7 @@ def _signal(exited: Exited, folder: str) -> Cause:
     number = -exited.status
     name = words.signal_name(number)
     if number in _CRASHES:
-        return _with_crash(Cause("signal", f"crashed with {name}", f"crashed with {name}"), exited.tail, folder)
+        return _with_crash(Cause("signal", f"crashed with {name}", f"crashed with {name}"), exited.tail, folder, number)
     evidence = ["Muster did not send that signal."]
     if number == signal.SIGKILL:
         evidence.append("The kernel reports no kill for lack of memory; an operator or a scheduler may have sent it.")
@@ -163,16 +235,18 @@ def _exit(exited: Exited, folder: str) -> Cause:
     evidence = ("Its last words on standard error:", *last) if last else ("It wrote nothing to standard error.",)
     cause = Cause("exit", ending, ending, evidence=evidence)
     # A wrapper script passes on its program's crash as 128 + the signal.
-    return _with_crash(cause, exited.tail, folder) if exited.status - 128 in _CRASHES else cause
+    number = exited.status - 128
+    return _with_crash(cause, exited.tail, folder, number) if number in _CRASHES else cause
 
 
-def _with_crash(cause: Cause, tail: str, folder: str) -> Cause:
+def _with_crash(cause: Cause, tail: str, folder: str, number: int) -> Cause:
     frames = tracebacks.parse_crash(tail)
     frame = tracebacks.own_frame(frames)
     before = tail.rpartition("Fatal Python error:")[0] if frame else tail
     # What a native library said as it aborted. C++ follows the message with a long stack of its own.
     said = [line for line in _last_lines(before, 100) if not line.lstrip().startswith("frame #")][-4:]
-    evidence = ["Its last words on standard error:", *said] if said and (not frame or "ABRT" in cause.summary) else []
+    is_telling = bool(said) and (not frame or number == signal.SIGABRT)
+    evidence = ["Its last words on standard error:", *said] if is_telling else []
     if frame is None:
         return cause._replace(evidence=tuple(evidence))
     shown = frames[frames.index(frame) :]
@@ -181,22 +255,20 @@ def _with_crash(cause: Cause, tail: str, folder: str) -> Cause:
     return cause._replace(where=place(frame, folder), evidence=tuple(evidence))
 
 
-def _out_of_memory(cause: Cause, exited: Exited, verb: str) -> Cause:
-    memory = exited.memory
-    assert memory
-    limit = f"{'the cgroup limit is' if memory.scope == 'cgroup' else 'the host has'} {words.size(memory.limit)}"
-    figures = f"its peak was {words.size(exited.peak)}, and {limit}"
+def _out_of_memory(cause: Cause, memory: Memory, exited: Exited | None, verb: str) -> Cause:
+    figures = f"{'the cgroup limit is' if memory.scope == 'cgroup' else 'the host has'} {words.size(memory.limit)}"
+    figures = f"its peak was {words.size(exited.peak)}, and {figures}" if exited else figures
     evidence = [f"The kernel counted a kill for lack of memory at that moment; {figures}."]
-    evidence += _curve(exited)
+    evidence += _curve(exited) if exited else []
     if memory.peak:
         evidence.append(f"All processes in the cgroup together peaked at {words.size(memory.peak)}.")
-    kind: Kind = "out-of-memory"
     return cause._replace(
-        kind=kind,
+        kind="out-of-memory",
         headline=f"{verb} the kernel: out of memory",
         summary=f"out of memory: {figures}",
         evidence=tuple(evidence),
         hint="load less on each rank, use fewer ranks or DataLoader workers, or ask for more memory",
+        transient=None,
     )
 
 
@@ -216,7 +288,7 @@ def _last_lines(text: str, count: int) -> list[str]:
 
 def place(frame: Frame, folder: str) -> str:
     file = frame.file.removeprefix(folder.rstrip("/") + "/").removeprefix("./")
-    return f"{file.rpartition('-packages/')[2]}:{frame.line}"
+    return f"{re.split(r'-packages/|/lib(?:64)?/python3[.0-9]*/', file)[-1]}:{frame.line}"
 
 
 def frame_lines(frame: Frame, folder: str) -> list[str]:

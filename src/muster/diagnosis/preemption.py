@@ -22,6 +22,11 @@ class Request:
         self._event, self._at = event, now
         self._ended_soon = True
 
+    @property
+    def _description(self) -> str:
+        by_others = {"command": "`muster stop` asked for it", "screen-lost": "the muster command itself was killed"}
+        return by_others.get(self._event.by, f"received {words.signal_name(self._event.signal)}")
+
     def on_exit(self, now: float) -> None:
         self._ended_soon = now - self._at < _SOON
 
@@ -37,28 +42,27 @@ class Request:
         return self.firm or (self._ended_soon and not self.catchers.isdisjoint([*ranks.finished, *ranks.failures]))
 
     def outcome(self, ranks: Ranks, mishap: Outcome | None, *, cooperative: bool) -> Outcome:
-        by_command = self._event.by == "command"
-        text = "`muster stop` asked for it" if by_command else f"received {words.signal_name(self._event.signal)}"
-        ran_out = any(each.signalled and each.status == -signal.SIGKILL for each in ranks.exited.values())
+        text, is_signal = self._description, self._event.by == "signal"
+        ran_out = any(each.out_of_grace for each in ranks.exited.values())
         hint = "if ranks need longer to save, raise --shutdown-timeout" if ran_out else None
-        if ran_out and cooperative and not mishap and not any(each.told for each in ranks.exited.values()):
+        if cooperative and not mishap and not any(each.told for each in ranks.exited.values()):
             hint = "if a step takes that long, raise --shutdown-timeout"
             aftermath: str | None = "No rank came to its next call of should_stop() in time, so none was told to save."
         else:
             aftermath = _aftermath(ranks, mishap)
         cause = Cause(
-            "interrupted" if by_command else "preempted",
-            text if by_command else f"preempted: {text}",
+            "preempted" if is_signal else "interrupted",
+            f"preempted: {text}" if is_signal else text,
             text,
             hint=hint,
             aftermath=aftermath,
             saved=_has_saved(ranks),
+            source="request",
         )
         return Outcome(cause, 128 + self._event.signal)
 
     def spoiled_by(self, outcome: Outcome) -> Outcome:
-        name = words.signal_name(self._event.signal)
-        note = f"This came after {name} had asked ranks to save: the save may not be whole."
+        note = f"This came after ranks had been asked to save ({self._description}): the save may not be whole."
         aftermath = " ".join(filter(None, [note, outcome.cause.aftermath]))
         return outcome._replace(cause=outcome.cause._replace(aftermath=aftermath))
 
@@ -86,7 +90,8 @@ def _aftermath(ranks: Ranks, mishap: Outcome | None) -> str | None:
     exits = ranks.exited.values()
     raised = {rank: each.error for rank, each in ranks.raised.items() if not tracebacks.is_symptom(each.error)}
     left = [each for each in exits if each.status >= 0 and each.rank not in ranks.raised]
-    told, killed = [each.rank for each in left if each.told], [each.rank for each in exits if each.status == -9]
+    told = [each.rank for each in left if each.told]
+    killed = [each.rank for each in exits if each.status == -signal.SIGKILL]
     others = [each.rank for each in left if not each.told and each.signalled]
     sentences = [f"{words.ranks(told)} stopped through should_stop()"] * bool(told)
     sentences += [f"{words.ranks(others)} handled the signal and exited"] * bool(others)

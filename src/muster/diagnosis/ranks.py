@@ -6,12 +6,17 @@ from collections.abc import Iterable
 
 from muster import words
 from muster.agent.events import Cause, Exited, Frame, Inner, PlannedHost, Raised, Stack
-from muster.diagnosis import failures, tracebacks
+from muster.diagnosis import drift, failures, file_races, rendezvous, tracebacks
 from muster.diagnosis.failures import Failure
 from muster.diagnosis.findings import Outcome
 from muster.diagnosis.stalls import Telling
 from muster.diagnosis.waits import Waits, call_of, wait_of
 
+TRAINED_ALONE = (
+    "several ranks built an optimizer, but none joined a process group, so each trains a model of its own. If they are "
+    "meant to train one, call init_process_group. A script that waits for --local_rank gets it from `muster deepspeed`"
+)
+_MOST_PLACES = 3
 _TOO_SMALL = "too small for what another rank sent"  # gloo then aborts, and its size is lost with the rank
 _WIDTHS = {"double": 8, "long": 8, "float": 4, "int": 4, "half": 2, "bfloat16": 2, "short": 2}
 
@@ -31,7 +36,10 @@ class Ranks:
         self.failures: dict[int, Failure] = {}  # in order of arrival
         self.symptoms: set[int] = set()  # those of the failures that point at another rank
         self.finished: list[int] = []
+        self.lost: set[int] = set()  # with their hosts
+        self.settings: set[str] = set()  # what a hint might advise, and is so already
         self.stacks: dict[int, Stack] = {}  # as they were after the first failure
+        self._latest_stacks: dict[int, Stack] = {}
         self.inner: dict[int, Inner] = {}  # in a task, the last job that each host coordinated
         self.unseen: set[int] = set()  # of own ranks, those that have not joined, or are on another host
 
@@ -40,6 +48,24 @@ class Ranks:
             return range(0)
         first = self.hosts[host].first_rank
         return range(first, first + self.hosts[host].ranks)
+
+    @property
+    def gone(self) -> set[int]:
+        """Those that will make no more collective calls."""
+        return {*self.finished, *self.failures, *self.lost}
+
+    def add_stack(self, stack: Stack) -> None:
+        """Keep the earliest, unless a later one shows more. Files that were being written count from any."""
+        self._latest_stacks[stack.rank] = stack
+        known = self.stacks.setdefault(stack.rank, stack)
+        shows_more = stack.gave_up or (stack.saving and not known.saving) or not known.frames
+        best = stack if shows_more or (stack.groups and not known.groups) else known
+        self.stacks[stack.rank] = best._replace(writing=tuple(dict.fromkeys([*known.writing, *stack.writing])))
+
+    def hidden_exception(self) -> Outcome | None:
+        """Return the exception behind the failures, if a rank was still handling one of its own."""
+        telling = Telling(Waits(self._last_stacks(), self.size, set(self.finished)), self.folder, self.hosts_of)
+        return Outcome(telling.exception(), 1) if telling.raisers else None
 
     def silent(self) -> list[int]:
         return sorted(set(range(self.size)).difference(self.failures, self.finished))
@@ -56,9 +82,16 @@ class Ranks:
         identity = failure.identity
         alike = {rank for rank, other in self.failures.items() if other.identity == identity}
         alike |= {rank for rank, raised in self.raised.items() if tracebacks.identity(raised.error) == identity}
-        cause = self._about(sorted(alike), failures.explain(failure, self.folder))
+        cause = self._about(sorted(alike), failures.explain(failure, self.folder, self.settings))
+        others = {rank: stack for rank, stack in self._last_stacks().items() if rank not in alike}
         if cause.kind == "mismatch":
             cause = self._with_each_side(cause)
+            cause = cause._replace(evidence=(*cause.evidence, *drift.explain(self._last_stacks(), self.folder)))
+        elif self.stacks.get(culprit, Stack(0, ())).rendezvous:
+            if disagreement := rendezvous.disagreement(self._last_stacks(), self.size, len(self.hosts)):
+                cause = cause._replace(evidence=(*cause.evidence, disagreement.text), hint=disagreement.hint)
+        elif failure.error and others:
+            cause = file_races.explain(cause, failure.error, others, self.folder)
         return Outcome(cause, failure.exit_code)
 
     def _adopt(self, rank: int, exited: Exited, cause: Cause, exit_code: int) -> Outcome:
@@ -101,10 +134,12 @@ class Ranks:
     def _last_stacks(self) -> dict[int, Stack]:
         """A rank that has failed is where its exception was raised, or where it crashed."""
         stacks = {}
-        for rank, (error, exited) in self.failures.items():
+        for rank, (error, exited, _) in self.failures.items():
             frames = error.frames if error else tracebacks.parse_crash(exited.tail if exited else "")
             stacks[rank] = Stack(rank, frames, gave_up=self.timed_out())
-        return self.stacks | stacks | {rank: stack for rank, stack in self.stacks.items() if stack.gave_up}
+        stacks = self.stacks | stacks | {rank: stack for rank, stack in self.stacks.items() if stack.gave_up}
+        earlier = {rank: each.earlier for rank, each in self.raised.items() if each.earlier and not each.signalled}
+        return {rank: stack._replace(handling=earlier.get(rank, stack.handling)) for rank, stack in stacks.items()}
 
     def _with_each_side(self, cause: Cause) -> Cause:
         """The rank that notices a mismatch need not be the one that differs."""
@@ -143,7 +178,7 @@ class Ranks:
 
     def _size(self, rank: int, stack: Stack) -> str:
         if rank in self.failures:
-            error, exited = self.failures[rank]
+            error, exited, _ = self.failures[rank]
             if error and error.size:
                 return error.size
             return _TOO_SMALL if exited and "op.preamble.length <= op.nbytes" in exited.tail else ""
@@ -159,7 +194,7 @@ class Ranks:
         timed_out = self.timed_out()
         waits = Waits(self._last_stacks(), self.size, set(self.finished))
         if timed_out and self.stacks and waits.of:
-            cause = Telling(waits, self.folder, self.hosts_of).hang("torch's timeout ran out")
+            cause = Telling(waits, self.folder, self.hosts_of).hang("torch's timeout ran out", "torch's timeout")
             return Outcome(cause._replace(evidence=(*cause.evidence, f"Rank {rank}: {symptom.summary[:300]}")), 1)
         silent = self.silent()
         waiting = words.ranks(sorted(self.symptoms))
@@ -174,6 +209,7 @@ class Ranks:
             hosts=self.hosts_of(suspects),
             where=None,
             evidence=(f"Rank {rank} {symptom.headline}:", *symptom.evidence),
+            transient=True,
         )
         return Outcome(cause, 1)
 
@@ -197,8 +233,22 @@ class Ranks:
         if lost:
             sentences.append(f"{words.ranks(lost)} then lost {'its' if len(lost) == 1 else 'their'} connection")
         if stopped:
-            sentences.append(f"{words.ranks(stopped)} {'was' if len(stopped) == 1 else 'were'} stopped")
+            sentences += self._where_stopped(stopped)
         return " ".join(f"{sentence[0].upper()}{sentence[1:]}." for sentence in sentences) or None
+
+    def _where_stopped(self, stopped: list[int]) -> list[str]:
+        by_place: dict[str, list[int]] = {}
+        for rank in sorted(stopped):
+            stack = self._latest_stacks.get(rank, Stack(rank, ()))
+            frame, call = tracebacks.own_frame(stack.frames), call_of(stack)
+            where = f"{f' in {call}' if call else ''} at {failures.place(frame, self.folder)}" if frame else ""
+            if stack.saving and self.exited[rank].out_of_grace:
+                where += ", in the middle of a save"
+            by_place.setdefault(where, []).append(rank)
+        places = sorted(by_place.items(), key=lambda each: len(each[1]))
+        if len(places) > _MOST_PLACES:
+            places[_MOST_PLACES - 1 :] = [("", [rank for _, ranks in places[_MOST_PLACES - 1 :] for rank in ranks])]
+        return [f"{words.ranks(ranks)} {'were' if ranks[1:] else 'was'} stopped{where}" for where, ranks in places]
 
     def places_of(self, ranks: Iterable[int]) -> list[int]:
         return sorted({bisect.bisect_right(self._first_ranks, rank) - 1 for rank in ranks})

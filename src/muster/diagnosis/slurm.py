@@ -48,7 +48,7 @@ def ending(job: str, record: Record | None, said: str, requeues: int) -> Outcome
     state = record.state
 
     def outcome(kind: Kind, text: str, code: int = 143, hint: str | None = None) -> Outcome:
-        return Outcome(Cause(kind, text, text, hint=hint), code)
+        return Outcome(Cause(kind, text, text, hint=hint, source="scheduler"), code)
 
     memory = re.search(rf"\b{job}\S* exceeded (?:virtual )?memory limit \((\d+) > (\d+)\)", said)
     if memory or state == "OUT_OF_MEMORY" or re.search(rf"Detected \d+ oom.kill event.* in StepId={job}\.", said):
@@ -76,7 +76,7 @@ def ending(job: str, record: Record | None, said: str, requeues: int) -> Outcome
 def time_limit(job: str, record: Record, *, ahead: bool) -> Outcome:
     limit = f" of {words.duration(record.limit)}" if record.limit else ""
     text = f"Slurm job {job} {'was about to reach' if ahead else 'reached'} its time limit{limit}"
-    return Outcome(Cause("preempted", text, text), 138 if ahead else 143)
+    return Outcome(Cause("preempted", text, text, source="scheduler"), 138 if ahead else 143)
 
 
 def amend(verdict: Verdict, slurms: Outcome | None) -> Verdict:

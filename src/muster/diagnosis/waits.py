@@ -9,7 +9,6 @@ everything that is not known in the job's favour.
 
 import collections
 import functools
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -19,10 +18,6 @@ _PLUMBING = ("wrapper", "<lambda>", "inner", "__init__")
 _WITHOUT_NUMBER = ("init_process_group", "new_group", "send", "recv", "monitored_barrier", "destroy_process_group")
 # In these, some members can exchange their data, and even leave, before the others have come.
 _ROOTED = ("broadcast", "gather", "scatter", "reduce")
-# Lines that return only when a collective does. The first are torch's own; a script's `wait` may be for a message.
-_IN_TORCH = re.compile(r"\.(run_backward|_broadcast_coalesced|_verify_params_across_processes|_rebuild_buckets)\(")
-_WAIT = re.compile(r"^[^;]*\.wait\(\)\s*(#.*)?$")
-_DEVICE_WAIT = re.compile(r"^[^;]*(synchronize|\.item|\.cpu|\.tolist)\(\)[^;]*$")
 
 
 class Slot(NamedTuple):
@@ -56,7 +51,7 @@ def wait_of(stack: Stack) -> Wait | None:
         return None
     call, unfinished = call_of(stack), _unfinished(stack)
     # A collective may be under way while its rank does something else, but any line may wait for a GPU.
-    if unfinished and call not in _WITHOUT_NUMBER and (call or unfinished[0].on_device or _is_blocked(stack)):
+    if unfinished and call not in _WITHOUT_NUMBER and (call or unfinished[0].on_device or _is_in_a_wait(stack)):
         return next((wait for wait in unfinished if wait.name == call), unfinished[0])
     return Wait(call) if call and not (stack.busy and call.startswith(("save", "load", "write", "_", "<"))) else None
 
@@ -77,15 +72,15 @@ def _ranks_of(group: Group) -> Sequence[int]:
     return group.ranks
 
 
+def _is_in_a_wait(stack: Stack) -> bool:
+    if not stack.blocked or call_of(stack) in _WITHOUT_NUMBER:
+        return False
+    return stack.gave_up or not stack.busy or any(wait.on_device for wait in _unfinished(stack))  # CUDA spins
+
+
 def _is_blocked(stack: Stack) -> bool:
     """Whether it can do nothing more until one of its collectives ends."""
-    if not stack.frames or call_of(stack) in _WITHOUT_NUMBER:
-        return False
-    line = stack.frames[-1].source
-    at_a_wait = bool(_IN_TORCH.search(line) or _WAIT.search(line))
-    if any(wait.on_device for wait in _unfinished(stack)):  # CUDA spins while it waits
-        return at_a_wait or bool(_DEVICE_WAIT.search(line))
-    return at_a_wait and (stack.gave_up or not stack.busy)
+    return _is_in_a_wait(stack) and not stack.may_time_out
 
 
 class Waits:
@@ -166,11 +161,12 @@ class Waits:
     def _is_abandoned(self, rank: int) -> bool:
         stack = self.stacks[rank]
         if self.of[rank].slot is None:
-            return stack.joining and not stack.busy
+            return stack.joining and not stack.busy and not stack.may_time_out
         if not _is_blocked(stack) or stack.frames[0].file.endswith("/threading.py"):  # the script may not need that one
             return False
-        is_for_a_collective = call_of(stack) or _IN_TORCH.search(stack.frames[-1].source) or self._all_wait
-        return bool(is_for_a_collective) and self._all(stack, self._lacks_only_finished)
+        # The script's own `work.wait()` may be for a message, which the recorder does not show.
+        is_for_a_collective = "/torch/" in stack.frames[-1].file or self._all_wait
+        return is_for_a_collective and self._all(stack, self._lacks_only_finished)
 
     @staticmethod
     def _all(stack: Stack, test: Callable[[Slot], bool]) -> bool:

@@ -15,7 +15,7 @@ from muster.agent.events import Finding, Greeting, Hello, Rejected, Welcome
 from muster.agent.loop import Loop
 from muster.job.model import Job, Join
 
-PROTOCOL = 3
+PROTOCOL = 4
 TOKEN = "MUSTER_TOKEN"
 
 _STRANGER_FRAME = 2 << 10

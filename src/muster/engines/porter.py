@@ -26,6 +26,8 @@ class Porter:
         self._receiver: Receiver | None = None
         self._runtime: Runtime | None = None
         self._client: Carrier | None = None
+        self._may_be_saving = False
+        self._save_grace = 0.0
         if reading != writing:
             self._outside.keep_alive()
 
@@ -45,6 +47,8 @@ class Porter:
             case events.Piece(data) if self._receiver:
                 self._receiver.take(data)
             case _ if self._inside:
+                if isinstance(command, events.StopAt | events.Start):
+                    self._may_be_saving = isinstance(command, events.StopAt)
                 self._inside.send(command)
             case events.Stop():
                 self._outside.send(events.Cleared())
@@ -52,6 +56,7 @@ class Porter:
     def _receive(self, assign: events.Assign) -> None:
         """Shipped files go on the host, and are then mounted."""
         job = assign.job
+        self._save_grace = job.save_grace
         if not job.hosts[0].local:
             self._outside.expect_beats(job.host_timeout)
 
@@ -109,6 +114,8 @@ class Porter:
     def _leave(self) -> None:
         if self._inside and self._client and self._client.status is None:
             self._inside.close()
-            self._loop.after(FAILURE_GRACE + processes.KILL_WAIT, self._loop.stop)
+            # A host that has only been cut off must not write while the job restarts without it.
+            for_saving = self._save_grace if self._may_be_saving and not self._outside.fell_silent else 0
+            self._loop.after(for_saving + FAILURE_GRACE + processes.KILL_WAIT, self._loop.stop)
         else:
             self._loop.stop()

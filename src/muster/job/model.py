@@ -9,6 +9,7 @@ STDOUT, STDERR = 1, 2
 
 FAILURE_GRACE = 5.0
 PATIENT_GRACE = 30.0
+SAVE_GRACE = 600.0
 HOST_TIMEOUT = 20.0
 HANG_WARN = 60.0
 MAX_NODES = 65_536
@@ -244,3 +245,8 @@ class Job(NamedTuple):
         if self.shutdown_timeout is not None:
             return self.shutdown_timeout
         return FAILURE_GRACE if failed else PATIENT_GRACE
+
+    @property
+    def save_grace(self) -> float:
+        """Return how long ranks have to save once they were asked to through `should_stop`."""
+        return SAVE_GRACE if self.shutdown_timeout is None else self.shutdown_timeout

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-_pending: dict[str, Callable[[Any], object]] = {}
+_pending: dict[str, list[Callable[[Any], object]]] = {}
+_stop_listening: list[Callable[[], None]] = []
 
 
 def call(name: str, patch: Callable[[Any], object]) -> None:
@@ -20,15 +21,16 @@ def call(name: str, patch: Callable[[Any], object]) -> None:
         patch(sys.modules[name])
         return
     if not _pending:
-        intercept_loads(lambda _: None, _patch_loaded)
-    _pending[name] = patch
+        _stop_listening.append(intercept_loads(lambda _: None, _patch_loaded))
+    _pending.setdefault(name, []).append(patch)
 
 
 def _patch_loaded(*_: object) -> None:
     """In a warm rank, one import brings in many preloaded modules at once, so every name is looked for."""
     for name in [name for name in list(_pending) if name in sys.modules]:
         module = sys.modules[name]
-        if not getattr(getattr(module, "__spec__", None), "_initializing", False) and (
-            patch := _pending.pop(name, None)
-        ):
-            patch(module)
+        if not getattr(getattr(module, "__spec__", None), "_initializing", False):
+            for patch in _pending.pop(name, ()):
+                patch(module)
+    if not _pending and _stop_listening:
+        _stop_listening.pop()()

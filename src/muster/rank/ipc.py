@@ -13,7 +13,10 @@ HEADER = 4
 CONTROL = 3  # the descriptor of a helper's socket to the agent
 # A rank writes this to both of its streams before it starts over. On standard error, the reason and a newline follow.
 STARTING_OVER = b"\0muster: starting over\0"
-SAMPLE, POSITION, LOOK = b".", b":", b"?"  # what an agent asks of a hook, from the cheapest to the dearest
+# What an agent asks of a hook, from the cheapest to the dearest. LOOK adds the latest collectives to the stack, and
+# HISTORY where all recorded ones were called from.
+SAMPLE, POSITION, STACK, LOOK, HISTORY = b".", b":", b"s", b"?", b"h"
+DEADLINE = b"!"  # a value follows: until when the rank may live, should the agent die
 DUMP_SIGNAL = 61  # SIGRTMAX - 3, which nobody else is known to use
 
 

@@ -145,9 +145,11 @@ def verdict(verdict: Verdict) -> str:
         return words.printable("\n  ".join([head, *(cause.evidence if cause else ()), *_history(verdict.earlier)]))
     if not verdict.attempts and cause is None:
         return "muster: nothing stands in the job's way"
+    warnings = [f"warning: {text}" for text in verdict.warnings]
     if cause is None:
-        return words.printable("\n  ".join([f"muster: job succeeded after {took}", *_history(verdict.earlier)]))
-    notes = [cause.aftermath] if cause.aftermath else []
+        lines = [f"muster: job succeeded after {took}", *_history(verdict.earlier), *warnings]
+        return words.printable("\n  ".join(lines))
+    notes = [cause.aftermath, *warnings] if cause.aftermath else warnings
     if verdict.requeued:
         notes.append("It is back in Slurm's queue, and will go on as the same run.")
     if verdict.no_retry:
@@ -180,6 +182,7 @@ def verdict_json(verdict: Verdict) -> dict[str, Any]:
         "not_restarted": verdict.no_retry,
         "waiting": verdict.waiting,
         "requeued": verdict.requeued,
+        "warnings": verdict.warnings,
         "earlier_attempts": [
             {
                 "attempt": each.attempt,

@@ -1,10 +1,13 @@
-"""The way into a Python process that Muster started. It leaves no trace for the process's own children to find."""
+"""The way into a Python process that Muster started. It leaves no trace for the process's own children to find.
+
+A rank may start any Python, so this file keeps to syntax that all of them can read.
+"""
 
 import os
 import sys
 
 
-def _enter() -> None:
+def _enter():  # type: ignore[no-untyped-def]
     here = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if entry != here]
     sys.path_importer_cache.pop(here, None)
@@ -13,6 +16,8 @@ def _enter() -> None:
     entries = [entry for entry in os.environ.pop("PYTHONPATH", "").split(os.pathsep) if entry != here]
     if entries or had_path:
         os.environ["PYTHONPATH"] = os.pathsep.join(entries)
+    if sys.version_info < (3, 8):  # noqa: UP036
+        return
 
     package = sys.modules["_muster_rank"] = type(sys)("_muster_rank")
     package.__path__ = [os.path.dirname(here)]
@@ -30,12 +35,12 @@ def _enter() -> None:
             os.environ.pop("MUSTER_WRAPPER")
         )
     if role:
-        __import__("_muster_rank.hook.hook").hook.hook.install(settings)
+        __import__("_muster_rank.hook.hook").hook.hook.install(settings, is_worker=role == "worker")
 
 
-del sys.modules[__name__]
+_this_module = sys.modules.pop(__name__)  # Python 2 would clear its globals
 try:
-    _enter()
+    _enter()  # type: ignore[no-untyped-call]
 finally:
     # The user's own. Where there is none, `site` expects this ImportError and says nothing.
     __import__("sitecustomize")

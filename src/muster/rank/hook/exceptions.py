@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sys
+
+from . import advice, files
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,7 +14,16 @@ if TYPE_CHECKING:
 
 _MOST_FRAMES = 100
 _MOST_TEXT = 16_000
+_OWN_PACKAGES = ("_muster_rank.takeover", "_muster_rank.hook")
 _NETWORK_MODULES = ("urllib", "http", "requests", "aiohttp", "socket", "ssl", "huggingface_hub", "botocore")
+
+
+def attempt(question: Any, otherwise: Any) -> Any:
+    """The hook looks into any script's objects, and a fault there must cost only that one answer."""
+    try:
+        return question()
+    except Exception:
+        return otherwise
 
 
 def reached_top(traceback: TracebackType) -> bool:
@@ -32,7 +44,8 @@ def _reraising(frame: FrameType) -> bool:
 
 def error(exception: BaseException) -> dict[str, Any]:
     chain = _chain(exception)
-    found = frames(_walk(exception.__traceback__))
+    walked = walk(exception.__traceback__)
+    found = frames(walked)
     message = _text(exception)
     if isinstance(exception, SyntaxError) and exception.filename and exception.lineno:
         source = (exception.text or "").strip()[:300]
@@ -47,7 +60,32 @@ def error(exception: BaseException) -> dict[str, Any]:
         "size": _size(exception),
         "python": sys.executable,
         "installer": installer() if any(isinstance(link, ImportError) for link in chain) else None,
+        "files": attempt(lambda: files.involved_in(exception, walked), []),
+        "settings": attempt(lambda: advice.settings_in_effect(os.environ), []),
     }
+
+
+def in_flight(exception: BaseException) -> dict[str, Any] | None:
+    """Return the fields of an `events.InFlight`, for an exception that is still being handled."""
+    from . import source
+
+    *_, first = (each for each in _chain(exception) if each is exception or _is_cut_off_by(each, exception))
+    if first.__traceback__ is None:
+        return None
+    return {"error": error(first), "is_caught": source.is_in_except_block(first.__traceback__.tb_frame)}
+
+
+def interrupted_by(exception: BaseException) -> dict[str, Any] | None:
+    """Return the same for the exception that was being handled when a collective raised this one."""
+    return next((in_flight(each) for each in _chain(exception)[1:] if _is_cut_off_by(each, exception)), None)
+
+
+def _is_cut_off_by(earlier: BaseException, later: BaseException) -> bool:
+    def is_from_distributed(exception: BaseException) -> bool:
+        walked = walk(exception.__traceback__)
+        return bool(walked) and "/torch/distributed/" in walked[-1][0].f_code.co_filename
+
+    return is_from_distributed(later) and not is_from_distributed(earlier) and not isinstance(earlier, StopIteration)
 
 
 def installer() -> str:
@@ -59,7 +97,7 @@ def installer() -> str:
 
 
 def _size(exception: BaseException) -> str:
-    for frame, _ in _walk(exception.__traceback__)[-1:]:
+    for frame, _ in walk(exception.__traceback__)[-1:]:
         if frame.f_code.co_filename.endswith("torch/distributed/distributed_c10d.py"):
             try:
                 tensor = frame.f_locals["tensor"]
@@ -89,7 +127,7 @@ def _text(exception: BaseException) -> str:
     return text if len(text) <= _MOST_TEXT else f"{text[:half]}\n...\n{text[-half:]}"
 
 
-def _walk(traceback: TracebackType | None) -> list[tuple[FrameType, int]]:
+def walk(traceback: TracebackType | None) -> list[tuple[FrameType, int]]:
     walked = []
     while traceback is not None:
         walked.append((traceback.tb_frame, traceback.tb_lineno))
@@ -100,7 +138,7 @@ def _walk(traceback: TracebackType | None) -> list[tuple[FrameType, int]]:
 def frames(walked: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
     import linecache
 
-    walked = [each for each in walked if each[0].f_globals.get("__package__") != "_muster_rank.takeover"]
+    walked = [each for each in walked if each[0].f_globals.get("__package__") not in _OWN_PACKAGES]
     if len(walked) > _MOST_FRAMES:
         walked = walked[: _MOST_FRAMES // 2] + walked[-_MOST_FRAMES // 2 :]
     return [
@@ -118,7 +156,7 @@ def _address(chain: list[BaseException]) -> str | None:
     """What a failed download was fetching. Many such errors do not say, but the frames that raised them know."""
     for exception in chain:
         networking = type(exception).__module__.startswith(_NETWORK_MODULES)
-        passed = [frame for frame, _ in _walk(exception.__traceback__)]
+        passed = [frame for frame, _ in walk(exception.__traceback__)]
         passed = [frame for frame in passed if str(frame.f_globals.get("__name__")).startswith(_NETWORK_MODULES)]
         if not networking and not (passed and isinstance(exception, OSError)):
             continue

@@ -13,6 +13,7 @@ from __future__ import annotations
 import os
 
 from .. import after_import
+from ..hook import children
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def watch(settings: str) -> None:
     if rest:
         _State.first_pid, _State.store_port, _State.run_id = rest.split(":", 2)
     after_import.call("torch.distributed.distributed_c10d", _patch_c10d)
-    after_import.call("multiprocessing.process", _patch_process)
+    children.watch_multiprocessing()
 
 
 def _patch_c10d(c10d: Any) -> None:
@@ -101,36 +102,3 @@ def _join(rank: int, size: int, meeting: str) -> None:
         settings = connection.recv(4096).decode()
     if settings:
         _State.hook = hook.install_in_own_rank(settings, size)
-
-
-def _patch_process(module: Any) -> None:
-    """multiprocessing catches what ends its child and leaves without `atexit`, so the hook would not see it."""
-    original = module.BaseProcess._bootstrap
-
-    def _bootstrap(process: Any, *args: Any, **options: Any) -> Any:
-        target = process.run
-
-        def run() -> None:
-            try:
-                target()
-            except BaseException as error:
-                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
-                _report_end(error)
-                raise
-            _report_end(None)
-
-        process.run = run
-        return original(process, *args, **options)
-
-    module.BaseProcess._bootstrap = _bootstrap
-
-
-def _report_end(error: BaseException | None) -> None:
-    if not (_State.hook and _State.hook.pid == os.getpid()):
-        return
-    code = 0 if error is None else 1
-    if isinstance(error, SystemExit):
-        code = error.code if isinstance(error.code, int) else int(error.code is not None)
-        # torch.multiprocessing catches the rank's exception, and exits with 1.
-        error = error.__context__ if code else None
-    _State.hook.report_end(error, code)

@@ -56,9 +56,12 @@ def serve() -> str:
             ipc.send(CONTROL, parent.prepare(request, _receive_fds(3)))
             continue
         assert parent
+        limit = _allow_open_files(sum(spec["fds"] for spec in request))
         for spec in request:
             spec["fds"] = _receive_fds(spec["fds"])
         own = _fork_all(request)
+        if limit:
+            _limit_open_files(limit)
         if own is not None:
             os.close(CONTROL)
             if was_collecting:
@@ -165,6 +168,22 @@ def _guess(order: dict[str, Any]) -> tuple[list[Entry], dict[str, str]]:
     os.close(reading)
     os.waitpid(pid, 0)
     return guessed or ([], {})
+
+
+def _allow_open_files(count: int) -> int | None:
+    """Make room for the streams of all ranks. Return the limit to put back, which is the one that ranks inherit."""
+    limit = os.sysconf("SC_OPEN_MAX")
+    if len(os.listdir("/proc/self/fd")) + count + 16 < limit:
+        return None
+    _limit_open_files(None)
+    return limit
+
+
+def _limit_open_files(soft: int | None) -> None:
+    import resource
+
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft or hard, hard))
 
 
 def _take_streams(fds: list[int], first: int) -> None:

@@ -9,7 +9,7 @@ import sys
 
 def _enter():  # type: ignore[no-untyped-def]
     here = os.path.dirname(os.path.abspath(__file__))
-    package = sys.modules["_muster_rank"] = type(sys)("_muster_rank")
+    package = sys.modules.setdefault("_muster_rank", type(sys)("_muster_rank"))
     package.__path__ = [os.path.dirname(os.path.dirname(here))]
     __import__("_muster_rank.takeover.startup").takeover.startup.enter()
 

@@ -1,0 +1,64 @@
+"""A rank that failed on a file which another rank was writing."""
+
+import os
+from collections.abc import Mapping
+
+from muster import words
+from muster.agent.events import Cause, Error, Stack
+from muster.diagnosis import failures, tracebacks
+
+_BARRIER = "add a barrier between the save and the load"
+
+
+def explain(cause: Cause, error: Error, others: Mapping[int, Stack], folder: str) -> Cause:
+    """Return `cause` with what the other ranks' stacks add. Only an open file is proof; the rest is a guess."""
+    if not error.files:
+        return cause
+    for rank, stack in others.items():
+        for path in stack.writing:
+            if any(_is_part_of(path, file.path) for file in error.files):
+                line = f"Rank {rank} was still writing {_short(path, folder)}{_where(stack, folder)}."
+                return cause._replace(evidence=(*cause.evidence, line), hint=_BARRIER, transient=True)
+    if saving := [rank for rank, stack in others.items() if stack.saving and not stack.silent]:
+        verb = "were" if saving[1:] else "was"
+        line = f"{words.ranks(saving).capitalize()} {verb} still saving{_where(others[saving[0]], folder)}."
+        return cause._replace(evidence=(*cause.evidence, line), hint=f"if that is the same file, {_BARRIER}")
+    if fresh := [file.path for file in error.files if file.is_fresh]:
+        line = f"{_short(fresh[0], folder)} had been written only a moment before."
+        return cause._replace(evidence=(*cause.evidence, line), hint=f"if another rank writes it, {_BARRIER}")
+    if (
+        error.type == "FileNotFoundError"
+        and not cause.hint
+        and any(_is_earlier(each, error) for each in others.values())
+    ):
+        return cause._replace(hint=f"if another rank is to write that file, {_BARRIER}")
+    return cause
+
+
+def _is_part_of(written: str, wanted: str) -> bool:
+    """A file is often written under a longer name and then renamed, and a checkpoint may be a folder."""
+    if written == wanted or written.startswith((wanted + ".", wanted + "-", wanted + "_")):
+        return True
+    return written.startswith(wanted + os.sep) and not written.endswith((".log", ".txt", ".jsonl", ".csv"))
+
+
+def _is_earlier(stack: Stack, error: Error) -> bool:
+    """Return whether a rank that waits for nobody has yet to come to the failing line."""
+    if stack.blocked or stack.rendezvous or stack.gave_up:
+        return False
+    for theirs, ours in zip(stack.frames, error.frames, strict=False):
+        if theirs.line != ours.line:
+            return theirs.file == ours.file and theirs.line < ours.line
+    return False
+
+
+def _where(stack: Stack, folder: str) -> str:
+    frames = stack.frames
+    # The line that calls into a library says more than a callback that the library has called.
+    first_foreign = next((at for at in range(1, len(frames)) if "-packages/" in frames[at].file), len(frames))
+    frame = tracebacks.own_frame(frames[:first_foreign] if tracebacks.is_own(frames[0]) else frames) if frames else None
+    return f", at {failures.place(frame, folder)}" if frame else ""
+
+
+def _short(path: str, folder: str) -> str:
+    return path.removeprefix(folder.rstrip("/") + "/")

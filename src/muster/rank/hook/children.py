@@ -1,0 +1,201 @@
+"""Follow a rank through `exec`, and into the Python processes that it starts.
+
+Such a child gets a worker's hook. It shares the rank's page, so `muster.progress` and `muster.should_stop` work there,
+and it gives its stack when asked. The agent takes it for the rank only if it joins a process group that the rank has
+not. `os.environ` stays as it is: the hook's variables are added as a child starts, and the child takes them out again.
+"""
+
+from __future__ import annotations
+
+import _posixsubprocess
+import os
+import sys
+
+from .. import after_import
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot")
+_ARGV, _EXECUTABLES, _ENVIRONMENT = 0, 1, 5  # among the arguments of fork_exec, in every version of Python
+_RUN_A_COMMAND = ("sh", "bash", "dash", "zsh", "env", "uv", "nice", "nohup", "numactl", "taskset", "timeout", "stdbuf")
+_ENDED_ON_PURPOSE = (-2, -13, -15)
+
+# The pid, name and status of children that have died. Appending takes no lock, and so is safe in a signal handler.
+deaths: list[tuple[int, str, int]] = []
+
+
+class _State:
+    settings = ""
+    rank_pid = 0  # the process that is still the rank after an `exec`
+    variables: dict[str, str] = {}  # noqa: RUF012
+    start_worker: Callable[[], object] | None = None
+    watches_multiprocessing = False
+
+
+def follow(settings: str, start_worker: Callable[[], object], *, is_rank: bool, variables: dict[str, str]) -> None:
+    """`start_worker` is called in each forked child. `variables` are added for every child."""
+    is_first_call = not _State.settings
+    _State.settings, _State.start_worker, _State.variables = settings, start_worker, variables
+    _State.rank_pid = os.getpid() * is_rank
+    if is_first_call:
+        _patch_ways_to_start_a_program()
+        watch_multiprocessing()
+        after_import.call("multiprocessing.popen_fork", _note_deaths)
+        after_import.call("subprocess", _note_deaths)
+
+
+def _hooked(paths: Any, argv: Any, env: Any, role: str = "worker") -> dict[str, str] | None:
+    """Return the environment with the hook, or None for a program that is not to have it."""
+    try:
+        env = {os.fsdecode(name): os.fsdecode(value) for name, value in (os.environ if env is None else env).items()}
+        if "MUSTER_HOOK" in env or not _may_run_python([*map(os.fsdecode, paths)], [*map(os.fsdecode, argv)]):
+            return None
+    except (TypeError, ValueError, AttributeError):  # the real call is about to say what is wrong
+        return None
+    path = os.pathsep.join(filter(None, [BOOT, env.get("PYTHONPATH")]))
+    hook = f"{role}:{'y' * ('PYTHONPATH' in env)}:{_State.settings}"
+    return {**_State.variables, **env, "PYTHONPATH": path, "MUSTER_HOOK": hook}
+
+
+def _may_run_python(paths: list[str], argv: list[str]) -> bool:
+    name = os.path.basename(paths[0]) if paths else ""
+    if name.startswith("python"):
+        return True
+    if name in _RUN_A_COMMAND:
+        return any(part in word for word in argv[1:] for part in ("python", ".py", ".sh", "torchrun", "accelerate"))
+    for path in filter(os.path.isfile, paths):
+        try:
+            with open(path, "rb", buffering=0) as file:
+                start = file.read(200)
+        except OSError:
+            continue
+        return start.startswith(b"#!") and (b"python" in start.partition(b"\n")[0] or name.endswith(".sh"))
+    return False
+
+
+def _patch_ways_to_start_a_program() -> None:
+    real_fork, real_fork_exec = os.fork, vars(_posixsubprocess)["fork_exec"]
+    real_posix_spawn, real_execv, real_execve, real_system = os.posix_spawn, os.execv, os.execve, os.system
+
+    def fork() -> int:
+        pid = real_fork()
+        if pid == 0 and _State.start_worker:
+            deaths.clear()
+            _State.start_worker()
+        return pid
+
+    def fork_exec(*args: Any) -> Any:
+        given = args[_ENVIRONMENT]
+        env = None if given is None else dict(os.fsdecode(each).partition("=")[::2] for each in given)
+        if hooked := _hooked(args[_EXECUTABLES], args[_ARGV] or (), env):
+            entries = [os.fsencode(f"{name}={value}") for name, value in hooked.items()]
+            args = (*args[:_ENVIRONMENT], entries, *args[_ENVIRONMENT + 1 :])
+        return real_fork_exec(*args)
+
+    def posix_spawn(path: Any, argv: Any, env: Any, /, **options: Any) -> int:
+        return real_posix_spawn(path, argv, _hooked([path], argv, env) or env, **options)
+
+    def role() -> str:
+        return "rank" if os.getpid() == _State.rank_pid else "worker"
+
+    def execv(path: Any, argv: Any, /) -> Any:
+        hooked = _hooked([path], argv, None, role())
+        return real_execve(path, argv, hooked) if hooked else real_execv(path, argv)
+
+    def execve(path: Any, argv: Any, env: Any) -> Any:
+        return real_execve(path, argv, _hooked([path], argv, env, role()) or env)
+
+    def system(command: Any) -> int:
+        hooked = _hooked(["sh"], ["sh", command], None) or {}
+        added = [name for name, value in hooked.items() if os.environ.get(name) != value]
+        for name in added:
+            os.putenv(name, hooked[name])
+        try:
+            return real_system(command)
+        finally:
+            for name in added:
+                os.putenv(name, os.environ[name]) if name in os.environ else os.unsetenv(name)
+
+    # subprocess, multiprocessing and the other `os.exec` functions all go through these.
+    _posixsubprocess.fork_exec = fork_exec
+    vars(os).update(fork=fork, posix_spawn=posix_spawn, execv=execv, execve=execve, system=system)
+    if hasattr(sys.modules.get("subprocess"), "_fork_exec"):
+        vars(sys.modules["subprocess"])["_fork_exec"] = fork_exec
+
+
+def watch_multiprocessing() -> None:
+    if not _State.watches_multiprocessing:
+        _State.watches_multiprocessing = True
+        after_import.call("multiprocessing.process", _patch_process)
+
+
+def _patch_process(module: Any) -> None:
+    """multiprocessing catches what ends its child and leaves without `atexit`, so the hook would not see it."""
+    original = module.BaseProcess._bootstrap
+
+    def _bootstrap(process: Any, *args: Any, **options: Any) -> Any:
+        target = process.run
+
+        def run() -> None:
+            if _State.settings:
+                after_import.call("torch.utils.data._utils.signal_handling", _keep_crash_dumps)
+            try:
+                target()
+            except BaseException as error:
+                error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next  # without this frame
+                _report_end(error)
+                raise
+            _report_end(None)
+
+        process.run = run
+        return original(process, *args, **options)
+
+    module.BaseProcess._bootstrap = _bootstrap
+
+
+def _keep_crash_dumps(signal_handling: Any) -> None:
+    """A DataLoader worker replaces faulthandler's handlers, and would then crash without showing where."""
+    import faulthandler
+
+    set_handlers = signal_handling._set_worker_signal_handlers
+
+    def set_both() -> None:
+        was_enabled = faulthandler.is_enabled()
+        faulthandler.disable()
+        set_handlers()
+        if was_enabled:
+            faulthandler.enable(2)
+
+    signal_handling._set_worker_signal_handlers = set_both
+
+
+def _report_end(error: BaseException | None) -> None:
+    code = 0 if error is None else 1
+    if isinstance(error, SystemExit):
+        code = error.code if isinstance(error.code, int) else int(error.code is not None)
+        # torch.multiprocessing catches the rank's exception, and exits with 1.
+        error = error.__context__ if code else None
+    for hook in getattr(sys.modules.get(f"{__package__}.hook"), "installed", list)():
+        hook.report_end(error, code)
+
+
+class _NotedReturnCode:
+    """Takes note as a `Popen` learns how its process ended. With no `__get__`, reading the attribute is as before."""
+
+    def __set__(self, popen: Any, code: Any) -> None:
+        attributes = vars(popen)
+        is_news = attributes.get("returncode") is None and isinstance(code, int)
+        attributes["returncode"] = code
+        # Other programs exit with all kinds of codes, to say no more than "no".
+        is_death = is_news and (code < 0 or (code > 0 and "args" not in attributes)) and code not in _ENDED_ON_PURPOSE
+        if is_death and isinstance(attributes.get("pid"), int):
+            args = attributes.get("args")
+            name = os.path.basename(str(args[0])) if isinstance(args, (list, tuple)) and args else ""
+            deaths[:] = [*deaths[-7:], (attributes["pid"], name, code)]
+
+
+def _note_deaths(module: Any) -> None:
+    module.Popen.returncode = _NotedReturnCode()

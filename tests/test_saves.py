@@ -1,0 +1,176 @@
+"""A save is never cut short before its grace has run out, whatever else happens meanwhile."""
+
+import re
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from tests import steps
+from tests.harness import Live, Workspace, wait_until
+from tests.hosts import Rig
+
+# Once told to, each rank writes until the file `disk` appears. It prints as it goes, which needs a reader.
+ON_REQUEST = """
+    if muster.attempt() > 1:
+        sys.exit(not os.path.exists("saved0"))
+    while not muster.should_stop():
+        ready()
+        muster.progress(1)
+        time.sleep(0.01)
+    mark(f"saving{RANK}")
+    while not os.path.exists("disk"):
+        print("writing", flush=True)
+        time.sleep(0.02)
+    mark(f"saved{RANK}")
+"""
+LONGER_THAN_A_FAILURES_GRACE = 7.5  # the hook's own last resort comes 2 s after that
+
+
+def start(ws, body, *flags, ranks=2, before=()):
+    steps.script(ws, body, imports="import muster")
+    job = Live(ws, *before, "muster", "run", "-n", str(ranks), *flags, "train.py", stdout=subprocess.DEVNULL)
+    ws.wait_for("ready0", "ready1")
+    return job
+
+
+def outlasts(ws, *names, seconds):
+    processes = [psutil.Process(steps.pid_in(ws, name)) for name in names]
+    return not psutil.wait_procs(processes, timeout=seconds)[0]
+
+
+def test_a_save_on_request_outlives_any_of_musters_own_processes(tmp_path):
+    """The jobs run side by side, since each has to be watched for longer than the grace after a failure."""
+    victims = [["screen"], ["muster-coord"], ["muster-keeper"], ["muster-agent"], ["muster-keeper", "muster-agent"]]
+    spaces = []
+    for index in range(len(victims)):
+        (tmp_path / str(index)).mkdir()
+        spaces.append(Workspace(tmp_path / str(index)))
+    try:
+        jobs = [
+            start(ws, ON_REQUEST.replace('print("writing", flush=True)', "pass" if len(names) > 1 else "print()"))
+            for ws, names in zip(spaces, victims, strict=True)
+        ]
+        for ws, job, names in zip(spaces, jobs, victims, strict=True):
+            job.process.terminate()
+            ws.wait_for("saving0", "saving1")
+            for victim in [job.process if name == "screen" else steps.own_process(job.process, name) for name in names]:
+                victim.kill()
+        assert outlasts(spaces[-1], "ready0", "ready1", seconds=LONGER_THAN_A_FAILURES_GRACE)
+        for ws, job, names in zip(spaces, jobs, victims, strict=True):
+            job.release("disk")
+            wait_until(lambda ws=ws: not ws.processes())
+            assert [(ws.path / f"saved{rank}").exists() for rank in (0, 1)] == [True, True], names
+            assert "shutdown-timeout" not in (ws.why()["cause"]["hint"] or "")
+    finally:
+        for ws in spaces:
+            ws.close()
+
+
+def test_killing_the_command_asks_for_a_save(ws):
+    job = start(ws, ON_REQUEST)
+    job.release("disk")
+    job.process.kill()
+    ws.wait_for("saved0", "saved1")
+    wait_until(lambda: not ws.processes())
+    assert "Ranks 0, 1 stopped through should_stop()" in ws.muster("why").stdout
+
+
+def test_a_restart_waits_for_the_save_though_a_host_is_lost_meanwhile(ws):
+    with Rig(3) as rig:
+        flags = "--hosts", "n1,n2,n3", "--spares", "1", "--hang-timeout", "2"
+        job = start(ws, ON_REQUEST, *flags, ranks=1, before=rig.on("n1"))
+        agent = psutil.Process(steps.pid_in(ws, "ready1")).parent()
+        agent.terminate()
+        ws.wait_for("saving0", "saving1")
+        for process in (agent.parent(), agent, psutil.Process(steps.pid_in(ws, "ready1"))):
+            process.kill()
+        assert outlasts(ws, "ready0", seconds=LONGER_THAN_A_FAILURES_GRACE)
+        job.release("disk")
+        job.finish()
+        assert ws.why()["attempts"] == 2
+
+
+@pytest.mark.parametrize("listens", [False, True], ids=["no handler", "should_stop"])
+def test_a_periodic_save_has_the_grace_when_another_rank_fails(ws, listens):
+    body = f"""
+        def save_checkpoint():
+            ready()
+            wait("disk")
+            mark("saved")
+        if RANK == 1:
+            ready()
+            wait("go")
+            sys.exit(3)
+        {listens} and muster.should_stop()
+        save_checkpoint()
+        while not ({listens} and muster.should_stop()):
+            time.sleep(0.01)
+    """
+    job = start(ws, body, *steps.ENDLESS)
+    job.release("go")
+    job.says("for rank 0 to finish saving")
+    job.release("disk")
+    job.finish(3)
+    assert (ws.path / "saved").exists()
+
+
+def test_a_save_that_can_never_finish_is_not_waited_for(ws):
+    body = """
+        dist.init_process_group("gloo")
+        while not muster.should_stop():
+            ready()
+            time.sleep(0.01)
+        if RANK == 1:
+            os.fork() or idle()  # the child keeps the connection open, as a host that has vanished does
+            os._exit(3)
+        dist.barrier()
+    """
+    steps.script(ws, body, imports="import muster, torch.distributed as dist")
+    job = Live(ws, "muster", "run", "-n", "2", "train.py")
+    ws.wait_for("ready0", "ready1")
+    job.process.terminate()
+    job.finish(143)
+
+
+def test_a_signal_during_the_clean_up_after_a_failure_is_in_the_verdict(ws):
+    body = """
+        signal.signal(signal.SIGTERM, lambda *_: (mark("stopping"), wait("disk"), sys.exit()))
+        ready()
+        wait("go") if RANK else idle()
+        os._exit(3)
+    """
+    for restarts, code, status in (("1", 143, "stopped"), ("0", 3, "failed")):
+        job = start(ws, body, "--max-restarts", restarts, *steps.ENDLESS)
+        job.release("go")
+        ws.wait_for("stopping")
+        job.process.send_signal(signal.SIGTERM)
+        wait_until(
+            lambda: (
+                b'"Interrupted"'
+                in max(ws.home.glob("runs/*/events.jsonl"), key=lambda f: f.stat().st_mtime).read_bytes()
+            )
+        )
+        job.release("disk")
+        job.finish(code)
+        assert ws.why()["status"] == status
+        assert re.search("SIGTERM", job.said)
+        assert "exited with code 3" in job.said
+        for name in ("ready0", "ready1", "go", "stopping", "disk"):
+            (ws.path / name).unlink()
+
+
+def test_a_paused_agent_is_continued_and_is_no_stall_of_the_ranks(ws):
+    body = """
+        ready()
+        while not os.path.exists("go"):
+            print("x" * 20_000, flush=True)
+            muster.progress(1)
+            time.sleep(0.01)
+    """
+    job = start(ws, body, "--hang-timeout", "1.5", "--host-timeout", "10")
+    steps.own_process(job.process, "muster-agent").suspend()
+    job.says("Muster's agent was paused")
+    job.release("go")
+    job.finish()
