@@ -79,6 +79,9 @@ class Rig:
         (self.local(host) / "passwd").write_text("".join([f"root:x:0:0::{home}:/bin/bash\n", *others]))
         self.shell(host, "mount --bind /mnt/local/passwd /etc/passwd")
 
+    def named(self, host, name):
+        return [process for process in self.processes(host) if process.name() == name]
+
     def processes(self, *hosts):
         """What runs on those hosts besides init and sshd, with the ids that they have out here, and an `info`."""
         inits = {int((self.path / host / "init").read_text().split()[0]) for host in hosts}

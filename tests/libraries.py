@@ -11,7 +11,7 @@ COUNT = "with open(os.environ['IMPORT_LOG'], 'a') as log: print(__name__, file=l
 REPORT = """
 import json, os, sys
 stamps = {name: getattr(module, "__dict__", {}).get("PID") for name, module in list(sys.modules.items())}
-early = sorted(name for name, pid in stamps.items() if pid not in (None, os.getpid()))
+early = sorted(name for name, pid in stamps.items() if pid not in (None, os.getpid()) and name[0] != "_")
 print(json.dumps([int(os.environ["RANK"]), early, globals().get("seen")]))
 """
 

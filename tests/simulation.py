@@ -48,7 +48,6 @@ class Agent:
         self.cut_at = None  # from then on it hears and says nothing
         self.gone_at = None  # when both ends knew that its stream had ended
         self.calls = self.stop_at = 0
-        self.asked_at = 0.0
         self.held = False
         self.saved = {}  # the call at which each rank left through should_stop
 
@@ -74,7 +73,6 @@ class Cluster:
         self.stuck = None  # what the odd rank does, while the job stands still
         self.moves = 0
         self.plan = None
-        self.saves_ended_after = []  # for how long each save had gone on when it was told to stop
         if job.join:
             self.agents[0] = Agent("h0")
             self.join()
@@ -251,8 +249,6 @@ class Cluster:
                 agent.held = False
                 agent.outbox.append(events.Started((1, 2)))
             case events.Stop(number):
-                if number != signal.SIGKILL and agent.live and 0 < agent.stop_at <= agent.calls and self.stuck is None:
-                    self.saves_ended_after.append(self.now - agent.asked_at)
                 for rank in sorted(agent.live):
                     agent.end(rank, self.chance.choice([0, -number]), signalled=True)
                 agent.outbox.append(events.Cleared())
@@ -262,7 +258,6 @@ class Cluster:
                 agent.held = True
                 agent.outbox.append(events.Held(agent.calls))
             case events.StopAt(call):
-                agent.asked_at = agent.asked_at if agent.stop_at else self.now
                 agent.stop_at, agent.held = agent.stop_at or call, False
             case events.Warn():
                 agent.outbox.append(events.Warned(tuple(self._any(sorted(agent.live)))))

@@ -100,19 +100,22 @@ def test_a_host_that_is_cut_off_has_ended_its_ranks_before_a_spare_starts(ws, ow
     assert places(ws, 2, 2) == ["n1", "n3"]
 
 
-def test_a_spare_replaces_a_host_that_keeps_failing(ws, rig):
-    body = """
-        mark(f"attempt{muster.attempt()}-rank{RANK}", socket.gethostname())
+@pytest.mark.parametrize(
+    ("error", "failures"), [("ConnectionError('flaky')", 2), ("OSError('uncorrectable ECC error')", 1)]
+)
+def test_a_spare_replaces_a_host_that_keeps_failing_or_has_a_hardware_error(ws, rig, error, failures):
+    body = f"""
+        mark(f"attempt{{muster.attempt()}}-rank{{RANK}}", socket.gethostname())
         if socket.gethostname() == "n1":
-            raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
-        wait("attempt3-rank0")
+            raise {error}
+        wait("attempt{failures + 1}-rank0")
     """
     steps.script(ws, body, imports=IMPORTS)
     job = push(ws, rig, "n1,n2,n3", "--spares", "1", "--max-restarts", "5")
     job.finish()
-    assert places(ws, 3, 2) == ["n3", "n2"]
-    assert "n3 replaces n1, which keeps failing" in job.said
-    assert earlier(ws) == [("exception", ["n1"])] * 2
+    assert places(ws, failures + 1, 2) == ["n3", "n2"]
+    assert "n3 replaces n1, which is at fault" in job.said
+    assert earlier(ws) == [("exception", ["n1"])] * failures
 
 
 def test_a_bug_that_follows_its_rank_to_a_spare_ends_the_job(ws, rig):

@@ -34,10 +34,6 @@ def start(ws, rig, *flags, hosts=HOSTS, body=BODY):
     return job
 
 
-def named(rig, host, name):
-    return [process for process in rig.processes(host) if process.name() == name]
-
-
 def launcher(job):
     (process,) = psutil.Process(job.pid).children()
     return process
@@ -123,17 +119,19 @@ def test_pauses_shorter_than_the_limit_are_no_loss(ws, rig):
 
 def test_a_pause_longer_than_the_limit_is_a_loss(ws, rig):
     job = start(ws, rig, *SHORT)
-    (agent,) = named(rig, "n2", "muster-agent")
-    agent.suspend()
+    paused = [*rig.named("n2", "muster-keeper"), *rig.named("n2", "muster-agent")]  # a keeper continues its agent
+    for process in paused:
+        process.suspend()
     assert_lost(ws, job, "n2")
-    agent.resume()
+    for process in paused:
+        process.resume()
     assert_clean(rig, *HOSTS)
 
 
 def test_a_paused_coordinator_is_not_blamed_on_hosts_and_the_job_starts_again(ws, rig):
     body = "import muster; mark(f'attempt{muster.attempt()}-{RANK}'); ready(); idle()"
     job = start(ws, rig, "--host-timeout", "1.5", "--max-restarts", "1", body=body)
-    (coordinator,) = named(rig, "n1", "muster-coord")
+    (coordinator,) = rig.named("n1", "muster-coord")
     for attempt in (1, 2):
         ws.wait_for(*(f"attempt{attempt}-{rank}" for rank in range(3)))
         coordinator.suspend()
@@ -155,7 +153,7 @@ PATIENT = ("--host-timeout", "3600")
 @pytest.mark.parametrize("victim", ["muster", "muster-coord"])
 def test_killing_the_launcher_or_the_coordinator_leaves_nothing(ws, rig, victim):
     job = start(ws, rig, *PATIENT)
-    (launcher(job) if victim == "muster" else named(rig, "n1", victim)[0]).kill()
+    (launcher(job) if victim == "muster" else rig.named("n1", victim)[0]).kill()
     assert steps.finish(job)[0] != 0
     assert_clean(rig, *HOSTS)
     assert ws.why()["status"] == ("stopped" if victim == "muster" else "failed")
@@ -163,7 +161,7 @@ def test_killing_the_launcher_or_the_coordinator_leaves_nothing(ws, rig, victim)
 
 def test_killing_ssh_loses_its_host(ws, rig):
     job = start(ws, rig, *PATIENT)
-    (ssh,) = (process for process in named(rig, "n1", "ssh") if "n3" in process.cmdline())
+    (ssh,) = (process for process in rig.named("n1", "ssh") if "n3" in process.cmdline())
     ssh.kill()
     assert "SIGKILL" in assert_lost(ws, job, "n3")["summary"]
     assert_clean(rig, *HOSTS)
@@ -172,7 +170,7 @@ def test_killing_ssh_loses_its_host(ws, rig):
 @pytest.mark.parametrize("victim", ["muster-agent", "muster-keeper"])
 def test_killing_a_remote_supervisor_leaves_nothing(ws, rig, victim):
     job = start(ws, rig, *PATIENT)
-    (process,) = named(rig, "n2", victim)
+    (process,) = rig.named("n2", victim)
     process.kill()
     code, screen = steps.finish(job)
     cause = ws.why()["cause"]

@@ -158,6 +158,35 @@ def test_a_save_may_take_long_but_a_stuck_job_may_not(told, limit):
     assert job.now == limit
 
 
+@pytest.mark.parametrize(
+    "trouble",
+    [(1, events.Lost("gone")), (1, Raised(2, BUG)), (1, Exited(2, -9)), (0, events.Broke("its keeper was killed"))],
+)
+def test_no_trouble_ends_a_save_on_request_before_its_grace(trouble):
+    job = Driver(hang_timeout=5)
+    job.tell(None, events.Interrupted(signal.SIGTERM))
+    for host in range(2):
+        job.tell(host, events.Held(7))
+    job.tell(*trouble)
+    while not job.sent(events.Stop) and job.now < 3600:
+        for host in range(2 - isinstance(trouble[1], events.Lost)):
+            job.tell(host, events.Pulse((events.Vitals(2 * host, told=True),)))
+        job.wait(1)
+    assert job.now == SAVE_GRACE
+
+
+def test_the_call_to_stop_at_is_not_chosen_without_a_slow_host():
+    job = Driver()
+    job.tell(None, events.Interrupted(signal.SIGTERM))
+    job.tell(0, events.Held(7))
+    for _ in range(15):
+        job.wait(1)
+    assert not job.sent(events.StopAt)
+    assert "waiting for h1 to answer" in job.recorded(events.Notice)[-1].text
+    job.tell(1, events.Held(9))
+    assert [send.message.call for send in job.sent(events.StopAt)] == [10, 10]
+
+
 def test_a_host_cannot_speak_for_anothers_ranks():
     job = Driver()
     for rank in (0, 1, 2, 3, 99, -1):
@@ -242,7 +271,7 @@ def test_any_order_of_events_ends_in_one_true_verdict(seed):
 
 REGROUPINGS = (
     "replaces",
-    "which keeps failing",
+    "which is at fault",
     "going on without",
     "is to go on without it",
     "to take in",

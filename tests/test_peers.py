@@ -32,7 +32,10 @@ TRAIN = """
     }
     with open(f"{rank}.json", "w") as file:
         json.dump(facts, file)
-    del ddp
+    # The graph and the reducer keep gloo's threads alive, and one that frees a tensor while Python exits aborts it.
+    del ddp, loss
+    __import__("gc").collect()
+    dist.barrier()
     dist.destroy_process_group()
 """
 

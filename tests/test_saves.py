@@ -1,5 +1,6 @@
 """A save is never cut short before its grace has run out, whatever else happens meanwhile."""
 
+import os
 import re
 import signal
 import subprocess
@@ -81,12 +82,14 @@ def test_a_restart_waits_for_the_save_though_a_host_is_lost_meanwhile(ws):
     with Rig(3) as rig:
         flags = "--hosts", "n1,n2,n3", "--spares", "1", "--hang-timeout", "2"
         job = start(ws, ON_REQUEST, *flags, ranks=1, before=rig.on("n1"))
-        agent = psutil.Process(steps.pid_in(ws, "ready1")).parent()
+        (agent,) = rig.named("n2", "muster-agent")
+        (saver,) = rig.named("n1", "muster-agent")
+        ranks = [child for child in saver.children() if child.pid == os.getsid(child.pid)]
         agent.terminate()
         ws.wait_for("saving0", "saving1")
-        for process in (agent.parent(), agent, psutil.Process(steps.pid_in(ws, "ready1"))):
+        for process in (agent.parent(), agent, *agent.children()):
             process.kill()
-        assert outlasts(ws, "ready0", seconds=LONGER_THAN_A_FAILURES_GRACE)
+        assert not psutil.wait_procs(ranks, timeout=LONGER_THAN_A_FAILURES_GRACE)[0]
         job.release("disk")
         job.finish()
         assert ws.why()["attempts"] == 2

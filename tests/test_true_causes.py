@@ -9,7 +9,7 @@ from muster.diagnosis import failures, signatures
 from muster.diagnosis.stalls import Telling
 from muster.diagnosis.waits import Waits
 from tests import steps
-from tests.test_stalls import JOINED, TORCH, write
+from tests.gloo_scripts import JOINED, TORCH, write
 
 HERE = (Frame("/work/train.py", 12, "<module>"),)
 JOINING = (*HERE, Frame("/env/site-packages/torch/distributed/distributed_c10d.py", 1, "init_process_group"))

@@ -128,5 +128,5 @@ def test_a_full_disk_loses_no_checkpoint(lab, ws):
         diff -r first/checkpoints small/checkpoints && echo unchanged
     """
     result = ws.run("unshare", "--mount", "bash", "-c", script, stderr=subprocess.STDOUT)
-    assert "warning: cannot save step 3" in result.stdout and "error: cannot save step 4" in result.stdout
+    assert "warning: cannot save step 3" in result.stdout and "gave up: cannot save step 4" in result.stdout
     assert result.stdout.endswith("exit 1\nstep-00000002\nunchanged\n")

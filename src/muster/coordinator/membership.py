@@ -44,7 +44,7 @@ class Membership:
         actions: list[Action] = []
         for left, came in self.roster.regroup():
             if left is not None:
-                name = self._names[left] + ", which keeps failing" * (left in self.connected)
+                name = self._names[left] + ", which is at fault" * (left in self.connected)
                 text = f"going on without {name}" if came is None else f"{self._names[came]} replaces {name}"
                 actions.append(say(text))
         return actions

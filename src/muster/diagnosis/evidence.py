@@ -187,7 +187,8 @@ class Evidence:
         rank = exited.rank
         self.ranks.exited[rank] = exited
         if rank in self.ranks.failures:
-            self.ranks.failures[rank] = self.ranks.failures[rank]._replace(exited=exited)
+            failure = self.ranks.failures[rank]  # it may have raised before it had reaped the worker that died
+            self.ranks.failures[rank] = failure._replace(exited=exited, workers=failure.workers or exited.workers)
         elif exited.signalled:
             return
         elif exited.status == 0:

@@ -36,7 +36,8 @@ class LastingChanges:
             return
         try:
             caller = sys._getframe().f_back
-            is_ours = caller is None or caller.f_code.co_filename.startswith(_OWN_CODE)
+            file = caller.f_code.co_filename if caller else _OWN_CODE
+            is_ours = file.startswith(_OWN_CODE) and not file.endswith("children.py")  # that wraps the script's calls
             self.any_made |= not is_ours and _is_lasting(event, arguments)
         except Exception:  # it would be raised in the script's call
             self.any_made = True
