@@ -11,7 +11,11 @@ from tests.random_programs import draw
 LANES = 12  # the programs mostly sleep
 
 
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 506), marks=pytest.mark.slow)], ids=["some", "many"])
+@pytest.mark.parametrize(
+    "seeds",
+    [range(6), pytest.param(range(6, 506), marks=[pytest.mark.slow, pytest.mark.timeout(3600)])],
+    ids=["some", "many"],
+)
 def test_random_programs(ws, seeds):
     cases = [(seed, with_fault) for seed in seeds for with_fault in (False, True)]
 
