@@ -232,13 +232,17 @@ REPOSITORIES = (
         """python -m torch.distributed.run --nproc_per_node 2 train.py --data tiny/boxes.yaml --weights ''
             --cfg yolov5n.yaml --img 64 --batch-size 4 --epochs 1 --workers 0 --device cpu --noautoanchor --noplots
             --nosave --project output""",
-        Training("boxed_images", r"0/0 +0G +([\d.]+ +[\d.]+)", "train.py", "scaler.scale(loss).backward()"),
+        Training("boxed_images", r"mean loss ([\d.]+)", "train.py", "scaler.scale(loss).backward()"),
         variables={"YOLO_AUTOINSTALL": "false", "YOLO_OFFLINE": "true", "YOLOV5_CONFIG_DIR": "tiny"},
         edits=(
             Edit("train.py", r"assert torch\.cuda\.device_count\(\) > LOCAL_RANK.*", "pass"),
             Edit("train.py", r"torch\.cuda\.set_device\(LOCAL_RANK\)", "pass"),
             Edit("train.py", r'torch\.device\("cuda", LOCAL_RANK\)', 'torch.device("cpu")'),
             Edit("train.py", r'"nccl" if dist\.is_nccl_available\(\) else "gloo"', '"gloo"'),
+            # Its progress bar is drawn by the clock, and so shows other steps from run to run.
+            Edit(
+                "train.py", r"\(mloss \* i \+ loss_items\) / \(i \+ 1\)", r'\g<0>; print(f"mean loss {mloss.sum()} ")'
+            ),
             Edit("train.py", r"if cuda and RANK != -1:", "if RANK != -1:"),
             Edit("utils/torch_utils.py", r"device_ids=\[LOCAL_RANK\], output_device=LOCAL_RANK, static", "static"),
             Edit("utils/torch_utils.py", r"barrier\(device_ids=\[local_rank\]\)", "barrier()"),
