@@ -41,32 +41,70 @@ def outlasts(ws, *names, seconds):
     return not psutil.wait_procs(processes, timeout=seconds)[0]
 
 
+def events_of(ws, name):
+    return "".join(path.read_text() for path in ws.home.glob(f"runs/*-{name}/events.jsonl"))
+
+
+# Ranks that a script starts itself. They join without torch, whose import would take seconds.
+OWN_RANKS = """
+    import os, runpy, sys
+    from _muster_rank.takeover import own_ranks
+    for rank in range(2):
+        if not os.fork():
+            os.environ["RANK"] = str(rank)
+            own_ranks._join(rank, 2, "test")
+            sys.exit(runpy.run_path("train.py") and 0)
+    os.wait(), os.wait()
+"""
+LAUNCH = "muster", "exec", "sh", "-c", "muster run -n 2 train.py; true"
+
+
 def test_a_save_on_request_outlives_any_of_musters_own_processes(tmp_path):
     """The jobs run side by side, since each has to be watched for longer than the grace after a failure."""
-    victims = [["screen"], ["muster-coord"], ["muster-keeper"], ["muster-agent"], ["muster-keeper", "muster-agent"]]
-    spaces = []
-    for index in range(len(victims)):
-        (tmp_path / str(index)).mkdir()
-        spaces.append(Workspace(tmp_path / str(index)))
+    run, term = ("muster", "run", "-n", "2", "train.py"), signal.SIGTERM
+    cases = [(run, term, [name]) for name in ("screen", "muster-coord", "muster-keeper", "muster-agent")]
+    cases += [(LAUNCH, term, ["muster-agent"]), (LAUNCH, signal.SIGUSR1, ["muster-coord"])]
+    cases += [(("muster", "exec", "python", "own.py"), term, ["muster-agent"])]
+    cases += [(run, term, ["muster-keeper", "muster-agent"])]
+    spaces, jobs = [], []
     try:
-        jobs = [
-            start(ws, ON_REQUEST.replace('print("writing", flush=True)', "pass" if len(names) > 1 else "print()"))
-            for ws, names in zip(spaces, victims, strict=True)
-        ]
-        for ws, job, names in zip(spaces, jobs, victims, strict=True):
-            job.process.terminate()
+        for index, (command, _, names) in enumerate(cases):
+            (tmp_path / str(index)).mkdir()
+            spaces.append(ws := Workspace(tmp_path / str(index)))
+            body = ON_REQUEST.replace('print("writing", flush=True)', "pass" if len(names) > 1 else "print()")
+            steps.script(ws, body, imports="import muster")
+            ws.write("own.py", OWN_RANKS)
+            jobs.append(Live(ws, *command, stdout=subprocess.DEVNULL))
+        for ws, job, (command, number, names) in zip(spaces, jobs, cases, strict=True):
+            ws.wait_for("ready0", "ready1")
+            if command == LAUNCH:  # the outer job has to have heard that the inner one calls should_stop
+                wait_until(lambda ws=ws: re.search(r'"listens": ?true', events_of(ws, "sh")))
+            job.process.send_signal(number)
             ws.wait_for("saving0", "saving1")
-            for victim in [job.process if name == "screen" else steps.own_process(job.process, name) for name in names]:
-                victim.kill()
+            family = psutil.Process(job.process.pid).children(recursive=True)
+            for name in names:
+                (job.process if name == "screen" else next(each for each in family if each.name() == name)).kill()
         assert outlasts(spaces[-1], "ready0", "ready1", seconds=LONGER_THAN_A_FAILURES_GRACE)
-        for ws, job, names in zip(spaces, jobs, victims, strict=True):
+        for ws, job, case in zip(spaces, jobs, cases, strict=True):
             job.release("disk")
             wait_until(lambda ws=ws: not ws.processes())
-            assert [(ws.path / f"saved{rank}").exists() for rank in (0, 1)] == [True, True], names
+            assert [(ws.path / f"saved{rank}").exists() for rank in (0, 1)] == [True, True], case
             assert "shutdown-timeout" not in (ws.why()["cause"]["hint"] or "")
     finally:
         for ws in spaces:
             ws.close()
+
+
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGINT])
+def test_a_first_signal_to_stop_lets_a_save_on_request_finish(ws, number):
+    job = start(ws, ON_REQUEST)
+    job.process.send_signal(signal.SIGUSR1)
+    ws.wait_for("saving0", "saving1")
+    job.process.send_signal(number)
+    job.says("stopping once ranks have saved")
+    job.release("disk")
+    job.finish(128 + number)
+    assert all((ws.path / f"saved{rank}").exists() for rank in (0, 1))
 
 
 def test_killing_the_command_asks_for_a_save(ws):
@@ -110,6 +148,27 @@ def test_a_periodic_save_has_the_grace_when_another_rank_fails(ws, listens):
         save_checkpoint()
         while not ({listens} and muster.should_stop()):
             time.sleep(0.01)
+    """
+    job = start(ws, body, *steps.ENDLESS)
+    job.release("go")
+    job.says("for rank 0 to finish saving")
+    job.release("disk")
+    job.finish(3)
+    assert (ws.path / "saved").exists()
+
+
+def test_a_save_in_a_worker_has_the_grace_too(ws):
+    body = """
+        def save_checkpoint():
+            ready()
+            wait("disk")
+            mark("saved")
+        if RANK == 1:
+            ready()
+            wait("go")
+            sys.exit(3)
+        os.fork() or save_checkpoint()
+        idle()
     """
     job = start(ws, body, *steps.ENDLESS)
     job.release("go")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from muster.agent.loop import Loop
 from muster.engines import bootstrap, unpack
 from muster.errors import UsageError
 from muster.paths import for_output
-from tests.harness import ROOT, Live, hurried
+from tests.harness import ROOT, Live, hurried, wait_until
 from tests.hosts import Rig, muster_on
 
 
@@ -183,6 +184,18 @@ def test_a_slow_login_is_named_a_damaged_agent_is_mended_and_the_hosts_limit_is_
         shutil.rmtree(package / "rank")
         (package / "agent/agent.py").write_bytes(bytes((package / "agent/agent.py").stat().st_size))
         assert muster_on(ws, rig, *flags).stdout.split() == ["48"] * 12
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_host_that_is_stuck_before_the_start_is_named_and_then_ended(ws, number):
+    ws.write("train.py", "")
+    python = ws.write("shims/python", "#!/bin/sh\nexec sleep 1000\n", executable=True)
+    muster = hurried(coordinator__machine__FIRST_NOTICE=0.5, coordinator__machine__EARLY_STOP_WAIT=0.1)
+    job = Live(ws, *muster, "run", "--python", python, "train.py")
+    job.says(r"still starting after \S+: localhost has not finished .* looking for train.py and its Python")
+    job.process.send_signal(number)
+    wait_until(lambda: not ws.processes(), timeout=20)
+    assert ws.why()["status"] == "stopped"
 
 
 def test_old_agents_are_removed_unless_they_are_in_use(tmp_path, monkeypatch):

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from muster.agent.events import BuildLock, Error, Frame, InFlight, Rendezvous, Stack
-from muster.diagnosis import failures, signatures
+from muster.agent.events import BuildLock, Error, Frame, InFlight, ReadFile, Rendezvous, Stack
+from muster.diagnosis import failures, file_races, signatures
 from muster.diagnosis.stalls import Telling
 from muster.diagnosis.waits import Waits
 from tests import steps
@@ -61,6 +61,28 @@ def test_an_except_block_that_every_rank_trains_in_is_not_blamed():
     stacks = Stack(0, JOINING, handling=caught), Stack(1, HERE, handling=caught)
     assert hang(*stacks).kind == "hang"
     assert hang(stacks[0]._replace(handling=None), stacks[1]).kind == "exception"
+
+
+def test_an_except_block_that_builds_what_was_missing_is_not_taken_for_clean_up():
+    builder = Stack(1, HERE, handling=InFlight(Error("FileNotFoundError", "no cache", HERE), is_caught=True))
+    assert hang(Stack(0, JOINING), builder._replace(busy=True)).kind == "hang"
+    assert "only slow" in hang(Stack(0, JOINING), builder).hint
+
+
+def test_a_successful_exit_is_no_exception_in_flight(ws):
+    steps.script(ws, "try:\n    sys.exit(0)\nfinally:\n    idle()\n")
+    ws.muster("run", "--hang-timeout", "0.5", "train.py", code=1)
+    assert ws.why()["cause"]["kind"] == "hang"
+
+
+@pytest.mark.parametrize(
+    ("written", "is_race"),
+    [("/out_log.txt", False), ("/out_v2", False), ("/out/events.out.tfevents.1", False), ("/out/model.pt", True)],
+)
+def test_a_file_with_a_similar_name_is_no_proof_of_a_race(written, is_race):
+    error = Error("KeyError", "lr", HERE, files=(ReadFile("/out"),))
+    cause = failures.explain(failures.Failure(error, None), "/work")
+    assert bool(file_races.explain(cause, error, {0: Stack(0, HERE, writing=(written,))}, "/work").hint) == is_race
 
 
 @pytest.mark.parametrize("row", [row for row in signatures.SIGNATURES if row.advises], ids=lambda row: row.advises)

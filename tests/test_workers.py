@@ -60,6 +60,72 @@ def test_what_cannot_be_seen_is_no_stall(ws, act):
     job.finish()
 
 
+def test_the_hook_changes_nothing_about_how_children_start_and_end(ws):
+    script = """
+        import multiprocessing, os, signal, subprocess, sys, time, muster
+        class Outer(multiprocessing.Process):
+            def run(self):
+                inner = multiprocessing.get_context("spawn").Process(target=self.is_picklable)
+                inner.start()
+                inner.join()
+                sys.exit(inner.exitcode)
+            def is_picklable(self):
+                pass
+        class Tools:
+            shell = os.system
+        def listen(has_called):
+            muster.should_stop()
+            has_called.set()
+            time.sleep(100)
+        if __name__ == "__main__":
+            with multiprocessing.Pool(1) as pool:
+                print(pool.map(os.system, ["true"]), Tools().shell("true"), os.execve in os.supports_fd)
+            os.putenv("NATIVE", "kept")
+            subprocess.run([sys.executable, "-c", "import os; print(os.environ['NATIVE'])"])
+            (outer := Outer()).start()
+            outer.join()
+            (child := multiprocessing.Process(target=listen, args=[has_called := multiprocessing.Event()])).start()
+            has_called.wait()
+            child.terminate()
+            child.join(5)
+            print(outer.exitcode, child.exitcode)
+            code = "import muster, time; print(muster.should_stop(), flush=True); time.sleep(100)"
+            child = subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, start_new_session=True)
+            child.stdout.readline()
+            os.killpg(child.pid, signal.SIGTERM)
+            print(child.wait(5))
+    """
+    ws.write("train.py", script)
+    assert ws.muster("run", "train.py").stdout == "[0] 0 True\nkept\n0 -15\n-15\n"
+
+
+def test_a_signal_that_a_parent_passes_on_asks_for_a_save_whatever_ended_workers_counted(ws):
+    body = """
+        if sys.argv[1:]:
+            while not muster.should_stop():
+                ready()
+                time.sleep(0.01)
+            sys.exit(mark("saved"))
+        child = subprocess.Popen([sys.executable, "train.py", "child"])
+        signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+        wait("ready0")
+        os.waitpid(os.fork() or os._exit(any(muster.should_stop() for _ in range(50_000))), 0)
+        signal.raise_signal(signal.SIGTERM)
+        child.wait()
+    """
+    steps.script(ws, body, imports="import muster")
+    ws.muster("run", "--shutdown-timeout", "10", "train.py", code=143)
+    assert (ws.path / "saved").exists()
+
+
+@pytest.mark.parametrize("act", ["sys.exit('no such config')", "subprocess.run(['false'], check=True)"])
+def test_a_command_that_was_allowed_to_fail_is_not_the_cause(ws, act):
+    steps.script(ws, f"subprocess.run([sys.executable, '-c', 'import apex'], capture_output=True)\n{act}")
+    ws.muster("run", "train.py", code=1)
+    cause = ws.why()["cause"]
+    assert "apex" not in f"{cause['summary']} {cause['hint']}"
+
+
 WORK = """
     import concurrent.futures, ctypes, multiprocessing, os, subprocess, sys, time
     def crash():

@@ -45,6 +45,7 @@ class Agent:
         self._loop = kept[0] if kept else Loop()
         self.parent = kept[1] if kept else WarmParent(self._loop)
         self._uplink = Uplink(self._loop, reading, writing, self._on_command, self._leave)
+        self._keeper.watch_stream(reading)
         self._memory = memory.MemoryWatch()
         self._assignment: Assignment | None = None
         self._store: Store | None = None
@@ -155,6 +156,7 @@ class Agent:
             serve_file_timers(self._loop, env["TORCHELASTIC_TIMER_FILE"], self._uplink.notify)
 
     def _start(self, assignment: Assignment, place: Placement) -> None:
+        self._keeper.watch_stream(None)
         if self._prober:
             self._prober.close()
             self._prober = None
@@ -228,6 +230,7 @@ class Agent:
     def _leave(self) -> None:
         """The coordinator has hung up, because the job is over or because it has died."""
         self._leaving = True
+        self._keeper.watch_stream(None)
         attempt = self._attempt
         if not (self._assignment and attempt and not attempt.cleared) or attempt.is_unkillable:
             self._loop.stop()

@@ -84,9 +84,14 @@ class Attempt:
             return False
         job, waited = self._assignment.job, time.monotonic() - self._asked_to_save_at
         progress = [rank.progress for rank in self._ranks if rank.pid and not rank.dying]
-        if any(each.told for each in progress):
+        # A job that a command launched does not say when its ranks were told.
+        if any(each.told for each in progress) or self._launch_listens:
             return waited < job.save_grace
         return any(each.listens for each in progress) and waited < job.grace(failed=False)
+
+    @property
+    def _launch_listens(self) -> bool:
+        return any(rank.inner and rank.inner.live and rank.inner.listens for rank in self._ranks)
 
     def adopt_output(self, parent: WarmParent) -> None:
         """What libraries print as they are preloaded is shown once, as the first rank's."""
@@ -169,7 +174,7 @@ class Attempt:
             case events.StopAt(call):
                 for board in boards:
                     board.stop_at(call)
-                if call and any(board.calls for board in boards):
+                if call and (self._launch_listens or any(board.calls for board in boards)):
                     self._asked_to_save_at = time.monotonic()
                     self._spare_until(self._asked_to_save_at + self._assignment.job.save_grace)
             case events.Warn(number):
@@ -177,10 +182,14 @@ class Attempt:
 
     def _spare_until(self, deadline: float) -> None:
         """Tell those who would end the ranks if this process were killed."""
-        self._keeper.spare([rank.pid for rank in self._ranks if rank.pid], deadline)
-        for local_rank in range(len(self._ranks)):
-            for link in self._hooks.links(local_rank):
-                link.tell(ipc.DEADLINE + ipc.pack(deadline))
+        links = [link for local_rank in range(len(self._ranks)) for link in self._hooks.links(local_rank)]
+        links = [link for link in links + (self._own_ranks.links if self._own_ranks else []) if not link.is_worker]
+        # A wrapper or a command may die of the signal at once, and leave the processes that save behind.
+        launches = [rank.inner.pid for rank in self._ranks if rank.inner and rank.inner.live]
+        pids = {*(rank.pid for rank in self._ranks if rank.pid), *(link.pid for link in links), *launches}
+        self._keeper.spare(list(pids), deadline)
+        for link in links:
+            link.tell(ipc.DEADLINE + ipc.pack(deadline))
 
     def _warn(self, number: int) -> None:
         table, caught = procfs.Table(), []

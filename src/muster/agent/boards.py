@@ -6,6 +6,7 @@ import re
 import struct
 import sys
 
+from muster.agent import procfs
 from muster.agent.events import Frame
 from muster.rank.hook import progress_page as page
 from muster.rank.hook.progress_page import HOLD, METRICS, METRICS_STEP, REPORTS, SIZE, STEP, STOP_AT
@@ -40,7 +41,10 @@ class Board:
 
     @property
     def calls(self) -> int:
-        return max((calls for _, calls, _ in self._callers()), default=0)
+        """The highest count. That of a worker which has ended may be one that the training would never reach."""
+        callers = self._callers()
+        live = [caller for caller in callers if procfs.is_alive(caller[page.PID])] if callers[1:] else []
+        return max((calls for _, calls, _ in live or callers), default=0)
 
     @property
     def was_told(self) -> bool:

@@ -26,6 +26,8 @@ from muster.job.model import FAILURE_GRACE
 # Serves one job, given the two ends of the stream, a socket to the keeper, and a scratch folder.
 Server = Callable[[int, int, int, str], object]
 
+_WATCH_INTERVAL, _TIME_TO_NOTICE = 0.25, 0.5
+
 
 def _run_agent(reading: int, writing: int, keeper: int, scratch: str) -> None:
     Agent(reading, writing, keeper, scratch).run()
@@ -53,9 +55,12 @@ def keep(reading: int, writing: int, server: Server = _run_agent) -> None:
         told.read()
         if _is_paused(agent):
             _continue_after(agent, told.fields["longest_pause"])
-        elif (number := signal.sigwait(awaited)) in processes.STOP_SIGNALS:
+        elif told.is_agent_stuck():
+            os.kill(agent, signal.SIGKILL)
+        elif (number := _next_signal(awaited, _WATCH_INTERVAL if told.stream else None)) in processes.STOP_SIGNALS:
             os.kill(agent, number)
     told.read()
+    _close_all(told.stream)
     try:
         if status:
             with contextlib.suppress(OSError):
@@ -77,6 +82,8 @@ class _Told:
         self.fields: dict[str, Any] = {"grace": FAILURE_GRACE, "longest_pause": 5.0, "leave_running": False}
         self.fields |= {"spared": [], "spared_until": 0.0}
         self.output: list[int] = []
+        self.stream: list[int] = []  # the agent's, until its ranks start
+        self._hung_up_at: float | None = None
         self._socket = socket.socket(fileno=fd)
         fcntl.fcntl(fd, fcntl.F_SETOWN, os.getpid())
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
@@ -86,9 +93,36 @@ class _Told:
             while (message := socket.recv_fds(self._socket, 1 << 16, MOST_FDS))[0]:
                 self.fields |= json.loads(message[0])
                 if self.fields.pop("forget_output", False):
-                    while self.output:
-                        os.close(self.output.pop())
-                self.output += message[1]
+                    _close_all(self.output)
+                if self.fields.pop("watch_stream", False):
+                    _close_all(self.stream)
+                    self.stream, self._hung_up_at = message[1], None
+                else:
+                    self.output += message[1]
+
+    def is_agent_stuck(self) -> bool:
+        """Return true, once, if the coordinator has hung up and the agent has not noticed."""
+        poll = select.poll()
+        for fd in self.stream:
+            poll.register(fd, select.POLLRDHUP)
+        if not poll.poll(0):
+            return False
+        self._hung_up_at = self._hung_up_at or time.monotonic()
+        if time.monotonic() - self._hung_up_at < _TIME_TO_NOTICE:
+            return False
+        _close_all(self.stream)
+        return True
+
+
+def _close_all(fds: list[int]) -> None:
+    while fds:
+        os.close(fds.pop())
+
+
+def _next_signal(awaited: set[signal.Signals], patience: float | None) -> int:
+    if patience is None:
+        return signal.sigwait(awaited)
+    return found.si_signo if (found := signal.sigtimedwait(awaited, patience)) else 0
 
 
 def _is_paused(pid: int) -> bool:
@@ -97,8 +131,9 @@ def _is_paused(pid: int) -> bool:
 
 
 def _is_alive(pid: int) -> bool:
+    """Only a descendant counts, since the number may have gone to another process."""
     status = procfs.status(pid)
-    return status is not None and status.parent == os.getpid() and status.state != "Z"
+    return status is not None and status.state != "Z" and (status.parent == os.getpid() or _is_alive(status.parent))
 
 
 def _continue_after(agent: int, seconds: float) -> None:
@@ -126,7 +161,7 @@ def _discard(fds: list[int]) -> None:
 
 def _await_exit(pids: list[int], deadline: float) -> None:
     while any(map(_is_alive, pids)) and (remaining := deadline - time.monotonic()) > 0:
-        signal.sigtimedwait([signal.SIGCHLD], remaining)
+        signal.sigtimedwait([signal.SIGCHLD], min(remaining, 0.1))  # only a child's end raises that
         list(processes.reap())
 
 

@@ -19,6 +19,10 @@ class KeeperLink:
     def leave_running(self) -> None:
         self._send({"leave_running": True})
 
+    def watch_stream(self, fd: int | None) -> None:
+        """Until it is called with None, a hang-up of this stream ends the agent, which a disk or a driver may block."""
+        self._send({"watch_stream": True}, [] if fd is None else [fd])
+
     def spare(self, pids: Sequence[int], until: float) -> None:
         """These ranks have been asked to save or stop, and must get no signal before that monotonic time."""
         self._send({"spared": pids, "spared_until": until})

@@ -19,6 +19,7 @@ _DUMP_WAIT = 0.2
 _WORKER_WAIT = 0.5
 _MOST_WORKERS = 64
 _MOST_FILES = 16
+_AWAIT_A_TASK = ("/connection.py", "/queues.py", "/synchronize.py", "/selectors.py")
 _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}
 _QUESTIONS = {"stack": ipc.STACK, "collectives": ipc.LOOK, "history": ipc.HISTORY}  # each includes those before it
 
@@ -62,8 +63,11 @@ class Looker:
     def on_report(self, link: Link, report: tuple[Any, ...]) -> None:
         match report:
             case ("stack", fields, _) if link.pid in self._workers:
-                self._workers[link.pid] = self._build(fields).frames
-            case ("stack", fields, question) if self._timer and question == self._question:
+                stack = self._build(fields)
+                self._workers[link.pid] = stack.frames
+                if self._partial and stack.saving and not stack.frames[-1].file.endswith(_AWAIT_A_TASK):
+                    self._partial = self._partial._replace(saving=True)
+            case ("stack", fields, question) if self._timer and question == self._question and self._is_own(link):
                 self._partial, self._has_groups = self._build(fields), question == ipc.STACK
                 self._ask_workers(link)
             case ("groups", groups) if self._partial:
@@ -82,8 +86,13 @@ class Looker:
             self._timer.cancel()
         self._timer, self._partial, self._stalled, self._workers, self._waiters = None, None, False, {}, []
 
+    def _is_own(self, link: Link) -> bool:
+        """A worker may answer after the look that asked it has ended."""
+        return not link.is_worker or link is self._track.link
+
     def _ask_workers(self, own: Link) -> None:
-        if self._partial and not self._partial.blocked and self._question != ipc.STACK:
+        """Whoever waits for this look is about to signal the rank, and one of its workers may be saving."""
+        if self._partial and (self._waiters or (not self._partial.blocked and self._question != ipc.STACK)):
             for link in [link for link in self._track.links if link.is_worker and link is not own][:_MOST_WORKERS]:
                 self._workers[link.pid] = () if link.silence > SILENT else None
                 link.ask(ipc.STACK)

@@ -87,6 +87,10 @@ class OwnRanks:
         return [member.board for group in self._groups.values() for member in group.members.values()]
 
     @property
+    def links(self) -> list[Link]:
+        return [link for group in self._groups.values() for rank in group.members for link in group.hooks.links(rank)]
+
+    @property
     def any_live(self) -> bool:
         return bool(self._groups)
 

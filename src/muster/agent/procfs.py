@@ -34,6 +34,10 @@ def status(pid: int | str) -> Status | None:
         return None
 
 
+def is_alive(pid: int) -> bool:
+    return (found := status(pid)) is not None and found.state != "Z"
+
+
 class Table:
     """Every process, at one moment."""
 

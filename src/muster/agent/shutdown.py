@@ -121,7 +121,7 @@ class Shutdown:
     def _relaying(self, rank: Rank) -> list[int]:
         pids = rank.board.relaying_pids if self._signal in _RELAYED else []
         ours = set(self._left()) if set(pids) - {rank.pid} else {rank.pid}
-        return [pid for pid in pids if pid in ours and (status := procfs.status(pid)) and status.state != "Z"]
+        return [pid for pid in pids if pid in ours and procfs.is_alive(pid)]
 
     def _kill_ranks(self) -> None:
         for rank in self._ranks:

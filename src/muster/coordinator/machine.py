@@ -41,6 +41,7 @@ SAME_ERROR_WAIT = 0.3
 CAUSE_WAIT = 3.0
 OPEN_WAIT = 120.0
 STOP_MARGIN = 10.0  # beyond the grace, for an agent to kill, reap and send its last output
+EARLY_STOP_WAIT = 2.0  # no rank has started, and a keeper ends an agent that is stuck once we hang up
 UNKILLABLE_WAIT = 120.0  # freeing much pinned memory, or a hung file system, can keep a killed process that long
 REPEAT_INTERVAL = 0.2  # wrappers such as `uv run` pass on a Ctrl-C that we also got ourselves
 ECHO_INTERVAL = 2.0  # a scheduler's signal reaches us through every process that it was sent to
@@ -264,6 +265,9 @@ class Machine:
             self._stop(signal.SIGKILL, 0, now)
         elif first is None and self.phase == "running" and number in (signal.SIGTERM, signal.SIGUSR1):
             self._ask_to_save(number, now, firm=True)
+        elif first is None and self._is_saving(now):
+            self._say("stopping once ranks have saved" + "; a second Ctrl-C ends them now" * insists)
+            self._ask_to_save(signal.SIGTERM, now, firm=True)
         elif first is None:
             grace = self._job.grace(failed=False)
             launch_says_so = self._job.is_command and any(job.live for job in self._evidence.ranks.inner.values())
@@ -385,7 +389,7 @@ class Machine:
         self.phase, self._watch = "running", Watch(self._job, self._evidence.ranks, now)
 
     def _stop(self, number: int | None, grace: float, now: float) -> None:
-        due = now + grace + STOP_MARGIN
+        due = now + (EARLY_STOP_WAIT if self.phase == "gathering" else grace + STOP_MARGIN)
         if number == signal.SIGKILL:
             self._ending_alone.clear()
         elif self._ending_alone and self._saving:

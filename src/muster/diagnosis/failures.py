@@ -16,7 +16,8 @@ _IN_SOURCE = ("ModuleNotFoundError", "SyntaxError", "IndentationError", "TabErro
 # These come and go with the world outside, wherever they are raised.
 _PASSING = re.compile(r"Connection|Timeout|URLError|HTTPError|DistNetwork|DistStore|gaierror|Errno (5|116)\]")
 # A rank raises these only to say that a child has failed.
-_RELAYS = ("BrokenProcessPool", "CalledProcessError", "ProcessExitedException", "TerminatedWorkerError")
+_RELAYS = ("BrokenProcessPool", "ProcessExitedException", "TerminatedWorkerError")
+_PROGRAM_STARTS = ("<module>", "_run_module_as_main")
 _RECENT_DEATH, _JUST_DIED = 30.0, 3.0
 _OWN_ERRORS = ("MusterError", "UsageError", "DataError")
 
@@ -102,14 +103,10 @@ def _with_dead_worker(cause: Cause, failure: Failure, folder: str) -> Cause:
     error, exited, workers = failure
     worker = next((each for each in workers if each.memory), workers[-1])
     is_in_loader = error is not None and _lost_a_loader_worker(error)
-    if error:
-        is_relayed = is_in_loader or error.type in _RELAYS or any("/multiprocessing/" in f.file for f in error.frames)
-    else:
-        is_relayed = exited is not None and exited.status > 0 and worker.age < _JUST_DIED
     name = f"{'DataLoader worker' if is_in_loader else f'worker {worker.name}'} (pid {worker.pid})"
     if error and tracebacks.unwrap(error)[1]:  # the rank's error quotes the worker's
         return cause
-    if not is_relayed:
+    if not _only_passes_on(failure, worker):
         line = f"{words.duration(worker.age)} before that, its {name} {worker_ending(worker)}."
         return cause._replace(evidence=(*cause.evidence, line)) if worker.age < _RECENT_DEATH else cause
     if worker.memory:
@@ -126,6 +123,27 @@ def _with_dead_worker(cause: Cause, failure: Failure, folder: str) -> Cause:
         transient=own.transient if own.where else True,  # the rank's line says nothing of why the worker died
         evidence=(*own.evidence, f"The rank then {cause.headline}" + (f" at {cause.where}." if cause.where else ".")),
     )
+
+
+def _only_passes_on(failure: Failure, worker: Worker) -> bool:
+    """A script may run a command that is allowed to fail, such as a trial import, and then fail for its own reason."""
+    error, exited, _ = failure
+    frames = worker.error.frames if worker.error else ()
+    is_command = bool(frames) and frames[0].function in _PROGRAM_STARTS and not _is_in_multiprocessing(frames)
+    if not error:
+        assert exited
+        last = "".join(_last_lines(exited.tail, 5))
+        has_own_words = is_command and bool(last) and worker.error is not None and worker.error.type not in last
+        return exited.status > 0 and worker.age < _JUST_DIED and not has_own_words
+    if error.type == "CalledProcessError":
+        return any(name in error.message for name in (worker.name, ".py", ".sh"))
+    return not is_command and (
+        _lost_a_loader_worker(error) or error.type in _RELAYS or _is_in_multiprocessing(error.frames)
+    )
+
+
+def _is_in_multiprocessing(frames: tuple[Frame, ...]) -> bool:
+    return any("/multiprocessing/" in frame.file for frame in frames)
 
 
 def worker_ending(worker: Worker) -> str:

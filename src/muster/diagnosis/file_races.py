@@ -1,6 +1,7 @@
 """A rank that failed on a file which another rank was writing."""
 
 import os
+import re
 from collections.abc import Mapping
 
 from muster import words
@@ -8,17 +9,22 @@ from muster.agent.events import Cause, Error, Stack
 from muster.diagnosis import failures, tracebacks
 
 _BARRIER = "add a barrier between the save and the load"
+_LOG = r"\.(log|txt|jsonl|csv|out|err|wandb)$|tfevents"  # these stay open for a whole run, beside the checkpoints
+_TEMPORARY = r"te?mp|part|incomplete|download|new|^\.\w*\d"
+_CHECKPOINT = rf"\.(pth?|bin|ckpt|safetensors|distcp|metadata|json|pkl|np[yz]|arrow|idx)$|{_TEMPORARY}"
 
 
 def explain(cause: Cause, error: Error, others: Mapping[int, Stack], folder: str) -> Cause:
     """Return `cause` with what the other ranks' stacks add. Only an open file is proof; the rest is a guess."""
-    if not error.files:
+    if not error.files or cause.kind != "exception":  # a load that runs out of memory has met no race
         return cause
     for rank, stack in others.items():
         for path in stack.writing:
-            if any(_is_part_of(path, file.path) for file in error.files):
+            if any(_is_part_of(path, file.path, is_saving=stack.saving) for file in error.files):
                 line = f"Rank {rank} was still writing {_short(path, folder)}{_where(stack, folder)}."
                 return cause._replace(evidence=(*cause.evidence, line), hint=_BARRIER, transient=True)
+    if cause.hint:  # it rests on the error itself, and what follows are only guesses
+        return cause
     if saving := [rank for rank, stack in others.items() if stack.saving and not stack.silent]:
         verb = "were" if saving[1:] else "was"
         line = f"{words.ranks(saving).capitalize()} {verb} still saving{_where(others[saving[0]], folder)}."
@@ -26,20 +32,19 @@ def explain(cause: Cause, error: Error, others: Mapping[int, Stack], folder: str
     if fresh := [file.path for file in error.files if file.is_fresh]:
         line = f"{_short(fresh[0], folder)} had been written only a moment before."
         return cause._replace(evidence=(*cause.evidence, line), hint=f"if another rank writes it, {_BARRIER}")
-    if (
-        error.type == "FileNotFoundError"
-        and not cause.hint
-        and any(_is_earlier(each, error) for each in others.values())
-    ):
+    if error.type == "FileNotFoundError" and any(_is_earlier(each, error) for each in others.values()):
         return cause._replace(hint=f"if another rank is to write that file, {_BARRIER}")
     return cause
 
 
-def _is_part_of(written: str, wanted: str) -> bool:
+def _is_part_of(written: str, wanted: str, *, is_saving: bool) -> bool:
     """A file is often written under a longer name and then renamed, and a checkpoint may be a folder."""
-    if written == wanted or written.startswith((wanted + ".", wanted + "-", wanted + "_")):
+    if written == wanted:
         return True
-    return written.startswith(wanted + os.sep) and not written.endswith((".log", ".txt", ".jsonl", ".csv"))
+    rest = written.removeprefix(wanted)
+    if not written.startswith(wanted) or rest[0] not in f"._-{os.sep}" or re.search(_LOG, rest):
+        return False
+    return is_saving or bool(re.search(_CHECKPOINT if rest[0] == os.sep else _TEMPORARY, rest))
 
 
 def _is_earlier(stack: Stack, error: Error) -> bool:

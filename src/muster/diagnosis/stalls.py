@@ -52,7 +52,9 @@ class Telling:
 
     def hang(self, opening: str, timeout: str) -> Cause:
         """`timeout` names the limit that has run out."""
-        if self.raisers or self._waits.mismatched() or self._waits.deadlocked():
+        if self.raisers:
+            return self.exception(timeout)
+        if self._waits.mismatched() or self._waits.deadlocked():
             return self.mismatch()
         blamed = self._sentence(self._grouped(self.culprits, self._doing)[0]) if self.culprits else "no rank answers"
         dead = self._dead_workers()
@@ -76,7 +78,7 @@ class Telling:
         hint = "every rank of a group must make the same calls, in the same order, with tensors of the same size"
         return self._cause(Cause("mismatch", text, "; ".join([text, *lines[:3]]), hint=hint), lines)
 
-    def exception(self) -> Cause:
+    def exception(self, timeout: str = "") -> Cause:
         """The exception that a rank is stuck handling. Nobody has printed it, so this shows its traceback."""
         error = next(iter(self.raisers.values()))
         identity = tracebacks.identity(error)
@@ -88,6 +90,9 @@ class Telling:
         hint = (
             "clean-up that waits for other ranks, or for a thread, hides the error: skip it when an exception is raised"
         )
+        handling = self._waits.stacks[ranks[0]].handling
+        if timeout and handling and handling.is_caught and ranks[0] not in self._waits.of:
+            hint = f"if that `except` block recovers from the error and is only slow, raise {timeout}"
         return cause._replace(
             headline=f"{words.ranks(ranks)} on {words.listing(hosts, 3)} {cause.headline}, and {stuck}",
             ranks=tuple(ranks),
@@ -285,7 +290,8 @@ class Telling:
 def _raisers(waits: Waits) -> dict[int, Error]:
     """Return the ranks that are stuck while they handle an exception of their own, each with that exception.
 
-    A script may well go on in an `except` block, so that counts only on a rank which differs from the others.
+    A script may well go on in an `except` block, as when it builds a cache that it did not find. So that counts only
+    on a rank which differs from the others, and is not at work.
     """
     handling = {
         rank: stack.handling
@@ -299,6 +305,7 @@ def _raisers(waits: Waits) -> dict[int, Error]:
     )
     # Where every rank waits in some collective, any of them may be the odd one.
     suspects = set(waits.stacks if waits.of.keys() == waits.stacks.keys() else waits.culprits())
+    suspects -= {rank for rank, stack in waits.stacks.items() if stack.busy and rank not in waits.of}
     return {
         rank: each.error
         for rank, each in handling.items()

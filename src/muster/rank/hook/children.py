@@ -12,6 +12,7 @@ import os
 import sys
 
 from .. import after_import
+from . import progress_page, stand_in
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ _ENDED_ON_PURPOSE = (-2, -13, -15)
 
 # The pid, name and status of children that have died. Appending takes no lock, and so is safe in a signal handler.
 deaths: list[tuple[int, str, int]] = []
+_terminated: set[int] = set()  # children that got SIGKILL in place of their parent's SIGTERM
+_signal = sys.modules["_signal"]
 
 
 class _State:
@@ -42,6 +45,7 @@ def follow(settings: str, start_worker: Callable[[], object], *, is_rank: bool, 
     _State.rank_pid = os.getpid() * is_rank
     if is_first_call:
         _patch_ways_to_start_a_program()
+        _patch_ways_to_end_a_child()
         watch_multiprocessing()
         after_import.call("multiprocessing.popen_fork", _note_deaths)
         after_import.call("subprocess", _note_deaths)
@@ -50,14 +54,32 @@ def follow(settings: str, start_worker: Callable[[], object], *, is_rank: bool, 
 def _hooked(paths: Any, argv: Any, env: Any, role: str = "worker") -> dict[str, str] | None:
     """Return the environment with the hook, or None for a program that is not to have it."""
     try:
-        env = {os.fsdecode(name): os.fsdecode(value) for name, value in (os.environ if env is None else env).items()}
-        if "MUSTER_HOOK" in env or not _may_run_python([*map(os.fsdecode, paths)], [*map(os.fsdecode, argv)]):
+        if not _may_run_python([*map(os.fsdecode, paths)], [*map(os.fsdecode, argv)]):
             return None
+        env = _inherited() if env is None else {os.fsdecode(name): os.fsdecode(value) for name, value in env.items()}
     except (TypeError, ValueError, AttributeError):  # the real call is about to say what is wrong
+        return None
+    if "MUSTER_HOOK" in env:
         return None
     path = os.pathsep.join(filter(None, [BOOT, env.get("PYTHONPATH")]))
     hook = f"{role}:{'y' * ('PYTHONPATH' in env)}:{_State.settings}"
     return {**_State.variables, **env, "PYTHONPATH": path, "MUSTER_HOOK": hook}
+
+
+def _inherited() -> dict[str, str]:
+    """Return what a child would inherit. `os.environ` lacks what `os.putenv` or native code has set."""
+    try:
+        import ctypes
+
+        environ = ctypes.POINTER(ctypes.c_char_p).in_dll(ctypes.CDLL(None), "environ")
+        return _as_variables(iter(map(environ.__getitem__, range(sys.maxsize)).__next__, None))
+    except (ImportError, OSError, ValueError):
+        return dict(os.environ)
+
+
+def _as_variables(entries: Any) -> dict[str, str]:
+    pairs = (os.fsdecode(each).partition("=") for each in entries)
+    return {name: value for name, equals, value in pairs if name and equals}
 
 
 def _may_run_python(paths: list[str], argv: list[str]) -> bool:
@@ -89,7 +111,7 @@ def _patch_ways_to_start_a_program() -> None:
 
     def fork_exec(*args: Any) -> Any:
         given = args[_ENVIRONMENT]
-        env = None if given is None else dict(os.fsdecode(each).partition("=")[::2] for each in given)
+        env = None if given is None else _as_variables(given)
         if hooked := _hooked(args[_EXECUTABLES], args[_ARGV] or (), env):
             entries = [os.fsencode(f"{name}={value}") for name, value in hooked.items()]
             args = (*args[:_ENVIRONMENT], entries, *args[_ENVIRONMENT + 1 :])
@@ -110,7 +132,7 @@ def _patch_ways_to_start_a_program() -> None:
 
     def system(command: Any) -> int:
         hooked = _hooked(["sh"], ["sh", command], None) or {}
-        added = [name for name, value in hooked.items() if os.environ.get(name) != value]
+        added = [name for name in ("PYTHONPATH", "MUSTER_HOOK", *_State.variables) if hooked]
         for name in added:
             os.putenv(name, hooked[name])
         try:
@@ -121,9 +143,52 @@ def _patch_ways_to_start_a_program() -> None:
 
     # subprocess, multiprocessing and the other `os.exec` functions all go through these.
     _posixsubprocess.fork_exec = fork_exec
-    vars(os).update(fork=fork, posix_spawn=posix_spawn, execv=execv, execve=execve, system=system)
+    stand_in.replace(os, fork, posix_spawn, execv, execve, system)
     if hasattr(sys.modules.get("subprocess"), "_fork_exec"):
         vars(sys.modules["subprocess"])["_fork_exec"] = fork_exec
+
+
+def _patch_ways_to_end_a_child() -> None:
+    """`should_stop` takes SIGTERM for a request to stop the job. A parent's `terminate()` must still end the child."""
+    real_kill, real_killpg = os.kill, os.killpg
+
+    def end_those_that_relay(number: int, is_meant: Callable[[int], bool]) -> bool:
+        if number != _signal.SIGTERM or not progress_page.own or _is_passing_a_signal_on():
+            return False
+        ended = [pid for pid in progress_page.own.relaying_pids if _is_descendant(pid) and is_meant(pid)]
+        for pid in ended:
+            _terminated.add(pid)
+            real_kill(pid, _signal.SIGKILL)
+        return bool(ended)
+
+    def kill(pid: int, number: int, /) -> None:
+        if not end_those_that_relay(number, lambda each: each == pid):
+            real_kill(pid, number)
+
+    def killpg(group: int, number: int, /) -> None:
+        if group not in (0, os.getpgrp()):
+            end_those_that_relay(number, lambda each: os.getpgid(each) == group)
+        real_killpg(group, number)
+
+    stand_in.replace(os, kill, killpg)
+
+
+def _is_passing_a_signal_on() -> bool:
+    """Return whether the script's own handler for SIGTERM is running, as when a scheduler preempts the job."""
+    handler = getattr(_signal.getsignal(_signal.SIGTERM), "__code__", None)
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code is not handler:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _is_descendant(pid: int) -> bool:
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            state, parent = file.read(1024).rpartition(b")")[2].split()[:2]
+    except (OSError, ValueError):
+        return False
+    return state != b"Z" and (int(parent) == os.getpid() or _is_descendant(int(parent)))
 
 
 def watch_multiprocessing() -> None:
@@ -137,9 +202,11 @@ def _patch_process(module: Any) -> None:
     original = module.BaseProcess._bootstrap
 
     def _bootstrap(process: Any, *args: Any, **options: Any) -> Any:
-        target = process.run
+        target, own_run = process.run, vars(process).get("run")
 
         def run() -> None:
+            # The script may pickle this object, in order to start a child of its own.
+            vars(process).update(run=own_run) if own_run else vars(process).pop("run")
             if _State.settings:
                 after_import.call("torch.utils.data._utils.signal_handling", _keep_crash_dumps)
             try:
@@ -188,6 +255,9 @@ class _NotedReturnCode:
     def __set__(self, popen: Any, code: Any) -> None:
         attributes = vars(popen)
         is_news = attributes.get("returncode") is None and isinstance(code, int)
+        if code == -_signal.SIGKILL and attributes.get("pid") in _terminated:
+            _terminated.discard(attributes["pid"])
+            code = -_signal.SIGTERM
         attributes["returncode"] = code
         # Other programs exit with all kinds of codes, to say no more than "no".
         is_death = is_news and (code < 0 or (code > 0 and "args" not in attributes)) and code not in _ENDED_ON_PURPOSE

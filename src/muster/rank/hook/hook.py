@@ -20,7 +20,7 @@ import time
 
 from .. import ipc
 from ..takeover import variables
-from . import children, exceptions, flight_recorder, own_port, progress_page, stacks, waiting
+from . import children, exceptions, flight_recorder, own_port, progress_page, stacks, stand_in, waiting
 from .exceptions import attempt
 
 TYPE_CHECKING = False
@@ -32,6 +32,9 @@ _MOST_HISTORY, _MOST_HISTORY_IN_A_JOB = 2000, 200_000
 _OTHER_WAYS_TO_COMMUNICATE = ("horovod", "mpi4py", "torch_xla", "jax", "hivemind", "ray", "flwr")
 
 _signal = sys.modules["_signal"]
+# gevent and eventlet replace these, and a hook is also made later, in each forked child.
+_allocate_lock, _start_thread, _get_ident = _thread.allocate_lock, _thread.start_new_thread, _thread.get_ident
+_poll = select.poll
 _hooks: list[_Hook] = []
 
 
@@ -110,7 +113,7 @@ class _Hook:
         finally:
             connection.close()
         self._inode = os.fstat(self._fd).st_ino
-        self.pid, self._main_thread = os.getpid(), _thread.get_ident()
+        self.pid, self._main_thread = os.getpid(), _get_ident()
         self._grace = grace
         self._deadline = 0.0  # of a request to save or stop, by the monotonic clock
         self._size = size
@@ -118,9 +121,9 @@ class _Hook:
         # A fork may have copied the flight recorder's lock while another thread held it.
         self._has_inherited_group = is_worker and flight_recorder.has_world()
         self._handling = 0, 0  # the id of the exception in flight, and the count of moves when it was first seen
-        self._lock = _thread.allocate_lock()
+        self._lock = _allocate_lock()
         self._reported = False
-        self._answering = _thread.allocate_lock()
+        self._answering = _allocate_lock()
         self._exiting = self._retired = False
         self._counted, self._sequence = 0, 0
         atexit.register(self._fall_silent)
@@ -130,14 +133,14 @@ class _Hook:
 
         # Made of builtins, the thread has no Python frame while it waits, and so appears in nobody's stack dump.
         # It waits in poll, which neither fails nor takes a byte if the script has closed or reused the descriptor.
-        waiter = select.poll()
+        waiter = _poll()
         waiter.register(self._fd, select.POLLIN)
         work = itertools.chain(map(self._greet, [local_rank]), map(self._answer, iter(waiter.poll, None)))
         # With other signals blocked, it cannot take one that the script has blocked in order to wait for it.
         previous = _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - {ipc.DUMP_SIGNAL})
         self._answering.acquire()
         try:
-            _thread.start_new_thread(any, (work,))
+            _start_thread(any, (work,))
             self._answering.acquire()  # the script's first line may take the GIL for good
         finally:
             self._answering.release()
@@ -334,7 +337,7 @@ def _dump_to(path: str) -> None:
             progress_page.own.note_dump_signal_taken()
         return set_handler(number, handler)
 
-    vars(_signal)["signal"] = signal
+    stand_in.replace(_signal, signal)
 
 
 def _only_prints(excepthook: Any) -> bool:

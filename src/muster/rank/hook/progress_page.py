@@ -57,6 +57,10 @@ class Board:
     def reports(self) -> int:
         return int(self._slots[REPORTS]) if self._slots else 0
 
+    @property
+    def relaying_pids(self) -> list[int]:
+        return [self._slots[at + PID] for at in CALLERS if self._slots[at + RELAYS]] if self._open() else []
+
     def report(self, step: Any, metrics: dict[str, Any]) -> None:
         if not self._open():
             return

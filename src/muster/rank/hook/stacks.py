@@ -57,7 +57,8 @@ def exception_in_flight(thread: int) -> BaseException | None:
     """Return the exception that a thread is handling, in `except`, `finally` or `__exit__`. It needs Python 3.10."""
     found = _without_collection(getattr(sys, "_current_exceptions", dict)).get(thread)
     exception = found[1] if isinstance(found, tuple) else found
-    return None if isinstance(exception, (StopIteration, GeneratorExit)) else exception
+    is_success = isinstance(exception, SystemExit) and exception.code in (0, None)
+    return None if is_success or isinstance(exception, (StopIteration, GeneratorExit)) else exception
 
 
 def _is_saving(walked: list[tuple[FrameType, int]]) -> bool:
