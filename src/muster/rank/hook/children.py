@@ -155,11 +155,16 @@ def _patch_ways_to_end_a_child() -> None:
     def end_those_that_relay(number: int, is_meant: Callable[[int], bool]) -> bool:
         if number != _signal.SIGTERM or not progress_page.own or _is_passing_a_signal_on():
             return False
-        ended = [pid for pid in progress_page.own.relaying_pids if _is_descendant(pid) and is_meant(pid)]
-        for pid in ended:
-            _terminated.add(pid)
-            real_kill(pid, _signal.SIGKILL)
-        return bool(ended)
+        has_ended_any = False
+        for pid in progress_page.own.relaying_pids:
+            try:
+                if is_meant(pid) and _is_descendant(pid):
+                    _terminated.add(pid)
+                    real_kill(pid, _signal.SIGKILL)
+                    has_ended_any = True
+            except OSError:  # it has gone
+                pass
+        return has_ended_any
 
     def kill(pid: int, number: int, /) -> None:
         if not end_those_that_relay(number, lambda each: each == pid):
