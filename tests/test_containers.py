@@ -1,5 +1,6 @@
 """Real Docker on two test hosts. The GPUs are those of the stand-in driver."""
 
+import contextlib
 import json
 import signal
 import subprocess
@@ -141,7 +142,8 @@ def test_no_container_outlives_sigkill(ws, login, victim):
     assert chosen
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for process in chosen:
-            process.send_signal(number)
+            with contextlib.suppress(psutil.NoSuchProcess):  # the run's writer dies with the coordinator
+                process.send_signal(number)
     job.process.send_signal(signal.SIGCONT)
     wait_until(lambda: not containers(login.rig) and not ws.processes())
 

@@ -82,8 +82,9 @@ def test_a_save_on_request_outlives_any_of_musters_own_processes(tmp_path):
             job.process.send_signal(number)
             ws.wait_for("saving0", "saving1")
             family = psutil.Process(job.process.pid).children(recursive=True)
+            outermost = {"screen": job.process} | {each.name(): each for each in reversed(family)}
             for name in names:
-                (job.process if name == "screen" else next(each for each in family if each.name() == name)).kill()
+                outermost[name].kill()
         assert outlasts(spaces[-1], "ready0", "ready1", seconds=LONGER_THAN_A_FAILURES_GRACE)
         for ws, job, case in zip(spaces, jobs, cases, strict=True):
             job.release("disk")
