@@ -1,11 +1,13 @@
 """Real Podman and Apptainer, as an ordinary user with no daemon, on a test host."""
 
+import contextlib
 import json
 import shutil
 import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.harness import ROOT, Live, wait_until
@@ -131,7 +133,8 @@ def test_nothing_outlives_sigkill(ws, user, image, victim):
     chosen = [min(ours, key=lambda each: len(each.parents()))] if victim == "muster" else ours
     for number in (signal.SIGSTOP, signal.SIGKILL):
         for process in chosen:
-            process.send_signal(number)
+            with contextlib.suppress(psutil.NoSuchProcess):  # the run's writer dies with the coordinator
+                process.send_signal(number)
     job.process.send_signal(signal.SIGCONT)
     job.process.communicate(timeout=60)
     wait_until(lambda: not user.jobs_processes())
