@@ -36,6 +36,15 @@ def start(ws, body, *flags, ranks=2, before=()):
     return job
 
 
+def assert_saves_though_rank_1_fails(ws, body):
+    job = start(ws, body, *steps.ENDLESS)
+    job.release("go")
+    job.says("for rank 0 to finish saving")
+    job.release("disk")
+    job.finish(3)
+    assert (ws.path / "saved").exists()
+
+
 def outlasts(ws, *names, seconds):
     processes = [psutil.Process(steps.pid_in(ws, name)) for name in names]
     return not psutil.wait_procs(processes, timeout=seconds)[0]
@@ -150,12 +159,7 @@ def test_a_periodic_save_has_the_grace_when_another_rank_fails(ws, listens):
         while not ({listens} and muster.should_stop()):
             time.sleep(0.01)
     """
-    job = start(ws, body, *steps.ENDLESS)
-    job.release("go")
-    job.says("for rank 0 to finish saving")
-    job.release("disk")
-    job.finish(3)
-    assert (ws.path / "saved").exists()
+    assert_saves_though_rank_1_fails(ws, body)
 
 
 def test_a_save_in_a_worker_has_the_grace_too(ws):
@@ -171,12 +175,7 @@ def test_a_save_in_a_worker_has_the_grace_too(ws):
         os.fork() or save_checkpoint()
         idle()
     """
-    job = start(ws, body, *steps.ENDLESS)
-    job.release("go")
-    job.says("for rank 0 to finish saving")
-    job.release("disk")
-    job.finish(3)
-    assert (ws.path / "saved").exists()
+    assert_saves_though_rank_1_fails(ws, body)
 
 
 def test_a_save_that_can_never_finish_is_not_waited_for(ws):

@@ -154,9 +154,3 @@ def is_interpreter(python: str) -> bool:
             return file.read(4) == b"\x7fELF" and os.path.basename(os.path.realpath(python)).startswith("python3")
     except OSError:
         return False
-
-
-def with_hook(env: Mapping[str, str], role: str, settings: str = "") -> dict[str, str]:
-    """`env`, and what makes a Python process load `rank/boot/sitecustomize.py`, which then takes both out again."""
-    path = os.pathsep.join(filter(None, [os.path.join(RANK_FOLDER, "boot"), env.get("PYTHONPATH")]))
-    return {**env, "PYTHONPATH": path, "MUSTER_HOOK": f"{role}:{'y' * ('PYTHONPATH' in env)}:{settings}"}

@@ -7,7 +7,7 @@ from typing import Any
 
 from muster import words
 from muster.agent import codec, network, processes
-from muster.agent.assignment import Assignment, with_hook
+from muster.agent.assignment import Assignment
 from muster.agent.events import VARIABLE_FACT, Checked, Finding
 from muster.agent.inbox import Inbox
 from muster.agent.loop import Loop
@@ -15,6 +15,7 @@ from muster.agent.warm import asks_for_help, start_helper, why_not_python
 from muster.errors import MusterError, UsageError
 from muster.job import devices, plan
 from muster.rank import ipc
+from muster.rank.ipc import with_hook
 
 _LITTLE_SHARED_MEMORY = 256 << 20
 _LITTLE_DISK = 1 << 30

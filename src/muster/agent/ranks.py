@@ -5,7 +5,7 @@ import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from muster.agent import processes
-from muster.agent.assignment import Assignment, with_hook
+from muster.agent.assignment import Assignment
 from muster.agent.boards import Board
 from muster.agent.capture import Pace, Tap
 from muster.agent.events import Inner
@@ -14,6 +14,7 @@ from muster.agent.sink import Sink
 from muster.agent.uplink import Uplink
 from muster.job import plan
 from muster.job.model import STDERR, STDOUT
+from muster.rank.ipc import with_hook
 from muster.rank.takeover import variables
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from muster.agent import open_files, processes
-from muster.agent.assignment import RANK_FOLDER, Assignment, is_interpreter, with_hook
+from muster.agent.assignment import RANK_FOLDER, Assignment, is_interpreter
 from muster.agent.capture import Tap
 from muster.agent.files import home_folder
 from muster.agent.inbox import Inbox
@@ -19,6 +19,7 @@ from muster.agent.uplink import Uplink
 from muster.job import plan
 from muster.job.model import STDERR, STDOUT
 from muster.rank import ipc
+from muster.rank.ipc import with_hook
 
 PROFILES = "imports"  # the folder of import profiles, in MUSTER_HOME
 

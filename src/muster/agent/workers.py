@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection
 
 from muster.agent import procfs
 from muster.agent.events import Error, Memory, Worker
+from muster.rank import ipc
 
 _MOST_DEATHS = 4
 _OUTLIVED_AFTER = 2.0  # a rank that makes progress this long after a worker's death has got over it
@@ -34,7 +35,7 @@ class Workers:
             status = procfs.status(pid)
             if status and status.state == "Z" and os.WIFSIGNALED(status.wait_status):
                 number = os.WTERMSIG(status.wait_status)
-                if number not in (2, 13, 15):  # a parent ends its children with those
+                if -number not in ipc.ENDED_ON_PURPOSE:
                     self.on_death(pid, procfs.name(pid), status=-number)
         return tuple(worker._replace(age=time.monotonic() - at) for worker, at in self._deaths.values())
 

@@ -75,7 +75,7 @@ def _end_kept_warm(*, dry_run: bool) -> list[str]:
         if not dry_run:
             keep_warm.end(kept)
             deadline = time.monotonic() + 5
-            while (status := procfs.status(kept.keeper)) and status.state != "Z" and time.monotonic() < deadline:
+            while procfs.is_alive(kept.keeper) and time.monotonic() < deadline:
                 time.sleep(0.01)
         notice(
             words.printable(f"{'would stop' if dry_run else 'stopped'} keeping {kept.program} in {kept.folder} warm")

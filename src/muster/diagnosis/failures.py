@@ -103,7 +103,7 @@ def _with_dead_worker(cause: Cause, failure: Failure, folder: str) -> Cause:
     error, exited, workers = failure
     worker = next((each for each in workers if each.memory), workers[-1])
     is_in_loader = error is not None and _lost_a_loader_worker(error)
-    name = f"{'DataLoader worker' if is_in_loader else f'worker {worker.name}'} (pid {worker.pid})"
+    name = worker_name(worker, is_loader=is_in_loader)
     if error and tracebacks.unwrap(error)[1]:  # the rank's error quotes the worker's
         return cause
     if not _only_passes_on(failure, worker):
@@ -144,6 +144,10 @@ def _only_passes_on(failure: Failure, worker: Worker) -> bool:
 
 def _is_in_multiprocessing(frames: tuple[Frame, ...]) -> bool:
     return any("/multiprocessing/" in frame.file for frame in frames)
+
+
+def worker_name(worker: Worker, *, is_loader: bool) -> str:
+    return f"{'DataLoader worker' if is_loader else f'worker {worker.name}'} (pid {worker.pid})"
 
 
 def worker_ending(worker: Worker) -> str:

@@ -38,7 +38,7 @@ def describe(worker: Worker, folder: str) -> str:
     frame = tracebacks.own_frame(frames)
     place = f"{failures.place(frame, folder)} in {frame.function}" if frame else ""
     is_loader = any(each.function == "_worker_loop" for each in frames)
-    name = f"{'DataLoader worker' if is_loader else f'worker {worker.name}'} (pid {worker.pid})"
+    name = failures.worker_name(worker, is_loader=is_loader)
     if has_died(worker):
         detail = f" at {place}: {words.shorten(tracebacks.summary(worker.error), 200)}" if worker.error else ""
         return f"{name} {failures.worker_ending(worker)} {words.duration(worker.age)} ago{detail}"

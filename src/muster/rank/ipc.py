@@ -7,6 +7,7 @@ import os
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Mapping
     from typing import Any
 
 HEADER = 4
@@ -18,6 +19,15 @@ STARTING_OVER = b"\0muster: starting over\0"
 SAMPLE, POSITION, STACK, LOOK, HISTORY = b".", b":", b"s", b"?", b"h"
 DEADLINE = b"!"  # a value follows: until when the rank may live, should the agent die
 DUMP_SIGNAL = 61  # SIGRTMAX - 3, which nobody else is known to use
+ENDED_ON_PURPOSE = (-2, -13, -15)  # a parent ends its children with SIGINT, SIGPIPE or SIGTERM, so these are no deaths
+
+_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+
+
+def with_hook(env: Mapping[str, str], role: str, settings: str = "") -> dict[str, str]:
+    """`env`, and what makes a Python process load `rank/boot/sitecustomize.py`, which then takes both out again."""
+    path = os.pathsep.join(filter(None, [_BOOT, env.get("PYTHONPATH")]))
+    return {**env, "PYTHONPATH": path, "MUSTER_HOOK": f"{role}:{'y' * ('PYTHONPATH' in env)}:{settings}"}
 
 
 def pack(value: Any) -> bytes:

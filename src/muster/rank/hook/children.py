@@ -11,7 +11,7 @@ import _posixsubprocess
 import os
 import sys
 
-from .. import after_import
+from .. import after_import, ipc
 from . import progress_page, stand_in
 
 TYPE_CHECKING = False
@@ -19,10 +19,8 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import Any
 
-BOOT = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "boot")
 _ARGV, _EXECUTABLES, _ENVIRONMENT = 0, 1, 5  # among the arguments of fork_exec, in every version of Python
 _RUN_A_COMMAND = ("sh", "bash", "dash", "zsh", "env", "uv", "nice", "nohup", "numactl", "taskset", "timeout", "stdbuf")
-_ENDED_ON_PURPOSE = (-2, -13, -15)
 
 # The pid, name and status of children that have died. Appending takes no lock, and so is safe in a signal handler.
 deaths: list[tuple[int, str, int]] = []
@@ -61,9 +59,7 @@ def _hooked(paths: Any, argv: Any, env: Any, role: str = "worker") -> dict[str, 
         return None
     if "MUSTER_HOOK" in env:
         return None
-    path = os.pathsep.join(filter(None, [BOOT, env.get("PYTHONPATH")]))
-    hook = f"{role}:{'y' * ('PYTHONPATH' in env)}:{_State.settings}"
-    return {**_State.variables, **env, "PYTHONPATH": path, "MUSTER_HOOK": hook}
+    return {**_State.variables, **ipc.with_hook(env, role, _State.settings)}
 
 
 def _inherited() -> dict[str, str]:
@@ -265,7 +261,9 @@ class _NotedReturnCode:
             code = -_signal.SIGTERM
         attributes["returncode"] = code
         # Other programs exit with all kinds of codes, to say no more than "no".
-        is_death = is_news and (code < 0 or (code > 0 and "args" not in attributes)) and code not in _ENDED_ON_PURPOSE
+        is_death = (
+            is_news and (code < 0 or (code > 0 and "args" not in attributes)) and code not in ipc.ENDED_ON_PURPOSE
+        )
         if is_death and isinstance(attributes.get("pid"), int):
             args = attributes.get("args")
             name = os.path.basename(str(args[0])) if isinstance(args, (list, tuple)) and args else ""
