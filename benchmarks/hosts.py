@@ -20,13 +20,16 @@ from pathlib import Path
 
 import psutil  # type: ignore[import-untyped,unused-ignore]
 
-from muster.agent import events, wire
-from muster.coordinator.actions import Record
-from muster.coordinator.machine import Machine
+from muster.coordinator.state.actions import Record
+from muster.coordinator.state.machine import Machine
 from muster.job.model import Host, Job, Program
+from muster.protocol import codec, commands, events
+from muster.protocol.channel import frame
+from muster.protocol.stacks import Error, Frame
+from muster.protocol.verdict import Verdict
 
 BIN = Path(sys.executable).parent
-RIG = Path(__file__).resolve().parent.parent / "tests" / "rig" / "hosts.sh"
+RIG = Path(__file__).resolve().parent.parent / "tests" / "support" / "rig" / "hosts.sh"
 LAUNCHERS = ("muster", "torchrun", "deepspeed")
 PATIENCE = 300  # seconds, for one launch
 
@@ -153,7 +156,7 @@ def hold(hosts: Hosts, count: int) -> tuple[float, int]:
     return seconds, peak
 
 
-def simulate(ranks: int, ending: str = "exception", per_host: int = 8) -> tuple[events.Verdict, int]:
+def simulate(ranks: int, ending: str = "exception", per_host: int = 8) -> tuple[Verdict, int]:
     """Plays every agent of a job to the coordinator's machine. Returns the verdict, and the bytes that it sent.
 
     `ending` is `success`, `exception` (in the last rank), `everywhere` (in all ranks) or `host-lost` (the last).
@@ -161,25 +164,27 @@ def simulate(ranks: int, ending: str = "exception", per_host: int = 8) -> tuple[
     count = ranks // per_host
     job = Job("run", Program("script", "train.py"), "/job", tuple(Host(f"n{i}", local=False) for i in range(count)))
     machine = Machine(job, "simulated", 0)
-    frames = (events.Frame("/job/train.py", 88, "step", "step(batch)"),)
-    cause = events.Error("ValueError", "bad batch", frames)
-    symptom = events.Error("RuntimeError", "[gloo/transport/tcp/pair.cc:534] Connection closed by peer", frames)
+    frames = (Frame("/job/train.py", 88, "step", "step(batch)"),)
+    cause = Error("ValueError", "bad batch", frames)
+    symptom = Error("RuntimeError", "[gloo/transport/tcp/pair.cc:534] Connection closed by peer", frames)
     due: collections.deque[tuple[int, events.Event]] = collections.deque()
 
     def address(host: int) -> str:
         return f"10.0.{host >> 8}.{host & 255}"
 
-    def answers(host: int, message: events.Message) -> Iterator[events.Event]:
+    def answers(host: int, message: codec.Message) -> Iterator[events.Event]:
         own = range(host * per_host, (host + 1) * per_host)
-        if isinstance(message, events.Probe):
-            yield events.Probed(tuple(events.Reach(to.host, to.addresses[0], address(host)) for to in message.targets))
-        elif isinstance(message, events.OpenStore):
+        if isinstance(message, commands.Probe):
+            yield events.Probed(
+                tuple(events.ProbeResult(to.host, to.addresses[0], address(host)) for to in message.targets)
+            )
+        elif isinstance(message, commands.OpenStore):
             yield events.StoreOpened(address(0), 29500)
-        elif isinstance(message, events.Stop):
+        elif isinstance(message, commands.Stop):
             yield events.Cleared()
-        elif isinstance(message, events.Start) and ending == "host-lost" and host == count - 1:
-            yield events.Lost("its connection closed")
-        elif isinstance(message, events.Start):
+        elif isinstance(message, commands.Start) and ending == "host-lost" and host == count - 1:
+            yield events.HostLost("its connection closed")
+        elif isinstance(message, commands.Start):
             yield events.Started(tuple(own))
             for rank in own:  # the cause is heard last, after every symptom
                 if ending != "success":
@@ -187,16 +192,16 @@ def simulate(ranks: int, ending: str = "exception", per_host: int = 8) -> tuple[
                 yield events.Exited(rank, int(ending != "success"))
 
     for host in range(count):
-        target = events.Target(host, (address(host),), 1, "nonce")
+        target = commands.ProbeTarget(host, (address(host),), 1, "nonce")
         due.append((host, events.Arrived(f"n{host}", per_host, (), f"machine {host}", target)))
         due.append((host, events.Checked((events.Finding("warning", "little room"),), {"torch": f"2.{host % 2}"})))
     sent = 0
     while due:
         for action in machine.handle(*due.popleft(), 0):
             if not isinstance(action, Record):
-                sent += len(wire.frame(action.message))
+                sent += len(frame(action.message))
                 due.extend((action.host, answer) for answer in answers(action.host, action.message))
-            elif isinstance(action.event, events.Verdict):
+            elif isinstance(action.event, Verdict):
                 return action.event, sent
     raise AssertionError(f"no verdict, and the machine is {machine.phase}")
 

@@ -36,7 +36,7 @@ import tokenizers
 from muster import data
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
-from tests.hosts import Rig
+from tests.support.hosts import Rig
 
 T = TypeVar("T")
 BIN = Path(sys.executable).parent

@@ -4,10 +4,10 @@ import signal
 import hypothesis
 import pytest
 
-from tests.cgroups import memory_limit
-from tests.gpus import build_driver
-from tests.harness import Workspace
-from tests.hosts import Rig
+from tests.support.cgroups import memory_limit
+from tests.support.gpus import build_driver
+from tests.support.harness import Workspace
+from tests.support.hosts import Rig
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
 hypothesis.settings.load_profile("seeded")

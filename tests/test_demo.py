@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 
 EXAMPLE = ROOT / "examples" / "byte_gpt.py"
 

@@ -5,9 +5,9 @@ import shlex
 
 import pytest
 
-from tests.clusters import IMAGE, Login
-from tests.harness import ROOT, wait_until
-from tests.hosts import Rig
+from tests.support.clusters import IMAGE, Login
+from tests.support.harness import ROOT, wait_until
+from tests.support.hosts import Rig
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 HOSTS = "abcd"
@@ -103,4 +103,4 @@ def test_the_readme_lists_every_page_and_the_architecture_every_folder():
     assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
     package = ROOT / "src" / "muster"
     folders = {str(path.parent.relative_to(package)) for path in package.glob("*/**/__init__.py")}
-    assert set(re.findall(r"`([a-z/]+)/`", architecture)) - {"src/muster", "tests/rig"} == folders
+    assert set(re.findall(r"`([a-z/]+)/`", architecture)) - {"src/muster", "tests/support/rig"} == folders

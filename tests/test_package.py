@@ -11,7 +11,7 @@ import zipfile
 import pytest
 
 from muster.cli import _COMMANDS
-from tests.harness import ROOT
+from tests.support.harness import ROOT
 from tests.test_demo import EXAMPLE, losses
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]

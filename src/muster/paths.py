@@ -42,3 +42,22 @@ def for_output(path: "str | os.PathLike[str]", what: str, error: type[UsageError
     if (expanded := os.path.expanduser(text)).partition("/")[0] == "~":
         raise error(f"{what} begins with ~, and this user has no home folder", hint="set HOME, or give the full path")
     return expanded
+
+
+def home_folder() -> str:
+    """Return `MUSTER_HOME`, which holds the runs and what Muster has learned of a program's imports."""
+    state = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    return os.path.abspath(in_home(os.environ.get("MUSTER_HOME") or os.path.join(state, "muster")))
+
+
+def remove_tree(path: str) -> None:
+    """shutil.rmtree, without the 10 ms that importing it takes."""
+    try:
+        for entry in list(os.scandir(path)):
+            if entry.is_dir(follow_symlinks=False):
+                remove_tree(entry.path)
+            else:
+                os.unlink(entry.path)
+        os.rmdir(path)
+    except OSError:
+        pass

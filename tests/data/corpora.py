@@ -12,7 +12,7 @@ import tokenizers
 
 from muster import data
 from muster.data.tokens import spec
-from tests.harness import wait_until
+from tests.support.harness import wait_until
 
 GPT2 = "openai-community/gpt2"
 EOD = "<|endoftext|>"

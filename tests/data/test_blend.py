@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from muster.data import blend
-from tests.megatron_peer import compiled
+from tests.support.megatron_peer import compiled
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {

@@ -10,7 +10,7 @@ from muster import data
 from muster.data import cache, digests, lease
 from muster.data.building import crew
 from tests.data.corpora import expected, finish, ids, jsonl, long_texts, saved, texts, tiny
-from tests.harness import wait_until
+from tests.support.harness import wait_until
 
 SCRIPT = """
     import hashlib

@@ -14,7 +14,7 @@ import pytest
 from muster import data
 from muster.data import DataError, indices
 from muster.data.corpus import Corpus
-from tests import megatron_peer as peer
+from tests.support import megatron_peer as peer
 
 EOD = 9
 INDICES = ("document_index", "sample_index", "shuffle_index")

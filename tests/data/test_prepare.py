@@ -21,7 +21,7 @@ from muster.data.building.task import Task
 from muster.data.documents import Documents
 from muster.data.tokens import spec
 from tests.data.corpora import expected, finish, ids, jsonl, long_texts, pair, texts, tiny
-from tests.harness import wait_until
+from tests.support.harness import wait_until
 
 INPUTS = pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.harness import wait_until
 from tests.recipes.plain import PRETRAIN, SFT, SUMMARIZE
+from tests.support.harness import wait_until
 
 LONG = [*PRETRAIN.split()[1:], "--train-iters", "45", "--save-interval", "1", "--eval-iters", "0"]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from muster import data
-from muster.agent import codec, events
+from muster.protocol import codec, events
 
 HERE = Path(__file__).parent
 PRETRAIN = """
@@ -37,7 +37,7 @@ def without_new_keys(current, released):
 
 
 def test_every_message_type_has_exactly_one_tag():
-    types = set(typing.get_args(events.Message)) - {events.Entry}
+    types = set(typing.get_args(codec.Message)) - {events.Entry}
     assert set(codec.TYPES_BY_TAG.values()) == types, "each message type needs a line in codec.TYPES_BY_TAG"
     assert len(codec.TYPES_BY_TAG) == len(types)
 

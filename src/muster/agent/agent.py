@@ -7,24 +7,27 @@ import socket
 import time
 from typing import TYPE_CHECKING
 
-from muster import words
-from muster.agent import events, memory, network, preflight, processes
-from muster.agent.assignment import Assignment
+from muster import formatting
+from muster.agent import preflight
 from muster.agent.attempt import Attempt
-from muster.agent.files import remove_tree
+from muster.agent.connection import Uplink
+from muster.agent.host_setup import Assignment
 from muster.agent.keeper_link import KeeperLink
-from muster.agent.loop import Loop
-from muster.agent.probe import Prober
-from muster.agent.secrets import Secrets
-from muster.agent.store import Store
-from muster.agent.uplink import Uplink
-from muster.agent.warm import WarmParent
+from muster.agent.monitor import oom
+from muster.agent.output.secrets import Secrets
+from muster.agent.reachability import Prober
+from muster.agent.tcp_store import Store
+from muster.agent.warm_start.warm_parent import WarmParent
 from muster.errors import MusterError
 from muster.job.model import FAILURE_GRACE, Job
 from muster.job.plan import Placement
+from muster.paths import remove_tree
+from muster.protocol import codec, commands, events
+from muster.system import network, processes
+from muster.system.event_loop import Loop
 
 if TYPE_CHECKING:
-    from muster.agent.receiver import Receiver
+    from muster.agent.sync_receiver import Receiver
 
 _LONGEST_PAUSE = 8.0
 
@@ -46,7 +49,7 @@ class Agent:
         self.parent = kept[1] if kept else WarmParent(self._loop)
         self._uplink = Uplink(self._loop, reading, writing, self._on_command, self._leave)
         self._keeper.watch_stream(reading)
-        self._memory = memory.MemoryWatch()
+        self._memory = oom.MemoryWatch()
         self._assignment: Assignment | None = None
         self._store: Store | None = None
         self._attempt: Attempt | None = None
@@ -65,7 +68,7 @@ class Agent:
         stops = processes.heeded(processes.STOP_SIGNALS)
         self._loop.on_signals([signal.SIGCHLD, signal.SIGCONT, *stops], self._on_signal)
         self._loop.on_readable(self._keeper.fd, self._on_keeper_lost)
-        self._loop.every(memory.SAMPLE_INTERVAL, self._sample)
+        self._loop.every(oom.SAMPLE_INTERVAL, self._sample)
         self._loop.run()
         self.parent.cancel()
         self.parent.keep_profile()
@@ -79,36 +82,38 @@ class Agent:
         for folder in [self._scratch, *(() if self._may_stay else self.parent.temporary_folders)]:
             remove_tree(folder)
 
-    def _on_command(self, command: events.Message) -> None:
+    def _on_command(self, command: codec.Message) -> None:
         attempt = self._attempt if self._attempt and not self._attempt.cleared else None
         match command:
-            case events.Assign():
+            case commands.Assign():
                 self._assign(command)
-            case events.Piece(data) if self._receiver:
+            case commands.FileChunk(data) if self._receiver:
                 self._receiver.take(data)
-            case events.Probe(targets) if self._prober:
+            case commands.Probe(targets) if self._prober:
                 self._prober.probe(targets, self._uplink.send)
-            case events.OpenStore() if self._assignment:
+            case commands.OpenStore() if self._assignment:
                 if self._store:
                     self._store.close()
                 self._store = Store(self._loop, self._uplink, self._assignment)
                 self._uplink.send(events.StoreOpened(self._store.address, self._store.port))
-            case events.Start(place) if self._assignment and not attempt:
+            case commands.Start(place) if self._assignment and not attempt:
                 self._start(self._assignment, place)
-            case events.Stop(spares_saves=True) if attempt:
+            case commands.Stop(spares_saves=True) if attempt:
                 self._stop_alone(attempt, spares_saves=True)
-            case events.Stop(number, grace) if attempt:
+            case commands.Stop(number, grace) if attempt:
                 self._stop(attempt, number, grace)
-            case events.Stop():
+            case commands.Stop():
                 self._uplink.queue(events.Cleared())
-            case events.AskStacks() | events.Hold() | events.StopAt() | events.Warn() if attempt:
+            case (
+                commands.AskStacks() | commands.HoldShouldStop() | commands.StopAtCall() | commands.ForwardSignal()
+            ) if attempt:
                 attempt.obey(command)
-            case events.Resize(terminal) if self._assignment:
+            case commands.Resize(terminal) if self._assignment:
                 self._assignment.terminal = terminal
                 if attempt:
                     attempt.resize(terminal)
 
-    def _assign(self, assign: events.Assign) -> None:
+    def _assign(self, assign: commands.Assign) -> None:
         job = assign.job
         self._keeper.set_limits(job.grace(failed=True), min(job.host_timeout / 2, _LONGEST_PAUSE))
         if self._assignment:  # the next stage of a task
@@ -116,7 +121,7 @@ class Agent:
         elif not job.hosts[0].local:
             self._uplink.hold_lease(job.host_timeout)
         if job.shipments:
-            from muster.agent.receiver import Receiver
+            from muster.agent.sync_receiver import Receiver
 
             def settle_in(folder: str) -> None:
                 self._settle_in(assign._replace(job=job._replace(folder=folder)))
@@ -129,7 +134,7 @@ class Agent:
     def _refuse(self, error: MusterError) -> None:
         self._uplink.send(preflight.refusal(error))
 
-    def _settle_in(self, assign: events.Assign) -> None:
+    def _settle_in(self, assign: commands.Assign) -> None:
         try:
             assignment = self._assignment = Assignment(assign, self._scratch, self._uplink.notify, self._step)
         except MusterError as error:
@@ -151,7 +156,7 @@ class Agent:
         self._uplink.send(arrived)
         self._step("running preflight's checks")
         if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and assignment.job.has_torchrun_variables:
-            from muster.agent.timers import serve_file_timers
+            from muster.agent.file_timer import serve_file_timers
 
             serve_file_timers(self._loop, env["TORCHELASTIC_TIMER_FILE"], self._uplink.notify)
 
@@ -167,7 +172,7 @@ class Agent:
             )
         except OSError as error:
             hint = "start fewer ranks, or raise `ulimit -n`" if error.errno == errno.EMFILE else ""
-            self._uplink.send(events.Broke(f"cannot prepare {assignment.share.ranks} ranks: {error}", hint))
+            self._uplink.send(events.InternalError(f"cannot prepare {assignment.share.ranks} ranks: {error}", hint))
             return
         self._attempt = attempt
 
@@ -208,8 +213,8 @@ class Agent:
     def _on_signal(self, number: int) -> None:
         if number == signal.SIGCONT:
             seconds = max(time.monotonic() - self._wakings[1], self._wakings[1] - self._wakings[0])
-            if seconds > 2 * memory.SAMPLE_INTERVAL:
-                self._uplink.notify(f"Muster's agent was paused for about {words.duration(round(seconds - 1))}")
+            if seconds > 2 * oom.SAMPLE_INTERVAL:
+                self._uplink.notify(f"Muster's agent was paused for about {formatting.duration(round(seconds - 1))}")
             return
         if number != signal.SIGCHLD:
             self._uplink.send(events.Interrupted(number))
@@ -225,7 +230,7 @@ class Agent:
 
     def _on_keeper_lost(self) -> None:
         self._loop.on_readable(self._keeper.fd, None)
-        self._uplink.send(events.Broke("Muster's keeper process was killed"))
+        self._uplink.send(events.InternalError("Muster's keeper process was killed"))
 
     def _leave(self) -> None:
         """The coordinator has hung up, because the job is over or because it has died."""

@@ -5,30 +5,32 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from muster import words
-from muster.agent import events, processes, procfs
-from muster.agent.assignment import Assignment
-from muster.agent.capture import Pace
-from muster.agent.events import Broke, Cleared, Exited, Started, Terminal, Unkillable
-from muster.agent.gauges import Gauges
-from muster.agent.hooks import Hooks, Link
+from muster import formatting
+from muster.agent.connection import Uplink
+from muster.agent.host_setup import Assignment
 from muster.agent.keeper_link import KeeperLink
-from muster.agent.loop import Loop
-from muster.agent.memory import MemoryWatch
-from muster.agent.ranks import Rank
+from muster.agent.monitor.heartbeats import Watcher
+from muster.agent.monitor.hook_server import Hooks, Link
+from muster.agent.monitor.oom import MemoryWatch
+from muster.agent.monitor.usage import Gauges
+from muster.agent.output.capture import Pace
+from muster.agent.rank_process import Rank
 from muster.agent.shutdown import LEFTOVER_GRACE, Shutdown
-from muster.agent.store import Store
-from muster.agent.uplink import Uplink
-from muster.agent.vitals import Watcher
-from muster.agent.warm import WarmParent
+from muster.agent.tcp_store import Store
+from muster.agent.warm_start.warm_parent import WarmParent
 from muster.job import plan
 from muster.job.model import STDERR
 from muster.job.plan import Placement
+from muster.protocol import commands, events
+from muster.protocol.commands import Terminal
+from muster.protocol.events import Cleared, Exited, InternalError, Started, Unkillable
 from muster.rank import ipc
 from muster.rank.hook.advice import settings_in_effect
+from muster.system import processes, procfs
+from muster.system.event_loop import Loop
 
 if TYPE_CHECKING:
-    from muster.agent.own_ranks import OwnRanks
+    from muster.agent.monitor.own_ranks import OwnRanks
     from muster.takeover.background import BackgroundWait
 
 
@@ -62,7 +64,7 @@ class Attempt:
         self._background: BackgroundWait | None = None
         self._own_ranks: OwnRanks | None = None
         if self._ranks[0].own_ranks_address:
-            from muster.agent import own_ranks
+            from muster.agent.monitor import own_ranks
 
             self._own_ranks = own_ranks.OwnRanks(loop, uplink, assignment, self._ranks[0], memory, place.attempt)
         self._forking = False
@@ -144,7 +146,7 @@ class Attempt:
             hint = "a script needs a first line such as #!/bin/bash" if error.errno in (2, 8) else ""
             if hint and self._assignment.job.script:
                 hint = "a task file needs bash, on each host or in the image"
-            self._uplink.send(Broke(f"cannot start {error.filename}: {error.strerror}", hint))
+            self._uplink.send(InternalError(f"cannot start {error.filename}: {error.strerror}", hint))
         else:
             pids = tuple(rank.pid or 0 for rank in self._ranks)
             self._uplink.send(Started(pids, reason=reason, settings=self._settings))
@@ -154,30 +156,32 @@ class Attempt:
             for tap in rank.taps.values():
                 tap.resize(terminal)
 
-    def obey(self, command: events.AskStacks | events.Hold | events.StopAt | events.Warn) -> None:
+    def obey(
+        self, command: commands.AskStacks | commands.HoldShouldStop | commands.StopAtCall | commands.ForwardSignal
+    ) -> None:
         boards = [rank.board for rank in self._ranks]
         boards += self._own_ranks.boards if self._own_ranks else []
         match command:
-            case events.AskStacks() if command.group:
+            case commands.AskStacks() if command.group:
                 if self._own_ranks:
                     self._own_ranks.look(command)
-            case events.AskStacks() if command.inner:
+            case commands.AskStacks() if command.inner:
                 if launched := self._ranks[0].launched:
                     launched.ask(command)
-            case events.AskStacks():
+            case commands.AskStacks():
                 self._watcher.look(command)
-            case events.Hold():
+            case commands.HoldShouldStop():
                 for board in boards:
                     board.hold()
                 time.sleep(0.001)  # a rank's count may still be on its way from its core to memory
-                self._uplink.send(events.Held(max(board.calls for board in boards)))
-            case events.StopAt(call):
+                self._uplink.send(events.ShouldStopHeld(max(board.calls for board in boards)))
+            case commands.StopAtCall(call):
                 for board in boards:
                     board.stop_at(call)
                 if call and (self._launch_listens or any(board.calls for board in boards)):
                     self._asked_to_save_at = time.monotonic()
                     self._spare_until(self._asked_to_save_at + self._assignment.job.save_grace)
-            case events.Warn(number):
+            case commands.ForwardSignal(number):
                 self._warn(number)
 
     def _spare_until(self, deadline: float) -> None:
@@ -202,9 +206,11 @@ class Attempt:
                 if catchers := [pid for pid in pids if procfs.catches(pid, number)]:
                     processes.send(catchers, number)
                     caught.append(rank.number)
-        self._uplink.send(events.Warned(tuple(caught)))
-        name = words.signal_name(number)
-        self._uplink.notify(f"passed {name} on to {words.ranks(caught)}" if caught else f"no rank here catches {name}")
+        self._uplink.send(events.SignalForwarded(tuple(caught)))
+        name = formatting.signal_name(number)
+        self._uplink.notify(
+            f"passed {name} on to {formatting.ranks(caught)}" if caught else f"no rank here catches {name}"
+        )
 
     def _on_report(self, local_rank: int, link: Link, report: tuple[Any, ...]) -> None:
         rank = self._ranks[local_rank]

@@ -16,12 +16,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from muster import words
-from muster.agent import open_files, processes, procfs
+from muster import formatting
 from muster.agent.agent import Agent
-from muster.agent.files import remove_tree
 from muster.agent.keeper_link import MOST_FDS
 from muster.job.model import FAILURE_GRACE
+from muster.paths import remove_tree
+from muster.system import open_files, processes, procfs
 
 # Serves one job, given the two ends of the stream, a socket to the keeper, and a scratch folder.
 Server = Callable[[int, int, int, str], object]
@@ -64,7 +64,7 @@ def keep(reading: int, writing: int, server: Server = _run_agent) -> None:
     try:
         if status:
             with contextlib.suppress(OSError):
-                print(f"Muster's agent {words.ending(status)}", file=sys.stderr, flush=True)
+                print(f"Muster's agent {formatting.ending(status)}", file=sys.stderr, flush=True)
     finally:
         if not told.fields["leave_running"]:
             _thread.start_new_thread(_discard, (told.output,))

@@ -5,17 +5,18 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from muster import words
-from muster.agent import codec, network, processes
-from muster.agent.assignment import Assignment
-from muster.agent.events import VARIABLE_FACT, Checked, Finding
-from muster.agent.inbox import Inbox
-from muster.agent.loop import Loop
-from muster.agent.warm import asks_for_help, start_helper, why_not_python
+from muster import formatting
+from muster.agent.host_setup import Assignment
+from muster.agent.monitor.inbox import Inbox
+from muster.agent.warm_start.warm_parent import asks_for_help, start_helper, why_not_python
 from muster.errors import MusterError, UsageError
 from muster.job import devices, plan
+from muster.protocol import codec
+from muster.protocol.events import VARIABLE_FACT, Checked, Finding
 from muster.rank import ipc
 from muster.rank.ipc import with_hook
+from muster.system import network, processes
+from muster.system.event_loop import Loop
 
 _LITTLE_SHARED_MEMORY = 256 << 20
 _LITTLE_DISK = 1 << 30
@@ -105,14 +106,16 @@ def _devices(assignment: Assignment) -> Iterator[Finding]:
     visible = devices.visible(mask, gpus)
     under = f" under {devices.MASK}={mask}" if mask is not None else ""
     if script and ranks > len(assignment.gpus()):
-        text = f"the task asks for {words.count(ranks, 'GPU')} on each host, and {len(assignment.gpus())} are visible"
+        text = (
+            f"the task asks for {formatting.count(ranks, 'GPU')} on each host, and {len(assignment.gpus())} are visible"
+        )
         yield Finding("warning", text + under)
     elif visible and ranks > len(visible):
-        text = f"{ranks} ranks, but only {words.count(len(visible), 'visible GPU')}{under}"
+        text = f"{ranks} ranks, but only {formatting.count(len(visible), 'visible GPU')}{under}"
         hint = "a rank that takes the GPU of its LOCAL_RANK will fail: start fewer ranks"
         yield Finding("warning", text, hint, foretells="invalid device ordinal")
     elif gpus() and mask and not visible and mask != "-1":
-        text = f"{devices.MASK}={mask} names none of this host's {words.count(len(gpus()), 'GPU')}"
+        text = f"{devices.MASK}={mask} names none of this host's {formatting.count(len(gpus()), 'GPU')}"
         yield Finding("warning", text, "they are numbered from 0", foretells="no cuda gpus")
 
 
@@ -120,7 +123,7 @@ def _busy_gpus(assignment: Assignment) -> Iterator[Finding]:
     for gpu in assignment.gpus()[: None if assignment.job.script else assignment.share.ranks]:
         used, total = assignment.hardware.used.get(devices.physical(gpu, assignment.hardware.gpus), (0, 0))
         if used > total * _BUSY_SHARE:
-            text = f"GPU {gpu} is already busy: {words.size(used)} of {words.size(total)} are in use"
+            text = f"GPU {gpu} is already busy: {formatting.size(used)} of {formatting.size(total)} are in use"
             yield Finding("warning", text, "see what holds it with nvidia-smi", foretells="cuda out of memory")
 
 
@@ -140,7 +143,7 @@ def _space() -> Iterator[Finding]:
             continue
         free = disk.f_bavail * disk.f_frsize
         if disk.f_blocks and free < little:
-            yield Finding("warning", f"{folder} has only {words.size(free)} free", hint, foretells=foretells)
+            yield Finding("warning", f"{folder} has only {formatting.size(free)} free", hint, foretells=foretells)
 
 
 def _interfaces(assignment: Assignment) -> Iterator[Finding]:
@@ -152,7 +155,7 @@ def _interfaces(assignment: Assignment) -> Iterator[Finding]:
             if not any(network.selects(variable, setting, name) for name in names):
                 yield Finding(
                     "fatal" if pushed and variable == in_use else "warning",
-                    f"{variable}={setting} matches no interface with an address; there are {words.listing(names)}",
+                    f"{variable}={setting} matches no interface with an address; there are {formatting.listing(names)}",
                     f"unset {variable}, and Muster chooses on each host",
                     foretells=foretells,
                 )

@@ -9,12 +9,13 @@ import signal
 import time
 from collections.abc import Callable
 
-from muster import words
-from muster.agent import processes, procfs
-from muster.agent.events import AskStacks, Stack
-from muster.agent.loop import Loop, Timer
-from muster.agent.ranks import Rank
-from muster.agent.vitals import Watcher
+from muster import formatting
+from muster.agent.monitor.heartbeats import Watcher
+from muster.agent.rank_process import Rank
+from muster.protocol.commands import AskStacks
+from muster.protocol.stacks import Stack
+from muster.system import processes, procfs
+from muster.system.event_loop import Loop, Timer
 
 LEFTOVER_GRACE = 2.0
 _LEFTOVER_NOTICE = 0.5  # helpers such as multiprocessing's resource tracker are gone by then
@@ -104,8 +105,8 @@ class Shutdown:
             processes.send([-rank.pid] if rank.pid else [], self._signal)
         if saving := {live[index].rank for index in waited_for if live[index].saving} - self._announced:
             self._announced |= saving
-            left = words.duration(max(self.deadline - time.monotonic(), 0))
-            self._notify(f"waiting up to {left} for {words.ranks(sorted(saving))} to finish saving")
+            left = formatting.duration(max(self.deadline - time.monotonic(), 0))
+            self._notify(f"waiting up to {left} for {formatting.ranks(sorted(saving))} to finish saving")
         if waited_for:
             self._after(_LOOK_INTERVAL, lambda: self._look_at(waited_for))
 
@@ -133,7 +134,7 @@ class Shutdown:
         if left := self._left():
             self._notify(
                 f"every rank has finished, but left running: {_names(left)}. "
-                f"Waiting up to {words.duration(grace)} before ending that; Ctrl-C ends it now"
+                f"Waiting up to {formatting.duration(grace)} before ending that; Ctrl-C ends it now"
             )
 
     def _end_leftovers(self) -> None:
@@ -144,7 +145,7 @@ class Shutdown:
         late = [rank for rank in self._ranks if rank.pid]
         if late and since is None and self._signal != signal.SIGKILL:
             numbers = [rank.number for rank in late]
-            self._notify(f"killing {words.ranks(numbers)}, still running at the end of the grace")
+            self._notify(f"killing {formatting.ranks(numbers)}, still running at the end of the grace")
             for rank in late:
                 rank.out_of_grace = True
         since = since or time.monotonic()
@@ -174,4 +175,4 @@ class Shutdown:
 
 
 def _names(pids: list[int]) -> str:
-    return words.listing([processes.describe(pid) for pid in pids])
+    return formatting.listing([processes.describe(pid) for pid in pids])

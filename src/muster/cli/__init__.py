@@ -88,7 +88,8 @@ def _dispatch(args: list[str]) -> int:
         line_ends.warn(args[1:], is_command=command == "exec")
     if command in _COMMANDS:
         paths.for_output(os.environ.get("MUSTER_HOME", ""), "MUSTER_HOME")
-        code: int = importlib.import_module(f"muster.cli.{command}").main(args[1:])
+        module = "muster.cli.data" if command == "data" else f"muster.cli.commands.{command}"
+        code: int = importlib.import_module(module).main(args[1:])
         return code
     if command == "--version":
         print(f"muster {__version__}")
@@ -99,7 +100,7 @@ def _dispatch(args: list[str]) -> int:
         text = f"{usage}\n\ncommands:\n{commands}\n\nexamples:\n{_EXAMPLES}"
         print(text, file=sys.stdout if command else sys.stderr)
         return 0 if command else 2
-    from muster.agent import processes
+    from muster.system import processes
 
     if not command.startswith("-") and processes.which(command, os.environ):
         return _dispatch(["exec", "--", *args])

@@ -8,14 +8,16 @@ import signal
 import time
 from collections.abc import Callable
 
-from muster import words
-from muster.agent import events, processes
-from muster.coordinator.machine import STOP_MARGIN
-from muster.coordinator.serve import Reopened
+from muster import formatting
+from muster.coordinator.server import Reopened
+from muster.coordinator.state.machine import STOP_MARGIN
+from muster.display import messages
+from muster.display.live import Screen
 from muster.job.model import STDERR, STDOUT, Job
 from muster.launch.start import RunningJob, start
-from muster.runs import render
-from muster.runs.screen import Screen
+from muster.protocol import commands, events
+from muster.protocol.verdict import Verdict
+from muster.system import processes
 
 
 def launch(
@@ -23,8 +25,8 @@ def launch(
     reopened: Reopened | None = None,
     *,
     on_start: Callable[[str], object] | None = None,
-    on_news: Callable[[events.Stalled | events.Moving | events.Verdict], object] = lambda _: None,
-) -> events.Verdict:
+    on_news: Callable[[events.Stalled | events.StallEnded | Verdict], object] = lambda _: None,
+) -> Verdict:
     """`on_start` is for a screen that will let go of its terminal. `on_news` hears before the screen does."""
     began = time.monotonic()
     gc.freeze()  # the forked processes then share these pages, and this one exits sooner
@@ -32,29 +34,29 @@ def launch(
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.become_subreaper()
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
-    running = start(job, events.Terminal() if on_start else _terminal(), reopened, keep_stderr=not on_start)
+    running = start(job, commands.Terminal() if on_start else _terminal(), reopened, keep_stderr=not on_start)
     _forward_signals(running, stops, patience=job.grace(failed=False) + STOP_MARGIN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
 
     screen = Screen(job, on_start)
     was_asked_to_stop = False
-    for messages in running.events(timeout=lambda: screen.lines.wait):
-        for message in messages:
-            if isinstance(message, events.Entry) and isinstance(message.event, events.Stalled | events.Moving):
+    for batch in running.events(timeout=lambda: screen.lines.wait):
+        for message in batch:
+            if isinstance(message, events.Entry) and isinstance(message.event, events.Stalled | events.StallEnded):
                 on_news(message.event)
             was_asked_to_stop |= isinstance(message, events.Entry) and isinstance(message.event, events.Interrupted)
             screen.show(message)
         screen.lines.release_due()
     verdict = running.wait()
     if running.coordinator_died and not _await_clean_up(job.grace(failed=True) + STOP_MARGIN) and was_asked_to_stop:
-        screen.lines.say(f"muster: waiting up to {words.duration(job.save_grace)} for ranks that may be saving")
+        screen.lines.say(f"muster: waiting up to {formatting.duration(job.save_grace)} for ranks that may be saving")
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         _await_clean_up(job.save_grace)
     if running.notify_failure:
         screen.lines.say(f"muster: {running.notify_failure}")
     screen.lines.release_all()
     on_news(verdict)
-    leave_termination_message(render.verdict(verdict))
+    leave_termination_message(messages.verdict(verdict))
     screen.finish(verdict)
     if job.parent:
         from muster.takeover.nested_report import report_verdict
@@ -63,7 +65,7 @@ def launch(
     return verdict
 
 
-def exit_code(verdict: events.Verdict) -> int:
+def exit_code(verdict: Verdict) -> int:
     """Only a success gives 0."""
     return 0 if verdict.status == "succeeded" else verdict.exit_code or 1
 
@@ -105,7 +107,7 @@ def _forward_signals(running: RunningJob, stops: set[int], patience: float) -> N
         signal.signal(number, interrupt)
 
 
-def _terminal() -> events.Terminal:
+def _terminal() -> commands.Terminal:
     streams = tuple(filter(os.isatty, (STDOUT, STDERR)))
     columns, rows = os.get_terminal_size(streams[0]) if streams else (0, 0)
-    return events.Terminal(streams, rows, columns)
+    return commands.Terminal(streams, rows, columns)

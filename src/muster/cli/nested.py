@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from muster.cli.parser import LaunchParser, notice
 from muster.errors import MusterError, UsageError
-from muster.job import variables
+from muster.job.environment import TASK_FOLDER, to_carry
 from muster.job.model import Job, Parent
 from muster.rank.takeover.variables import ORIGINAL, OWN_RANKS, REQUEST
 
@@ -28,13 +28,13 @@ _RANKS_PLACE = (
 @functools.cache
 def current() -> "Nested | None":
     """Return what launched this process, if anything. This takes the interception out of the environment."""
-    if variables.TASK_FOLDER not in os.environ and OWN_RANKS not in os.environ:
+    if TASK_FOLDER not in os.environ and OWN_RANKS not in os.environ:
         return None
     from muster.takeover import environment, settings
 
     request = json.loads(os.environ.pop(REQUEST, "{}"))
     intercepted = dict(os.environ)
-    folder = os.environ.get(variables.TASK_FOLDER)
+    folder = os.environ.get(TASK_FOLDER)
     environment.remove_interception(os.environ)
     found = settings.read(folder) if folder else None
     return Nested(folder, found, request, intercepted) if folder and found else None
@@ -131,7 +131,7 @@ class Nested:
         if self.parent.is_command and (job.hosts[0].source or job.container):
             changed = self._settings.changed(os.environ)
             exported = {name: value for name, value in changed.items() if name not in _RANKS_PLACE}
-            job = job._replace(env=variables.to_carry(job, exported) | job.env)
+            job = job._replace(env=to_carry(job, exported) | job.env)
         return job
 
     def check_other_hosts(self, job: Job) -> None:
@@ -154,7 +154,7 @@ class Nested:
 
     def report_error(self, error: MusterError) -> None:
         """Tell a command that this launch failed before it had a run, so that `|| true` does not hide it."""
-        from muster.agent.events import Cause, Verdict
+        from muster.protocol.verdict import Cause, Verdict
         from muster.takeover.nested_report import report_verdict
 
         if self.parent.is_command:

@@ -3,14 +3,14 @@
 import os
 import time
 
-from muster import words
-from muster.agent.events import Cause, Setback
-from muster.coordinator.recovery import NO_PAST, Past
-from muster.coordinator.serve import Reopened
+from muster import formatting
+from muster.coordinator.server import Reopened
+from muster.coordinator.state.restarts import NO_PAST, Past
 from muster.diagnosis.slurm import restarts_used
 from muster.errors import MusterError
 from muster.job.model import Allocation, Job
-from muster.runs import layout, series
+from muster.protocol.verdict import Cause, FailedAttempt
+from muster.runs import layout, metrics
 from muster.runs.reader import Run, read_queued, run_names
 
 
@@ -24,7 +24,8 @@ def resume(job: Job, allocation: Allocation) -> tuple[Job, Reopened | None]:
     is_unasked = left < 0 and not has_saved and not allocation.may_start_over
     if allocation.submitted and (is_unasked or allocation.requeues > allocation.max_requeues):
         raise MusterError(
-            f"Slurm requeued job {allocation.id} {words.count(allocation.requeues, 'time')}, and no restart is left",
+            f"Slurm requeued job {allocation.id} {formatting.count(allocation.requeues, 'time')}, and "
+            "no restart is left",
             hint="--max-restarts and --max-requeues set the limits",
         )
     return job._replace(max_restarts=max(left, 0)), Reopened(run.name, past)
@@ -47,11 +48,11 @@ def _find(job: Job, allocation: Allocation) -> Run | None:
 def _past(run: Run) -> Past:
     if not (attempts := max([0, *run.plans])):
         return NO_PAST
-    latest = series.read_latest(run.folder)
-    point = latest.job if latest and latest.job.attempt == attempts else series.Point(run.last, attempts)
+    latest = metrics.read_latest(run.folder)
+    point = latest.job if latest and latest.job.attempt == attempts else metrics.Point(run.last, attempts)
     text = "it ended without a verdict, and Slurm requeued the job"
     cause = (run.recorded and run.recorded.cause) or Cause("unknown", text, text)
     ended, now = max(point.at, run.last), time.time()
-    last = Setback(attempts, cause._replace(evidence=()), ended - run.planned_at, point.step)
+    last = FailedAttempt(attempts, cause._replace(evidence=()), ended - run.planned_at, point.step)
     setbacks = {attempts: last} | run.setbacks
     return Past(attempts, max(now - run.began, 0), tuple(map(setbacks.__getitem__, sorted(setbacks))), now - ended)

@@ -9,19 +9,20 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from muster import words
-from muster.agent import events
+from muster import formatting
 from muster.cli.foreground import exit_code
 from muster.cli.parser import command_again, notice, show
 from muster.cli.surroundings import REQUEUE, RUN, SUBMITTED, WORKDIR
+from muster.display import messages
+from muster.display.line_buffer import Lines
 from muster.engines import slurm
-from muster.engines.waiting import next_notice
+from muster.engines.wait_notices import next_notice
 from muster.errors import MusterError, UsageError
 from muster.job.model import STDERR, STDOUT, Job
 from muster.job.slurm import batch_script
 from muster.launch import sync
-from muster.runs import layout, render, writer
-from muster.runs.lines import Lines
+from muster.protocol import events
+from muster.runs import layout, writer
 from muster.runs.reader import Run
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def submit(job: Job, options: argparse.Namespace, task: "Task | None") -> int:
             shutil.rmtree(made, ignore_errors=True)
         raise
     log = os.path.join(run, layout.SLURM_LOGS[STDERR])
-    writer.note_queued(run, events.Queued("slurm", number, job.program.target, log))
+    writer.note_queued(run, events.Submitted("slurm", number, job.program.target, log))
     notice(f"submitted Slurm job {number}, as the run {os.path.basename(run)}")
     if options.sync:
         what, copy = ("its workdir", env[WORKDIR]) if WORKDIR in env else ("this folder", folder)
@@ -230,10 +231,10 @@ def _follow(run: Run) -> int:
             if held.is_known and (not held.record or held.record.is_over):
                 break
             if held.waiting and held.waiting != waiting and now - changed > 1:
-                lines.say(f"muster: {words.printable(held.waiting)}")
+                lines.say(f"muster: {formatting.printable(held.waiting)}")
                 due = next_notice(now - changed)
             elif held.waiting and waiting and now - changed > due:
-                lines.say(f"muster: after {words.duration(now - changed)}, {words.printable(held.waiting)}")
+                lines.say(f"muster: after {formatting.duration(now - changed)}, {formatting.printable(held.waiting)}")
                 due = next_notice(now - changed)
             waiting = held.waiting if now - changed > 1 else waiting
         time.sleep(0.1 if now - changed < 10 else 0.5)
@@ -243,9 +244,9 @@ def _follow(run: Run) -> int:
     if verdict != run.recorded:
         writer.record_verdict(run.folder, verdict)  # Slurm will soon have forgotten
     if not slurm.end_of_log(os.path.join(run.folder, layout.SLURM_LOGS[STDERR])).endswith(
-        f"{render.verdict(verdict)}\n"
+        f"{messages.verdict(verdict)}\n"
     ):
-        lines.say(render.verdict(verdict))
+        lines.say(messages.verdict(verdict))
     # The run holds no verdict, but Slurm knows that Muster exited with 0.
     has_completed = verdict.exit_code is None and run.openings and held.record and held.record.state == "COMPLETED"
     return 0 if has_completed else exit_code(verdict)

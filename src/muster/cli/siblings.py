@@ -6,8 +6,8 @@ import signal
 import socket
 import time
 
-from muster.agent import processes
-from muster.agent.hooks import peer
+from muster.system import processes
+from muster.system.unix_sockets import peer
 
 _PATIENCE = 10.0  # the first task may be slow to start, have ended already, or be in a network namespace of its own
 

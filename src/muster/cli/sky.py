@@ -11,11 +11,11 @@ from muster.cli.detach import detached
 from muster.cli.parser import command_again, notice_unused, show
 from muster.cli.surroundings import SUBMITTED
 from muster.engines import bootstrap
-from muster.engines.join import TOKEN
+from muster.engines.rendezvous import TOKEN
 from muster.errors import UsageError
+from muster.job.environment import TASK_SECRETS
 from muster.job.model import Job, Script
 from muster.job.sky import overridden, strict_script
-from muster.job.variables import TASK_SECRETS
 from muster.runs import layout
 
 if TYPE_CHECKING:

@@ -13,16 +13,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from muster import words
-from muster.agent import codec, endpoint, events, network
-from muster.agent.loop import Loop
+from muster import formatting
 from muster.cli.foreground import exit_code
 from muster.cli.parser import notice
 from muster.diagnosis.sky import conclude
+from muster.display import messages
 from muster.errors import MusterError, UsageError
 from muster.job.model import STDOUT, Job
 from muster.job.sky import VERDICT_MARK, split_line
-from muster.runs import layout, notify, render, writer
+from muster.protocol import codec, control_socket, events
+from muster.protocol.verdict import Cause, Verdict
+from muster.runs import layout, notify, writer
+from muster.system import network
+from muster.system.event_loop import Loop
 
 # With --down, the cluster ends itself after this long idle, should this process not live to end it.
 _DOWN_ANYWAY = 10
@@ -53,10 +56,10 @@ class Cluster:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
 
         def on_stall(stall: events.Stalled) -> None:
-            self._notify(events.Verdict(run.name, "running", None, 1, time.monotonic() - began, render.stall(stall)))
+            self._notify(Verdict(run.name, "running", None, 1, time.monotonic() - began, messages.stall(stall)))
 
         log = _Log(run, self._config.get("num_nodes", 1), on_stall)
-        blank = events.Verdict(run.name, "failed", 1, 1, 0)
+        blank = Verdict(run.name, "failed", 1, 1, 0)
         try:
             self._number = self._launch(task, dryrun=False)
             if self._is_to_stop:  # it was asked while there was no job to cancel
@@ -70,7 +73,7 @@ class Cluster:
         except Exception as error:
             text = f"SkyPilot failed {'while following' if self._number else 'to launch'} the job"
             told = _told(error)
-            cause = events.Cause("setup", text, f"{text}: {told[:300]}", evidence=tuple(told.splitlines()))
+            cause = Cause("setup", text, f"{text}: {told[:300]}", evidence=tuple(told.splitlines()))
             verdict = blank._replace(cause=cause._replace(kind="unknown") if self._number else cause)
         verdict = verdict._replace(seconds=time.monotonic() - began)
         # A job that we only lost sight of may be healthy. The cluster ends itself once that is done.
@@ -79,12 +82,12 @@ class Cluster:
         run.write(events.Entry(time.time(), None, events.Notice(machines)))
         run.write(events.Entry(time.time(), None, verdict))
         run.leave()
-        print(render.verdict(verdict), file=sys.stderr)
+        print(messages.verdict(verdict), file=sys.stderr)
         notice(machines)
         self._notify(verdict)
         return exit_code(verdict)
 
-    def _notify(self, verdict: events.Verdict) -> None:
+    def _notify(self, verdict: Verdict) -> None:
         if self._job.notify and (failure := notify.run(self._job.notify, verdict)):
             notice(failure)
 
@@ -100,7 +103,7 @@ class Cluster:
         try:
             import sky
         except ImportError:
-            raise UsageError("--on sky needs SkyPilot", hint=words.install("sky")) from None
+            raise UsageError("--on sky needs SkyPilot", hint=formatting.install("sky")) from None
         self._sky = sky
         try:
             return sky.Task.from_yaml_config(dict(self._config))
@@ -131,17 +134,17 @@ class Cluster:
     def _open_run(self) -> writer.RunWriter:
         job = self._job
         run = writer.RunWriter(writer.new_folder(job.name or layout.default_name(job.program)), notice)
-        writer.note_queued(run.folder, events.Queued("sky", self._name, job.program.target))
+        writer.note_queued(run.folder, events.Submitted("sky", self._name, job.program.target))
 
-        def on_request(request: events.Message, _: object) -> None:
+        def on_request(request: codec.Message, _: object) -> None:
             if isinstance(request, events.Interrupted):
                 threading.Thread(target=self._cancel, daemon=True).start()
 
         loop = Loop()
         loop.every(layout.HEARTBEAT, run.beat)
-        where = network.machine(), os.getpid(), endpoint.serve(loop, on_request), socket.gethostname()
+        where = network.machine(), os.getpid(), control_socket.serve(loop, on_request), socket.gethostname()
         threading.Thread(target=loop.run, daemon=True).start()
-        opened = events.Opened(layout.FORMAT, run.name, job.program.target, job.folder, *where)
+        opened = events.RunOpened(layout.FORMAT, run.name, job.program.target, job.folder, *where)
         nodes = tuple(events.PlannedHost(f"node {n}", n, 1) for n in range(self._config.get("num_nodes", 1)))
         for event in (opened, events.Planned(1, nodes)):
             run.write(events.Entry(time.time(), None, event))
@@ -168,7 +171,7 @@ class Cluster:
         state, idle = found[0]["status"].value, found[0]["autostop"]
         if state == "STOPPED":
             return f"the machines of {self._name} are stopped, and their disks are still billed. {how}"
-        later = f" until {words.count(idle, 'idle minute')} have passed" if idle is not None and idle >= 0 else ""
+        later = f" until {formatting.count(idle, 'idle minute')} have passed" if idle is not None and idle >= 0 else ""
         later = later or " until the job has ended" * ending
         return f"the machines of {self._name} {'ARE' if state == 'UP' else 'MAY BE'} STILL RUNNING{later}. {how}"
 
@@ -177,7 +180,7 @@ class _Log(io.TextIOBase):
     """Shows SkyPilot's log, keeps it in the run with a rank for each node, and picks out stalls and verdicts."""
 
     def __init__(self, run: writer.RunWriter, nodes: int, on_stall: Callable[[events.Stalled], object]) -> None:
-        self.verdicts: list[events.Verdict] = []
+        self.verdicts: list[Verdict] = []
         self.last_lines: collections.deque[str] = collections.deque(maxlen=8)
         self.is_whole = False
         self._run, self._nodes, self._on_stall = run, nodes, on_stall
@@ -204,20 +207,20 @@ class _Log(io.TextIOBase):
         if text.startswith(VERDICT_MARK):
             with contextlib.suppress(codec.Malformed):
                 news = codec.decode(text.removeprefix(VERDICT_MARK).encode())
-                if isinstance(news, events.Verdict):
+                if isinstance(news, Verdict):
                     self.verdicts.append(news)
                     self._concluded.add(label)
-                elif isinstance(news, events.Stalled | events.Moving):
+                elif isinstance(news, events.Stalled | events.StallEnded):
                     self._run.write(events.Entry(time.time(), None, news))
                 if isinstance(news, events.Stalled):
                     self._on_stall(news)
                 return
         self._run.write_output(events.Output(min(node, self._nodes - 1), STDOUT, f"{text}\n".encode(errors="replace")))
         if text.strip() and not (label and label in self._concluded):
-            self.last_lines.append(words.printable(text))
+            self.last_lines.append(formatting.printable(text))
             with contextlib.suppress(OSError):
                 print(line, file=sys.stdout if label else sys.stderr, flush=True)
 
 
 def _told(error: BaseException) -> str:
-    return words.printable(words.shorten(str(error).strip() or type(error).__name__, 2000))
+    return formatting.printable(formatting.shorten(str(error).strip() or type(error).__name__, 2000))

@@ -3,11 +3,11 @@
 import os
 import sys
 
-from muster.agent import codec, events
 from muster.cli.foreground import exit_code, launch
+from muster.job.environment import TASK_SECRETS
 from muster.job.model import Job, Program, Script
 from muster.job.sky import VERDICT_MARK
-from muster.job.variables import TASK_SECRETS
+from muster.protocol import codec, events
 
 
 def main() -> None:

@@ -5,12 +5,12 @@ import os
 import socket
 import zlib
 
-from muster import words
-from muster.agent import processes
+from muster import formatting
 from muster.cli.nested import Nested
 from muster.cli.parser import notice
 from muster.errors import UsageError
 from muster.job.model import Allocation, Dialect, Host, Job, Join, Meeting
+from muster.system import processes
 
 # Set by the scripts that Muster generates: the engine, and the run that is waiting for the job.
 SUBMITTED, RUN = "MUSTER_SUBMITTED", "MUSTER_RUN"
@@ -113,7 +113,7 @@ class Surroundings:
 
     def _contradiction(self, job: Job, nodes: int, most: int) -> str | None:
         options = self._options
-        started = f"srun started {words.count(self._tasks, 'task')} on {words.count(nodes, 'node')}"
+        started = f"srun started {formatting.count(self._tasks, 'task')} on {formatting.count(nodes, 'node')}"
         if options.nnodes and not options.nnodes[0] <= nodes <= options.nnodes[1]:
             return f"{started}, and --nnodes asks for {options.nnodes[0]}"
         if job.program.target.lower().endswith((".yaml", ".yml")):

@@ -4,15 +4,14 @@ import os
 import signal
 from collections.abc import Callable
 
-from muster.agent import events, processes
-from muster.agent.loop import Loop
 from muster.engines import Carrier
+from muster.protocol.verdict import Verdict
 from muster.runs import notify
+from muster.system import processes
+from muster.system.event_loop import Loop
 
 
-def send(
-    loop: Loop, command: str, verdict: events.Verdict, on_done: Callable[[str], object], *, in_slurm: bool
-) -> None:
+def send(loop: Loop, command: str, verdict: Verdict, on_done: Callable[[str], object], *, in_slurm: bool) -> None:
     """`on_done` gets what went wrong, if anything."""
     errors, their_errors = os.pipe()
 

@@ -7,11 +7,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from muster import words
-from muster.agent import codec, events, open_files
-from muster.agent.loop import Loop
-from muster.coordinator.disk import STALLED_AFTER, DiskProcess, Request
+from muster import formatting
+from muster.coordinator.disk_process import STALLED_AFTER, DiskProcess, Request
+from muster.protocol import codec, events
+from muster.protocol.verdict import Verdict
 from muster.runs import layout, writer
+from muster.system import open_files
+from muster.system.event_loop import Loop
 
 _MOST_QUEUED = 32 << 20  # of logs; events may take half as much again
 _NAME_WAIT = 2.0
@@ -64,14 +66,14 @@ class Recorder:
 
     def write(self, entry: events.Entry) -> None:
         event, line = entry.event, codec.encode(entry)
-        if isinstance(event, events.Opened):
+        if isinstance(event, events.RunOpened):
             self._disk.ask(("confirm", "write_event", line), self._on_opened)
             self._endpoint = event.endpoint
             return
         if isinstance(event, events.Planned):
             self.attempts = event.attempt
             self._ask("begin_attempt", event.attempt)
-        elif isinstance(event, events.Verdict):
+        elif isinstance(event, Verdict):
             self._verdict = "confirm", "write_verdict", line
             self._disk.ask(self._verdict, self._on_verdict_written)
             return
@@ -94,7 +96,7 @@ class Recorder:
         if self._disk.silence < 1:  # else the next would replace it before it was read
             self._ask("replace", layout.LATEST, data)
 
-    def note_queued(self, queued: events.Queued) -> None:
+    def note_queued(self, queued: events.Submitted) -> None:
         self._ask("replace", layout.QUEUED, codec.encode(queued))
 
     def close(self) -> None:
@@ -148,10 +150,10 @@ class Recorder:
     def _report_recovery(self) -> None:
         if self._stalled_at is not None:
             stall, self._stalled_at = time.monotonic() - self._stalled_at, None
-            self._warn(f"the disk of {self.folder} answers again, after {words.duration(stall)}")
+            self._warn(f"the disk of {self.folder} answers again, after {formatting.duration(stall)}")
         if self._dropped_bytes or self._dropped_events:
             lost = [f"{self._dropped_bytes:,} bytes of ranks' output"] * bool(self._dropped_bytes)
-            lost += [words.count(self._dropped_events, "event")] * bool(self._dropped_events)
+            lost += [formatting.count(self._dropped_events, "event")] * bool(self._dropped_events)
             self._dropped_bytes = self._dropped_events = 0
             self._warn(f"the run lacks {' and '.join(lost)} from the time when its disk did not keep up")
 
@@ -166,22 +168,22 @@ class Recorder:
             self._was_killed = True
         elif self._closing_at is not None and (silence > _END_SILENCE or now - self._closing_at > _END_WAIT):
             self._try_verdict_alone(
-                f"its disk has not answered for {words.duration(silence)}"
+                f"its disk has not answered for {formatting.duration(silence)}"
                 if silence > STALLED_AFTER
                 else "its disk did not keep up"
             )
         elif silence > STALLED_AFTER and self._stalled_at is None:
             self._stalled_at = now - silence
-            held = f"up to {words.size(_MOST_QUEUED)} of logs wait in memory"
+            held = f"up to {formatting.size(_MOST_QUEUED)} of logs wait in memory"
             going = f"the job goes on, and {held}" if self._closing_at is None else "waiting a little longer for it"
-            self._warn(f"the disk of {self.folder} has not answered for {words.duration(silence)}; {going}")
+            self._warn(f"the disk of {self.folder} has not answered for {formatting.duration(silence)}; {going}")
 
     def _try_verdict_alone(self, why: str) -> None:
         """The disk may be only slow, or stalled only under one file."""
         lost = self._disk.queued + self._dropped_bytes
         self._is_last_try = True
         self._start_again()
-        amount = f", about {words.size(lost)}," if lost > 1 << 20 else ""
+        amount = f", about {formatting.size(lost)}," if lost > 1 << 20 else ""
         self._warn(f"the end of the run's logs and events{amount} may be missing from {self.folder}: {why}")
         self._ask("leave")
         self._loop.after(_VERDICT_WAIT, self._end)

@@ -6,14 +6,16 @@ import os
 import signal
 from collections.abc import Callable
 
-from muster import words
-from muster.agent import events, processes
-from muster.agent.loop import Loop
-from muster.coordinator import disk
+from muster import formatting
+from muster.coordinator import disk_process
 from muster.diagnosis import slurm as diagnosis
 from muster.engines import Carrier, slurm, spawn_carrier
 from muster.job.model import Allocation, Job
 from muster.job.slurm import Record, find_record
+from muster.protocol import events
+from muster.protocol.verdict import Verdict
+from muster.system import processes
+from muster.system.event_loop import Loop
 
 SAVE_AHEAD = 300.0
 _RECHECK = 900.0  # a limit can be changed, and the clock stops while a job is suspended
@@ -62,7 +64,7 @@ class Tenancy:
             os.close(reading)
             record = find_record(output.decode(errors="replace"), self._id)
             if record and self._log_began is None:
-                self._log_began = disk.within(self._loop, _LOG_WAIT, lambda: _size(record.log))
+                self._log_began = disk_process.within(self._loop, _LOG_WAIT, lambda: _size(record.log))
             if record and record.limit:
                 self._consider(record.limit, record.limit - record.elapsed)
             else:
@@ -85,11 +87,11 @@ class Tenancy:
             return
         self._warned = True
         self._announce(
-            events.Notice(f"Slurm's time limit is {words.duration(max(left, 0))} away: asking ranks to save")
+            events.Notice(f"Slurm's time limit is {formatting.duration(max(left, 0))} away: asking ranks to save")
         )
         self._announce(events.Interrupted(signal.SIGUSR1))
 
-    def on_pulse(self, pulse: events.Pulse) -> None:
+    def on_pulse(self, pulse: events.Heartbeat) -> None:
         """A script that can save may be requeued. Slurm must be told now: once it is ending the job, it refuses."""
         allocation = self._allocation
         if self._listens or not any(vitals.listens for vitals in pulse.ranks):
@@ -100,7 +102,7 @@ class Tenancy:
             for fd in pipes:
                 os.close(fd)
 
-    def conclude(self, verdict: events.Verdict) -> events.Verdict:
+    def conclude(self, verdict: Verdict) -> Verdict:
         if not self.leads or not verdict.cause or verdict.cause.kind not in diagnosis.SYMPTOMS:
             return verdict
         record = None
@@ -109,7 +111,9 @@ class Tenancy:
         log = ""
         if record and self._log_began is not None:
             log = (
-                disk.within(self._loop, _LOG_WAIT, functools.partial(slurm.end_of_log, record.log, self._log_began))
+                disk_process.within(
+                    self._loop, _LOG_WAIT, functools.partial(slurm.end_of_log, record.log, self._log_began)
+                )
                 or ""
             )
         said = "\n".join([*(step.said for step in self.steps), log])
@@ -119,7 +123,7 @@ class Tenancy:
         verdict = diagnosis.amend(verdict, ending)
         return self._requeue(verdict, record) if record and record.is_batch else verdict
 
-    def _requeue(self, verdict: events.Verdict, record: Record) -> events.Verdict:
+    def _requeue(self, verdict: Verdict, record: Record) -> Verdict:
         assert verdict.cause
         left = self._job.max_restarts - sum(each.attempt > self._earlier_attempts for each in verdict.earlier)
         refusal = diagnosis.why_not_requeue(verdict.cause, self._allocation, left)
@@ -143,5 +147,5 @@ class Tenancy:
             failure = slurm.call("scontrol", "requeue", self._allocation.name).stderr.strip()
         except slurm.Unanswered as error:
             failure = error.message
-        no_retry = f"Slurm would not requeue it: {words.shorten(failure, 200)}" if failure else None
+        no_retry = f"Slurm would not requeue it: {formatting.shorten(failure, 200)}" if failure else None
         return verdict._replace(requeued=not failure, no_retry=no_retry)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from muster import words
+from muster import formatting
 from muster.errors import UsageError
 
 
@@ -28,7 +28,7 @@ def need(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        hint = "pip install torch" if module == "torch" else words.install("data")
+        hint = "pip install torch" if module == "torch" else formatting.install("data")
         raise DataError(f"this needs {error.name}, which is not installed", hint=hint) from None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from muster import words
+from muster import formatting
 from muster.data import blend as blending
 from muster.data import cache, indices
 from muster.data.corpus import Corpus, prefix_of
@@ -153,8 +153,8 @@ class _Split:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if needed > memory:
             raise DataError(
-                f"the indices of the {self._name} set would take {words.size(needed)}",
-                evidence=f"this host has {words.size(memory)} of memory",
+                f"the indices of the {self._name} set would take {formatting.size(needed)}",
+                evidence=f"this host has {formatting.size(memory)} of memory",
                 hint="check num_samples, which counts samples and not tokens, and seq_len",
             )
 

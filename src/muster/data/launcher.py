@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Mapping
 
-from muster import words
+from muster import formatting
 from muster.data.errors import notice
 
 # The rank, the number of ranks, and the number on this host.
@@ -44,4 +44,4 @@ def announce(text: str) -> None:
 def report_dropped(what: str, dropped: Mapping[str, int]) -> None:
     if dropped:
         reasons = ", ".join(f"{reason}: {count:,}" for reason, count in dropped.items())
-        announce(f"{what}: left out {words.count(sum(dropped.values()), 'row')} ({reasons})")
+        announce(f"{what}: left out {formatting.count(sum(dropped.values()), 'row')} ({reasons})")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from muster import words
+from muster import formatting
 from muster.data.errors import DataError
 
 VERSION = 1
@@ -64,5 +64,7 @@ def _changed_inputs(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> lis
         "was added": [entry for place, entry in after.items() if place not in before],
         "is gone": [entry for place, entry in before.items() if place not in after],
     }
-    found = [f"{words.listing([each['name'] for each in group], 3)} {what}" for what, group in groups.items() if group]
+    found = [
+        f"{formatting.listing([each['name'] for each in group], 3)} {what}" for what, group in groups.items() if group
+    ]
     return found or ["the order of the inputs changed"]

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 
-from muster import words
+from muster import formatting
 
 _QUIET = 2.0
 _IN_LOGS = 10.0
@@ -46,8 +46,8 @@ class Progress:
             return
         rate = (done - before) / (now - since)
         line = (
-            f"muster: {self._doing} {words.size(self._total)}: {done / self._total:.0%}, "
-            f"{rate / 2**20:.1f} MiB/s, {words.duration((self._total - done) / rate)} left"
+            f"muster: {self._doing} {formatting.size(self._total)}: {done / self._total:.0%}, "
+            f"{rate / 2**20:.1f} MiB/s, {formatting.duration((self._total - done) / rate)} left"
         )
         self._due = now + (0.2 if self._terminal else _IN_LOGS)
         self._drawn = self._terminal

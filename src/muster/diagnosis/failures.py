@@ -5,9 +5,11 @@ import signal
 from collections.abc import Collection
 from typing import NamedTuple
 
-from muster import words
-from muster.agent.events import Cause, Error, Exited, Frame, Memory, Worker
-from muster.diagnosis import signatures, tracebacks
+from muster import formatting
+from muster.diagnosis import known_errors, tracebacks
+from muster.protocol.events import Exited
+from muster.protocol.stacks import Error, Frame, OomKill, Worker
+from muster.protocol.verdict import Cause
 from muster.rank.analysis.requirements import package_for
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
@@ -39,7 +41,7 @@ class Failure(NamedTuple):
         return exited.status if exited.status > 0 else 128 - exited.status
 
     @property
-    def signature(self) -> signatures.Signature | None:
+    def signature(self) -> known_errors.Signature | None:
         if self.error:
             return tracebacks.signature(self.error)
         assert self.exited
@@ -50,7 +52,7 @@ class Failure(NamedTuple):
         text = before + fatal + dump.partition("\n")[0] if fatal else dump
         if self.exited.old_tail and self.exited.status > 0:
             return None
-        return signatures.match("\n".join(tracebacks.lines_of(text)[-60 if self.exited.status < 0 else -8 :]))
+        return known_errors.match("\n".join(tracebacks.lines_of(text)[-60 if self.exited.status < 0 else -8 :]))
 
     @property
     def is_symptom(self) -> bool:
@@ -93,7 +95,7 @@ def explain(failure: Failure, folder: str, settings: Collection[str] = ()) -> Ca
     if exited.memory and error and _lost_a_loader_worker(error) and not failure.workers:
         return _out_of_memory(cause, exited.memory, exited, "lost a DataLoader worker to")
     if cause.kind == "out-of-memory" and exited.peak and (found := failure.signature) and found.is_host_memory:
-        peak = f"Its resident memory peaked at {words.size(exited.peak)}."
+        peak = f"Its resident memory peaked at {formatting.size(exited.peak)}."
         return cause._replace(evidence=(*cause.evidence, peak, *_curve(exited)))
     return cause
 
@@ -107,7 +109,7 @@ def _with_dead_worker(cause: Cause, failure: Failure, folder: str) -> Cause:
     if error and tracebacks.unwrap(error)[1]:  # the rank's error quotes the worker's
         return cause
     if not _only_passes_on(failure, worker):
-        line = f"{words.duration(worker.age)} before that, its {name} {worker_ending(worker)}."
+        line = f"{formatting.duration(worker.age)} before that, its {name} {worker_ending(worker)}."
         return cause._replace(evidence=(*cause.evidence, line)) if worker.age < _RECENT_DEATH else cause
     if worker.memory:
         return _out_of_memory(cause, worker.memory, exited, f"lost its {name} to")
@@ -156,7 +158,7 @@ def worker_ending(worker: Worker) -> str:
     if worker.memory:
         return "was killed by the kernel for lack of memory"
     status = worker.status or 0
-    return f"crashed with {words.signal_name(-status)}" if -status in _CRASHES else words.ending(status)
+    return f"crashed with {formatting.signal_name(-status)}" if -status in _CRASHES else formatting.ending(status)
 
 
 def _lost_a_loader_worker(error: Error) -> bool:
@@ -169,7 +171,7 @@ def _lost_a_loader_worker(error: Error) -> bool:
 def _recipes_error(error: Error, folder: str) -> Cause:
     """Its message is written for the user, as a first line, indented evidence and a hint."""
     text, _, hint = error.message.partition("\n  hint: ")
-    message, *evidence = (words.shorten(line.removeprefix("  "), 1000) for line in text.split("\n"))
+    message, *evidence = (formatting.shorten(line.removeprefix("  "), 1000) for line in text.split("\n"))
     where = place(error.frames[-1], folder)
     return Cause("exception", f"gave up: {message}", message, where=where, hint=hint or None, evidence=tuple(evidence))
 
@@ -203,10 +205,10 @@ def _exception(error: Error, folder: str) -> Cause:
     return Cause(
         "exception",
         f"raised {error.type}" + (f" in {worker}" if worker else ""),
-        words.shorten(summary, 1000),
+        formatting.shorten(summary, 1000),
         where=place(frame, folder) if frame else None,
         hint=hint,
-        evidence=tuple(words.shorten(line, 2 * _WIDTH) for line in evidence),
+        evidence=tuple(formatting.shorten(line, 2 * _WIDTH) for line in evidence),
         transient=_may_pass(error),
     )
 
@@ -220,7 +222,7 @@ def _may_pass(error: Error) -> bool | None:
 
 def _in_task(cause: Cause, command: Frame, status: int, folder: str) -> Cause:
     where = place(command, folder) if command.line else command.file
-    what = f"the command at {where} {words.ending(status)}" if command.line else f"it {words.ending(status)}"
+    what = f"the command at {where} {formatting.ending(status)}" if command.line else f"it {formatting.ending(status)}"
     said = f" ({cause.summary})" if cause.kind != "exit" and status > 0 else ""
     return cause._replace(
         kind="setup" if command.function == "setup" else cause.kind,
@@ -242,7 +244,7 @@ def _install_hint(module: str, error: Error) -> str:
 
 def _signal(exited: Exited, folder: str) -> Cause:
     number = -exited.status
-    name = words.signal_name(number)
+    name = formatting.signal_name(number)
     if number in _CRASHES:
         return _with_crash(Cause("signal", f"crashed with {name}", f"crashed with {name}"), exited.tail, folder, number)
     evidence = ["Muster did not send that signal."]
@@ -253,7 +255,7 @@ def _signal(exited: Exited, folder: str) -> Cause:
 
 def _exit(exited: Exited, folder: str) -> Cause:
     last = _last_lines(exited.tail, 5)
-    ending = words.ending(exited.status)
+    ending = formatting.ending(exited.status)
     evidence = ("Its last words on standard error:", *last) if last else ("It wrote nothing to standard error.",)
     cause = Cause("exit", ending, ending, evidence=evidence)
     # A wrapper script passes on its program's crash as 128 + the signal.
@@ -277,13 +279,13 @@ def _with_crash(cause: Cause, tail: str, folder: str, number: int) -> Cause:
     return cause._replace(where=place(frame, folder), evidence=tuple(evidence))
 
 
-def _out_of_memory(cause: Cause, memory: Memory, exited: Exited | None, verb: str) -> Cause:
-    figures = f"{'the cgroup limit is' if memory.scope == 'cgroup' else 'the host has'} {words.size(memory.limit)}"
-    figures = f"its peak was {words.size(exited.peak)}, and {figures}" if exited else figures
+def _out_of_memory(cause: Cause, memory: OomKill, exited: Exited | None, verb: str) -> Cause:
+    figures = f"{'the cgroup limit is' if memory.scope == 'cgroup' else 'the host has'} {formatting.size(memory.limit)}"
+    figures = f"its peak was {formatting.size(exited.peak)}, and {figures}" if exited else figures
     evidence = [f"The kernel counted a kill for lack of memory at that moment; {figures}."]
     evidence += _curve(exited) if exited else []
     if memory.peak:
-        evidence.append(f"All processes in the cgroup together peaked at {words.size(memory.peak)}.")
+        evidence.append(f"All processes in the cgroup together peaked at {formatting.size(memory.peak)}.")
     return cause._replace(
         kind="out-of-memory",
         headline=f"{verb} the kernel: out of memory",
@@ -298,14 +300,14 @@ def _curve(exited: Exited) -> list[str]:
     if not exited.footprint:
         return []
     first, peak, shared, seconds = exited.footprint
-    rise = f"rose from {words.size(first)} in {words.duration(seconds)} to" if seconds else "had"
-    shares = f"{words.size(shared)} was shared with other processes"
-    return [f"As sampled, with its workers, it {rise} a peak of {words.size(peak)}, of which {shares}."]
+    rise = f"rose from {formatting.size(first)} in {formatting.duration(seconds)} to" if seconds else "had"
+    shares = f"{formatting.size(shared)} was shared with other processes"
+    return [f"As sampled, with its workers, it {rise} a peak of {formatting.size(peak)}, of which {shares}."]
 
 
 def _last_lines(text: str, count: int) -> list[str]:
     lines = [line for line in tracebacks.lines_of(text) if line.strip()]
-    return [f"    {words.shorten(line, _WIDTH)}" for line in lines[-count:]]
+    return [f"    {formatting.shorten(line, _WIDTH)}" for line in lines[-count:]]
 
 
 def place(frame: Frame, folder: str) -> str:

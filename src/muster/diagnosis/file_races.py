@@ -4,9 +4,10 @@ import os
 import re
 from collections.abc import Mapping
 
-from muster import words
-from muster.agent.events import Cause, Error, Stack
+from muster import formatting
 from muster.diagnosis import failures, tracebacks
+from muster.protocol.stacks import Error, Stack
+from muster.protocol.verdict import Cause
 
 _BARRIER = "add a barrier between the save and the load"
 _LOG = r"\.(log|txt|jsonl|csv|out|err|wandb)$|tfevents"  # these stay open for a whole run, beside the checkpoints
@@ -27,7 +28,7 @@ def explain(cause: Cause, error: Error, others: Mapping[int, Stack], folder: str
         return cause
     if saving := [rank for rank, stack in others.items() if stack.saving and not stack.silent]:
         verb = "were" if saving[1:] else "was"
-        line = f"{words.ranks(saving).capitalize()} {verb} still saving{_where(others[saving[0]], folder)}."
+        line = f"{formatting.ranks(saving).capitalize()} {verb} still saving{_where(others[saving[0]], folder)}."
         return cause._replace(evidence=(*cause.evidence, line), hint=f"if that is the same file, {_BARRIER}")
     if fresh := [file.path for file in error.files if file.is_fresh]:
         line = f"{_short(fresh[0], folder)} had been written only a moment before."

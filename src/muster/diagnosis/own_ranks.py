@@ -2,11 +2,11 @@
 
 import signal
 
-from muster.agent import events
 from muster.diagnosis import tracebacks
-from muster.diagnosis.evidence import Evidence
 from muster.diagnosis.failures import Failure
-from muster.diagnosis.findings import Outcome
+from muster.diagnosis.first_cause import Evidence
+from muster.diagnosis.preflight import Outcome
+from muster.protocol import events
 
 _KILLS = (-signal.SIGTERM, -signal.SIGKILL, -signal.SIGINT)
 # A parent raises these only because a child failed.

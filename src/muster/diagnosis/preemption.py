@@ -2,12 +2,13 @@
 
 import signal
 
-from muster import words
-from muster.agent.events import Cause, Interrupted
+from muster import formatting
 from muster.diagnosis import tracebacks
 from muster.diagnosis.failures import Failure
-from muster.diagnosis.findings import Outcome
-from muster.diagnosis.ranks import Ranks
+from muster.diagnosis.preflight import Outcome
+from muster.diagnosis.rank_outcomes import Ranks
+from muster.protocol.events import Interrupted
+from muster.protocol.verdict import Cause
 
 # A script may catch a warning, save, and train on to its end. One that is still there after this long has done that.
 _SOON = 120.0
@@ -25,7 +26,7 @@ class Request:
     @property
     def _description(self) -> str:
         by_others = {"command": "`muster stop` asked for it", "screen-lost": "the muster command itself was killed"}
-        return by_others.get(self._event.by, f"received {words.signal_name(self._event.signal)}")
+        return by_others.get(self._event.by, f"received {formatting.signal_name(self._event.signal)}")
 
     def on_exit(self, now: float) -> None:
         self._ended_soon = now - self._at < _SOON
@@ -93,11 +94,11 @@ def _aftermath(ranks: Ranks, mishap: Outcome | None) -> str | None:
     told = [each.rank for each in left if each.told]
     killed = [each.rank for each in exits if each.status == -signal.SIGKILL]
     others = [each.rank for each in left if not each.told and each.signalled]
-    sentences = [f"{words.ranks(told)} stopped through should_stop()"] * bool(told)
-    sentences += [f"{words.ranks(others)} handled the signal and exited"] * bool(others)
+    sentences = [f"{formatting.ranks(told)} stopped through should_stop()"] * bool(told)
+    sentences += [f"{formatting.ranks(others)} handled the signal and exited"] * bool(others)
     if raised:
-        summary = words.shorten(tracebacks.summary(next(iter(raised.values()))), 120)
-        sentences.append(f"{words.ranks(list(raised))} then raised {summary}")
-    sentences += [f"{words.ranks(killed)} had to be killed, so a save may not be whole"] * bool(killed)
+        summary = formatting.shorten(tracebacks.summary(next(iter(raised.values()))), 120)
+        sentences.append(f"{formatting.ranks(list(raised))} then raised {summary}")
+    sentences += [f"{formatting.ranks(killed)} had to be killed, so a save may not be whole"] * bool(killed)
     sentences += [f"then {mishap.cause.headline}"] if mishap else []
     return " ".join(f"{sentence[0].upper()}{sentence[1:]}." for sentence in sentences) or None

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from muster import words
-from muster.agent.events import Cause, Verdict
+from muster import formatting
+from muster.protocol.verdict import Cause, Verdict
 
 _SECONDARY = ("preempted", "interrupted", "host-lost")  # what SkyPilot's stopping of the other nodes looks like
 
@@ -19,7 +19,7 @@ def conclude(blank: Verdict, status: str, heard: Sequence[Verdict], last_lines: 
         if status == "SUCCEEDED":
             return blank._replace(status="succeeded", exit_code=0)
         text = f"SkyPilot gives the job as {status}, and no node sent a verdict"
-        evidence = ("The end of its log:", *(f"    {words.shorten(line, 200)}" for line in last_lines))
+        evidence = ("The end of its log:", *(f"    {formatting.shorten(line, 200)}" for line in last_lines))
         cause = Cause("setup" if status == "FAILED_SETUP" else "unknown", text, text, logs=f"muster logs {blank.run}")
         cause = cause._replace(evidence=evidence if last_lines else ())
         return blank._replace(status="failed", exit_code=1, cause=cause)
@@ -29,6 +29,6 @@ def conclude(blank: Verdict, status: str, heard: Sequence[Verdict], last_lines: 
     cause = cause._replace(hosts=tuple(dict.fromkeys(hosts)), logs=f"muster logs {blank.run}")
     if others := [host for host in cause.hosts if host not in named]:
         cause = cause._replace(
-            aftermath=f"{cause.aftermath or ''} It failed so on {words.listing(others)} too.".strip()
+            aftermath=f"{cause.aftermath or ''} It failed so on {formatting.listing(others)} too.".strip()
         )
     return verdict._replace(run=blank.run, seconds=blank.seconds, cause=cause)

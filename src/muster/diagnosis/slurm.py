@@ -6,11 +6,11 @@ Slurm's exit code says little: a job that ran out of time, or lost a node, shows
 import re
 from collections.abc import Sequence
 
-from muster import words
-from muster.agent.events import Cause, Kind, Verdict
-from muster.diagnosis.findings import Outcome
+from muster import formatting
+from muster.diagnosis.preflight import Outcome
 from muster.job.model import Allocation
 from muster.job.slurm import Record
+from muster.protocol.verdict import Cause, Kind, Verdict
 
 # What a job looks like from inside when Slurm ends it.
 SYMPTOMS = ("preempted", "host-lost", "signal", "unknown", "setup", "check")
@@ -52,7 +52,7 @@ def ending(job: str, record: Record | None, said: str, requeues: int) -> Outcome
 
     memory = re.search(rf"\b{job}\S* exceeded (?:virtual )?memory limit \((\d+) > (\d+)\)", said)
     if memory or state == "OUT_OF_MEMORY" or re.search(rf"Detected \d+ oom.kill event.* in StepId={job}\.", said):
-        figures = f": it used {words.size(int(memory[1]))} of {words.size(int(memory[2]))}" if memory else ""
+        figures = f": it used {formatting.size(int(memory[1]))} of {formatting.size(int(memory[2]))}" if memory else ""
         hint = "ask for more (#SBATCH --mem=..., or --sbatch=--mem=...), or load less on each rank"
         return outcome("out-of-memory", f"Slurm killed job {job}: out of memory{figures}", 137, hint)
     if state == "TIMEOUT" or record.reason == "TimeLimit" or "TIME LIMIT" in due:
@@ -74,7 +74,7 @@ def ending(job: str, record: Record | None, said: str, requeues: int) -> Outcome
 
 
 def time_limit(job: str, record: Record, *, ahead: bool) -> Outcome:
-    limit = f" of {words.duration(record.limit)}" if record.limit else ""
+    limit = f" of {formatting.duration(record.limit)}" if record.limit else ""
     text = f"Slurm job {job} {'was about to reach' if ahead else 'reached'} its time limit{limit}"
     return Outcome(Cause("preempted", text, text, source="scheduler"), 138 if ahead else 143)
 
@@ -97,7 +97,7 @@ def unexplained(job: str, record: Record | None, said: str, *, started: bool, ag
     state = f"Slurm gives it as {record.state}, with exit code {record.exit_code}" if record else "Slurm has no record"
     when = "without a verdict" if started else "before Muster started in it" + " again" * again
     text = f"Slurm job {job} ended {when}: {state}"
-    last = [f"    {words.shorten(line, 300)}" for line in said.splitlines() if line.strip()][-8:]
+    last = [f"    {formatting.shorten(line, 300)}" for line in said.splitlines() if line.strip()][-8:]
     hint = None if started else "the nodes must share this folder, MUSTER_HOME and the Python that has Muster"
     evidence = ("The end of its log:", *last) if last else ()
     return Cause("unknown" if started else "setup", text, text, hint=hint, evidence=evidence)
@@ -113,7 +113,8 @@ def why_not_requeue(cause: Cause, allocation: Allocation, restarts_left: int) ->
         return "requeueing is turned off, by --max-requeues 0 or sbatch's --no-requeue"
     if allocation.requeues >= allocation.max_requeues:
         return (
-            f"it has been requeued {words.count(allocation.requeues, 'time')}, which is all that --max-requeues allows"
+            f"it has been requeued {formatting.count(allocation.requeues, 'time')}, which is all that "
+            "--max-requeues allows"
         )
     if cause.saved or restarts_left > 0 or allocation.may_start_over:
         return None

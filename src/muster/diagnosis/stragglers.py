@@ -10,7 +10,7 @@ import math
 import statistics
 from typing import NamedTuple
 
-from muster.agent.events import Vitals
+from muster.protocol.events import RankStatus
 
 _WINDOW = 2.0
 _WINDOWS = (6, 40)  # the fewest that can show it, and the most that are kept
@@ -29,7 +29,7 @@ class Arrivals:
         self._windows: collections.deque[tuple[list[float], float, int]] = collections.deque(maxlen=_WINDOWS[1])
         self._named: set[int] = set()
 
-    def add(self, vitals: Vitals, *, moved: bool) -> None:
+    def add(self, vitals: RankStatus, *, moved: bool) -> None:
         if not 0 <= vitals.waits <= vitals.samples < 1 << 32:
             return
         self._samples[vitals.rank] += vitals.samples

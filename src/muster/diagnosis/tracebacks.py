@@ -2,8 +2,8 @@
 
 import re
 
-from muster.agent.events import Error, Frame
-from muster.diagnosis import signatures
+from muster.diagnosis import known_errors
+from muster.protocol.stacks import Error, Frame
 
 _HEADING = "Traceback (most recent call last):"
 _FRAME = r'  File "(.+)", line (\d+)(?:,? in (.+))?'
@@ -77,13 +77,13 @@ def summary(error: Error) -> str:
     return f"{error.type}: {first}" if first else error.type
 
 
-def signature(error: Error) -> signatures.Signature | None:
+def signature(error: Error) -> known_errors.Signature | None:
     # That make is missing says nothing of who wanted it.
     if any(frame.function.startswith("compile_helper") and "megatron/" in frame.file for frame in error.frames):
-        return None if error.type == "KeyboardInterrupt" else signatures.NO_MEGATRON_HELPERS
+        return None if error.type == "KeyboardInterrupt" else known_errors.NO_MEGATRON_HELPERS
     # An older failure in the chain may have been handled, but a lost peer anywhere in it explains the rest.
-    own = signatures.match(f"{error.type}: {error.message}")
-    earlier = signatures.match("\n".join(error.causes))
+    own = known_errors.match(f"{error.type}: {error.message}")
+    earlier = known_errors.match("\n".join(error.causes))
     return own or (earlier if earlier and earlier.role != "cause" else None)
 
 

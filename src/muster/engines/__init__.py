@@ -5,8 +5,8 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from muster.agent import processes
-from muster.agent.loop import Loop
+from muster.system import processes
+from muster.system.event_loop import Loop
 
 
 class Client(Protocol):

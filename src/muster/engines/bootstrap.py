@@ -13,9 +13,9 @@ import zlib
 from collections.abc import Callable
 
 import muster
-from muster.agent.loop import Loop
-from muster.engines import unpack
+from muster.engines import bootstrap_remote
 from muster.job.model import Host, Job
+from muster.system.event_loop import Loop
 
 _MARK = b"<muster-5c1e>"
 
@@ -31,18 +31,18 @@ SHELL_SCRIPT = (
 @functools.cache
 def _package() -> tuple[str, bytes, int]:
     """Its digest, its bytes, and the checksum of its files."""
-    files = unpack.read_files(os.path.dirname(os.path.abspath(muster.__file__)))
+    files = bootstrap_remote.read_files(os.path.dirname(os.path.abspath(muster.__file__)))
     data = marshal.dumps(files, 2)  # later versions encode object identity, and so differ from run to run
-    return hashlib.sha256(data).hexdigest()[:24], zlib.compress(data, 1), unpack.checksum(files)
+    return hashlib.sha256(data).hexdigest()[:24], zlib.compress(data, 1), bootstrap_remote.checksum(files)
 
 
 def unpacked_package() -> tuple[str, str]:
     """Its digest, and a folder here that holds nothing else, for an engine that copies files itself."""
     digest, data, checksum = _package()
-    root = os.path.join(unpack.private_folder(), digest)
-    unpack.mark_in_use(root)
-    if not unpack.is_whole(root, checksum):
-        unpack.write_out(data, root)
+    root = os.path.join(bootstrap_remote.private_folder(), digest)
+    bootstrap_remote.mark_in_use(root)
+    if not bootstrap_remote.is_whole(root, checksum):
+        bootstrap_remote.write_out(data, root)
     return digest, root
 
 

@@ -7,12 +7,12 @@ import resource
 import subprocess
 from collections.abc import Callable
 
-from muster import paths, words
-from muster.agent import processes
-from muster.agent.hardware import Hardware
+from muster import formatting, paths
+from muster.agent.gpus import Hardware
 from muster.errors import MusterError, UsageError
-from muster.job import devices, variables
+from muster.job import devices, environment
 from muster.job.model import Job, Mount
+from muster.system import processes
 
 _PATIENCE = 30.0
 _INFINIBAND = "/dev/infiniband"
@@ -38,15 +38,15 @@ class Runtime:
         assert job.container
         self._job, self._image = job, job.container.image
         self._python = job.hosts[0].python or job.program.python
-        self.env = variables.on_host(job._replace(env={}, templates={}), "", own, many=False)
+        self.env = environment.on_host(job._replace(env={}, templates={}), "", own, many=False)
         self.name = self._choose(job.container.runtime)
         self._container = f"muster-{os.urandom(8).hex()}"
         self._mounts = self._check_mounts(job.container.mounts)
         self._mask = job.env.get(devices.MASK, self.env.get(devices.MASK))
         self._nvidia = [gpu for gpu in Hardware("", self.env).nvidia_gpus if gpu]
-        self._carried, dropped = variables.into_container(self.env, self._mounts)
+        self._carried, dropped = environment.into_container(self.env, self._mounts)
         if dropped:
-            notify(f"not set in the container, since their paths are not mounted: {words.listing(dropped, 12)}")
+            notify(f"not set in the container, since their paths are not mounted: {formatting.listing(dropped, 12)}")
         self._is_rootless = self.name == "podman" and os.geteuid() != 0
         if self.name == "docker":
             info = self._ask("info", "--format", "{{range .ServerErrors}}{{.}}{{else}}{{.SecurityOptions}}{{end}}")
@@ -95,8 +95,10 @@ class Runtime:
                 self._ask("rm", "--force", *["--time=0"] * (self.name == "podman"), self._container)
 
     def explain(self, said: str) -> MusterError:
-        lines = [line.strip() for line in words.printable(said).splitlines() if line.strip() and "--help" not in line]
-        evidence = "\n".join(words.shorten(line, 300) for line in lines[-2:])
+        lines = [
+            line.strip() for line in formatting.printable(said).splitlines() if line.strip() and "--help" not in line
+        ]
+        evidence = "\n".join(formatting.shorten(line, 300) for line in lines[-2:])
         has = said.lower().__contains__
         for piece, meaning, hint in _FAULTS:
             if has(piece):
@@ -173,7 +175,7 @@ class Runtime:
                 timeout=_PATIENCE,
             )
         except subprocess.TimeoutExpired:
-            text = f"`{self.name} {arguments[0]}` gave no answer in {words.duration(_PATIENCE)}"
+            text = f"`{self.name} {arguments[0]}` gave no answer in {formatting.duration(_PATIENCE)}"
             raise MusterError(text, hint="see whether it works by hand there") from None
 
 

@@ -4,11 +4,12 @@ import functools
 import os
 import socket
 
-from muster.agent import keep_warm, processes, procfs
-from muster.agent.events import Assign
 from muster.agent.keeper import keep
-from muster.agent.loop import Loop
+from muster.agent.warm_start import keep_warm
 from muster.engines import Carrier, Client
+from muster.protocol.commands import Assign
+from muster.system import processes, procfs
+from muster.system.event_loop import Loop
 
 
 def start(loop: Loop, client: Client, assign: Assign) -> None:
@@ -26,11 +27,11 @@ def start(loop: Loop, client: Client, assign: Assign) -> None:
         os.dup2(their_errors, 2)
         os.close(their_errors)
         if job.container:
-            from muster.engines.porter import Porter
+            from muster.engines.container_relay import Porter
 
             keep(theirs, theirs, lambda *stream: Porter(*stream).run())
         elif stays:
-            from muster.agent.standing_by import serve_and_stay
+            from muster.agent.warm_start.idle_agent import serve_and_stay
 
             keep(theirs, theirs, functools.partial(serve_and_stay, identity))
         else:

@@ -5,12 +5,12 @@ import os
 import subprocess
 from collections.abc import Sequence
 
-from muster.agent.loop import Loop
 from muster.engines import Carrier, Client, spawn_carrier
 from muster.engines.bootstrap import SHELL_SCRIPT, Bootstrap
 from muster.errors import MusterError
 from muster.job import slurm
 from muster.job.model import Host, Job
+from muster.system.event_loop import Loop
 
 _PATIENCE = 15.0
 

@@ -6,10 +6,10 @@ import os
 import random
 from collections.abc import Callable
 
-from muster.agent.loop import Loop
 from muster.engines import Client, spawn_carrier
 from muster.engines.bootstrap import SHELL_SCRIPT, Bootstrap
 from muster.job.model import Host, Job
+from muster.system.event_loop import Loop
 
 _MOST_AT_ONCE = 32
 _TRIES = 12

@@ -7,7 +7,7 @@ A hostfile's `slots=N` is only a count. Without GPUs the same rules hold, and th
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from muster import words
+from muster import formatting
 from muster.errors import UsageError
 from muster.job.model import Host
 
@@ -63,7 +63,7 @@ def _included(host: Host, mask: str | None, gpus: Gpus) -> list[str]:
     if host.slots is not None and len(host.include) > host.slots:
         raise UsageError(
             f"--include names {len(host.include)} slots on {host.name}: {','.join(host.include)}",
-            evidence=f"{host.source} gives {host.name} {words.count(host.slots, 'slot')}",
+            evidence=f"{host.source} gives {host.name} {formatting.count(host.slots, 'slot')}",
             hint="name fewer, or raise slots= there",
         )
     if mask is None and not gpus():

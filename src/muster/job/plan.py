@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from muster import words
+from muster import formatting
 from muster.job.devices import MASK, Share
 from muster.job.model import AGENT_STORE, STDOUT, Job
 
@@ -134,7 +134,7 @@ def host_environment(job: Job, share: Share, place: Placement, inherited: dict[s
         "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
         AGENT_STORE: job.env.get(AGENT_STORE, "True"),
     }
-    env.setdefault("TORCHELASTIC_SIGNALS_TO_HANDLE", ",".join(map(words.signal_name, job.stop_signals)))
+    env.setdefault("TORCHELASTIC_SIGNALS_TO_HANDLE", ",".join(map(formatting.signal_name, job.stop_signals)))
     env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
     if share.ranks > 1:
         env.setdefault("OMP_NUM_THREADS", "1")

@@ -6,12 +6,12 @@ import re
 import sys
 from collections.abc import Sequence
 
-from muster.agent import processes
 from muster.errors import UsageError
+from muster.job.environment import MEGATRON_HELPERS, TASK_SECRETS
 from muster.job.model import AGENT_STORE, MAX_NODES, Container, Dialect, Host, Job, Meeting, Mount, Program
-from muster.job.variables import MEGATRON_HELPERS, TASK_SECRETS
 from muster.launch import hosts
 from muster.launch.options import Notify, Options
+from muster.system import processes
 
 
 def build_job(dialect: Dialect, options: Options, notify: Notify, default_hosts: tuple[Host, ...] = (Host(),)) -> Job:

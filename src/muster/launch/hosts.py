@@ -4,12 +4,12 @@ import os
 import pwd
 import socket
 
-from muster.agent import network, processes
 from muster.errors import UsageError
-from muster.job import filters, hostfile, variables
+from muster.job import environment, host_filters, hostfile
 from muster.job.devices import MASK
 from muster.job.model import Host, Job
 from muster.launch.options import Notify, Options
+from muster.system import network, processes
 
 
 def listed_hosts(options: Options, hosts: tuple[Host, ...]) -> tuple[Host, ...]:
@@ -28,7 +28,7 @@ def listed_hosts(options: Options, hosts: tuple[Host, ...]) -> tuple[Host, ...]:
         host._replace(python=pythons.get(host.name) or pythons.get(name))
         for host, name in zip(hosts, names, strict=True)
     )
-    return filters.select_hosts(hosts, options.include, options.exclude, _own_names())
+    return host_filters.select_hosts(hosts, options.include, options.exclude, _own_names())
 
 
 def is_per_host(python_setting: str) -> bool:
@@ -61,14 +61,14 @@ def locate(job: Job, notify: Notify) -> Job:
     if not job.script:
         name = os.environ.get("DS_ENV_FILE") or ".deepspeed_env"
         for folder in (os.path.expanduser("~"), job.folder):
-            job = job._replace(templates=job.templates | variables.read_deepspeed_env(os.path.join(folder, name)))
+            job = job._replace(templates=job.templates | environment.read_deepspeed_env(os.path.join(folder, name)))
     if all(host.local for host in job.hosts) or job.uses_srun:  # srun carries every variable
         return job
     if not processes.which("ssh", os.environ):
         raise UsageError("other hosts are reached with ssh, which is not on PATH", hint="install an OpenSSH client")
     if MASK in os.environ and MASK not in job.env:
         notify(f"{MASK}={os.environ[MASK]} applies to this machine only; `--env {MASK}` applies it on every host")
-    carried = variables.carried(os.environ)
+    carried = environment.carried(os.environ)
     return job._replace(carried=carried, left_behind=tuple(name for name in os.environ if name not in carried))
 
 

@@ -8,10 +8,14 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 
-from muster.agent import processes, wire
-from muster.agent.events import Entry, Interrupted, Message, Opened, Planned, Resize, Setback, Terminal, Verdict
-from muster.coordinator.serve import Coordinator, Reopened
+from muster.coordinator.server import Coordinator, Reopened
 from muster.job.model import STDERR, STDOUT, Job
+from muster.protocol.channel import CHUNK, Decoder, frame
+from muster.protocol.codec import Message
+from muster.protocol.commands import Resize, Terminal
+from muster.protocol.events import Entry, Interrupted, Planned, RunOpened
+from muster.protocol.verdict import FailedAttempt, Verdict
+from muster.system import processes
 
 _NO_TERMINAL = Terminal()
 
@@ -41,10 +45,10 @@ class RunningJob:
         self.coordinator_died = False
         self._job, self._pid, self._connection = job, pid, connection
         self._began = time.monotonic()
-        self._decoder = wire.Decoder()
+        self._decoder = Decoder()
         self._run = "unnamed"
         self._attempt = 1
-        self._setbacks: dict[int, Setback] = {}
+        self._setbacks: dict[int, FailedAttempt] = {}
         self._verdict: Verdict | None = None
         self._reaped = False
 
@@ -58,7 +62,7 @@ class RunningJob:
                 yield []
                 continue
             try:
-                data = self._connection.recv(4 * wire.CHUNK)
+                data = self._connection.recv(4 * CHUNK)
             except ConnectionError:
                 data = b""
             if not data:
@@ -102,15 +106,15 @@ class RunningJob:
 
     def _note(self, message: Message) -> None:
         match message.event if isinstance(message, Entry) else message:
-            case Opened() as opened:
+            case RunOpened() as opened:
                 self._run = opened.run
             case Planned(attempt):
                 self._attempt = attempt
-            case Setback(attempt) as setback:
+            case FailedAttempt(attempt) as setback:
                 self._setbacks[attempt] = setback
             case Verdict() as verdict:
                 self._verdict = verdict
 
     def _send(self, message: Message) -> None:
         with contextlib.suppress(OSError):
-            self._connection.send(wire.frame(message), socket.MSG_DONTWAIT)
+            self._connection.send(frame(message), socket.MSG_DONTWAIT)

@@ -7,9 +7,9 @@ import subprocess
 from collections.abc import Iterator
 from typing import Any
 
-from muster import words
-from muster.agent.receiver import changed_on_the_way, describe, identity
-from muster.agent.staging import StagedFile
+from muster import formatting
+from muster.agent.sync_receiver import changed_on_the_way, describe, identity
+from muster.agent.sync_staging import StagedFile
 from muster.errors import UsageError
 from muster.job.model import Job, Shipment, ShippedFile
 
@@ -39,7 +39,8 @@ def shipment(source: str, target: str, *, filtered: bool) -> Shipment:
             size += os.lstat(path).st_size
             if len(paths) > MOST_FILES or size > MOST_BYTES:
                 raise UsageError(
-                    f"{source} is too large to ship: the limits are {MOST_FILES:,} files and {words.size(MOST_BYTES)}",
+                    f"{source} is too large to ship: the limits are {MOST_FILES:,} files and "
+                    f"{formatting.size(MOST_BYTES)}",
                     evidence=f"the limit was passed at {path}",
                     hint="list data and checkpoints in .gitignore, and keep them on a shared disk",
                 )

@@ -1,9 +1,9 @@
 """Three training jobs, each run as a module: `sft`, `summarize` and `pretrain`."""
 
-from muster import words
+from muster import formatting
 
 try:
     import torch  # noqa: F401
     import transformers  # noqa: F401
 except ModuleNotFoundError as error:
-    raise SystemExit(f"muster: error: the recipes need {error.name}: {words.install('train')}") from None
+    raise SystemExit(f"muster: error: the recipes need {error.name}: {formatting.install('train')}") from None

@@ -15,7 +15,7 @@ import peft  # noqa: F401  (imported here so that a warm start loads it once)
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
-from muster import data, words
+from muster import data, formatting
 from muster.errors import UsageError
 from muster.training import lora, losses, packed, precision, pretrained
 from muster.training.course import Course, Keeping, Objective, folder_of
@@ -146,7 +146,7 @@ def build_engine(model: Any, args: argparse.Namespace, world: World) -> Engine:
         return DeepSpeedEngine(model, adam, args.zero_stage, offload, world, kind)
     if args.deepspeed:
         world.notice(
-            f"DeepSpeed is not installed, so torch does the same work; to use it, {words.install('deepspeed')}"
+            f"DeepSpeed is not installed, so torch does the same work; to use it, {formatting.install('deepspeed')}"
         )
     layout = Layout(
         "full" if args.zero_stage == 3 else "gradients" if args.zero_stage else "replicated", offload=offload

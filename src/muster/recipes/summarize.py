@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import muster
-from muster import data, words
+from muster import data, formatting
 from muster.errors import UsageError
 from muster.training import losses, precision, pretrained, rouge
 from muster.training.course import Course, Keeping, Objective, folder_of
@@ -162,10 +162,10 @@ def compare(
         training.reporter.evaluation(step, "summaries", **rouge.scores(written[-1], references))
     for texts in list(zip(references, *written, strict=True))[:3]:
         lines = (
-            f"  {name:<10} {words.shorten(text, 300)}"
+            f"  {name:<10} {formatting.shorten(text, 300)}"
             for name, text in zip(("reference", "before", "after"), texts, strict=True)
         )
-        world.say(words.printable("\n".join(["", *lines])))
+        world.say(formatting.printable("\n".join(["", *lines])))
 
 
 def parse(world: World) -> argparse.Namespace:

@@ -4,8 +4,8 @@ import os
 import re
 import struct
 
-from muster.agent.files import home_folder
 from muster.job.model import STDERR, STDOUT, Program
+from muster.paths import home_folder
 
 FORMAT = 1
 

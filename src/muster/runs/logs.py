@@ -4,9 +4,9 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 
-from muster.agent.events import Output
-from muster.agent.wire import CHUNK
 from muster.job.model import STDERR, STDOUT
+from muster.protocol.channel import CHUNK
+from muster.protocol.events import Output
 from muster.runs import layout
 
 

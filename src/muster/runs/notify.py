@@ -6,10 +6,10 @@ import signal
 import subprocess
 import tempfile
 
-from muster import words
-from muster.agent import processes
-from muster.agent.events import Verdict
-from muster.runs import render
+from muster import formatting
+from muster.display import messages
+from muster.protocol.verdict import Verdict
+from muster.system import processes
 
 PATIENCE = 30.0
 _MOST_SHOWN = 1900  # bytes; with its indents, this fits in what a `Carrier` keeps
@@ -19,21 +19,21 @@ def run(command: str, verdict: Verdict) -> str | None:
     """What went wrong, if anything. The command itself is never shown: it may hold a token."""
     # Files, since a pipe would keep us waiting for whatever the command leaves in the background.
     with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as said:
-        given.write(f"{json.dumps(render.verdict_json(verdict))}\n".encode())
+        given.write(f"{json.dumps(messages.verdict_json(verdict))}\n".encode())
         given.seek(0)
         process = subprocess.Popen(command, shell=True, stdin=given, stdout=said, stderr=said, start_new_session=True)
         try:
             status = process.wait(PATIENCE)
         except subprocess.TimeoutExpired:
             processes.send([-process.pid], signal.SIGKILL)
-            ending = f"was ended after {words.duration(PATIENCE)}"
+            ending = f"was ended after {formatting.duration(PATIENCE)}"
         else:
             if not status:
                 return None
-            ending = words.ending(status)
+            ending = formatting.ending(status)
         said.seek(skipped := max(os.fstat(said.fileno()).st_size - _MOST_SHOWN, 0))
         text = "..." * bool(skipped) + said.read(_MOST_SHOWN).decode(errors="ignore")
-    lines = [words.printable(line) for line in text.splitlines() if line.strip()]
+    lines = [formatting.printable(line) for line in text.splitlines() if line.strip()]
     shown = (
         ": " + lines[0] if len(lines) == 1 else ", and said:" * bool(lines) + "".join(f"\n  {line}" for line in lines)
     )

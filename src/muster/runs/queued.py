@@ -1,13 +1,14 @@
 """What Slurm can tell of a run that cannot speak for itself: one that is pending, or whose coordinator was killed."""
 
-from muster.agent.events import Queued, Verdict
 from muster.diagnosis import slurm as diagnosis
 from muster.engines import slurm
 from muster.job.slurm import Record
+from muster.protocol.events import Submitted
+from muster.protocol.verdict import Verdict
 
 
 class SlurmJob:
-    def __init__(self, queued: Queued, openings: int) -> None:
+    def __init__(self, queued: Submitted, openings: int) -> None:
         """`openings` is how many times a coordinator has taken up the run."""
         self.id, self._log, self._openings = queued.id, queued.log, openings
         self.record: Record | None = None

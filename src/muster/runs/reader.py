@@ -11,12 +11,15 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from muster import words
-from muster.agent import codec, endpoint, events, network
+from muster import formatting
+from muster.display import messages
 from muster.errors import MusterError, UsageError
+from muster.job.environment import TASK_RUN
 from muster.job.model import STDERR, STDOUT
-from muster.job.variables import TASK_RUN
-from muster.runs import layout, render
+from muster.protocol import codec, control_socket, events
+from muster.protocol.verdict import Cause, FailedAttempt, Verdict
+from muster.runs import layout
+from muster.system import network
 
 if TYPE_CHECKING:
     from muster.runs.queued import SlurmJob
@@ -57,7 +60,7 @@ def find_run(name: str | None, *, prefer_live: bool = False, to_ask: bool = Fals
             if (whole := step(run)) and not (to_ask and run.is_here and not whole.is_here):
                 run = whole
         return run
-    raise UsageError(f"no run is named {name!r} in {home}", evidence=f"the newest are: {words.listing(runs)}")
+    raise UsageError(f"no run is named {name!r} in {home}", evidence=f"the newest are: {formatting.listing(runs)}")
 
 
 def live_jobs() -> "list[Run]":
@@ -78,15 +81,15 @@ def might_be_live(folder: str) -> bool:
     return any(os.path.exists(os.path.join(folder, sign)) for sign in (layout.ALIVE, layout.QUEUED))
 
 
-def read_queued(folder: str) -> events.Queued | None:
+def read_queued(folder: str) -> events.Submitted | None:
     with contextlib.suppress(OSError, codec.Malformed), open(os.path.join(folder, layout.QUEUED), "rb") as file:
-        if isinstance(queued := codec.decode(file.read(1 << 16)), events.Queued):
+        if isinstance(queued := codec.decode(file.read(1 << 16)), events.Submitted):
             return queued
     return None
 
 
-def unexplained_end(run: str, attempts: int, seconds: float, text: str) -> events.Verdict:
-    return events.Verdict(run, "failed", 1, attempts, seconds, events.Cause("unknown", text, text))
+def unexplained_end(run: str, attempts: int, seconds: float, text: str) -> Verdict:
+    return Verdict(run, "failed", 1, attempts, seconds, Cause("unknown", text, text))
 
 
 class OwnGroup(NamedTuple):
@@ -104,23 +107,23 @@ class Run:
     def __init__(self, folder: str) -> None:
         self.folder = os.path.abspath(folder)
         self.name = os.path.basename(self.folder)
-        self.queued: events.Queued | None = None
-        self.verdicts: list[events.Verdict] = []  # one for each time that it left Slurm's queue and ended
+        self.queued: events.Submitted | None = None
+        self.verdicts: list[Verdict] = []  # one for each time that it left Slurm's queue and ended
         self.openings = 0
         self.stall: events.Stalled | None = None  # unless the job has moved since
         self.straggling: events.Straggling | None = None
         self.exits: dict[int, events.Exited] = {}  # in the last attempt
-        self.news: list[tuple[int, events.News]] = []  # each with its attempt
+        self.news: list[tuple[int, events.Announcement]] = []  # each with its attempt
         self.joined: list[events.Joined] = []
-        self._inner: dict[int | None, events.Inner] = {}
+        self._inner: dict[int | None, events.NestedJob] = {}
         self.own_groups: dict[int, OwnGroup] = {}  # in the last attempt
         self._launched_last = False  # a launch came after the last of those groups
-        self.setbacks: dict[int, events.Setback] = {}
+        self.setbacks: dict[int, FailedAttempt] = {}
         self.planned_at = 0.0  # when the last attempt began
         self._offset = 0
-        self.opened: events.Opened | None = None
+        self.opened: events.RunOpened | None = None
         self.plans: dict[int, events.Planned] = {}
-        self.recorded: events.Verdict | None = None
+        self.recorded: Verdict | None = None
         self.began = self.last = 0.0
         with contextlib.suppress(OSError):
             self.began = self.last = os.stat(os.path.join(folder, layout.CREATED)).st_mtime
@@ -149,7 +152,7 @@ class Run:
         return self.plan.hosts if self.plan else ()
 
     @property
-    def inner(self) -> events.Inner | None:
+    def inner(self) -> events.NestedJob | None:
         """The job that this task is now running. Of several, one that is stalled."""
         live = (job for job in self._inner.values() if job.live)
         return max(live, key=lambda job: job.stall is not None, default=None)
@@ -230,7 +233,7 @@ class Run:
         """A coordinator keeps it past the verdict, until the hosts are clean: a container takes a while to go."""
         return os.path.exists(os.path.join(self.folder, layout.ALIVE)) and self.silence() <= _SILENT
 
-    def state(self, verdict: events.Verdict) -> str:
+    def state(self, verdict: Verdict) -> str:
         """The verdict's status, told more finely for a job that has not ended."""
         if verdict.status != "running":
             return "unknown" if verdict.exit_code is None else verdict.status
@@ -251,7 +254,9 @@ class Run:
     def silence(self) -> float:
         """For how long its coordinator has given no sign of life. On its own machine, that is none or for ever."""
         if self.opened and self.is_here:
-            with endpoint.connect(self.opened.endpoint, self.opened.pid) or contextlib.nullcontext() as connection:
+            with (
+                control_socket.connect(self.opened.endpoint, self.opened.pid) or contextlib.nullcontext() as connection
+            ):
                 return 0.0 if connection else math.inf
         try:
             return time.time() - os.stat(os.path.join(self.folder, layout.ALIVE)).st_mtime
@@ -260,12 +265,12 @@ class Run:
 
     def connect(self, command: str) -> socket.socket:
         """To the coordinator of a live run."""
-        if connection := self.opened and endpoint.connect(self.opened.endpoint, self.opened.pid):
+        if connection := self.opened and control_socket.connect(self.opened.endpoint, self.opened.pid):
             return connection
         where = self.opened.node if self.opened and self.opened.node else "another machine"
         raise MusterError(f"{self.name} was started on {where}", hint=f"run `muster {command}` there")
 
-    def verdict(self) -> events.Verdict:
+    def verdict(self) -> Verdict:
         if self.recorded and not self.recorded.requeued:
             return self.recorded
         beating = not self.recorded and self.silence() < _HEARTBEAT_PATIENCE
@@ -274,13 +279,13 @@ class Run:
             self.refresh()  # it may have ended just now
             return self._ending(slurm)
         waiting = slurm.waiting if slurm else None
-        stall = render.stall(self.stall) if self.stall and not (waiting or self.recorded) else None
-        verdict = events.Verdict(self.name, "running", None, max([1, *self.plans]), time.time() - self.began, stall)
+        stall = messages.stall(self.stall) if self.stall and not (waiting or self.recorded) else None
+        verdict = Verdict(self.name, "running", None, max([1, *self.plans]), time.time() - self.began, stall)
         if self.is_command and (launch := self._inner.get(0)):
             return verdict._replace(attempts=launch.attempts, earlier=launch.earlier, waiting=waiting)
         return verdict._replace(earlier=tuple(self.setbacks.values()), waiting=waiting)
 
-    def _ending(self, slurm: "SlurmJob | None") -> events.Verdict:
+    def _ending(self, slurm: "SlurmJob | None") -> Verdict:
         if self.recorded and not self.recorded.requeued:
             return self.recorded
         text = "the run holds no verdict: its coordinator was killed, its host went down, or its disk stopped working"
@@ -323,10 +328,10 @@ class Run:
         self.queued = self.queued or read_queued(self.folder)
         for (at, host, event), self._offset in self._entries_from(self._offset):  # noqa: B020
             self.last = at
-            if host is None and isinstance(event, events.News):
+            if host is None and isinstance(event, events.Announcement):
                 self.news.append((self.plan.attempt if self.plan else 1, event))
             match event:
-                case events.Opened():
+                case events.RunOpened():
                     self.began = self.began if self.opened else at
                     self.opened, self.recorded, self.openings = event, None, self.openings + 1
                 case events.Planned(attempt):
@@ -335,7 +340,7 @@ class Run:
                     self.plans[attempt], self.exits, self.stall, self.straggling = event, {}, None, None
                     self.own_groups = {}
                     self._inner = {host: job._replace(live=False) for host, job in self._inner.items()}
-                case events.Inner():
+                case events.NestedJob():
                     self._inner[host] = event
                     self._launched_last = host == 0
                 case events.GroupJoined(number, rank, size):
@@ -351,13 +356,13 @@ class Run:
                     self.exits[rank] = event
                 case events.Stalled():
                     self.stall = event
-                case events.Moving():
+                case events.StallEnded():
                     self.stall = None
                 case events.Straggling():
                     self.straggling = event
-                case events.Setback(attempt):
+                case FailedAttempt(attempt):
                     self.setbacks[attempt] = event
-                case events.Verdict():
+                case Verdict():
                     self.recorded = event
                     self.verdicts.append(event)
                     self.setbacks |= {each.attempt: each for each in event.earlier}

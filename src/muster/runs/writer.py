@@ -7,7 +7,8 @@ import resource
 import time
 from collections.abc import Callable, Sequence
 
-from muster.agent import codec, events
+from muster.protocol import codec, events
+from muster.protocol.verdict import Verdict
 from muster.runs import layout
 
 _RESERVE = 64 << 10  # held in the heartbeat file, and given up so that a verdict fits on a full disk
@@ -52,11 +53,11 @@ def replace_file(folder: str, name: str, data: bytes) -> None:
             os.unlink(temporary)
 
 
-def note_queued(folder: str, queued: events.Queued) -> None:
+def note_queued(folder: str, queued: events.Submitted) -> None:
     replace_file(folder, layout.QUEUED, codec.encode(queued))
 
 
-def record_verdict(folder: str, verdict: events.Verdict) -> None:
+def record_verdict(folder: str, verdict: Verdict) -> None:
     """For a run whose coordinator could not."""
     run = RunWriter(folder, lambda _: None, verdict.attempts)
     run.write(events.Entry(time.time(), None, verdict))
@@ -83,7 +84,7 @@ class RunWriter:
     def write(self, entry: events.Entry) -> None:
         if isinstance(entry.event, events.Planned):
             self.begin_attempt(entry.event.attempt)
-        (self.write_verdict if isinstance(entry.event, events.Verdict) else self.write_event)(codec.encode(entry))
+        (self.write_verdict if isinstance(entry.event, Verdict) else self.write_event)(codec.encode(entry))
 
     def begin_attempt(self, attempt: int) -> None:
         self.attempts = attempt

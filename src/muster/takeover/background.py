@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
-from muster import words
-from muster.agent import processes, procfs
-from muster.agent.loop import Loop
+from muster import formatting
+from muster.system import processes, procfs
+from muster.system.event_loop import Loop
 
 _INTERVAL = 0.1
 _NOTICE = 0.5  # helpers such as multiprocessing's resource tracker are gone by then
@@ -42,8 +42,8 @@ class BackgroundWait:
         if left and not is_training and not self._has_told and idle >= min(_NOTICE, self._patience):
             self._has_told = True
             self._notify(
-                f"the command has ended, but left running: {words.listing([*map(processes.describe, left)])}. "
-                f"Unless that starts ranks, it is ended in {words.duration(self._patience)}; Ctrl-C ends it now"
+                f"the command has ended, but left running: {formatting.listing([*map(processes.describe, left)])}. "
+                f"Unless that starts ranks, it is ended in {formatting.duration(self._patience)}; Ctrl-C ends it now"
             )
         if not left or (not is_training and idle >= self._patience):
             self.end()

@@ -5,9 +5,9 @@ import sys
 from collections.abc import Mapping, MutableMapping
 
 import muster
-from muster.agent import processes
-from muster.job.variables import TASK_FOLDER, TASK_RUN
+from muster.job.environment import TASK_FOLDER, TASK_RUN
 from muster.rank.takeover import variables
+from muster.system import processes
 
 _PACKAGE = os.path.dirname(os.path.abspath(muster.__file__))
 _KEEP_HOOK = os.path.join(_PACKAGE, "takeover", "keep_hook.bash")

@@ -3,18 +3,21 @@
 import contextlib
 import os
 
-from muster.agent import codec, endpoint, events, procfs, wire
-from muster.agent.events import Inner
-from muster.agent.loop import Loop
-from muster.agent.uplink import Uplink
-from muster.job.variables import TASK_JOB_FILES
+from muster.agent.connection import Uplink
+from muster.job.environment import TASK_JOB_FILES
+from muster.protocol import codec, commands, control_socket, events
+from muster.protocol.channel import Channel
+from muster.protocol.events import NestedJob
+from muster.protocol.stacks import Stack
+from muster.system import procfs
+from muster.system.event_loop import Loop
 
 
 class Launched:
     def __init__(self, loop: Loop, uplink: Uplink, folder: str) -> None:
-        self.job: Inner | None = None
+        self.job: NestedJob | None = None
         self._loop, self._uplink, self._folder = loop, uplink, folder
-        self._reported: Inner | None = None
+        self._reported: NestedJob | None = None
 
     def review(self) -> None:
         """Of several jobs, one that is stalled speaks for all, else the live one that began last, else the last."""
@@ -32,21 +35,21 @@ class Launched:
             self._reported = news
             self._uplink.send(news)
 
-    def ask(self, ask: events.AskStacks) -> None:
+    def ask(self, ask: commands.AskStacks) -> None:
         job = self.job
-        if not (job and job.endpoint == ask.inner and (connection := endpoint.connect(job.endpoint, job.pid))):
+        if not (job and job.endpoint == ask.inner and (connection := control_socket.connect(job.endpoint, job.pid))):
             return
 
-        def relay(answer: events.Message) -> None:
-            if isinstance(answer, events.Stack):
-                self._uplink.send(events.InnerStack(answer))
+        def relay(answer: codec.Message) -> None:
+            if isinstance(answer, Stack):
+                self._uplink.send(events.NestedStack(answer))
 
         fd = connection.detach()
-        channel = wire.Channel(self._loop, fd, fd, relay, lambda: None)
+        channel = Channel(self._loop, fd, fd, relay, lambda: None)
         channel.send(ask._replace(inner=""))
         self._loop.after(ask.patience + 1, channel.close)
 
-    def _read(self) -> dict[str, Inner]:
+    def _read(self) -> dict[str, NestedJob]:
         jobs = {}
         with contextlib.suppress(OSError):
             for entry in os.scandir(self._folder):
@@ -55,8 +58,8 @@ class Launched:
         return jobs
 
 
-def _load(path: str) -> Inner | None:
+def _load(path: str) -> NestedJob | None:
     with contextlib.suppress(OSError, codec.Malformed), open(path, "rb") as file:
-        if isinstance(job := codec.decode(file.read()), Inner):
+        if isinstance(job := codec.decode(file.read()), NestedJob):
             return job if procfs.status(job.pid) else job._replace(live=False, stall=None)
     return None

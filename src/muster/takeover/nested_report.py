@@ -4,17 +4,18 @@ import contextlib
 import os
 import time
 
-from muster.agent import codec, events
-from muster.job.variables import TASK_JOB_FILES, TASK_VERDICT_FILE
+from muster.job.environment import TASK_JOB_FILES, TASK_VERDICT_FILE
+from muster.protocol import codec, events
+from muster.protocol.verdict import FailedAttempt, Verdict
 from muster.runs.writer import replace_file
 
 _LATEST_FILE = "latest"  # its time is the start of the latest launch that has ended by itself
 
 
 class Herald:
-    def __init__(self, task_folder: str, opened: events.Opened) -> None:
+    def __init__(self, task_folder: str, opened: events.RunOpened) -> None:
         self._folder = task_folder
-        self._job = events.Inner(opened.run, opened.folder, opened.pid, opened.endpoint, time.monotonic())
+        self._job = events.NestedJob(opened.run, opened.folder, opened.pid, opened.endpoint, time.monotonic())
         self._written, self._written_at = self._job, 0.0
         self._began = time.time()
 
@@ -23,32 +24,32 @@ class Herald:
         match event:
             case events.Planned(attempt, hosts):
                 job = job._replace(hosts=hosts, stall=None, step=None, attempts=attempt)
-            case events.Setback(attempt):
+            case FailedAttempt(attempt):
                 job = job._replace(earlier=(*(each for each in job.earlier if each.attempt != attempt), event))
             case events.Stalled():
                 job = job._replace(stall=event)
-            case events.Moving():
+            case events.StallEnded():
                 job = job._replace(stall=None)
-            case events.Pulse(ranks):
+            case events.Heartbeat(ranks):
                 job = _reached(job, *(each.step for each in ranks))
                 job = job._replace(listens=job.listens or any(each.listens for each in ranks))
             case events.Exited():
                 job = _reached(job, event.step)
-            case events.Gauged(ranks) if ranks and ranks[0].rank == 0:
+            case events.HostUsage(ranks) if ranks and ranks[0].rank == 0:
                 job = job._replace(metrics=event.metrics)
-            case events.Verdict():
+            case Verdict():
                 listens, saved = job.listens and event.status == "stopped", bool(event.cause and event.cause.saved)
                 job = job._replace(live=False, stall=None, listens=listens, saved=saved, earlier=event.earlier)
                 if event.status == "stopped":  # perhaps because the process that reports the verdict was killed
                     report_verdict(self._folder, event, self._began)
         self._job, now = job, time.monotonic()
-        can_wait = isinstance(event, events.Passing) and now - self._written_at < 0.5
+        can_wait = isinstance(event, events.UnrecordedEvent) and now - self._written_at < 0.5
         if job.hosts and job != self._written and not can_wait:
             self._written, self._written_at = job, now
             replace_file(self._folder, f"{TASK_JOB_FILES}{job.endpoint}", codec.encode(job))
 
 
-def report_verdict(folder: str, verdict: events.Verdict, since: float) -> None:
+def report_verdict(folder: str, verdict: Verdict, since: float) -> None:
     """Leave a failure for the parent. A success clears one from before `since`, but not one that ran beside it."""
     path, latest = os.path.join(folder, TASK_VERDICT_FILE), os.path.join(folder, _LATEST_FILE)
     with contextlib.suppress(OSError):
@@ -65,5 +66,5 @@ def report_verdict(folder: str, verdict: events.Verdict, since: float) -> None:
             os.unlink(path)
 
 
-def _reached(job: events.Inner, *steps: int | None) -> events.Inner:
+def _reached(job: events.NestedJob, *steps: int | None) -> events.NestedJob:
     return job._replace(step=max((step for step in (job.step, *steps) if step is not None), default=None))

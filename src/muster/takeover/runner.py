@@ -2,11 +2,13 @@
 
 import os
 
-from muster.agent import codec, processes
-from muster.agent.events import Frame, Verdict
+from muster.job.environment import TASK_VERDICT_FILE
 from muster.job.model import Job
 from muster.job.plan import Placement
-from muster.job.variables import TASK_VERDICT_FILE
+from muster.protocol import codec
+from muster.protocol.stacks import Frame
+from muster.protocol.verdict import Verdict
+from muster.system import processes
 from muster.takeover import environment, settings
 
 

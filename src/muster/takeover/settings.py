@@ -6,9 +6,9 @@ import zlib
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from muster.agent import codec
+from muster.job.environment import TASK_RUN
 from muster.job.model import Job, Takeover
-from muster.job.variables import TASK_RUN
+from muster.protocol import codec
 
 _FILE = "settings.json"
 # These change when srun or mpirun starts a process.

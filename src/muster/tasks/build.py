@@ -5,7 +5,7 @@ import re
 import string
 import subprocess
 
-from muster.engines.join import TOKEN
+from muster.engines.rendezvous import TOKEN
 from muster.errors import UsageError
 from muster.job.model import Job, Program, Script, Takeover
 from muster.launch import sync

@@ -4,11 +4,11 @@ import os
 import re
 import shlex
 
-from muster.agent.events import Frame
 from muster.job.devices import MASK
+from muster.job.environment import TASK_SECRETS
 from muster.job.model import Job, Script
 from muster.job.plan import Placement
-from muster.job.variables import TASK_SECRETS
+from muster.protocol.stacks import Frame
 from muster.takeover.runner import CommandRunner
 from muster.tasks.shell_lint import untested_pipelines
 

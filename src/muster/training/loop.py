@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 import muster
-from muster import data, words
+from muster import data, formatting
 from muster.errors import MusterError, UsageError
 from muster.training import checkpoints, resuming
 from muster.training.course import Batch, Course, Keeping, Objective
@@ -63,8 +63,8 @@ class Training:
             world.say(f"step {self.step} has been reached, so there is nothing left to train")
             return
         self._heed_signals()
-        size = words.count(world.size, "rank")
-        amount = f"{words.count(self.total, 'step')} of {words.count(loader.global_batch, 'sample')}"
+        size = formatting.count(world.size, "rank")
+        amount = f"{formatting.count(self.total, 'step')} of {formatting.count(loader.global_batch, 'sample')}"
         world.say(f"training on {size} ({self.engine.description}): {amount}")
         batches = (batch for _ in itertools.count() for batch in loader)
         last = min(until or self.total, self.total)

@@ -8,7 +8,7 @@ import peft
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from muster import words
+from muster import formatting
 from muster.errors import UsageError
 
 
@@ -26,7 +26,10 @@ def adapt(model: Any, part: str, rank: int, alpha: float, *, only_adapters: bool
         kinds = dict.fromkeys(name.rpartition(".")[2] for name in layers)
         raise UsageError(
             f"--lora_module_name {part!r} matches no layer of this model",
-            evidence=f"for every layer: {words.listing(list(stems))}\nfor one kind: {words.listing(list(kinds), 12)}",
+            evidence=(
+                f"for every layer: {formatting.listing(list(stems))}\nfor one kind: "
+                f"{formatting.listing(list(kinds), 12)}"
+            ),
             hint=f"write --lora_module_name {next(iter(stems), '')}",
         )
     transposed = isinstance(layers[chosen[0]], Conv1D)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from muster import words
+from muster import formatting
 from muster.errors import UsageError
 from muster.training.world import World
 
@@ -34,7 +34,7 @@ class Reporter:
                 writer = importlib.import_module("torch.utils.tensorboard").SummaryWriter
                 self._board = writer(str(self._tensorboard), purge_step=step + 1)
             except ImportError:
-                raise UsageError("TensorBoard is not installed", hint=words.install("train")) from None
+                raise UsageError("TensorBoard is not installed", hint=formatting.install("train")) from None
             except OSError as error:
                 raise UsageError(f"cannot write to {self._tensorboard}: {error.strerror}") from None
         if not self._folder:
@@ -50,7 +50,7 @@ class Reporter:
         if timely or self._said_at is None or step == total:
             self._said_at = now
             spent, seen = map(sum, zip(*self._recent, strict=True))
-            left = words.duration(spent / len(self._recent) * (total - step))
+            left = formatting.duration(spent / len(self._recent) * (total - step))
             skipped = "  skipped: the gradients overflowed" * bool(metrics.get("skipped"))
             self._world.say(
                 f"step {step}/{total}  loss {metrics['loss']:.4f}  lr {metrics['lr']:.2e}  "
@@ -83,9 +83,12 @@ class Reporter:
 def peak_memory(world: World) -> str:
     if not world.on_gpu:
         resident = max(world.gather(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024))
-        return f"peak memory of a rank: {words.size(resident)} resident"
+        return f"peak memory of a rank: {formatting.size(resident)} resident"
     allocated, reserved = max(world.gather((torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())))
-    return f"peak memory of a rank: {words.size(allocated)} allocated and {words.size(reserved)} reserved on its GPU"
+    return (
+        f"peak memory of a rank: {formatting.size(allocated)} allocated and {formatting.size(reserved)} "
+        "reserved on its GPU"
+    )
 
 
 def _forget_after(path: Path, step: int) -> bool:

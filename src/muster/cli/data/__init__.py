@@ -3,7 +3,7 @@
 import importlib
 import sys
 
-from muster import words
+from muster import formatting
 from muster.errors import UsageError
 
 _COMMANDS = {
@@ -26,7 +26,7 @@ def main(argv: list[str]) -> int:
         try:
             code: int = importlib.import_module(f"{__name__}.{command}").main(argv[1:])
         except ModuleNotFoundError as error:
-            raise UsageError(f"muster data needs {error.name}", hint=words.install("data")) from None
+            raise UsageError(f"muster data needs {error.name}", hint=formatting.install("data")) from None
         return code
     if command not in ("", "-h", "--help"):
         raise UsageError(f"unknown command 'data {command}'", hint=f"the commands are: {', '.join(_COMMANDS)}")

@@ -1,6 +1,6 @@
 """`muster data clean`"""
 
-from muster import words
+from muster import formatting
 from muster.cli.parser import Parser, notice, whole
 from muster.data import cleaning
 
@@ -37,7 +37,7 @@ def main(argv: list[str]) -> int:
             print(each.path)
         else:
             cleaning.remove(each.path)
-    size = words.size(sum(each.size for each in found if not each.busy))
+    size = formatting.size(sum(each.size for each in found if not each.busy))
     kept = "; a corpus itself goes only with --delete" if options.prefixes and not options.delete else ""
     notice(f"{'would free' if options.dry_run else 'freed'} {size}{kept}")
     return 0

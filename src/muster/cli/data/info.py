@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from muster import words
+from muster import formatting
 from muster.cli.parser import Parser, notice
 from muster.data import cache
 from muster.data.corpus import Corpus
@@ -19,7 +19,7 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     if options.prefix:
         facts = _facts(Corpus(options.prefix))
-        print(json.dumps(facts) if options.json else words.printable(_described(facts)))
+        print(json.dumps(facts) if options.json else formatting.printable(_described(facts)))
         return 0
     cached = []
     for index in sorted(cache.root().glob("corpora/*/*.idx")):
@@ -27,7 +27,7 @@ def main(argv: list[str]) -> int:
             cached.append(_facts(Corpus(index)))
         except DataError as error:
             notice(error.message)
-    lines = [f"{each['prefix']}  {each['tokens']:,} tokens  {words.listing(each['inputs'], 2)}" for each in cached]
+    lines = [f"{each['prefix']}  {each['tokens']:,} tokens  {formatting.listing(each['inputs'], 2)}" for each in cached]
     print(json.dumps(cached) if options.json else "\n".join(lines) or f"no corpus is in {cache.root()}")
     return 0
 
@@ -58,12 +58,12 @@ def _described(facts: dict[str, Any]) -> str:
     lines = {
         "documents": f"{facts['documents']:,}",
         "sequences": f"{facts['sequences']:,}, of {facts['shortest']:,} to {facts['longest']:,} tokens",
-        "tokens": f"{facts['tokens']:,}, as {facts['dtype']} ({words.size(facts['bytes'])})",
+        "tokens": f"{facts['tokens']:,}, as {facts['dtype']} ({formatting.size(facts['bytes'])})",
         "modes": "one for each sequence" * facts["multimodal"],
         "tokenizer": facts["tokenizer"] or "not recorded",
         "EOD": "" if facts["eod_id"] is None else str(facts["eod_id"]),
-        "inputs": words.listing(facts["inputs"]),
-        "settings": ", ".join(words.shorten(" ".join(each.split()), 60) for each in settings),
+        "inputs": formatting.listing(facts["inputs"]),
+        "settings": ", ".join(formatting.shorten(" ".join(each.split()), 60) for each in settings),
         "left out": ", ".join(f"{reason}: {count:,}" for reason, count in facts["dropped"].items()),
         "checksums": "SHA-256, in the manifest" if facts["checksums"] else "none: there is no manifest",
     }

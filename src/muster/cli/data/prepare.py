@@ -4,7 +4,7 @@ import argparse
 import time
 from typing import TYPE_CHECKING
 
-from muster import words
+from muster import formatting
 from muster.cli.parser import Parser, notice, whole
 from muster.errors import UsageError
 
@@ -53,7 +53,7 @@ def main(argv: list[str]) -> int:
     if launcher.speaks():
         for corpus in corpora:
             amount = f"{len(corpus.documents) - 1:,} documents, {len(corpus.tokens):,} tokens"
-            notice(f"ready after {words.duration(time.monotonic() - started)}: {amount}")
+            notice(f"ready after {formatting.duration(time.monotonic() - started)}: {amount}")
             print(corpus.prefix, flush=True)
     return 0
 

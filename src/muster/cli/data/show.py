@@ -2,7 +2,7 @@
 
 import sys
 
-from muster import words
+from muster import formatting
 from muster.cli.parser import Parser, notice, whole
 from muster.data.corpus import Corpus
 from muster.data.tokens import encoders, spec
@@ -25,9 +25,9 @@ def main(argv: list[str]) -> int:
         ids = corpus.document(number).tolist()
         if encoder and (corpus.dtype.kind == "f" or not all(0 <= each < encoder.size for each in ids)):
             raise UsageError(f"document {number} has ids that {encoder.spec.name} lacks", hint="see them with --ids")
-        notice(f"document {number}: {words.count(len(ids), 'token')}")
+        notice(f"document {number}: {formatting.count(len(ids), 'token')}")
         text = encoder.decode(ids) if encoder else " ".join(map(str, ids))
-        sys.stdout.buffer.write(f"{words.printable(text) if sys.stdout.isatty() else text}\n".encode())
+        sys.stdout.buffer.write(f"{formatting.printable(text) if sys.stdout.isatty() else text}\n".encode())
         sys.stdout.buffer.flush()
     return 0
 

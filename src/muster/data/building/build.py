@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from muster import words
+from muster import formatting
 from muster.data import cache, digests, files, launcher, manifest, sources
 from muster.data.building import crew
 from muster.data.building.parts import Damaged, Parts
@@ -34,7 +34,7 @@ def corpora(task: Task, prefixes: Sequence[str] = (), share: crew.Share = crew.A
 
 
 def nothing_found(task: Task, dropped: Mapping[str, int]) -> DataError:
-    evidence = [f"{reason}: {words.count(count, 'row')}" for reason, count in dropped.items()]
+    evidence = [f"{reason}: {formatting.count(count, 'row')}" for reason, count in dropped.items()]
     with contextlib.suppress(DataError):
         evidence.append(f"its columns are: {', '.join(sources.columns(task.inputs[0])) or 'none'}")
     return DataError(
@@ -60,7 +60,7 @@ class _Build:
         self._prefixes = [os.path.abspath(each) for each in prefixes] or [f"{self._entry}/{each}" for each in streams]
         if len(set(self._prefixes)) < len(streams):
             raise DataError(
-                f"{words.listing(task.converter.streams)} would share a file", hint="prepare each by itself"
+                f"{formatting.listing(task.converter.streams)} would share a file", hint="prepare each by itself"
             )
         self._workshop = workshop_of(self._prefixes[0])
         self._opened: list[Corpus] = []

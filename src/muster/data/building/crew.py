@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from muster import words
+from muster import formatting
 from muster.data.building.parts import Parts
 from muster.data.building.task import Task
 from muster.data.building.worker import Order
@@ -84,7 +84,7 @@ def _still_working(workers: "list[subprocess.Popen[bytes]]") -> "list[subprocess
             raise DataError(message, evidence=evidence, hint=hint)
         if status := worker.wait():
             hint = "if memory ran out, use fewer --workers, or split the longest documents; finished work is kept"
-            raise DataError(f"the process that tokenises {words.ending(status)}", hint=hint)
+            raise DataError(f"the process that tokenises {formatting.ending(status)}", hint=hint)
     return [worker for worker in workers if worker not in ended]
 
 

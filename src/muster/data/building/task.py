@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
-from muster import words
+from muster import formatting
 from muster.data import sources
 from muster.data.tokens.encoders import Encoder
 from muster.data.tokens.spec import Spec
@@ -51,7 +51,7 @@ class Task(NamedTuple):
         return sum(source.size for source in self.inputs)
 
     def name(self) -> str:
-        return words.listing([source.name for source in self.inputs], 2)
+        return formatting.listing([source.name for source in self.inputs], 2)
 
     def part_size(self) -> int:
         """Small enough to share a small input out, and to bound a worker's memory on a large one."""

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from muster import words
+from muster import formatting
 from muster.data.errors import DataError, need
 from muster.data.launcher import announce
 from muster.data.sources import downloads, names
@@ -86,7 +86,7 @@ class _Set:
         if not defaults and len(configs) > 1:
             raise DataError(
                 f"{self.address} has several configurations, and no default",
-                evidence=words.listing(list(configs), 40),
+                evidence=formatting.listing(list(configs), 40),
                 hint=f"name one, as in {self.address}/{next(iter(configs))}",
             )
         return self._configured(paths, (defaults or list(configs.values()))[0])

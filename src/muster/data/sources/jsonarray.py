@@ -4,7 +4,7 @@ import json
 import re
 from typing import IO, Any
 
-from muster import words
+from muster import formatting
 from muster.data.errors import DataError
 from muster.data.sources import streams
 from muster.data.sources.jsonlines import explain
@@ -55,7 +55,7 @@ class _Window:
     def broken(self, evidence: str) -> DataError:
         return DataError(
             f"{self._name}:{self.line}: malformed JSON",
-            evidence=words.printable(evidence),
+            evidence=formatting.printable(evidence),
             hint="mend the file; --skip-malformed (skip_malformed=True) can find the next row only in JSON Lines",
         )
 

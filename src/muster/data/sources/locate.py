@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from muster import words
+from muster import formatting
 from muster.data.errors import DataError
 from muster.data.launcher import announce
 from muster.data.sources import disk, names, streams
@@ -100,12 +100,12 @@ def _choose(splits: Splits, wanted: str, location: str) -> list[Entry]:
     if split not in splits:
         raise DataError(
             f"{location} has no split {split!r}",
-            evidence=f"its splits: {words.listing(others, 20)}",
+            evidence=f"its splits: {formatting.listing(others, 20)}",
             hint=f"name one, as in {location}:{others[0]}",
         )
     if not wanted:
         announce(
-            f"{location}: reading the {split} split and not {words.listing(others)}; "
+            f"{location}: reading the {split} split and not {formatting.listing(others)}; "
             f"{location}:{others[0]} names another, and a pattern such as '{location.rstrip('/')}/**' takes all"
         )
     return splits[split]

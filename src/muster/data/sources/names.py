@@ -4,7 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Sequence
 
-from muster import words
+from muster import formatting
 from muster.data.errors import DataError
 from muster.data.launcher import announce
 
@@ -61,12 +61,13 @@ def data_files(paths: Iterable[str], location: str, any_ending: bool) -> list[st
     if len(unknown) == len(files):
         raise DataError(
             f"there is no data file in {location}",
-            evidence=f"of no known format: {words.listing(unknown)}" if unknown else "",
+            evidence=f"of no known format: {formatting.listing(unknown)}" if unknown else "",
             hint=f"{KNOWN}; for another, name the format with --format (format=)",
         )
     if unknown:
         announce(
-            f"{location}: passing over {words.count(len(unknown), 'file')} of no known format, such as {unknown[0]}"
+            f"{location}: passing over {formatting.count(len(unknown), 'file')} of no known format, "
+            f"such as {unknown[0]}"
         )
         return [path for path in files if format_of(path)]
     return files
@@ -91,7 +92,8 @@ def _without_leftovers(paths: list[str], location: str) -> list[str]:
         totals = [int(shard[2]) for shard in shards if shard]
         if totals and set(totals) != {len(totals)}:
             raise DataError(
-                f"the saved set in {location} has {words.count(len(totals), 'shard')} where it should have {totals[0]}",
+                f"the saved set in {location} has {formatting.count(len(totals), 'shard')} where it "
+                f"should have {totals[0]}",
                 evidence=f"in {folder}" if folder else "",
                 hint="copy it again, or save it again to an empty folder",
             )

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from functools import cached_property, lru_cache
 from typing import Any
 
-from muster import words
+from muster import formatting
 from muster.data.sources.reader import Reader, Row, fold, quoted, whole
 
 # A column that none of the first rows has is missing from the file, and not merely from a row.
@@ -67,7 +67,7 @@ class Objects(Reader):
         return keys, next((name for name in self.required if positions[name] is None), None)
 
     def _not_an_object(self, mark: int, value: Any) -> None:
-        shown = "a list" if isinstance(value, list) else words.shorten(json.dumps(value), 80)
+        shown = "a list" if isinstance(value, list) else formatting.shorten(json.dumps(value), 80)
         self.malformed(mark, "not a JSON object", f'found {shown}, where a row looks like {{"text": "..."}}')
 
     def _lacks(self, mark: int, name: str, value: dict[str, Any]) -> None:

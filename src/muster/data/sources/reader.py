@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from muster import words
+from muster import formatting
 from muster.data.errors import DataError
 from muster.data.sources.model import Piece, Source
 
@@ -24,7 +24,7 @@ def fold(name: str) -> str:
 
 
 def quoted(columns: Sequence[str]) -> str:
-    return words.listing([repr(words.shorten(column, 40)) for column in columns], 40) or "none"
+    return formatting.listing([repr(formatting.shorten(column, 40)) for column in columns], 40) or "none"
 
 
 class Reader(ABC):
@@ -58,7 +58,7 @@ class Reader(ABC):
         if self.skip is None:
             raise DataError(
                 f"{self.where(mark)}: {reason}",
-                evidence=words.printable(evidence),
+                evidence=formatting.printable(evidence),
                 hint=f"{mend}, or leave out such rows with --skip-malformed (skip_malformed=True)",
             ) from None
         self.skip(reason)

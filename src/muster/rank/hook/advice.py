@@ -1,4 +1,4 @@
-"""What a hint might advise, and is so already. `diagnosis/signatures.py` then gives another hint."""
+"""What a hint might advise, and is so already. `diagnosis/known_errors.py` then gives another hint."""
 
 from __future__ import annotations
 

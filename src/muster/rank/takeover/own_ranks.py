@@ -1,7 +1,7 @@
 """Makes a process a rank when it joins a process group, where a script or mpirun started it and Muster did not.
 
 Until then the process has no thread and no connection of ours. A DataLoader worker never joins a group, and so is
-never taken for a rank. `agent/own_ranks.py` is the other side.
+never taken for a rank. `agent/monitor/own_ranks.py` is the other side.
 
 `init_process_group` is left as it is, since scripts import it by name. Two functions that it looks up in its own module
 are wrapped: `rendezvous`, which it calls just before it waits for the other ranks, and `_update_default_pg`, for a

@@ -1,0 +1,156 @@
+"""A job as it stands on this host: its folder, interpreter, devices and variables."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
+
+from muster.agent.gpus import Hardware
+from muster.agent.output.log_files import LogFolders
+from muster.errors import MusterError, UsageError
+from muster.job import devices, environment, plan
+from muster.job.model import Program
+from muster.protocol.commands import Assign, Terminal
+from muster.system import network, open_files, processes
+
+if TYPE_CHECKING:
+    from muster.takeover.runner import CommandRunner
+
+RANK_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "rank")
+
+
+class Assignment:
+    """Raises `MusterError` if the job cannot start here."""
+
+    def __init__(
+        self, assign: Assign, scratch: str, notify: Callable[[str], None], on_step: Callable[[str], object]
+    ) -> None:
+        """`on_step` is told of each step that a disk or a driver can hold up for good."""
+        open_files.raise_limit()  # each rank takes several
+        self.terminal = assign.terminal
+        self.scratch = scratch
+        job = assign.job
+        host = job.hosts[0]
+        on_step(f"entering the folder {job.folder}, and looking for {job.program.target} and its Python")
+        try:
+            os.chdir(job.folder)
+        except OSError as error:
+            hint = "ship it with --sync, or start from a folder that the hosts share"
+            raise MusterError(f"cannot enter the folder {job.folder}: {error.strerror}", hint=hint) from None
+        program = job.program._replace(python=host.python or job.program.python)
+        self.inherited = environment.on_host(job, program.python, dict(os.environ), many=assign.seat.host_count > 1)
+        if job.uses_srun:  # each node has a step of its own, in which it is node 0 of 1
+            self.inherited |= {"SLURM_NODEID": str(assign.seat.host_index), "SLURM_NNODES": str(assign.seat.host_count)}
+        self.job = job = job._replace(program=program if job.takes_over else _resolve(program, self.inherited))
+        on_step("asking the driver which devices there are")
+        self.hardware = Hardware(job.program.python, self.inherited)
+        self.task: CommandRunner | None = None  # for a task or a command
+
+        ranks = None if job.ranks_per_host in ("gpu", "auto") and (host.include or host.exclude) else job.ranks_per_host
+        self.share = devices.choose_share(
+            host,
+            self.hardware.count(ranks) if isinstance(ranks, str) else ranks,
+            self.inherited.get(devices.MASK),
+            self.hardware.gpus,
+            narrow=job.dialect == "deepspeed",
+        )
+        self._check_share()
+        self.cpus = self._bind(notify)
+        if job.logs.folder or job.logs.each_rank_folder:
+            on_step("making the folder for the ranks' logs")
+        self.folders = LogFolders(job, scratch, notify)
+        self.expected = assign.seat.guess(self.share.ranks)
+        if job.script:
+            from muster.tasks.runner import TaskRunner
+
+            self.task = TaskRunner(job, job.script, scratch, self.share.mask, self.gpus())
+        elif job.is_command:
+            from muster.takeover import runner
+
+            self.task = runner.CommandRunner(job, scratch)
+
+    def environment(self, place: plan.Placement) -> dict[str, str]:
+        """What every rank here gets."""
+        if self.task:
+            return self.inherited | self.task.variables(place)
+        env = plan.host_environment(self.job, self.share, place, self.inherited)
+        env = network.interface_variables(place.own_address, env, joined=bool(self.job.join)) | env
+        if self.job.binding and self.job.binding.mode == "cores":
+            env["OMP_NUM_THREADS"] = str(len(self.cpus[0]))
+        if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and self.job.has_torchrun_variables:
+            env.setdefault("TORCHELASTIC_TIMER_FILE", os.path.join(self.scratch, "timers"))
+        return env
+
+    def terminal_for(self, local_rank: int, stream: int) -> Terminal | None:
+        """A rank sees a terminal where it would have under the old launchers: when it writes straight to one."""
+        route = plan.route(self.job, local_rank, local_rank, stream, folder=self.scratch)
+        return self.terminal if stream in self.terminal.streams and route.shown and not route.file else None
+
+    def gpus(self) -> tuple[str, ...]:
+        """The GPUs that the ranks see, in their order."""
+        return tuple(devices.visible(self.share.mask, self.hardware.gpus)) if self.hardware.gpus() else ()
+
+    def _check_share(self) -> None:
+        ranks, mask = self.share
+        if not ranks:
+            raise UsageError("--exclude leaves no slot to run on", hint="exclude fewer")
+        if self.job.virtual_local_rank and mask is not None and ranks > len(mask.split(",")):
+            raise UsageError(
+                f"--virtual-local-rank needs a device for each of {ranks} ranks, but {devices.MASK}={mask}",
+                hint="start fewer ranks, or widen the mask",
+            )
+
+    def _bind(self, notify: Callable[[str], None]) -> list[list[int]]:
+        try:
+            if self.job.binding:
+                return self.hardware.bind(self.job.binding, self.share.ranks)
+        except UsageError:
+            raise
+        except MusterError as error:
+            notify(f"--numa-binding has no effect here: {error.evidence}")
+        return [[] for _ in range(self.share.ranks)]
+
+
+def _resolve(program: Program, env: Mapping[str, str]) -> Program:
+    """Check that the program can be started, and find its interpreter."""
+    python = processes.which(program.python, env)
+    if program.kind == "executable":
+        if not processes.which(program.target, env):
+            there = os.path.isfile(program.target)
+            raise UsageError(
+                f"cannot run {program.target}: " + ("not an executable on PATH" if there else "no such program"),
+                hint=f"make it executable, and write {os.path.join('.', program.target)}"
+                if there
+                else "check its name",
+            )
+        return program._replace(python=python or sys.executable)
+    if python is None:
+        raise UsageError(
+            f"no such interpreter: {program.python}", hint="name the ranks' Python with --python [HOST=]PATH"
+        )
+    if program.kind == "script" and not os.access(program.target, os.R_OK):
+        raise UsageError(
+            f"cannot read the script {program.target} in {os.getcwd()}",
+            hint="check its name; for a module use -m, and for another program --no-python",
+        )
+    return program._replace(python=_behind_shim(python, env))
+
+
+def _behind_shim(python: str, env: Mapping[str, str]) -> str:
+    """pyenv and its kind put a script on PATH that only picks an interpreter."""
+    if os.path.basename(os.path.dirname(python)) != "shims":
+        return python
+    import subprocess
+
+    argv = [python, "-c", "import sys; print(sys.executable)"]
+    result = subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+    return os.fsdecode(result.stdout).strip().rpartition("\n")[2] or python
+
+
+def is_interpreter(python: str) -> bool:
+    """As against a wrapper, which may do something for each rank, or keep our hook from loading."""
+    try:
+        with open(python, "rb") as file:
+            return file.read(4) == b"\x7fELF" and os.path.basename(os.path.realpath(python)).startswith("python3")
+    except OSError:
+        return False

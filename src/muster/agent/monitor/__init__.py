@@ -1,0 +1,1 @@
+"""Watching this host's ranks: their progress, stacks, resource use and out-of-memory kills."""

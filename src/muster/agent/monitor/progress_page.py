@@ -1,0 +1,90 @@
+"""The agent's side of `rank/hook/progress_page.py`."""
+
+import contextlib
+import os
+import re
+import struct
+import sys
+
+from muster.protocol.stacks import Frame
+from muster.rank.hook import progress_page as page
+from muster.rank.hook.progress_page import HOLD, METRICS, METRICS_STEP, REPORTS, SIZE, STEP, STOP_AT
+from muster.system import procfs
+
+
+class Board:
+    def __init__(self) -> None:
+        self._fd = os.memfd_create(page.NAME)
+        with contextlib.suppress(OSError):  # under `ulimit -f`; the rank then does without
+            os.ftruncate(self._fd, SIZE)
+        self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+    @property
+    def reports(self) -> int:
+        return self._get(REPORTS)
+
+    @property
+    def step(self) -> int | None:
+        return self._get(STEP) if self.reports else None
+
+    @property
+    def metrics(self) -> dict[str, str]:
+        text = os.pread(self._fd, METRICS.stop, 0)[METRICS].partition(b"\0")[0].decode(errors="replace")
+        return dict(re.findall(r"(.+)=([-+.\w]+)\n", text))
+
+    @property
+    def metrics_step(self) -> int:
+        return self._get(METRICS_STEP)
+
+    @property
+    def calls(self) -> int:
+        """The highest count. That of a worker which has ended may be one that the training would never reach."""
+        callers = self._callers()
+        live = [caller for caller in callers if procfs.is_alive(caller[page.PID])] if callers[1:] else []
+        return max((calls for _, calls, _ in live or callers), default=0)
+
+    @property
+    def was_told(self) -> bool:
+        """Whether `should_stop` has returned true."""
+        return self._get(page.TOLD_PARENT) != 0
+
+    @property
+    def relaying_pids(self) -> list[int]:
+        """The processes that survive SIGTERM only because `should_stop` took that signal. They may have ended."""
+        return [pid for pid, _, relays in self._callers() if relays]
+
+    @property
+    def is_dump_signal_taken(self) -> bool:
+        return self._get(page.DUMP_SIGNAL_TAKEN) != 0
+
+    def _callers(self) -> list[tuple[int, int, int]]:
+        data = os.pread(self._fd, SIZE, 0)[8 * page.CALLERS.start :]
+        return [caller for caller in struct.iter_unpack("qqq", data) if caller[page.PID]]
+
+    def hold(self) -> None:
+        self._set(HOLD, 1)
+
+    def stop_at(self, call: int) -> None:
+        """The first decision stands, since ranks may have acted on it."""
+        self._set(STOP_AT, self._get(STOP_AT) or call)
+        self._set(HOLD, 0)
+
+    def clear_dump(self) -> None:
+        with contextlib.suppress(OSError):
+            os.ftruncate(self._fd, SIZE)
+
+    def dumped_stack(self) -> tuple[Frame, ...]:
+        """The main thread's, which faulthandler writes last."""
+        main = os.pread(self._fd, 1 << 20, SIZE).decode(errors="replace").rpartition("(most recent call first):")[2]
+        found = re.findall(r'File "(.*)", line (\d{1,9}) in (.*)', main)
+        return tuple(Frame(file, int(line), function) for file, line, function in reversed(found))
+
+    def _get(self, slot: int) -> int:
+        return int.from_bytes(os.pread(self._fd, 8, 8 * slot), sys.byteorder, signed=True)
+
+    def _set(self, slot: int, value: int) -> None:
+        with contextlib.suppress(OSError):
+            os.pwrite(self._fd, value.to_bytes(8, sys.byteorder), 8 * slot)

@@ -1,0 +1,93 @@
+"""Samples what each rank uses: CPU, memory and GPU."""
+
+import time
+
+from muster.agent.connection import Uplink
+from muster.agent.host_setup import Assignment
+from muster.agent.monitor.oom import MemoryWatch
+from muster.agent.rank_process import Rank
+from muster.protocol.events import HostUsage, MemoryGrowth, RankUsage
+from muster.system import procfs
+from muster.system.event_loop import Loop
+
+_INTERVAL = 1.0
+_THRIFT = 200  # page maps are read for at most one part in so many of the time
+
+
+class _Meter:
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
+        self.footprint: MemoryGrowth | None = None
+        self.mapped_at = 0.0
+        self._shared = self._own = self._counted_twice = 0
+        self._cpu, self._at = 0.0, time.monotonic()
+        self._began = self._at
+
+    def read_maps(self, pids: list[int]) -> None:
+        """A forked worker's pages are mostly its parent's, so of all but the largest process only the private count."""
+        *others, main = sorted(map(procfs.memory_map, pids), key=lambda found: found["Rss"])
+        self._shared = main["Shared_Clean"] + main["Shared_Dirty"]
+        self._counted_twice = sum(each["Shared_Clean"] + each["Shared_Dirty"] for each in others)
+        self._own = sum(each["Pss"] - each["Pss_File"] for each in (main, *others))
+        self.mapped_at = time.monotonic()
+
+    def read(self, pids: list[int]) -> RankUsage:
+        now, cpu = time.monotonic(), sum(found.cpu for pid in pids if (found := procfs.status(pid)))
+        cores, self._cpu, self._at = max(cpu - self._cpu, 0) / (now - self._at), cpu, now
+        sizes = [procfs.resident(pid) for pid in pids]
+        memory = max(sum(sizes) - self._counted_twice, *sizes)
+        shared = min(self._shared, memory)
+        if not self.footprint:
+            self.footprint, self._began = MemoryGrowth(memory, memory, shared, 0), now
+        elif memory >= self.footprint.peak:
+            self.footprint = MemoryGrowth(self.footprint.first, memory, shared, now - self._began)
+        return RankUsage(self.rank.number, round(cores, 2), memory, shared, self._own)
+
+
+class Gauges:
+    def __init__(
+        self,
+        loop: Loop,
+        uplink: Uplink,
+        assignment: Assignment,
+        ranks: list[Rank],
+        memory: MemoryWatch,
+        world_size: int,
+    ) -> None:
+        self._loop, self._uplink, self._assignment, self._memory = loop, uplink, assignment, memory
+        self._meters = {rank.number: _Meter(rank) for rank in ranks}
+        self._samples, self._samples_a_report = 0, 1 + world_size // 400  # one coordinator reads them all
+        self._next_map = 0.0
+        self._timer = loop.after(_INTERVAL / 2, self._sample)
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def footprint(self, rank: int) -> MemoryGrowth | None:
+        return self._meters[rank].footprint
+
+    def _sample(self) -> None:
+        self._timer = self._loop.after(_INTERVAL, self._sample)
+        families = {meter: procfs.family(pid) for meter in self._meters.values() if (pid := meter.rank.pid)}
+        began = time.monotonic()
+        if began >= self._next_map:
+            work = time.thread_time()
+            for meter in sorted(families, key=lambda meter: meter.mapped_at):
+                meter.read_maps(families[meter])
+                if time.monotonic() - began > 0.05:  # the agent has other work; the rest come first next time
+                    break
+            self._next_map = began + (time.thread_time() - work) * _THRIFT
+        gauges = [meter.read(pids) for meter, pids in families.items()]
+        self._samples += 1
+        if gauges and self._samples % self._samples_a_report == 0:
+            first = next(iter(families)).rank
+            metrics = self._uplink.secrets.hide(first.progress.metrics)
+            self._uplink.send(HostUsage(tuple(map(self._with_gpu, gauges)), *self._memory.room(), metrics))
+
+    def _with_gpu(self, gauge: RankUsage) -> RankUsage:
+        """By convention, a rank uses the GPU of its local rank."""
+        local_rank, gpus = gauge.rank - min(self._meters), self._assignment.gpus()
+        if local_rank >= len(gpus):
+            return gauge
+        load, used = self._assignment.hardware.load(gpus[local_rank])
+        return gauge._replace(gpu=load, gpu_memory=used)

@@ -1,0 +1,131 @@
+"""The store of one attempt, on the first host."""
+
+import os
+import select
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from muster import formatting
+from muster.agent.connection import Uplink
+from muster.agent.host_setup import RANK_FOLDER, Assignment, is_interpreter
+from muster.job.model import Job
+from muster.protocol.events import InternalError
+from muster.rank.store_server import LIFELINE, LISTENER, NO_TORCH
+from muster.system import processes, procfs
+from muster.system.event_loop import Loop
+from muster.system.network import is_own_address
+
+
+class Store:
+    """Holds the port. Where Muster serves the store, it also has a helper serve it: one forked along with the ranks
+    if torch is preloaded, else one started at the first connection, so that a job without torch never pays for it."""
+
+    def __init__(self, loop: Loop, uplink: Uplink, assignment: Assignment) -> None:
+        self._loop, self._uplink, self._assignment = loop, uplink, assignment
+        job = assignment.job
+        self.address = _address(job, alone=assignment.expected.host_count == 1)
+        self.pid: int | None = None
+        # The old launchers listen on every address, and a script may count on it.
+        loopback = job.dialect == "run" and assignment.expected.host_count == 1
+        self._port = _open_port(job, loopback, uplink.notify)
+        self.port = self._port.number
+        self._lifeline = os.pipe()
+        self._cpu = 0.0
+        if job.serves_store:
+            loop.on_readable(self._port.socket.fileno(), self._start_cold)
+
+    def fork_spec(self) -> dict[str, Any] | None:
+        if self.pid or not self._assignment.job.serves_store or self._port.socket.fileno() < 0:
+            return None
+        self._loop.on_readable(self._port.socket.fileno(), None)
+        return {"port": self.port, "fds": [self._port.socket.fileno(), self._lifeline[0]]}
+
+    def forked(self, pid: int | None) -> None:
+        self.pid = pid
+        if pid is None:
+            self._loop.on_readable(self._port.socket.fileno(), self._start_cold)
+
+    def is_starting(self) -> bool:
+        """Whether a rank's connection waits for a helper that is at work, as it is while it imports torch."""
+        if not (self.pid and (status := procfs.status(self.pid))):
+            return False
+        before, self._cpu = self._cpu, status.cpu
+        waiting = select.poll()
+        waiting.register(self._port.socket, select.POLLIN)
+        return status.cpu > before and bool(waiting.poll(0))
+
+    def on_exit(self, status: int) -> None:
+        self.pid = None
+        self._port.close()
+        if status != NO_TORCH:
+            self._uplink.send(InternalError(f"the process that serves torch's store {formatting.ending(status)}"))
+
+    def close(self) -> None:
+        if self._port.socket.fileno() >= 0:
+            self._loop.on_readable(self._port.socket.fileno(), None)
+        if self.pid:
+            processes.send([self.pid], signal.SIGKILL)
+            os.waitpid(self.pid, 0)  # until then it holds the port, which the next attempt may have to use
+        self._port.close()
+        for fd in self._lifeline:
+            os.close(fd)
+
+    def _start_cold(self) -> None:
+        self._loop.on_readable(self._port.socket.fileno(), None)
+        python = self._assignment.job.program.python
+        argv = [python if is_interpreter(python) else sys.executable, os.path.join(RANK_FOLDER, "store_server.py")]
+        with open(os.devnull, "r+b") as null:
+            fds = dict.fromkeys((0, 1, 2), null.fileno())
+            fds |= {LISTENER: self._port.socket.fileno(), LIFELINE: self._lifeline[0]}
+            env = self._assignment.environment(self._assignment.expected)
+            self.pid = processes.spawn([*argv, str(self.port)], env, fds)
+
+
+def _address(job: Job, *, alone: bool) -> str:
+    """With other hosts, the coordinator has a tested address to use instead."""
+    if job.meeting.address:
+        return job.meeting.address
+    if alone and job.dialect == "torchrun" and is_own_address(name := socket.getfqdn()):
+        return name
+    return "127.0.0.1"
+
+
+def _open_port(job: Job, loopback: bool, notify: Callable[[str], None]) -> "Port":
+    try:
+        return Port(job.meeting.port, loopback=loopback, listen=job.serves_store)
+    except OSError as error:
+        port = Port(0, loopback=loopback, listen=job.serves_store)
+        notify(f"cannot use port {job.meeting.port} ({error.strerror}), so the ranks meet on port {port.number}")
+        return port
+
+
+class Port:
+    """With `listen`, the socket is ready to be handed to the store's server.
+
+    Without, it is only a reservation: the kernel gives the port to nobody who asks for a free one, yet lets rank 0
+    listen on it. It would let another job's rank 0 do so too, so Muster's jobs also claim a name for the port.
+    """
+
+    def __init__(self, number: int, *, loopback: bool, listen: bool) -> None:
+        dual = not loopback and socket.has_dualstack_ipv6()
+        self.socket = socket.socket(socket.AF_INET6 if dual else socket.AF_INET)
+        self._claim = socket.socket(socket.AF_UNIX)
+        try:
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if dual:
+                self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
+            self.socket.bind(("127.0.0.1" if loopback else "", number))
+            self.number: int = self.socket.getsockname()[1]
+            self._claim.bind(f"\0muster-port-{self.number}")
+            if listen:
+                self.socket.listen(socket.SOMAXCONN)
+        except OSError:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self.socket.close()
+        self._claim.close()

@@ -1,0 +1,166 @@
+"""`muster logs`"""
+
+import argparse
+import json
+import time
+from collections.abc import Callable, Iterator
+
+from muster import formatting
+from muster.cli.parser import RunParser, whole
+from muster.diagnosis.rank_outcomes import Ranks
+from muster.display import messages
+from muster.display.line_buffer import MOST_HELD, Lines
+from muster.errors import MusterError, UsageError
+from muster.job.model import STDOUT
+from muster.protocol.events import Output, Stalled, StallEnded
+from muster.runs.logs import LogReader
+from muster.runs.reader import Run, find_run
+
+_EXAMPLES = "  muster logs --rank 5\n  muster logs -f --host node-b"
+
+
+def main(argv: list[str]) -> int:
+    parser = RunParser("logs", "Print what a run's ranks wrote, on both streams.", _EXAMPLES)
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends, and show its verdict")
+    parser.add_argument("--rank", type=whole(0), metavar="N", help="only this rank, with no prefix")
+    parser.add_argument("--host", metavar="NAME", help="only this host's ranks")
+    parser.add_argument("--attempt", type=whole(0), metavar="N", help="only this attempt: from 1, or 0 for a setup")
+    parser.add_argument("--json", action="store_true", help="print each line as a JSON object")
+    options = parser.parse_args(argv)
+    run = find_run(options.run, prefer_live=options.follow)
+    lines = Lines()
+    whole_run, run = run, _part(run, options, lines)
+    following = options.follow and run.is_alive()
+    attempts = run.logged_ranks()
+    if attempts or not following:
+        _check(run, options, following=following)
+    if not attempts and not following:
+        lines.say(f"muster: {run.name} started no rank; see `muster why {run.name}`")
+
+    here = {part.name for part in run.followers()}
+    if attempts and (elsewhere := [joined for joined in run.joined if joined.run not in here]):
+        places = formatting.listing([f"{joined.run} on {joined.name}" for joined in elsewhere], 3)
+        lines.say(formatting.printable(f"muster: other hosts keep their ranks' logs in runs of their own: {places}"))
+
+    unfinished: dict[tuple[int, int], bytes] = {}
+    shown, tell_news = None, _news(run, lines)
+    for attempt, size, output in _outputs(run, options, following, tell_news):
+        rank, stream, data, _ = output
+        if options.json:
+            for line in _whole_lines(unfinished, output):
+                lines.say(_as_json(run, attempt, output, line), STDOUT)
+        else:
+            if attempt != shown and (len(attempts) > 1 or shown is not None):
+                lines.say(f"muster: attempt {attempt}" if attempt else "muster: setup")
+            prefix = b"[rank %d] " % rank if options.rank is None and size > 1 else b""
+            lines.write((rank, stream), STDOUT, prefix, data)
+        shown = attempt
+        if lines.failure:
+            raise MusterError(f"cannot write the logs: {lines.failure.strerror}")
+        if lines.all_closed:
+            return 0
+    if options.follow:
+        while run is not whole_run and options.attempt is None and whole_run.is_alive():
+            time.sleep(0.1)
+            whole_run.refresh()
+        lines.say(messages.verdict(whole_run.verdict()))
+    return 0
+
+
+def _part(run: Run, options: argparse.Namespace, lines: Lines) -> Run:
+    """Return the run that has the wanted output. A command's own log has everything, but not by rank."""
+    selects = options.rank is not None or options.host is not None or options.attempt is not None
+    while run.is_command and options.follow and selects and run.is_alive() and not (run.inner or run.own_groups):
+        time.sleep(0.1)
+        run.refresh()
+    if (selects or options.json) and (launch := run.last_launch()):
+        return launch
+    if run.own_groups and options.rank is not None:
+        lines.say("muster: the script started these ranks itself, and they share one log")
+        options.rank = None
+    return run
+
+
+def _news(run: Run, lines: Lines) -> Callable[[], None]:
+    """Says how the job stands now, and from then on what its own screen would."""
+    told: int | None = None
+
+    def tell() -> None:
+        nonlocal told
+        lines.release_due()
+        if told is None and ((verdict := run.verdict()).waiting or (verdict.status == "running" and verdict.cause)):
+            lines.say(messages.verdict(verdict))
+        elif told is not None:
+            is_in_the_logs = run.inner or run.is_on_a_cloud  # as what a launched job said
+            for attempt, event in run.news[told:]:
+                if not (is_in_the_logs and isinstance(event, Stalled | StallEnded)):
+                    lines.say(messages.news(event, attempt))
+        told = len(run.news)
+
+    return tell
+
+
+def _check(run: Run, options: argparse.Namespace, *, following: bool) -> None:
+    attempts = run.logged_ranks()
+    if options.attempt is not None and options.attempt not in attempts and not following:
+        raise UsageError(
+            f"{run.name} has no attempt {options.attempt}", evidence=f"it has: {formatting.spans(attempts)}"
+        )
+    size = max(attempts.values(), default=0)
+    if options.rank is not None and 0 < size <= options.rank:
+        raise UsageError(f"{run.name} has no rank {options.rank}", evidence=f"it has {formatting.ranks(range(size))}")
+    names = list(dict.fromkeys(n for plan in run.plans.values() for n in (*(h.name for h in plan.hosts), *plan.spares)))
+    if options.host is not None and options.host not in names:
+        raise UsageError(f"{run.name} has no host {options.host}", evidence=f"it has {formatting.listing(names, 12)}")
+
+
+def _outputs(
+    run: Run, options: argparse.Namespace, following: bool, idle: Callable[[], object]
+) -> Iterator[tuple[int, int, Output]]:
+    """Each piece, with its attempt and that attempt's size."""
+    readers: dict[tuple[str, int], LogReader] = {}
+    folders = [run.folder]
+    finished: set[int] = set()
+    asked = time.monotonic()
+    sizes = run.logged_ranks()
+    while True:
+        if len(folders) <= len(run.joined):
+            folders[1:] = [part.folder for part in run.followers()]
+        for attempt in [each for each in sizes if each not in finished and options.attempt in (None, each)]:
+            is_over, wanted = not following or attempt < max(sizes), _wanted(run, attempt, options)
+            for folder in folders:
+                reader = readers.setdefault((folder, attempt), LogReader(folder, attempt, wanted))
+                for output in reader.to_the_end(sizes[attempt]) if is_over else reader.so_far():
+                    yield attempt, sizes[attempt], output
+            finished |= {attempt} if is_over else set()
+        if not following or options.attempt in finished:
+            return
+        idle()
+        time.sleep(0.1)
+        run.refresh()
+        sizes |= {attempt: sum(host.ranks for host in plan.hosts) for attempt, plan in run.plans.items()}
+        is_over = run.recorded is not None and not run.recorded.requeued
+        if is_over or time.monotonic() - asked > (5 if run.queued else 1):
+            asked, following = time.monotonic(), run.is_alive()
+
+
+def _wanted(run: Run, attempt: int, options: argparse.Namespace) -> Callable[[int], bool]:
+    hosts = [host for host in run.plans[attempt].hosts if host.name == options.host] if attempt in run.plans else []
+    there = {rank for host in hosts for rank in range(host.first_rank, host.first_rank + host.ranks)}
+    return lambda rank: options.rank in (None, rank) and (options.host is None or rank in there)
+
+
+def _whole_lines(unfinished: dict[tuple[int, int], bytes], output: Output) -> list[bytes]:
+    *lines, rest = (unfinished.pop(output[:2], b"") + output.data).split(b"\n")
+    if output.data and len(rest) < MOST_HELD // 64:
+        unfinished[output[:2]] = rest
+    elif rest:
+        lines.append(rest)
+    return lines
+
+
+def _as_json(run: Run, attempt: int, output: Output, line: bytes) -> str:
+    host = Ranks("", run.plans[attempt].hosts).hosts_of([output.rank])[0] if attempt in run.plans else None
+    stream = "stdout" if output.stream == STDOUT else "stderr"
+    text = line.decode(errors="replace")
+    return json.dumps({"attempt": attempt, "rank": output.rank, "host": host, "stream": stream, "text": text})

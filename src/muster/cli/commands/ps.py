@@ -1,0 +1,87 @@
+"""`muster ps`"""
+
+import json
+import os
+import sys
+import time
+from typing import Any
+
+from muster import formatting
+from muster.agent.warm_start import keep_warm
+from muster.cli.parser import Parser, notice, show
+from muster.display import messages
+from muster.display.tables import table
+from muster.errors import MusterError
+from muster.runs import layout, metrics
+from muster.runs.reader import Run, might_be_live, run_names
+
+_MOST_ENDED = 20
+
+
+def main(argv: list[str]) -> int:
+    description = f"List the live runs, and the newest {_MOST_ENDED} that have ended."
+    parser = Parser("ps", description, examples="  muster ps\n  muster ps --all --json")
+    parser.add_argument("-a", "--all", action="store_true", help="list every run")
+    parser.add_argument("--json", action="store_true", help="print a JSON array")
+    options = parser.parse_args(argv)
+    found, ended, names = [], 0, run_names()
+    for name in names:
+        folder = os.path.join(layout.runs_folder(), name)
+        has_room = options.all or ended < _MOST_ENDED
+        try:
+            if has_room or might_be_live(folder):
+                run = Run(folder)
+                if not options.all and (run.leader() or run.command()):  # whose line stands for the whole job
+                    continue
+                row = describe(run)
+                found += [row] * (has_room or row["status"] == "running")
+                ended += row["status"] != "running"
+        except MusterError as error:
+            notice(error.message)
+    if options.json:
+        show(json.dumps(found))
+    elif not found:
+        notice(f"there are no runs in {layout.runs_folder()}")
+    else:
+        rows = [("RUN", "STATE", "AGE", "SIZE", "STEP", "CAUSE"), *map(_cells, found)]
+        show("\n".join(table(rows, (2, 4), os.get_terminal_size().columns if sys.stdout.isatty() else None)))
+    if len(found) < len(names) and not options.all:
+        notice(f"--all lists {len(names) - len(found)} more")
+    for kept in keep_warm.waiting():
+        what = f"{formatting.listing(kept.libraries) or 'nothing'} for {kept.program} in {kept.folder}"
+        notice(
+            formatting.printable(
+                f"kept warm for another {formatting.duration(kept.until - time.time())}: {what}; "
+                "`muster clean` ends that"
+            )
+        )
+    return 0
+
+
+def describe(run: Run) -> dict[str, Any]:
+    verdict, latest = run.verdict(), metrics.read_latest(run.folder)
+    hosts = run.hosts
+    return messages.verdict_json(verdict) | {
+        "state": run.state(verdict),
+        "program": run.program,
+        "started": round(run.began, 3),
+        "hosts": len(hosts),
+        "ranks": sum(host.ranks for host in hosts),
+        "step": latest and latest.job.step,
+    }
+
+
+def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+    size = (
+        formatting.count(row["ranks"], "rank") + f"/{row['hosts']} hosts" * (row["hosts"] > 1) if row["ranks"] else "-"
+    )
+    cause = row["cause"]["summary"] if row["cause"] else row["waiting"] or ""
+    step = "-" if row["step"] is None else str(row["step"])
+    return (
+        row["run"],
+        row["state"],
+        formatting.age(time.time() - row["started"]),
+        size,
+        step,
+        formatting.shorten(cause, 200),
+    )

@@ -1,0 +1,28 @@
+"""`muster report`"""
+
+from muster import paths
+from muster.cli.parser import RunParser, notice, show
+from muster.display.report.page import Page
+from muster.errors import UsageError
+from muster.runs.reader import find_run
+
+
+def main(argv: list[str]) -> int:
+    description = "Write a run as one HTML page that needs no network, to attach to a bug report."
+    parser = RunParser("report", description, "  muster report\n  muster report train --output train.html")
+    parser.add_argument("-o", "--output", metavar="FILE", help="where to write it, or - for standard output (RUN.html)")
+    options = parser.parse_args(argv)
+    output = paths.for_output(options.output or "", "--output")
+    run = find_run(options.run)
+    page, path = Page(run).html(), output or f"{run.name}.html"
+    if path == "-":
+        show(page)
+        return 0
+    try:
+        with open(path, "w", encoding="utf-8", errors="replace") as file:
+            file.write(page)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}", hint="name another file with --output") from None
+    notice("anything that looks like a secret is left out, but look through the logs before you share the page")
+    show(path)
+    return 0

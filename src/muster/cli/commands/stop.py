@@ -1,0 +1,83 @@
+"""`muster stop`"""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import time
+
+from muster import formatting
+from muster.cli import remote
+from muster.cli.parser import RunParser, notice, show
+from muster.display import messages
+from muster.errors import MusterError, UsageError
+from muster.protocol import events
+from muster.protocol.channel import frame
+from muster.runs import writer
+from muster.runs.reader import Run, find_run, live_jobs
+
+
+def main(argv: list[str]) -> int:
+    description = "Ask a running job to save, as SIGTERM does, and wait for its end."
+    parser = RunParser("stop", description, "  muster stop\n  muster stop train", live=True)
+    parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
+    parser.add_argument("--no-wait", action="store_true", help="return once the job has been asked")
+    options = parser.parse_args(argv)
+    is_at_a_terminal = os.isatty(0) and os.isatty(2)
+    if options.run is None and is_at_a_terminal and len(live := live_jobs()) > 1:
+        run = _choose(live)
+    else:
+        run = find_run(options.run, prefer_live=True, to_ask=True)
+    if not run.is_alive():
+        notice(f"{run.name} is not running; it had already ended")
+    else:
+        _ask(run)
+        if options.no_wait:
+            return 0
+        notice(f"asked {run.name} to stop, and waiting for its end")
+        told = len(run.news)
+        while run.is_alive():
+            time.sleep(0.05 if run.is_here else 0.5)
+            run.refresh()
+            for attempt, event in run.news[told:]:
+                print(messages.news(event, attempt), file=sys.stderr)
+            told = len(run.news)
+    while not options.no_wait and run.is_held():
+        time.sleep(0.05 if run.is_here else 0.5)
+    verdict = run.verdict()
+    if run.queued and verdict != run.recorded and verdict.cause and verdict.cause.kind != "unknown":
+        writer.record_verdict(run.folder, verdict)  # Slurm will soon have forgotten
+    if options.json:
+        show(json.dumps(messages.verdict_json(verdict)))
+    else:
+        print(messages.verdict(verdict), file=sys.stderr)
+    return 0
+
+
+def _choose(live: list[Run]) -> Run:
+    notice(f"{len(live)} runs are live:")
+    for number, run in enumerate(live, 1):
+        age = formatting.age(time.time() - run.began)
+        print(formatting.printable(f"  {number}  {run.name}  {run.program}, started {age} ago"), file=sys.stderr)
+    choices = {key: run for number, run in enumerate(live, 1) for key in (str(number), run.name)}
+    while True:
+        print(f"Stop which? [1-{len(live)}, or Enter for none] ", end="", file=sys.stderr, flush=True)
+        if not (answer := os.fsdecode(sys.stdin.buffer.readline()).strip()):
+            raise UsageError("no run was chosen, so none was stopped", hint="`muster stop RUN` does not ask")
+        if answer in choices:
+            return choices[answer]
+
+
+def _ask(run: Run) -> None:
+    held = run.in_slurm
+    if held and held.record and (held.record.is_waiting or not run.opened or run.recorded):
+        from muster.engines import slurm
+
+        if failure := slurm.call("scancel", held.record.array_task or held.id).stderr.strip():
+            raise MusterError(f"Slurm would not cancel job {held.id}", evidence=failure)
+    elif (code := remote.run_there(run, ["stop", "--no-wait"])) is None:
+        with run.connect("stop") as connection, contextlib.suppress(OSError):
+            connection.sendall(frame(events.Interrupted(signal.SIGTERM, "command")))
+    elif code and run.is_alive():
+        raise MusterError(f"could not reach {run.name} through srun", hint="`scancel` ends its Slurm job")

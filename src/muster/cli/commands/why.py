@@ -1,0 +1,16 @@
+"""`muster why`"""
+
+import json
+
+from muster.cli.parser import RunParser, show
+from muster.display import messages
+from muster.runs.reader import find_run
+
+
+def main(argv: list[str]) -> int:
+    parser = RunParser("why", "Say how a run ended, and why.", "  muster why\n  muster why train --json")
+    parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
+    options = parser.parse_args(argv)
+    verdict = find_run(options.run).verdict()
+    show(json.dumps(messages.verdict_json(verdict)) if options.json else messages.verdict(verdict))
+    return 0

@@ -1,0 +1,1 @@
+"""Explaining a hang from the stacks and collectives of all ranks."""

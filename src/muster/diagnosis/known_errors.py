@@ -1,0 +1,230 @@
+"""Known error texts. A fragment counts only on a rank that failed.
+
+The first row that matches wins, so causes stand before the symptoms and wrappers that may quote them. Wording and case
+drift between versions: fragments are short, in lower case, and have no space before a colon.
+"""
+
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from muster.protocol.verdict import Kind
+from muster.rank.hook import advice
+
+
+class Signature(NamedTuple):
+    fragments: tuple[str, ...]
+    hint: str | None = None
+    role: Literal["cause", "lost-peer", "timeout"] = "cause"
+    kind: Kind | None = None
+    advises: str = ""  # the setting that the hint advises, as `rank/hook/advice.py` or the agent names it
+    otherwise: str | None = None  # the hint where that is so already
+    host_fault: bool = False
+    is_host_memory: bool = False
+
+    def hint_given(self, settings: Collection[str]) -> str | None:
+        return self.otherwise if self.advises in settings else self.hint
+
+
+_LESS_MEMORY = "use a smaller batch, activation checkpointing or sharding"
+_BAD_GPU = "this points to a hardware fault: take the host out of service, and run on another"
+
+NO_MEGATRON_HELPERS = Signature(
+    (
+        "failed to compile the c++ dataset helper",
+        "c++ dataset helpers module failed",
+        "no module named 'megatron.core.datasets.helpers",
+        "cannot import name 'helpers' from 'megatron",
+        "helpers_cpp.cpython-",  # as make's target, or as a file that will not load
+        ": helpers.cpython-",
+    ),
+    "Megatron's C++ dataset helper could not be built or loaded: add --megatron-helpers, and it needs no compiler",
+    advises=advice.MEGATRON_HELPERS,
+    otherwise="--megatron-helpers does not cover this version of Megatron: install make and g++",
+)
+
+SIGNATURES = (
+    Signature(
+        ("cuda out of memory", "hip out of memory", "cuda error: out of memory", "outofmemoryerror"),
+        f"{_LESS_MEMORY}, and look for other processes on the GPU with nvidia-smi",
+        kind="out-of-memory",
+    ),
+    Signature(
+        ("can't allocate memory", "memoryerror:", "std::bad_alloc"),
+        "load less on each rank, or start fewer ranks on each host",
+        kind="out-of-memory",
+        is_host_memory=True,
+    ),
+    Signature(
+        ("device-side assert triggered",),
+        "a token id or label is probably out of range; rerun with --env CUDA_LAUNCH_BLOCKING=1 to get the true line",
+        advises="CUDA_LAUNCH_BLOCKING",
+        otherwise="a token id or label is probably out of range at that line",
+    ),
+    Signature(
+        ("an illegal memory access was encountered",),
+        "probably a kernel bug or a bad GPU; if the same step fails again, rerun with --env CUDA_LAUNCH_BLOCKING=1",
+        advises="CUDA_LAUNCH_BLOCKING",
+        otherwise="probably a bug in the kernel that this line starts, or a bad GPU",
+    ),
+    Signature(("uncorrectable ecc error", "has fallen off the bus"), _BAD_GPU, host_fault=True),
+    Signature(
+        ("invalid device ordinal",),
+        "a rank asked for a GPU that it cannot see: start no more ranks than there are visible GPUs",
+    ),
+    Signature(
+        ("no kernel image is available", "nvidia driver on your system is too old"),
+        "install a build of torch that fits this GPU and driver",
+    ),
+    Signature(
+        ("error 802: system not yet initialized",),
+        "nvidia-fabricmanager is probably not running, or not in the driver's version",
+        host_fault=True,
+    ),
+    Signature(
+        ("torch not compiled with cuda", "doesn't have nccl built in"),
+        "this is a CPU build of torch: install a CUDA build, or use the CPU and the gloo backend",
+    ),
+    Signature(
+        ("no cuda gpus are available", "found no nvidia driver"),
+        "check nvidia-smi and CUDA_VISIBLE_DEVICES on that host",
+    ),
+    Signature(
+        ("cannot re-initialize cuda in forked subprocess",),
+        "if the script forks workers, start them with 'spawn'; if it does not, try --cold",
+        advises="--cold",
+        otherwise="the script forked after it had used CUDA: start its workers with 'spawn'",
+    ),
+    Signature(
+        ("duplicate gpu detected", "multiple ranks are using the same gpu"),
+        "if the script does not, call torch.cuda.set_device(int(os.environ['LOCAL_RANK'])) before the first collective",
+    ),
+    Signature(
+        ("no socket interface found",),
+        "NCCL found no interface to use: name one from `ip address` with --env NCCL_SOCKET_IFNAME=NAME",
+        advises="NCCL_SOCKET_IFNAME",
+        otherwise="NCCL_SOCKET_IFNAME matches no interface on that host: see `ip address`",
+    ),
+    Signature(("mismatched nccl version",), "install the same build of torch on every host"),
+    Signature(
+        ("message truncated", "op.preamble.length <= op.nbytes", "received data size doesn't match expected size"),
+        "ranks made different collective calls, or with tensors of different sizes; the fault may be on either side",
+        kind="mismatch",
+    ),
+    Signature(
+        ("error while creating shared memory segment", "failed to extend /dev/shm", "unable to allocate shared memory"),
+        "/dev/shm is probably too small or full: enlarge or clean it (docker run --shm-size)",
+        advises=advice.ROOM_IN_SHM,
+        otherwise="/dev/shm has several GiB free, so look for one very large request, or a limit on memory",
+    ),
+    Signature(
+        ("call to ibv_reg_mr",),
+        "the limit on locked memory is probably too low: raise it (ulimit -l unlimited)",
+        advises=advice.UNLIMITED_LOCKED_MEMORY,
+        otherwise="locked memory is unlimited already; the nvidia-peermem module may not be loaded",
+    ),
+    Signature(
+        ("remote=[127.0.1.1]",),
+        "a host's name resolves to its loopback address: set GLOO_SOCKET_IFNAME to a real interface",
+        advises="GLOO_SOCKET_IFNAME",
+        otherwise="a host was reached at its loopback address: check GLOO_SOCKET_IFNAME and /etc/hosts on each",
+    ),
+    Signature(
+        ("server socket has failed to listen", "eaddrinuse"),
+        "that port is taken; if the script chooses it, let it use the MASTER_PORT that it is given",
+    ),
+    Signature(("ddp expects same model across all ranks",), "build the same model on every rank", kind="mismatch"),
+    Signature(
+        ("since `find_unused_parameters=true` is enabled",),
+        "probably some output of forward does not reach the loss, or forward ran twice before a backward",
+    ),
+    Signature(
+        ("expected to have finished reduction in the prior iteration",),
+        "some parameters got no gradient: use them, freeze them, or pass find_unused_parameters=True",
+    ),
+    Signature(
+        ("unexpected bus error", "killed by signal: bus error", "fatal python error: bus error"),
+        "/dev/shm may be full (docker run --shm-size), or a memory-mapped file may have shrunk or gone away",
+        advises=advice.ROOM_IN_SHM,
+        otherwise="a memory-mapped file has probably shrunk or gone away",
+    ),
+    Signature(
+        ("no space left on device", "disk quota exceeded", "pytorchstreamwriter failed writing"),
+        "free some space or quota, or write elsewhere",
+    ),
+    Signature(
+        ("failed finding central directory",),
+        "that file is incomplete; if it is a checkpoint whose save was cut short, use the one before it",
+    ),
+    Signature(
+        ("stale file handle",), "another process probably replaced that file on a network disk: publish files by rename"
+    ),
+    Signature(
+        ("offset must be non-negative and no greater than buffer length",),
+        "if this is a Megatron corpus, its .bin file is shorter than its index says: prepare the data again",
+    ),
+    NO_MEGATRON_HELPERS,
+    Signature(
+        ("checkpoint being loaded used a dp world size of",),
+        "resume on the original number of ranks, or convert the checkpoint",
+    ),
+    Signature(
+        ("unrecognized arguments: --local-rank",),
+        "torch.distributed.launch spells it with a hyphen since torch 2.0: accept --local-rank in the script, "
+        "or start it with `muster deepspeed`, which passes --local_rank",
+    ),
+    Signature(
+        ("childfailederror",),
+        "a launcher inside this process failed; if `muster run` started it, write `muster COMMAND` instead",
+    ),
+    Signature(
+        ("unrecognized arguments: --local_rank",),
+        "deepspeed's launcher adds --local_rank: accept it in the script, or pass --no_local_rank",
+        advises="--no_local_rank",
+        otherwise="the launcher did not add --local_rank, so remove it from the script's arguments",
+    ),
+    Signature(
+        (
+            "watchdog caught collective operation timeout",
+            "due to a collective timeout",
+            "ms for recv operation to complete",
+            "ms for send operation to complete",
+            "seconds waiting for clients",
+            "client socket has timed out after",
+            "wait timeout after",
+            "failed to pass monitoredbarrier",
+        ),
+        role="timeout",
+    ),
+    Signature(
+        (
+            "] connection closed by peer",
+            "connection closed by remote peer",
+            "remote process exited or there was a network error",
+            "got completion from peer",
+            "net/ib: got completion",
+            "is setting up nccl communicator and retr",
+            "connectfullmesh failed",
+            "gloo/transport/",
+            "failed to recv, got 0 bytes",
+            "connection to the c10d store has failed",
+            "distnetworkerror",
+            "we are taking the entire process down",
+        ),
+        role="lost-peer",
+    ),
+    Signature(
+        ("watchdog got stuck for",),
+        "probably a CUDA call blocked, or a thread held the GIL; TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC sets the limit",
+    ),
+    Signature(
+        ("unhandled system error", "unhandled cuda error"),
+        "rerun with --env NCCL_DEBUG=WARN, and read the first WARN line",
+        advises="NCCL_DEBUG",
+        otherwise="read the first line with NCCL WARN in that rank's log",
+    ),
+)
+
+
+def match(text: str) -> Signature | None:
+    text = text.lower().replace(" :", ":")
+    return next((row for row in SIGNATURES if any(fragment in text for fragment in row.fragments)), None)

@@ -1,0 +1,1 @@
+"""Showing a run: the live screen, `muster top` and the HTML report."""

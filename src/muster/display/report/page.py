@@ -1,0 +1,224 @@
+"""The page's sections. Every piece of a run's text goes through `_text`, which redacts it and then escapes it."""
+
+import base64
+import collections
+import hashlib
+import html
+import itertools
+import os
+import string
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from muster import __version__, formatting
+from muster.display import messages
+from muster.display.report import timeline
+from muster.display.report.excerpts import excerpts
+from muster.display.report.plots import Line, plot
+from muster.display.report.redaction import Redactor
+from muster.job.model import STDOUT
+from muster.protocol import events
+from muster.protocol.verdict import Verdict
+from muster.runs import metrics
+from muster.runs.reader import Run
+
+_MOST_ROWS = 200
+_MOST_METRICS = 6
+_KINDS: dict[timeline.Kind, str] = {
+    "queued": "in the queue",
+    "starting": "starting",
+    "setup": "setup",
+    "useful": "useful",
+    "redone": "steps done again",
+    "stalled": "stalled",
+    "stopping": "stopping",
+}
+
+
+class Page:
+    def __init__(self, run: Run) -> None:
+        self._run, self._verdict = run, run.verdict()
+        self._entries = list(run.entries())
+        self._history = list(metrics.read_history(run.folder))
+        last = max([run.last, *(point.at for point in self._history[-1:])])
+        self._seconds = max((time.time() if self._verdict.status == "running" else last) - run.began, 1e-3)
+        self._redact = Redactor(os.environ)
+
+    def html(self) -> str:
+        with open(os.path.join(os.path.dirname(__file__), "page.html"), encoding="utf-8") as file:
+            template = file.read()
+        script = template.partition("<script>")[2].partition("</script>")[0]
+        digest = "sha256-" + base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+        sections = [self._head(), self._timeline(), self._start_up(), self._plots(), self._hosts(), self._logs()]
+        title = self._text(f"{self._run.name}: {self._verdict.status}")
+        return string.Template(template).substitute(title=title, digest=digest, body="\n".join(sections))
+
+    def _text(self, text: object) -> str:
+        return html.escape(self._redact(formatting.printable(str(text))))
+
+    def _table(self, heading: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+        cells = ["".join(f"<td>{self._text(cell)}</td>" for cell in row) for row in rows]
+        if len(cells) > _MOST_ROWS:
+            gap = f'<td colspan="{len(heading)}" class="faint">{len(cells) - _MOST_ROWS} more</td>'
+            cells[_MOST_ROWS // 2 : -_MOST_ROWS // 2] = [gap]
+        head = "".join(f"<th>{self._text(name)}</th>" for name in heading)
+        return "<table>" + "".join(f"<tr>{row}</tr>" for row in [head, *cells]) + "</table>" if cells else ""
+
+    def _head(self) -> str:
+        run, status = self._run, self._verdict.status
+        hosts = run.plan.hosts if run.plan else ()
+        size = (
+            f"{formatting.count(sum(host.ranks for host in hosts), 'rank')} on {formatting.count(len(hosts), 'host')}"
+        )
+        facts = [run.program, size, time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(run.began))]
+        facts += [f"{run.queued.engine} {run.queued.id}"] if run.queued else []
+        return (
+            f'<h1>{self._text(run.name)} <span class="{status}">{status}</span></h1>'
+            f'<p class="faint">{self._text(", ".join([*filter(None, facts), f"Muster {__version__}"]))}</p>'
+            f'<pre id="verdict">{self._text(messages.verdict(self._verdict).removeprefix("muster: "))}</pre>'
+        )
+
+    def _timeline(self) -> str:
+        began, seconds = self._run.began, self._seconds
+        spans = timeline.spans(self._entries, self._history, began, began + seconds)
+        totals: dict[str, float] = collections.defaultdict(float)
+        bars = []
+        for kind, begin, end, attempt in spans:
+            kind = "starting" if kind == "queued" and not self._run.queued else kind
+            totals[kind] += end - begin
+            place = f"left:{(begin - began) / seconds:.3%};width:{(end - begin) / seconds:.3%}"
+            title = f"attempt {attempt}: {_KINDS[kind]} for {formatting.duration(end - begin)}"
+            bars.append(f'<i class="{kind}" style="{place}" title="{title}"></i>')
+        key = "".join(
+            f'<span><i class="{kind}"></i>{name} {formatting.duration(totals[kind])}</span> '
+            for kind, name in _KINDS.items()
+            if totals.get(kind, 0) >= 0.05
+        )
+        useful = (
+            f"{totals['useful'] / seconds:.0%}, {formatting.duration(totals['useful'])} of "
+            f"{formatting.duration(seconds)}"
+        )
+        return (
+            f'<h2>Timeline</h2><p id="useful">Useful time: {useful}.</p><div class="track">{"".join(bars)}</div>'
+            f'<p class="key">{key}</p>{self._table(["after", "what happened"], self._happenings())}'
+        )
+
+    def _happenings(self) -> Iterable[tuple[str, str]]:
+        attempt, said = 1, set()
+        for at, _, event in self._entries:
+            match event:
+                case events.Planned(attempt, hosts):
+                    where = formatting.listing([host.name for host in hosts], 4)
+                    text = f"attempt {attempt} begins on {where}" if attempt else f"setup begins on {where}"
+                case events.Retrying() | events.Stalled() | events.StallEnded() | events.Straggling():
+                    text = messages.news(event, attempt)
+                case events.Notice(text) | events.HostLost(text) if text not in said:
+                    said.add(text)
+                case Verdict():
+                    text = messages.verdict(event).partition("\n")[0]
+                case _:
+                    continue
+            yield formatting.duration(max(at - self._run.began, 0)), text.removeprefix("muster: ")
+
+    def _start_up(self) -> str:
+        parts = timeline.start_up(self._entries, self._history)
+        total = sum(seconds for _, seconds in parts)
+        rows = "".join(
+            f'<tr><td>{name}</td><td>{seconds:.2f}s</td><td><i class="starting" '
+            f'style="width:{16 * seconds / max(total, 1e-3):.2f}rem"></i></td></tr>'
+            for name, seconds in parts
+        )
+        started = next((entry.event for entry in self._entries if isinstance(entry.event, events.Started)), None)
+        how = f'<p class="faint">{self._text(messages.start(started).removeprefix("muster: "))}</p>' if started else ""
+        return f"<h2>Start-up: {formatting.duration(total)}</h2><table>{rows}</table>{how}" if parts else ""
+
+    def _plots(self) -> str:
+        def lines(value: Callable[[metrics.Point], object], style: str = "first") -> list[Line]:
+            """One for each attempt."""
+            return [
+                Line([(p.at - self._run.began, float(str(value(p)))) for p in points if value(p) is not None], style)
+                for _, points in itertools.groupby(self._history, key=lambda point: point.attempt)
+            ]
+
+        def number(value: float) -> str:
+            return f"{value:.4g}"
+
+        def metric(name: str) -> str:
+            found = lines(lambda point: _as_number(point.metrics.get(name)))
+            return plot(self._redact(formatting.printable(name)), found, self._seconds, number, from_zero=False)
+
+        names = dict.fromkeys(name for point in self._history for name in point.metrics)
+        figures = list(map(metric, sorted(names, key=lambda name: "loss" not in name.lower())[:_MOST_METRICS]))
+        memory = lines(lambda point: point.memory or None) + lines(lambda point: point.shared or None, "second")
+        figures += [
+            plot("steps a second", lines(lambda point: point.rate), self._seconds, number, from_zero=True),
+            plot("memory of the largest rank, and its shared part", memory, self._seconds, _size, from_zero=True),
+        ]
+        has_steps = any(point.step is not None for point in self._history)
+        note = (
+            '<p class="faint">Loss and rate are plotted for a script that calls muster.progress(step, loss=loss).</p>'
+        )
+        return f'<h2>Plots</h2><div class="plots">{"".join(figures)}</div>{note * (not has_steps)}'
+
+    def _hosts(self) -> str:
+        if not (plan := self._run.plan):
+            return ""
+        names = {host.stream: host.name for each in self._run.plans.values() for host in each.hosts}
+        facts: dict[str, dict[str, list[str]]] = {}
+        for _, host, event in self._entries:
+            if isinstance(event, events.Checked) and host in names:
+                for subject, value in event.facts.items():
+                    hosts = facts.setdefault(subject, {}).setdefault(value, [])
+                    hosts += [names[host]] * (names[host] not in hosts)
+        differences = [
+            (subject, formatting.shorten(value, 80), formatting.listing(hosts, 8))
+            for subject, values in facts.items()
+            for value, hosts in values.items()
+            if len(values) > 1
+        ]
+        rows = [
+            (
+                host.name,
+                formatting.spans(range(host.first_rank, host.first_rank + host.ranks)),
+                ", ".join(host.devices) or "-",
+            )
+            for host in plan.hosts
+        ]
+        common = [f"{subject} {next(iter(values))}" for subject, values in facts.items() if len(values) == 1]
+        common = [fact for fact in common if ".py " not in fact]
+        compared = "Preflight found no difference between them." if facts else "Preflight did not compare them."
+        return (
+            f"<h2>Hosts</h2>{self._table(['host', 'ranks', 'GPUs'], rows)}"
+            + (self._table(["differs", "value", "on"], differences) or f"<p>{compared}</p>" * (len(rows) > 1))
+            + f'<p class="faint">On every host: {self._text("; ".join(common))}</p>' * bool(common)
+        )
+
+    def _logs(self) -> str:
+        found, left_out = excerpts(self._run, self._verdict)
+        many = len({excerpt.attempt for excerpt in found}) > 1
+        lines = []
+        for attempt, rank, stream, texts in found:
+            label = f"{f'attempt {attempt} ' if attempt else 'setup '}" * many + f"rank {rank}"
+            kind = "stdout" if stream == STDOUT else "stderr"
+            lines += [
+                f'<div class="{kind}" data-rank="{rank}" data-label="{label}">{self._text(t)}</div>' for t in texts
+            ]
+        ranks = "".join(f'<option value="{n}">rank {n}</option>' for n in sorted({excerpt.rank for excerpt in found}))
+        note = f"{formatting.count(left_out, 'more log')} did not fit. " * bool(left_out)
+        return (
+            '<h2>Logs</h2><input id="search" type="search" placeholder="Search" aria-label="Search the logs"> '
+            f'<select id="rank" aria-label="Rank"><option value="">every rank</option>{ranks}</select> '
+            f'<span id="count" class="faint"></span><div id="log">{"".join(lines)}</div>'
+            f'<p class="faint">{note}A bar marks standard error. What looked like a secret is shown as ***.</p>'
+        )
+
+
+def _size(value: float) -> str:
+    return formatting.size(int(value))
+
+
+def _as_number(text: str | None) -> float | None:
+    try:
+        return float(text or "")
+    except ValueError:
+        return None

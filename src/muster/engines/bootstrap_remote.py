@@ -1,0 +1,134 @@
+"""The first Python to run on a host: it fetches the package unless the host has it, and becomes the keeper.
+
+This file is sent as text, with a call to `main` after it. Its syntax is that of Python 3.6, so that one which is too
+old can say so.
+"""
+
+import os
+import sys
+
+UNUSED_LIFE = 30 * 86400  # of another version's folder
+_IN_USE = "/.used"  # a file in the folder, which each of its keepers locks
+
+
+def private_folder() -> str:
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    spare = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"muster-agents-{os.geteuid()}")
+    # Without a home, `~` stays as it is.
+    for folder in (spare,) if cache.startswith("~") else (os.path.join(cache, "muster", "agents"), spare):
+        try:
+            os.makedirs(folder, mode=0o700, exist_ok=True)
+            status = os.lstat(folder)
+        except OSError:
+            continue
+        if status.st_uid == os.geteuid() and not status.st_mode & 0o022 and os.access(folder, os.W_OK):
+            return folder
+    sys.exit(f"Muster needs a private folder, and can have neither {cache}/muster/agents nor {spare}")
+
+
+def fetch(size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        data += os.read(0, size - len(data)) or sys.exit()
+    return data
+
+
+def read_files(package: str) -> "list[tuple[str, bytes]]":
+    files = []
+    for folder, _, names in sorted(os.walk(package)):
+        for name in sorted(names):
+            if name.endswith((".py", ".bash", ".html")):
+                path = os.path.join(folder, name)
+                with open(path, "rb") as file:
+                    files.append((os.path.relpath(path, package), file.read()))
+    return files
+
+
+def checksum(files: "list[tuple[str, bytes]]") -> int:
+    import zlib
+
+    return zlib.crc32(b"\0".join(part for name, content in files for part in (os.fsencode(name), content)))
+
+
+def is_whole(root: str, expected: int) -> bool:
+    """A cleaner of old files may have taken some, and a crash may have emptied some."""
+    try:
+        return checksum(read_files(os.path.join(root, "muster"))) == expected
+    except OSError:
+        return False
+
+
+def write_out(data: bytes, root: str) -> None:
+    import marshal
+    import shutil
+    import zlib
+
+    temporary, files = f"{root}.{os.urandom(6).hex()}", marshal.loads(zlib.decompress(data))
+    try:
+        for name, content in files:
+            path = os.path.join(temporary, "muster", name)
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(path, "wb") as file:
+                file.write(content)
+        if not os.path.isdir(root):
+            os.rename(temporary, root)
+        elif not is_whole(root, checksum(files)):  # file by file, since other jobs may be running from it
+            for name, _ in files:
+                path = os.path.join(root, "muster", name)
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.replace(os.path.join(temporary, "muster", name), path)
+    except OSError as error:
+        if not is_whole(root, checksum(files)):  # else a host that shares this disk was quicker
+            sys.exit(f"cannot unpack Muster in {root}: {error.strerror}")
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+    remove_unused(root)
+
+
+def mark_in_use(root: str) -> None:
+    """For as long as this process lives."""
+    import fcntl
+
+    try:
+        fd = os.open(root + _IN_USE, os.O_RDWR | os.O_CREAT, 0o600)
+        os.utime(fd)
+        fcntl.flock(fd, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError:
+        return  # it is not unpacked yet; or nothing can be locked here, and then nothing is removed either
+
+
+def remove_unused(own_root: str) -> None:
+    """Remove other versions, and what a killed unpacking left."""
+    import contextlib
+    import fcntl
+    import re
+    import shutil
+    import time
+
+    folder = os.path.dirname(own_root)
+    for name in os.listdir(folder):
+        root = os.path.join(folder, name)
+        if root == own_root or not re.fullmatch(r"[0-9a-f]{24}(\.[0-9a-f]{12})?", name):
+            continue
+        with contextlib.suppress(OSError):
+            used = os.stat(root + _IN_USE if os.path.exists(root + _IN_USE) else root).st_mtime
+            if used < time.time() - UNUSED_LIFE:
+                with open(root + _IN_USE, "ab") as mark:
+                    fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(root)
+
+
+def main(mark: bytes, digest: str, expected: int, size: int, porter: bool) -> None:
+    if sys.version_info < (3, 10):  # noqa: UP036  (an image's Python can be any)
+        sys.exit("Muster needs Python 3.10 or newer, and this is " + sys.version.split()[0])
+    root = os.path.join(private_folder(), digest)
+    mark_in_use(root)
+    if not is_whole(root, expected):
+        os.write(1, mark + b"?")
+        write_out(fetch(size), root)
+        mark_in_use(root)
+    sys.path.insert(0, root)
+    keeper = __import__("muster.agent.keeper", fromlist=["keep_standard_streams"])
+    server = __import__("muster.engines.container_relay", fromlist=["Porter"]).Porter if porter else keeper.Agent
+    os.write(1, mark + b"!")
+    keeper.keep_standard_streams(lambda *stream: server(*stream).run())

@@ -1,0 +1,124 @@
+"""Stands in for the agent on a host whose job runs in a container: it starts the real one inside, and relays.
+
+The container's first process is a keeper whose stream is the runtime's standard input. So however this process or the
+runtime's client ends, the agent sees its stream close, ends its ranks and exits, and the container goes with it.
+"""
+
+import os
+import signal
+import sys
+
+from muster import formatting
+from muster.agent import preflight
+from muster.agent.sync_receiver import Receiver
+from muster.engines import Carrier, bootstrap, spawn_carrier, wait_notices
+from muster.engines.container import Runtime
+from muster.errors import MusterError
+from muster.job.model import FAILURE_GRACE, Job
+from muster.protocol import codec, commands, events
+from muster.protocol.channel import Channel
+from muster.system import processes
+from muster.system.event_loop import Loop
+
+
+class Porter:
+    def __init__(self, reading: int, writing: int, keeper: int, scratch: str) -> None:
+        self._loop = loop = Loop()
+        self._outside = Channel(loop, reading, writing, self._on_command, self._leave)
+        self._inside: Channel | None = None
+        self._receiver: Receiver | None = None
+        self._runtime: Runtime | None = None
+        self._client: Carrier | None = None
+        self._may_be_saving = False
+        self._save_grace = 0.0
+        if reading != writing:
+            self._outside.keep_alive()
+
+    def run(self) -> None:
+        self._loop.on_signals([signal.SIGCHLD, *processes.heeded(processes.STOP_SIGNALS)], self._on_signal)
+        self._loop.run()
+        if self._runtime and self._client and self._client.status != 0:
+            self._client.kill()
+            self._runtime.remove()
+
+    def _on_command(self, command: codec.Message) -> None:
+        match command:
+            case commands.Assign(job) if self._runtime and self._inside:  # the next stage of a task
+                self._inside.send(command._replace(job=self._runtime.job_inside(job)))
+            case commands.Assign():
+                self._receive(command)
+            case commands.FileChunk(data) if self._receiver:
+                self._receiver.take(data)
+            case _ if self._inside:
+                if isinstance(command, commands.StopAtCall | commands.Start):
+                    self._may_be_saving = isinstance(command, commands.StopAtCall)
+                self._inside.send(command)
+            case commands.Stop():
+                self._outside.send(events.Cleared())
+
+    def _receive(self, assign: commands.Assign) -> None:
+        """Shipped files go on the host, and are then mounted."""
+        job = assign.job
+        self._save_grace = job.save_grace
+        if not job.hosts[0].local:
+            self._outside.expect_beats(job.host_timeout)
+
+        def enter(folder: str) -> None:
+            try:
+                self._enter(assign, job._replace(folder=folder))
+            except MusterError as error:
+                self._refuse(error)
+
+        self._receiver = Receiver(job, self._outside.send, enter, self._refuse)
+
+    def _enter(self, assign: commands.Assign, job: Job) -> None:
+        self._runtime = runtime = Runtime(job, dict(os.environ), lambda text: self._outside.send(events.Notice(text)))
+
+        def on_ready(reading: int, writing: int) -> None:
+            self._inside = Channel(self._loop, reading, writing, self._outside.send, lambda: None)
+            self._inside.keep_alive()
+            self._inside.send(assign._replace(job=runtime.job_inside(job)))
+
+        argv = runtime.command(["-I", "-S", "-c", bootstrap.code(porter=False)])
+        self._client, reading, writing = spawn_carrier(self._loop, argv, runtime.env, self._on_client_exit)
+        bootstrap.Bootstrap(self._loop, reading, writing, on_ready)
+        client = self._client
+
+        def say_why(waited: str) -> bool:
+            if self._inside or client.status is not None:
+                return False
+            # With several hosts the screen puts the name in front, and says the same words only once.
+            where = f" on {os.uname().nodename}" * (assign.seat.host_count == 1 or bool(job.join))
+            self._outside.send(events.Notice(f"still waiting{where}, after {waited}, for {runtime.awaited}"))
+            return True
+
+        wait_notices.remind(self._loop, say_why)
+
+    def _refuse(self, error: MusterError) -> None:
+        self._outside.send(preflight.refusal(error))
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGCHLD:
+            self._loop.reap()
+        else:
+            self._outside.send(events.Interrupted(number))
+
+    def _on_client_exit(self) -> None:
+        assert self._client and self._runtime
+        if self._outside.closed:
+            self._loop.stop()
+        elif self._inside is None:
+            self._refuse(self._runtime.explain(self._client.said))
+        else:
+            ending = formatting.ending(self._client.status or 0)
+            print(f"its container ended: {self._runtime.name} {ending}", file=sys.stderr, flush=True)
+            self._loop.after(0.05, self._loop.stop)  # what the agent said last is still to be passed on
+
+    def _leave(self) -> None:
+        if self._inside and self._client and self._client.status is None:
+            self._inside.close()
+            # A host that has only been cut off must not write while the job restarts without it.
+            for_saving = self._save_grace if self._may_be_saving and not self._outside.fell_silent else 0
+            self._loop.after(for_saving + FAILURE_GRACE + processes.KILL_WAIT, self._loop.stop)
+        else:
+            self._loop.stop()

@@ -1,0 +1,320 @@
+"""Hosts that something else started, meeting over TCP. One leads; the rest follow.
+
+The leader speaks first, so a follower sends nothing to a port that is not Muster's. With a token, each side then
+proves that it holds it, over both nonces. Until it has, a peer may send one small frame and has ten seconds to do it.
+"""
+
+import hmac
+import os
+import socket
+from collections.abc import Callable
+
+from muster import formatting
+from muster.job.model import Job, Join
+from muster.protocol import codec, events
+from muster.protocol.channel import MAX_FRAME, Channel
+from muster.protocol.events import Finding
+from muster.protocol.handshake import Greeting, Hello, Rejected, Welcome
+from muster.system import network, tcp
+from muster.system.event_loop import Loop
+
+PROTOCOL = 4
+TOKEN = "MUSTER_TOKEN"
+
+_STRANGER_FRAME = 2 << 10
+_MEMBER_FRAME = 1 << 20
+_HANDSHAKE_WAIT = 10.0
+_MOST_STRANGERS = 1024
+_MOST_EVER = 100_000  # hosts that join one job, over its whole life
+
+
+def _proof(side: str, leader_nonce: str, follower_nonce: str) -> str:
+    token = os.environ.get(TOKEN)
+    text = f"{side} {leader_nonce} {follower_nonce}".encode(errors="replace")
+    return hmac.new(os.fsencode(token), text, "sha256").hexdigest() if token else ""
+
+
+def _proves(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
+
+
+def _size(join: Join) -> str:
+    return str(join.most) if join.least == join.most else f"{join.least}:{join.most}"
+
+
+def _channel(loop: Loop, connection: socket.socket) -> Channel:
+    fd = connection.detach()
+    channel = Channel(loop, fd, fd, lambda _: None, lambda: None)
+    channel.decoder.limit = _STRANGER_FRAME
+    return channel
+
+
+def claim_lead(job: Job, join: Join) -> socket.socket | None:
+    """The socket to meet on, if this host is to lead."""
+    if join.node_rank is None:
+        leads = network.is_own_address(job.meeting.address or "") if join.leads is None else join.leads
+    else:
+        leads = join.node_rank == 0
+    try:
+        return tcp.listen(join.port) if leads else None
+    except OSError:  # perhaps a leader on this same machine has it
+        return None
+
+
+class Lobby:
+    """The leader's side."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        listener: socket.socket,
+        job: Job,
+        join: Join,
+        on_member: Callable[[int, Channel, events.Joined], object],
+        on_event: Callable[[events.Event], object],
+    ) -> None:
+        self.instance = os.urandom(8).hex()
+        self.on_gathered: Callable[[], object] = lambda: None
+        self._loop, self._listener, self._job, self._join = loop, listener, job, join
+        self._on_member, self._on_event = on_member, on_event
+        self._members = {0: socket.gethostname()}
+        self._strangers: dict[Channel, None] = {}
+        self._turned_away: set[str] = set()
+        self._gathered = False
+        loop.on_readable(listener.fileno(), self._accept)
+        loop.after(join.timeout, self._give_up)
+        self._remind(1.0)
+        loop.after(0, self._count)
+
+    def _accept(self) -> None:
+        try:
+            connection, peer = self._listener.accept()
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            ours = tcp.plain_address(connection.getsockname())
+        except OSError:
+            return
+        if len(self._strangers) >= _MOST_STRANGERS:
+            self._drop(next(iter(self._strangers)))
+        channel, nonce = _channel(self._loop, connection), os.urandom(16).hex()
+        self._strangers[channel] = None
+        channel.on_message = lambda hello: self._on_hello(channel, nonce, hello, tcp.plain_address(peer), ours)
+        channel.on_close = lambda: self._drop(channel)
+        channel.send(Greeting(PROTOCOL, nonce, self.instance))
+        self._loop.after(_HANDSHAKE_WAIT, lambda: self._drop(channel))
+
+    def _drop(self, channel: Channel) -> None:
+        if channel in self._strangers:
+            del self._strangers[channel]
+            channel.close()
+
+    def _on_hello(self, channel: Channel, nonce: str, hello: codec.Message, address: str, ours: str) -> None:
+        if not isinstance(hello, Hello):
+            self._drop(channel)
+            return
+        name = formatting.printable(hello.name[:255])
+        expected = _proof("follower", nonce, hello.nonce)
+        if not _proves(hello.proof, expected):
+            self._turn_away(channel, address, f"it has another {TOKEN}, or none", f"set the same {TOKEN} everywhere")
+        elif hello.run_id != self._job.meeting.run_id:
+            self._turn_away(channel, address, "it belongs to another job", "give one job's hosts the same --rdzv-id")
+        elif self._gathered and not (self._job.takes_late_hosts and len(self._members) < _MOST_EVER):
+            self._turn_away(channel, address, "the job has already started", "check --nnodes")
+        elif conflict := self._conflict(hello, name):
+            if self._gathered:
+                self._turn_away(channel, address, conflict.text, conflict.hint)
+                return
+            if hello.program != os.path.basename(self._job.program.target)[:255]:
+                self._turn_away(channel, address, f"it runs another program, and {conflict.text}", "use another port")
+                return
+            channel.send(conflict)
+            self._drop(channel)
+            self._on_event(events.Checked((Finding("wrong", conflict.text, conflict.hint),)))
+        elif self._gathered and hello.program != os.path.basename(self._job.program.target)[:255]:
+            self._turn_away(channel, address, "it runs another program", "use another port, or another --rdzv-id")
+        else:
+            del self._strangers[channel]
+            index = len(self._members) if hello.node_rank is None else hello.node_rank
+            self._members[index] = name
+            channel.decoder.limit = _MEMBER_FRAME
+            channel.send(Welcome(_proof("leader", nonce, hello.nonce)))
+            self._on_member(index, channel, events.Joined(name, formatting.printable(hello.run[:255]), address, ours))
+            self._count()
+
+    def _conflict(self, hello: Hello, name: str) -> Rejected | None:
+        size, rank, leader = _size(self._join), hello.node_rank, self._members[0]
+        if hello.size != size:
+            text = (
+                f"{leader} and {name} disagree on the number of hosts: {size} and "
+                f"{formatting.printable(hello.size[:20])}"
+            )
+            return Rejected(text, "give every host the same --nnodes")
+        if (rank is None) != (self._join.node_rank is None):
+            return Rejected(f"{leader} and {name} disagree on how to meet", "give every host the same --rdzv-backend")
+        if rank in self._members:
+            return Rejected(f"{self._members[rank]} and {name} both claim node rank {rank}", "give each its own")
+        if rank is not None and not 0 <= rank < self._join.most:
+            return Rejected(f"{name} claims node rank {rank} in a job of {size} hosts", "they are numbered from 0")
+        return None
+
+    def _turn_away(self, channel: Channel, address: str, why: str, hint: str) -> None:
+        channel.send(Rejected(f"{self._members[0]} turned this host away: {why}", hint))
+        self._drop(channel)
+        if address not in self._turned_away and len(self._turned_away) < 20:
+            self._turned_away.add(address)
+            self._on_event(events.Notice(f"turned away a host at {address}: {why}"))
+
+    def _count(self) -> None:
+        if len(self._members) == self._join.most:
+            self._close()
+        elif len(self._members) == self._join.least:
+            self._loop.after(self._join.last_call, self._close)
+
+    def _close(self) -> None:
+        if self._gathered:
+            return
+        self._gathered = True
+        self.on_gathered()
+        if self._join.node_rank is not None:  # the store is to have this port
+            self._loop.on_readable(self._listener.fileno(), None)
+            self._listener.close()
+            for channel in list(self._strangers):
+                self._drop(channel)
+        self._on_event(events.RendezvousComplete(len(self._members)))
+
+    def _roll_call(self) -> str:
+        if self._join.node_rank is None:
+            here = formatting.listing(list(self._members.values()))
+            return f"{len(self._members)} of {_size(self._join)} hosts have arrived: {here}"
+        here = formatting.listing([f"{name} ({rank})" for rank, name in sorted(self._members.items())])
+        absent = [rank for rank in range(self._join.most) if rank not in self._members]
+        return f"node {formatting.ranks(absent)} not yet arrived; here: {here}"
+
+    def _remind(self, wait: float) -> None:
+        def remind() -> None:
+            if not self._gathered:
+                self._on_event(events.Notice(f"waiting on port {self._join.port}: {self._roll_call()}"))
+                self._remind(min(2 * wait, 5))
+
+        self._loop.after(wait, remind)
+
+    def _give_up(self) -> None:
+        if len(self._members) >= self._join.least:
+            self._close()
+        else:
+            text = f"gave up waiting after {formatting.duration(self._join.timeout)}: {self._roll_call()}"
+            self._on_event(
+                events.InternalError(text, "see whether the command ran there, and can reach this address and port")
+            )
+
+
+class Dialer:
+    """A follower's side: it tries until the leader answers. `own_instance` is a leader's, looking for a rival."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        job: Job,
+        join: Join,
+        run: str,
+        on_welcome: Callable[[Channel], object],
+        on_event: Callable[[events.Event], object],
+        own_instance: str | None = None,
+    ) -> None:
+        self._loop, self._job, self._join, self._run = loop, job, join, run
+        self._on_welcome, self._on_event, self._own_instance = on_welcome, on_event, own_instance
+        self._where = f"{job.meeting.address}:{join.port}"
+        self._obstacle = "no answer"
+        self._tries = 0
+        self._done = False
+        self._dial()
+        if own_instance is None:
+            loop.after(2, self._remind)
+            # Node 0 follows only because its port is taken; unless a leader has it, waiting will not help.
+            loop.after(min(join.timeout, _HANDSHAKE_WAIT) if join.node_rank == 0 else join.timeout, self._give_up)
+
+    def cancel(self) -> None:
+        self._done = True
+
+    def _dial(self) -> None:
+        if self._done:
+            return
+        addresses = network.resolve(self._job.meeting.address or "")
+        self._tries += 1
+        if addresses:
+            tcp.dial(self._loop, addresses[self._tries % len(addresses)], self._join.port, 3, self._on_connected)
+        else:
+            self._retry("that name does not resolve", 1)
+
+    def _retry(self, obstacle: str, wait: float) -> None:
+        self._obstacle = obstacle
+        self._loop.after(wait, self._dial)
+
+    def _on_connected(self, connection: socket.socket | OSError) -> None:
+        if isinstance(connection, OSError):
+            self._retry(str(connection.strerror).lower(), min(0.02 * self._tries, 0.25))
+            return
+        channel, nonce = _channel(self._loop, connection), os.urandom(16).hex()
+        greeting: Greeting | None = None
+
+        def not_muster() -> None:
+            timer.cancel()
+            channel.close()
+            self._retry("something else listens there, such as a job that has already started", 1)
+
+        def on_message(message: codec.Message) -> None:
+            nonlocal greeting
+            if (
+                isinstance(message, Greeting)
+                and message.protocol == PROTOCOL
+                and message.instance != self._own_instance
+            ):
+                greeting = message
+                channel.send(self._hello(nonce, _proof("follower", message.nonce, nonce)))
+                return
+            timer.cancel()
+            self._done = True
+            if (
+                isinstance(message, Welcome)
+                and greeting
+                and _proves(message.proof, _proof("leader", greeting.nonce, nonce))
+            ):
+                channel.decoder.limit = MAX_FRAME
+                self._on_welcome(channel)
+                return
+            channel.close()
+            if isinstance(message, Rejected):
+                self._refuse(formatting.printable(message.text), formatting.printable(message.hint))
+            elif not isinstance(message, Greeting):
+                self._refuse(f"the leader at {self._where} does not hold this {TOKEN}", "set the same one everywhere")
+            elif message.protocol != PROTOCOL:
+                self._refuse(f"{self._where} runs another version of Muster", "install the same one everywhere")
+
+        timer = self._loop.after(_HANDSHAKE_WAIT, not_muster)
+        self._obstacle = "something listens there, but has not greeted as Muster does"
+        channel.on_message, channel.on_close = on_message, not_muster
+
+    def _hello(self, nonce: str, proof: str) -> Hello:
+        program = os.path.basename(self._job.program.target)[:255]
+        rank, size = self._join.node_rank, _size(self._join)
+        return Hello(self._job.meeting.run_id, rank, size, program, socket.gethostname(), self._run, nonce, proof)
+
+    def _refuse(self, text: str, hint: str) -> None:
+        self._on_event(events.Checked((Finding("wrong", text, hint),)))
+
+    def _remind(self) -> None:
+        if not self._done:
+            self._on_event(events.Notice(f"waiting for the first host at {self._where}: {self._obstacle}"))
+            self._loop.after(5, self._remind)
+
+    def _give_up(self) -> None:
+        if not self._done:
+            self._done = True
+            if self._join.node_rank == 0:
+                self._on_event(
+                    events.InternalError(f"port {self._join.port} is in use", "give every host another port")
+                )
+            else:
+                text = f"never reached the first host at {self._where}: {self._obstacle}"
+                self._on_event(
+                    events.InternalError(text, "check the address and port, and that the command runs there")
+                )

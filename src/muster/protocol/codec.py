@@ -1,0 +1,151 @@
+"""Messages as JSON. Decoding checks every value against its annotation, so a reader can trust the types."""
+
+import functools
+import json
+import types
+import typing
+from typing import Any
+
+from muster.protocol import commands, events, handshake
+from muster.protocol.events import Entry, Event
+from muster.protocol.stacks import Stack
+from muster.protocol.verdict import FailedAttempt, Verdict
+
+Message = commands.Command | Event | Entry | events.Output | events.FilesWanted | handshake.Handshake
+
+
+class Malformed(ValueError):
+    pass
+
+
+class Unknown(Malformed):
+    """A message of a kind that this version does not have."""
+
+
+# The tag is the value of "is" in a message's JSON. Recorded runs hold these tags, so a class may be renamed but its tag
+# may not. An `Entry` has no tag of its own: it is written as its event, with "at" and "host" added.
+TYPES_BY_TAG: dict[str, type] = {
+    # Events that a run records.
+    "Opened": events.RunOpened,
+    "Queued": events.Submitted,
+    "Joined": events.Joined,
+    "Gathered": events.RendezvousComplete,
+    "Planned": events.Planned,
+    "Arrived": events.Arrived,
+    "Probed": events.Probed,
+    "Checked": events.Checked,
+    "StoreOpened": events.StoreOpened,
+    "Started": events.Started,
+    "Raised": events.Raised,
+    "Exited": events.Exited,
+    "Warned": events.SignalForwarded,
+    "Inner": events.NestedJob,
+    "GroupJoined": events.GroupJoined,
+    "GroupRaised": events.GroupRaised,
+    "GroupLeft": events.GroupLeft,
+    "Broke": events.InternalError,
+    "Cleared": events.Cleared,
+    "Unkillable": events.Unkillable,
+    "Notice": events.Notice,
+    "Interrupted": events.Interrupted,
+    "Lost": events.HostLost,
+    "Retrying": events.Retrying,
+    "Stalled": events.Stalled,
+    "Moving": events.StallEnded,
+    "Straggling": events.Straggling,
+    "Setback": FailedAttempt,
+    "Verdict": Verdict,
+    # The handshake of hosts that join, which may have different versions.
+    "Greeting": handshake.Greeting,
+    "Hello": handshake.Hello,
+    "Welcome": handshake.Welcome,
+    "Rejected": handshake.Rejected,
+    # Messages that agents send, and that `events.jsonl` does not hold.
+    "Stack": Stack,
+    "InnerStack": events.NestedStack,
+    "Pulse": events.Heartbeat,
+    "GroupPulse": events.GroupHeartbeat,
+    "Gauged": events.HostUsage,
+    "Held": events.ShouldStopHeld,
+    "Preparing": events.Preparing,
+    "Output": events.Output,
+    "Wanted": events.FilesWanted,
+    # Commands to agents.
+    "Assign": commands.Assign,
+    "Piece": commands.FileChunk,
+    "Probe": commands.Probe,
+    "OpenStore": commands.OpenStore,
+    "Start": commands.Start,
+    "Stop": commands.Stop,
+    "AskStacks": commands.AskStacks,
+    "Hold": commands.HoldShouldStop,
+    "StopAt": commands.StopAtCall,
+    "Warn": commands.ForwardSignal,
+    "Resize": commands.Resize,
+    "Received": commands.OutputReceived,
+}
+_TAGS_BY_TYPE = {kind: tag for tag, kind in TYPES_BY_TAG.items()}
+
+
+def encode(message: Message) -> bytes:
+    if isinstance(message, Entry):
+        fields = {"at": round(message.at, 3), "host": message.host, **_tagged(message.event)}
+    else:
+        fields = _tagged(message)
+    # ASCII escapes carry the lone surrogates that stand for bytes which are not UTF-8.
+    return json.dumps(fields, separators=(",", ":")).encode("ascii")
+
+
+def decode(data: bytes) -> Message:
+    try:
+        fields = json.loads(data)
+        kind = TYPES_BY_TAG.get(fields["is"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise Malformed("not a message") from None
+    if kind is None:
+        raise Unknown(f"unknown message {str(fields['is'])[:40]!r}")
+    message: Message = build(kind, fields)
+    if "at" not in fields:
+        return message
+    if not isinstance(message, Event):
+        raise Malformed(f"{kind.__name__} is not an event")
+    return Entry(build(float, fields["at"]), build(int | None, fields.get("host")), message)
+
+
+def _tagged(message: Any) -> dict[str, Any]:
+    return {"is": _TAGS_BY_TYPE[type(message)], **plain(message)}
+
+
+def plain(value: Any) -> Any:
+    if hasattr(value, "_fields"):
+        return {name: plain(item) for name, item in zip(value._fields, value, strict=True)}
+    return [plain(item) for item in value] if isinstance(value, tuple) else value
+
+
+def build(kind: Any, value: Any) -> Any:
+    """`value` as an instance of the annotation `kind`. Fields that a record does not have are passed over."""
+    if type(value) is kind and (kind is not float or abs(value) < 1e18):
+        return value
+    if kind is float and type(value) is int and abs(value) < 1e18:
+        return float(value)
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if origin is tuple and isinstance(value, list | tuple):
+        return tuple(build(args[0], item) for item in value)
+    if origin is dict and isinstance(value, dict):
+        return {key: build(args[1], item) for key, item in value.items()}
+    if origin is typing.Literal and value in args:
+        return value
+    if origin in (types.UnionType, typing.Union):
+        for option in args:
+            try:
+                return build(option, value)
+            except Malformed:
+                continue
+    if hasattr(kind, "_fields") and isinstance(value, dict):
+        fields = {name: build(field, value[name]) for name, field in _annotations(kind).items() if name in value}
+        if len(fields.keys() | kind._field_defaults.keys()) == len(kind._fields):
+            return kind(**fields)
+    raise Malformed(f"expected {getattr(kind, '__name__', kind)}, got {type(value).__name__}")
+
+
+_annotations = functools.cache(typing.get_type_hints)

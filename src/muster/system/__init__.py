@@ -1,0 +1,1 @@
+"""Linux plumbing that knows nothing of jobs. It uses only the standard library."""
