@@ -21,7 +21,8 @@ from muster.system.unix_sockets import accept_own
 
 _CATCH_UP_WAIT = 3.0  # seconds for which the launch that has just ended waits for the libraries that it learned of
 _ENTRY = (
-    "import sys; sys.path.insert(0, sys.argv[1]); from muster.agent.standing_by import main; main(int(sys.argv[2]))"
+    "import sys; sys.path.insert(0, sys.argv[1]); "
+    "from muster.agent.warm_start.idle_agent import main; main(int(sys.argv[2]))"
 )
 
 
