@@ -50,7 +50,7 @@ def unpacked_package() -> tuple[str, str]:
 def code(*, porter: bool) -> str:
     """For `python -I -S -c`. A porter starts the agent in a container."""
     digest, data, checksum = _package()
-    with open(os.path.join(os.path.dirname(__file__), "unpack.py"), encoding="utf-8") as file:
+    with open(bootstrap_remote.__file__, encoding="utf-8") as file:
         source = f"{file.read()}\nmain({_MARK!r}, {digest!r}, {checksum}, {len(data)}, {porter})"
     return f"exec({source!a})"
 
