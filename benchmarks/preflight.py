@@ -30,7 +30,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from muster.rank.analysis import scan
+from muster.rank.analysis.findings import scan
 
 INSTALLED = """
     azure-core==1.32.0 blinker==1.9.0 certifi==2024.12.14 charset-normalizer==3.4.1 Deprecated==1.2.15
@@ -207,7 +207,7 @@ def check(case: Case, trees: Trees) -> Result:
             vars(ast)["parse"] = trees.parse
             sys.modules["_hider"].hide(case.hidden)
             order = {"kind": case.kind, "target": case.target, "late_flags": [], "compare": False}
-            findings = scan.scan({**order, "check": True, "thorough": False})["findings"]
+            findings = scan({**order, "check": True, "thorough": False})["findings"]
             os.write(writing, json.dumps([findings, trees.parsed]).encode())
         except BaseException:
             sys.excepthook(*sys.exc_info())

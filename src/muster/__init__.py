@@ -1,7 +1,7 @@
 """Muster launches PyTorch training fast, ends it cleanly, and says why it failed.
 
-The public surface is the `muster` command, these three functions and `muster.data`. Other modules are private and may
-move. The functions are safe to call under any other launcher, or none.
+The public surface is the `muster` command, the three functions below and `muster.data`. Other modules are private and
+may move. The functions are safe to call under any other launcher, or under none.
 """
 
 import os
@@ -10,22 +10,70 @@ import sys
 __version__ = "0.1.0"
 __all__ = ["attempt", "progress", "should_stop"]
 
+# Muster's hook loads this module into every rank. Without it, the script was not started by Muster.
+_PROGRESS_PAGE = "_muster_rank.hook.progress_page"
+
 
 def progress(step: int, **metrics: object) -> None:
-    """Say that this rank has reached `step`. Metrics are numbers, or tensors of one element."""
-    if board := getattr(sys.modules.get("_muster_rank.hook.progress_page"), "own", None):
-        board.report(step, metrics)
+    """Report that this rank has reached a training step.
+
+    Muster shows the step and the metrics in `muster top` and in the report, and counts the call as a sign that the
+    rank is not hung. The call only writes to shared memory, so it is cheap enough for every step. Outside Muster it
+    does nothing.
+
+    Args:
+        step: The number of the step that has just finished.
+        **metrics: Values to record, such as `loss=loss`. Each is a number or a tensor with one element; anything else
+            is ignored. They are read at most once a second, because reading a tensor waits for its GPU.
+
+    Example:
+        ```python
+        for step, batch in enumerate(loader, 1):
+            loss = train_one_step(batch)
+            muster.progress(step, loss=loss, lr=scheduler.get_last_lr()[0])
+        ```
+    """
+    if page := getattr(sys.modules.get(_PROGRESS_PAGE), "current", None):
+        page.report(step, metrics)
 
 
 def should_stop() -> bool:
-    """Whether to save and exit. Call it once a step on every rank: it turns true at the same call on all of them."""
-    board = getattr(sys.modules.get("_muster_rank.hook.progress_page"), "own", None)
-    return bool(board and board.should_stop())
+    """Return whether the script should save a checkpoint and exit now.
+
+    Call this once per step on every rank. When the job is asked to stop, by `muster stop`, SIGTERM or SIGUSR1, Muster
+    picks a call that no rank has made yet. Every rank gets True from that call on, so all ranks save the same step. No
+    collective is involved.
+
+    Returns:
+        True once it is time to stop. Outside Muster, always False.
+
+    Example:
+        ```python
+        for step in range(first_step, steps):
+            train_one_step()
+            if muster.should_stop():
+                save_checkpoint(step + 1)
+                break
+        ```
+    """
+    page = getattr(sys.modules.get(_PROGRESS_PAGE), "current", None)
+    return bool(page and page.should_stop())
 
 
 def attempt() -> int:
-    """Which start of the job this is, counted from 1."""
-    if board := getattr(sys.modules.get("_muster_rank.hook.progress_page"), "own", None):
-        return int(board.attempt)
+    """Return the number of the current attempt, which rises each time that the job is restarted.
+
+    Returns:
+        1 for the first start, 2 after the first restart, and so on. Under torchrun, this is
+        `TORCHELASTIC_RESTART_COUNT` plus one. With no launcher, it is 1.
+
+    Example:
+        ```python
+        if muster.attempt() > 1:
+            print("restarted after a failure; loading the latest checkpoint")
+        ```
+    """
+    if page := getattr(sys.modules.get(_PROGRESS_PAGE), "current", None):
+        return int(page.attempt)
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
     return int(restarts) + 1 if restarts.isdecimal() else 1

@@ -54,7 +54,7 @@ def test_a_rank_gets_its_own_launchs_variables_and_input(ws, job):
 def test_a_changed_variable_an_upgrade_and_a_new_file_are_seen(ws, job):
     job(SCRIPT, KEEP)
     result = job(env={"MODE": "new"})
-    assert (result.seen, "because MODE has changed" in result.line) == ([["new"]] * 2, True)
+    assert (result.seen, "because the environment variable MODE has changed" in result.line) == ([["new"]] * 2, True)
 
     file = ws.path / "site-packages/wandb/__init__.py"
     times = file.stat()

@@ -61,7 +61,7 @@ OWN_RANKS = """
     for rank in range(2):
         if not os.fork():
             os.environ["RANK"] = str(rank)
-            own_ranks._join(rank, 2, "test")
+            own_ranks._register_with_agent(rank, 2, "test")
             sys.exit(runpy.run_path("train.py") and 0)
     os.wait(), os.wait()
 """

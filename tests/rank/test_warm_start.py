@@ -216,7 +216,9 @@ def test_other_arguments_and_variables_give_their_own_result(ws, job):
     job(script, target="train.py first")
     result = job(target="train.py second")
     assert result.seen == ["second"] * 2
-    assert "late itself, because it reads MODE, which may come from the arguments" in result.line
+    assert (
+        "late itself, because it reads the environment variable MODE, which may come from the arguments" in result.line
+    )
     assert job(target="train.py second").imports == {"late": 1}
     assert job(target="train.py second", env={"MODE": "shell"}).seen == ["shell"] * 2
     assert (ws.path / "ran0").read_text() == "xxxx"
@@ -250,7 +252,10 @@ def test_a_rank_that_has_begun_its_work_is_warned_and_not_started_over(ws, job):
     """
     job(script)
     result = job(target="train.py MODE")
-    assert "warning: late was imported before the script started, and it reads MODE" in result.stderr
+    assert (
+        "warm start imported late before the script started, but it reads the environment variable MODE"
+        in result.stderr
+    )
     assert job(target="train.py MODE").seen == ["set", "set"]
 
 
@@ -440,11 +445,11 @@ def test_learning_runs_no_code_during_a_step(job):
 # Unsafe imports
 
 UNSAFE = {
-    "subscript": ("os.environ['RANK']", "reads RANK"),
-    "getenv": ("os.getenv('LOCAL_RANK', 0)", "reads LOCAL_RANK"),
-    "membership": ("'MASTER_PORT' in os.environ", "reads MASTER_PORT"),
-    "bytes": ("os.environb.get(b'RANK')", "reads RANK"),
-    "caught": ("try: os.environ['RANK']\nexcept BaseException: pass", "reads RANK"),
+    "subscript": ("os.environ['RANK']", "reads the environment variable RANK"),
+    "getenv": ("os.getenv('LOCAL_RANK', 0)", "reads the environment variable LOCAL_RANK"),
+    "membership": ("'MASTER_PORT' in os.environ", "reads the environment variable MASTER_PORT"),
+    "bytes": ("os.environb.get(b'RANK')", "reads the environment variable RANK"),
+    "caught": ("try: os.environ['RANK']\nexcept BaseException: pass", "reads the environment variable RANK"),
     "thread": ("import threading as t; t.Thread(target=t.Event().wait, daemon=True).start()", "starts a thread"),
     "native thread": (
         "import ctypes; c = ctypes.CDLL(None); c.pthread_create(ctypes.byref(ctypes.c_long()), None, c.pause, None)",
@@ -456,7 +461,7 @@ UNSAFE = {
     "users-code": ("import plugin", "runs plugin.py"),
     "raises": ("if 'RANK' not in list(os.environ): raise OSError", "fails with OSError"),
     "exits": ("if 'RANK' not in list(os.environ): raise SystemExit", "fails with SystemExit"),
-    "crashes": ("if 'RANK' not in list(os.environ): os.kill(PID, 9)", "ends the interpreter"),
+    "crashes": ("if 'RANK' not in list(os.environ): os.kill(PID, 9)", "crashes or exits the interpreter"),
 }
 
 
@@ -481,7 +486,10 @@ def test_what_an_unsafe_library_imports_is_still_preloaded(ws, job):
     result = job()
     assert result.seen == ["0", "1"]
     assert result.imports == {"einops": 1, "tiktoken": 1, "lightning": 2, "lightning.rank_zero": 2, "wandb": 2}
-    assert "each rank imports lightning itself, because lightning.rank_zero reads RANK" in result.line
+    assert (
+        "each rank imports lightning itself, because lightning.rank_zero reads the environment variable RANK"
+        in result.line
+    )
 
 
 def test_an_upgraded_library_is_tried_again(ws, job):

@@ -25,7 +25,7 @@ from muster.protocol import commands, events
 from muster.protocol.commands import Terminal
 from muster.protocol.events import Cleared, Exited, InternalError, Started, Unkillable
 from muster.rank import ipc
-from muster.rank.hook.advice import settings_in_effect
+from muster.rank.hook.hint_settings import settings_in_effect
 from muster.system import processes, procfs
 from muster.system.event_loop import Loop
 

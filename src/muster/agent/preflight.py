@@ -1,4 +1,7 @@
-"""The checks of the host itself. Those of the user's code run under the ranks' Python: see `rank/analysis/scan.py`."""
+"""Preflight's checks of the host: GPUs, free space and network interfaces.
+
+The checks of the user's code run under the ranks' Python, and are in `rank/analysis/findings.py`.
+"""
 
 import contextlib
 import os

@@ -13,7 +13,7 @@ from muster.job import plan
 from muster.job.model import STDERR, STDOUT
 from muster.protocol.events import NestedJob
 from muster.rank.ipc import with_hook
-from muster.rank.takeover import variables
+from muster.rank.takeover import env_vars
 from muster.system import processes
 from muster.system.event_loop import Loop
 
@@ -73,7 +73,7 @@ class Rank:
         self.own_ranks_address = f"muster-ranks-{os.urandom(8).hex()}" if may_start_ranks else ""
         self.own_progress: Progress | None = None
         if job.dialect == "run" and job.program.kind == "executable" and self.number:
-            self._env[variables.WRAPPER] = job.program.target
+            self._env[env_vars.WRAPPER] = job.program.target
         self._hook = f"{hook_address}:{local_rank}:{job.grace(failed=True)}:{place.attempt}:{self.board.path}"
         self._hook += f":{self.own_ranks_address}:{'y' if job.dialect == 'run' else ''}"
         # The order of writes to two terminals is lost, and progress bars depend on it. So one serves both streams.
@@ -97,7 +97,7 @@ class Rank:
         if not self.task:
             env = with_hook(env | self._env, "rank", self._hook)
         elif self.own_ranks_address:
-            env = self.task.intercepting(env) | {variables.OWN_RANKS: self.own_ranks_address}
+            env = self.task.intercepting(env) | {env_vars.OWN_RANKS: self.own_ranks_address}
         else:
             env = self.task.intercepting(env)
         self.started(processes.spawn(self._argv, env, self._fds, self._cpus))

@@ -13,7 +13,7 @@ from muster.agent.connection import Uplink
 from muster.agent.host_setup import RANK_FOLDER, Assignment, is_interpreter
 from muster.job.model import Job
 from muster.protocol.events import InternalError
-from muster.rank.store_server import LIFELINE, LISTENER, NO_TORCH
+from muster.rank.store_server import LIFELINE_FD, LISTENER_FD, NO_TORCH_EXIT_CODE
 from muster.system import processes, procfs
 from muster.system.event_loop import Loop
 from muster.system.network import is_own_address
@@ -60,7 +60,7 @@ class Store:
     def on_exit(self, status: int) -> None:
         self.pid = None
         self._port.close()
-        if status != NO_TORCH:
+        if status != NO_TORCH_EXIT_CODE:
             self._uplink.send(InternalError(f"the process that serves torch's store {formatting.ending(status)}"))
 
     def close(self) -> None:
@@ -79,7 +79,7 @@ class Store:
         argv = [python if is_interpreter(python) else sys.executable, os.path.join(RANK_FOLDER, "store_server.py")]
         with open(os.devnull, "r+b") as null:
             fds = dict.fromkeys((0, 1, 2), null.fileno())
-            fds |= {LISTENER: self._port.socket.fileno(), LIFELINE: self._lifeline[0]}
+            fds |= {LISTENER_FD: self._port.socket.fileno(), LIFELINE_FD: self._lifeline[0]}
             env = self._assignment.environment(self._assignment.expected)
             self.pid = processes.spawn([*argv, str(self.port)], env, fds)
 

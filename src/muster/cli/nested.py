@@ -12,7 +12,7 @@ from muster.cli.parser import LaunchParser, notice
 from muster.errors import MusterError, UsageError
 from muster.job.environment import TASK_FOLDER, to_carry
 from muster.job.model import Job, Parent
-from muster.rank.takeover.variables import ORIGINAL, OWN_RANKS, REQUEST
+from muster.rank.takeover.env_vars import ORIGINAL, OWN_RANKS, REQUEST
 
 if TYPE_CHECKING:
     from muster.takeover.settings import Settings

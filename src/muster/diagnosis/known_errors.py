@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from muster.protocol.verdict import Kind
-from muster.rank.hook import advice
+from muster.rank.hook import hint_settings
 
 
 class Signature(NamedTuple):
@@ -16,7 +16,7 @@ class Signature(NamedTuple):
     hint: str | None = None
     role: Literal["cause", "lost-peer", "timeout"] = "cause"
     kind: Kind | None = None
-    advises: str = ""  # the setting that the hint advises, as `rank/hook/advice.py` or the agent names it
+    advises: str = ""  # the setting that the hint advises, as `rank/hook/hint_settings.py` or the agent names it
     otherwise: str | None = None  # the hint where that is so already
     host_fault: bool = False
     is_host_memory: bool = False
@@ -38,7 +38,7 @@ NO_MEGATRON_HELPERS = Signature(
         ": helpers.cpython-",
     ),
     "Megatron's C++ dataset helper could not be built or loaded: add --megatron-helpers, and it needs no compiler",
-    advises=advice.MEGATRON_HELPERS,
+    advises=hint_settings.MEGATRON_HELPERS,
     otherwise="--megatron-helpers does not cover this version of Megatron: install make and g++",
 )
 
@@ -113,13 +113,13 @@ SIGNATURES = (
     Signature(
         ("error while creating shared memory segment", "failed to extend /dev/shm", "unable to allocate shared memory"),
         "/dev/shm is probably too small or full: enlarge or clean it (docker run --shm-size)",
-        advises=advice.ROOM_IN_SHM,
+        advises=hint_settings.ENOUGH_SHM,
         otherwise="/dev/shm has several GiB free, so look for one very large request, or a limit on memory",
     ),
     Signature(
         ("call to ibv_reg_mr",),
         "the limit on locked memory is probably too low: raise it (ulimit -l unlimited)",
-        advises=advice.UNLIMITED_LOCKED_MEMORY,
+        advises=hint_settings.UNLIMITED_LOCKED_MEMORY,
         otherwise="locked memory is unlimited already; the nvidia-peermem module may not be loaded",
     ),
     Signature(
@@ -144,7 +144,7 @@ SIGNATURES = (
     Signature(
         ("unexpected bus error", "killed by signal: bus error", "fatal python error: bus error"),
         "/dev/shm may be full (docker run --shm-size), or a memory-mapped file may have shrunk or gone away",
-        advises=advice.ROOM_IN_SHM,
+        advises=hint_settings.ENOUGH_SHM,
         otherwise="a memory-mapped file has probably shrunk or gone away",
     ),
     Signature(

@@ -1,4 +1,8 @@
-"""Plain values between the agent and its own processes. marshal is built in, and stable for these types."""
+"""Messages between the agent and the processes that it starts: ranks, the warm parent and preflight.
+
+A packet is a 4-byte length followed by a value in `marshal` format. `marshal` is built into the interpreter, so it
+costs no import, and its format for plain values is the same in every supported Python.
+"""
 
 from __future__ import annotations
 
@@ -10,54 +14,63 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
     from typing import Any
 
-HEADER = 4
-CONTROL = 3  # the descriptor of a helper's socket to the agent
-# A rank writes this to both of its streams before it starts over. On standard error, the reason and a newline follow.
-STARTING_OVER = b"\0muster: starting over\0"
-# What an agent asks of a hook, from the cheapest to the dearest. LOOK adds the latest collectives to the stack, and
-# HISTORY where all recorded ones were called from.
-SAMPLE, POSITION, STACK, LOOK, HISTORY = b".", b":", b"s", b"?", b"h"
-DEADLINE = b"!"  # a value follows: until when the rank may live, should the agent die
-DUMP_SIGNAL = 61  # SIGRTMAX - 3, which nobody else is known to use
-ENDED_ON_PURPOSE = (-2, -13, -15)  # a parent ends its children with SIGINT, SIGPIPE or SIGTERM, so these are no deaths
+_HEADER_BYTES = 4
+CONTROL_FD = 3  # the file descriptor on which the warm parent or preflight talks to the agent
+# A warm rank writes this to stdout and stderr before it runs the script again from the top without preloaded libraries.
+# On stderr, the reason and a newline follow.
+RERUN_MARKER = b"\0muster: starting over\0"
+# The agent's requests to a hook, from the cheapest to the most expensive. SAMPLE asks for progress counters, POSITION
+# adds file names and line numbers, and STACK asks for the full stack. COLLECTIVES adds the latest collectives to the
+# stack, and HISTORY also adds the call site of every recorded collective.
+SAMPLE, POSITION, STACK, COLLECTIVES, HISTORY = b".", b":", b"s", b"?", b"h"
+DEADLINE = b"!"  # followed by a packet with the time until which the rank may keep running if the agent dies
+DUMP_SIGNAL = 61  # makes faulthandler dump all stacks; it is SIGRTMAX - 3, which no known library uses
+# Parents stop their children with SIGINT, SIGPIPE or SIGTERM, so these return codes are not reported as crashes.
+DELIBERATE_EXIT_CODES = (-2, -13, -15)
 
-_BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
+_BOOT_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
 
 
 def with_hook(env: Mapping[str, str], role: str, settings: str = "") -> dict[str, str]:
-    """`env`, and what makes a Python process load `rank/boot/sitecustomize.py`, which then takes both out again."""
-    path = os.pathsep.join(filter(None, [_BOOT, env.get("PYTHONPATH")]))
-    return {**env, "PYTHONPATH": path, "MUSTER_HOOK": f"{role}:{'y' * ('PYTHONPATH' in env)}:{settings}"}
+    """Return `env` plus the environment variables that make Python load `rank/boot/sitecustomize.py`.
+
+    That file removes them again. `role` is "rank", "worker" or "parent".
+    """
+    path = os.pathsep.join(filter(None, [_BOOT_FOLDER, env.get("PYTHONPATH")]))
+    had_path = "y" if "PYTHONPATH" in env else ""
+    return {**env, "PYTHONPATH": path, "MUSTER_HOOK": f"{role}:{had_path}:{settings}"}
 
 
 def pack(value: Any) -> bytes:
+    """Encode a value as one packet."""
     body = marshal.dumps(value, 4)
-    return len(body).to_bytes(HEADER, "little") + body
+    return len(body).to_bytes(_HEADER_BYTES, "little") + body
 
 
 def unpack(buffer: bytearray) -> list[Any]:
-    """Take the whole packets off the front of `buffer`."""
+    """Remove the complete packets from the front of `buffer`, and return their values."""
     values = []
-    while len(buffer) >= (end := HEADER + int.from_bytes(buffer[:HEADER], "little")):
-        values.append(marshal.loads(buffer[HEADER:end]))
+    while len(buffer) >= (end := _HEADER_BYTES + int.from_bytes(buffer[:_HEADER_BYTES], "little")):
+        values.append(marshal.loads(buffer[_HEADER_BYTES:end]))
         del buffer[:end]
     return values
 
 
 def send(fd: int, value: Any) -> None:
+    """Write a value to `fd` as one packet, blocking until all of it is written."""
     data = memoryview(pack(value))
     while data:
         data = data[os.write(fd, data) :]
 
 
 def receive(fd: int) -> Any:
-    """The next value, or None once the other end has gone."""
-    header = _read(fd, HEADER)
-    body = header and _read(fd, int.from_bytes(header, "little"))
+    """Wait for the next packet on `fd` and return its value, or None if the other end has closed."""
+    header = _read_exactly(fd, _HEADER_BYTES)
+    body = header and _read_exactly(fd, int.from_bytes(header, "little"))
     return marshal.loads(body) if body else None
 
 
-def _read(fd: int, size: int) -> bytes:
+def _read_exactly(fd: int, size: int) -> bytes:
     data = b""
     while len(data) < size:
         try:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, MutableMapping
 
 import muster
 from muster.job.environment import TASK_FOLDER, TASK_RUN
-from muster.rank.takeover import variables
+from muster.rank.takeover import env_vars
 from muster.system import processes
 
 _PACKAGE = os.path.dirname(os.path.abspath(muster.__file__))
@@ -47,10 +47,10 @@ exec "$_m_program" "$@"
 
 def with_interception(env: Mapping[str, str], folder: str) -> dict[str, str]:
     """Write the shims into `folder`, and return `env` with them and the hook in place."""
-    env = variables.with_boot(env) | {
+    env = env_vars.with_boot(env) | {
         TASK_FOLDER: folder,
-        variables.MUSTER_PYTHON: sys.executable,
-        variables.MUSTER_PATH: os.path.dirname(_PACKAGE),
+        env_vars.MUSTER_PYTHON: sys.executable,
+        env_vars.MUSTER_PATH: os.path.dirname(_PACKAGE),
     }
     # In an allocation of several nodes, a script may hand `$(command -v python)` to nodes that lack this folder.
     has_other_nodes = env.get("SLURM_JOB_NUM_NODES", "1") != "1"
@@ -71,13 +71,13 @@ def remove_interception(env: MutableMapping[str, str]) -> None:
     shims = _shims(env.get(TASK_FOLDER, ""))
     if "PATH" in env and TASK_FOLDER in env:
         env["PATH"] = os.pathsep.join(entry for entry in env["PATH"].split(os.pathsep) if entry != shims)
-    variables.remove_boot(env)
+    env_vars.remove_boot(env)
     users_own = env.pop(_USERS_BASH_ENV, "")
     if env.get("BASH_ENV") == _KEEP_HOOK:
         del env["BASH_ENV"]
         if users_own:
             env["BASH_ENV"] = users_own
-    for name in (TASK_RUN, *variables.ALL):
+    for name in (TASK_RUN, *env_vars.ALL):
         env.pop(name, None)
     for function in ("muster", "torchrun", "deepspeed", "command"):  # a task's, from `tasks/strict.bash`
         name = f"BASH_FUNC_{function}%%"
@@ -95,7 +95,7 @@ def _write_shims(shims: str, env: Mapping[str, str]) -> None:
 
     # dash would drop exported bash functions from the environment. With -p, bash passes them on and reads no BASH_ENV.
     shell = "/bin/bash -p" if os.access("/bin/bash", os.X_OK) else "/bin/sh"
-    settings = f"_m_boot={shlex.quote(variables.BOOT)} _m_resolving='{' '.join(_RESOLVING_PROGRAMS)}'"
+    settings = f"_m_boot={shlex.quote(env_vars.BOOT)} _m_resolving='{' '.join(_RESOLVING_PROGRAMS)}'"
     os.mkdir(shims)
     script = os.path.join(os.path.dirname(shims), "shim")
     with open(os.open(script, os.O_WRONLY | os.O_CREAT, 0o700), "wb") as file:

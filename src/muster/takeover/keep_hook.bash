@@ -8,7 +8,7 @@
 {
   __muster_boot=${MUSTER_TASK_PATH-}/muster/rank/takeover/boot
 
-  # `rank/takeover/variables.py` explains the entry's two spellings.
+  # `rank/takeover/env_vars.py` explains the entry's two spellings.
   __muster_add_hook() {
     case ${PYTHONPATH-} in
       "$__muster_boot" | "$__muster_boot":* | "$__muster_boot/" | "$__muster_boot/":*) ;;

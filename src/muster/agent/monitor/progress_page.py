@@ -49,7 +49,7 @@ class Board:
     @property
     def was_told(self) -> bool:
         """Whether `should_stop` has returned true."""
-        return self._get(page.TOLD_PARENT) != 0
+        return self._get(page.STOPPING_PARENT) != 0
 
     @property
     def relaying_pids(self) -> list[int]:

@@ -24,7 +24,11 @@ _MOST_WORKERS = 64
 _MOST_FILES = 16
 _AWAIT_A_TASK = ("/connection.py", "/queues.py", "/synchronize.py", "/selectors.py")
 _TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}
-_QUESTIONS = {"stack": ipc.STACK, "collectives": ipc.LOOK, "history": ipc.HISTORY}  # each includes those before it
+_QUESTIONS = {
+    "stack": ipc.STACK,
+    "collectives": ipc.COLLECTIVES,
+    "history": ipc.HISTORY,
+}  # each includes those before it
 
 
 class Looker:

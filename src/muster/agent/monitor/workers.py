@@ -35,7 +35,7 @@ class Workers:
             status = procfs.status(pid)
             if status and status.state == "Z" and os.WIFSIGNALED(status.wait_status):
                 number = os.WTERMSIG(status.wait_status)
-                if -number not in ipc.ENDED_ON_PURPOSE:
+                if -number not in ipc.DELIBERATE_EXIT_CODES:
                     self.on_death(pid, procfs.name(pid), status=-number)
         return tuple(worker._replace(age=time.monotonic() - at) for worker, at in self._deaths.values())
 

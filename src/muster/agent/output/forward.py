@@ -11,7 +11,7 @@ from muster.job.model import STDERR, STDOUT
 from muster.job.plan import Route
 from muster.protocol.channel import CHUNK
 from muster.protocol.events import Output
-from muster.rank.ipc import STARTING_OVER
+from muster.rank.ipc import RERUN_MARKER
 from muster.system.event_loop import Loop, Timer
 
 _TAIL = 32 << 10
@@ -102,7 +102,7 @@ class _Repeats:
     def remove_from(self, data: bytes) -> bytes:
         if len(self._beginning) >= CHUNK and not self._expected:
             return data
-        data, mark, rest = data.partition(STARTING_OVER)
+        data, mark, rest = data.partition(RERUN_MARKER)
         if not mark:
             self._beginning += data
             return self._without_repeat(data) if self._expected else data

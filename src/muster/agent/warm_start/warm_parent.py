@@ -210,7 +210,7 @@ def start_helper(argv: Sequence[str], env: Mapping[str, str], streams: dict[int,
     """Start a process under the ranks' Python, and return its pid and a socket to it."""
     ours, theirs = socket.socketpair()
     with theirs:
-        return processes.spawn(argv, env, {**streams, ipc.CONTROL: theirs.fileno()}), ours
+        return processes.spawn(argv, env, {**streams, ipc.CONTROL_FD: theirs.fileno()}), ours
 
 
 def asks_for_help(args: Sequence[str]) -> bool:

@@ -1,1 +1,1 @@
-"""Preflight's reading of the user's source. None of that code is run."""
+"""Static analysis of the user's source code, for preflight and for the first warm start. None of that code is run."""

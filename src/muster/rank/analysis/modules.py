@@ -1,4 +1,4 @@
-"""Finding and parsing modules as the import system would, without running any."""
+"""Find and parse modules as the import system would, without running any of them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import site
 import sys
 
 from .. import megatron_helpers
-from ..paths import first_path_entry, is_installed, is_standard
+from ..paths import first_path_entry, location_of_path
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,18 +28,20 @@ COMMON_LIBRARIES = frozenset(
 
 
 class Module:
-    def __init__(self, name: str, file: str | None, folders: list[str] | None, home: str) -> None:
+    """A module that was found on disk. Its source is read and parsed on first use."""
+
+    def __init__(self, name: str, file: str | None, folders: list[str] | None, location: str) -> None:
         self.name = name
         self.file = file
         self.folders = folders  # where its submodules are, if it is a package
-        self.home = home  # "standard", "installed" or "user"
+        self.location = location  # "standard", "installed" or "user"
         self.package = name if folders is not None else name.rpartition(".")[0]
         self.is_main = False
         self.source: bytes | None = None
         self._tree: ast.Module | None = None
 
     def tree(self) -> ast.Module:
-        """Raises `Unreadable` if it has no Python source that parses."""
+        """Return the module's syntax tree. Raise `UnreadableModule` if it has no Python source that parses."""
         if self._tree is None:
             try:
                 source = b""
@@ -50,16 +52,19 @@ class Module:
                         source = self.source = file.read()
                 self._tree = ast.parse(source, self.file or self.name)
             except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
-                raise Unreadable(self) from error
+                raise UnreadableModule(self) from error
         return self._tree
 
     @property
     def text(self) -> str:
-        """Its source, once it has been parsed."""
+        """The source after a leading newline, so that line numbers index its lines.
+
+        It is empty until `tree` is called.
+        """
         return "\n" + (self.source or b"").decode(errors="replace")
 
-    def absolute(self, node: ast.ImportFrom) -> str:
-        """The module that a `from` statement here names; empty if it reaches above the top package."""
+    def resolve_import(self, node: ast.ImportFrom) -> str:
+        """Return the absolute name that a `from` statement in this module imports, or "" if it climbs above the top."""
         if not node.level:
             return node.module or ""
         parts = self.package.split(".") if self.package else []
@@ -68,31 +73,34 @@ class Module:
         return ".".join([*parts[: len(parts) - node.level + 1], *filter(None, [node.module])])
 
 
-class Unreadable(Exception):
-    pass
+class UnreadableModule(Exception):
+    """A module has no Python source that can be parsed. `__cause__` says why."""
 
 
-class Finder:
+class ModuleFinder:
+    """Finds modules by name on the current `sys.path`, and caches the results."""
+
     def __init__(self, own_package: str = "") -> None:
-        self._own_package = own_package  # run with -m, so it is the user's wherever it is installed
+        self._own_package = own_package  # the package that is run with -m, which is the user's wherever it is installed
         self._found: dict[str, Module | None] = {}
 
     def find(self, name: str) -> Module | None:
+        """Return the module with this dotted name, or None if it does not exist."""
         if name not in self._found:
             self._found[name] = self._search(name) if name else None
         return self._found[name]
 
     def forget_misses(self) -> None:
-        """Call when `sys.path` has changed."""
+        """Forget the modules that were not found, and namespace packages. Call this when `sys.path` has changed."""
         self._found = {name: module for name, module in self._found.items() if module and module.file}
 
     def chain(self, name: str) -> list[Module | None]:
-        """Every module that importing `name` runs: its packages, and then itself."""
+        """Return every module that importing `name` runs: its parent packages, and then the module itself."""
         parts = name.split(".")
         return [self.find(".".join(parts[: depth + 1])) for depth in range(len(parts))]
 
     def program(self, kind: str, target: str) -> list[Module | None]:
-        """Every module that starting the program runs. The last is `__main__`."""
+        """Return every module that starting the program runs. The last one is `__main__`."""
         modules: list[Module | None]
         if kind == "script":
             file = os.path.join(target, "__main__.py") if os.path.isdir(target) else target
@@ -102,10 +110,26 @@ class Finder:
             if modules[-1] and modules[-1].folders is not None:
                 modules.append(self.find(f"{target}.__main__"))
         if modules[-1]:
-            modules[-1].is_main, modules[-1].home = True, "user"
+            modules[-1].is_main, modules[-1].location = True, "user"
         return modules
 
     def _search(self, name: str) -> Module | None:
+        spec = self._find_spec(name)
+        if spec is None:
+            is_supplied_by_hook = name == "muster" or megatron_helpers.serves(name)
+            return Module(name, None, None, "standard") if is_supplied_by_hook else None
+        file = spec.origin if spec.has_location else None
+        folders = None if spec.submodule_search_locations is None else list(spec.submodule_search_locations)
+        path = file or (folders[0] + os.sep if folders else None)
+        if path is None:
+            location = "standard" if spec.origin in ("built-in", "frozen") else "installed"
+        elif name.partition(".")[0] == self._own_package:
+            location = "user"
+        else:
+            location = location_of_path(path)
+        return Module(name, file, folders, location)
+
+    def _find_spec(self, name: str) -> importlib.machinery.ModuleSpec | None:
         package, _, _ = name.rpartition(".")
         if package:
             parent = self.find(package)
@@ -115,28 +139,19 @@ class Finder:
             spec = next(filter(None, specs), None)
         if spec is None and name == self._own_package == "muster":  # a recipe, from the copy that came with the job
             spec = _in_folders(name, [os.path.abspath(os.path.join(__file__, "..", "..", "..", ".."))])
-        if spec is None:
-            supplied = name == "muster" or megatron_helpers.serves(name)  # by our own hooks
-            return Module(name, None, None, "standard") if supplied else None
-        file = spec.origin if spec.has_location else None
-        folders = None if spec.submodule_search_locations is None else list(spec.submodule_search_locations)
-        place = file or (folders[0] + os.sep if folders else None)
-        if place is None:
-            home = "standard" if spec.origin in ("built-in", "frozen") else "installed"
-        elif name.partition(".")[0] == self._own_package:
-            home = "user"
-        else:
-            home = "standard" if is_standard(place) else "installed" if is_installed(place) else "user"
-        return Module(name, file, folders, home)
+        return spec
 
 
-def finder_for(kind: str, target: str) -> Finder:
-    """A package that is run with -m is the user's wherever it is installed, unless it is a common library."""
+def finder_for(kind: str, target: str) -> ModuleFinder:
+    """Return a finder for a program.
+
+    A package that is run with -m counts as the user's, unless it is a common library.
+    """
     package = target.partition(".")[0]
-    return Finder(package if kind == "module" and package not in COMMON_LIBRARIES else "")
+    return ModuleFinder(package if kind == "module" and package not in COMMON_LIBRARIES else "")
 
 
-def enter_program(kind: str, target: str) -> tuple[Finder, list[Module | None]]:
+def enter_program(kind: str, target: str) -> tuple[ModuleFinder, list[Module | None]]:
     """Set `sys.path` as the program will have it. Return a finder, and the modules that run at the start."""
     finder = finder_for(kind, target)
     customizers = [finder.find("sitecustomize"), finder.find("usercustomize") if site.ENABLE_USER_SITE else None]
@@ -147,22 +162,28 @@ def enter_program(kind: str, target: str) -> tuple[Finder, list[Module | None]]:
 
 
 def _import_only_from(path: list[str]) -> None:
-    """`sys.path` is now the program's, but our own imports must not run a file of the user's with the same name."""
+    """Make this process's own imports use `path`.
+
+    `sys.path` is now the program's, and one of the user's files could otherwise run in place of a standard module.
+    """
     builtins = sys.modules["builtins"]
     original = builtins.__import__
 
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        theirs, sys.path = sys.path, path
+    def import_from_own_path(*args: Any, **kwargs: Any) -> Any:
+        program_path, sys.path = sys.path, path
         try:
             return original(*args, **kwargs)
         finally:
-            sys.path = theirs
+            sys.path = program_path
 
-    vars(builtins)["__import__"] = guarded
+    vars(builtins)["__import__"] = import_from_own_path
 
 
 def _in_folders(name: str, folders: list[str]) -> importlib.machinery.ModuleSpec | None:
-    """PathFinder would need the parent package to be imported, if this one is a namespace package."""
+    """Find a submodule in its package's folders.
+
+    `PathFinder` would need a namespace package's parent to be imported.
+    """
     machinery = importlib.machinery
     loaders = (
         (machinery.ExtensionFileLoader, machinery.EXTENSION_SUFFIXES),
@@ -182,6 +203,7 @@ def _in_folders(name: str, folders: list[str]) -> importlib.machinery.ModuleSpec
 
 
 def inner_statements(node: ast.stmt) -> list[ast.stmt]:
+    """Return the statements directly inside a compound statement, from all of its branches."""
     fields = vars(node)
     clauses = [*fields.get("handlers", ()), *fields.get("cases", ())]
     handled = [statement for clause in clauses for statement in clause.body]
@@ -189,27 +211,32 @@ def inner_statements(node: ast.stmt) -> list[ast.stmt]:
 
 
 def live_branches(module: Module, node: ast.If) -> list[ast.stmt]:
-    """Without what is only for type checkers, or for when an imported module is run as a program."""
+    """Return the statements of an `if` that can run.
+
+    That leaves out `if TYPE_CHECKING`, and `if __name__ == "__main__"` in a module that is only imported.
+    """
     test = node.test
-    for_main = isinstance(test, ast.Compare) and dotted(test.left) == "__name__" and isinstance(test.ops[0], ast.Eq)
+    for_main = (
+        isinstance(test, ast.Compare) and dotted_name(test.left) == "__name__" and isinstance(test.ops[0], ast.Eq)
+    )
     if for_main and getattr(vars(test)["comparators"][0], "value", "") == "__main__" and not module.is_main:
         return node.orelse
-    return node.orelse if dotted(test).endswith("TYPE_CHECKING") else [*node.body, *node.orelse]
+    return node.orelse if dotted_name(test).endswith("TYPE_CHECKING") else [*node.body, *node.orelse]
 
 
 def imports_in(module: Module, node: ast.stmt) -> list[tuple[str, list[str]]]:
     """Return each module that a statement imports, with the names that it takes from it."""
     if isinstance(node, ast.Import):
         return [(alias.name, []) for alias in node.names]
-    if isinstance(node, ast.ImportFrom) and (name := module.absolute(node)):
+    if isinstance(node, ast.ImportFrom) and (name := module.resolve_import(node)):
         return [(name, [alias.name for alias in node.names])]
     return []
 
 
-def dotted(node: ast.AST) -> str:
-    """`a.b.c` for a name and its attributes, else empty."""
+def dotted_name(node: ast.AST) -> str:
+    """Return "a.b.c" for a name and its attributes, or "" for any other expression."""
     if isinstance(node, ast.Name):
         return node.id
-    if isinstance(node, ast.Attribute) and (base := dotted(node.value)):
+    if isinstance(node, ast.Attribute) and (base := dotted_name(node.value)):
         return f"{base}.{node.attr}"
     return ""

@@ -1,4 +1,4 @@
-"""What is installed under this Python, and whether that is what `requirements.txt` asks for."""
+"""List the packages that are installed in this Python, and compare them with `requirements.txt`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
-# Modules whose package on the index has another name.
+# Modules whose package on PyPI has another name.
 _PACKAGES = {
     "Bio": "biopython",
     "PIL": "pillow",
@@ -35,16 +35,21 @@ _PACKAGES = {
 
 
 def package_for(module: str) -> str:
+    """Return the name to give `pip install` for a module."""
     top = module.partition(".")[0]
     return _PACKAGES.get(module) or _PACKAGES.get(top, top)
 
 
 def canonical(name: str) -> str:
+    """Normalise a package name, as pip does."""
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def installed() -> dict[str, str]:
-    """Versions by name, from the names of metadata folders alone. Reading each would take a hundred times as long."""
+    """Return the version of each installed package, by canonical name.
+
+    Versions are taken from the names of the metadata folders. Reading each folder would take a hundred times as long.
+    """
     versions: dict[str, str] = {}
     for folder in sys.path:
         try:
@@ -58,7 +63,7 @@ def installed() -> dict[str, str]:
 
 
 def unmet(path: str, versions: dict[str, str], depth: int = 0) -> Iterator[tuple[str, str, str]]:
-    """The place and text of each requirement that is not met, and the version that is installed, if any."""
+    """Yield (file and line, requirement, installed version or "") for each requirement in `path` that is not met."""
     try:
         with open(path, encoding="utf-8-sig", errors="replace") as file:
             lines = file.read(1 << 20).split("\n")
@@ -79,7 +84,7 @@ def _is_met(text: str, version: str | None) -> bool:
     if version is not None and not re.search(r"[<>=]", text):
         return True
     parser = _requirement_class()
-    if parser is None:  # nothing here can read markers or compare versions
+    if parser is None:  # without `packaging`, markers and versions cannot be evaluated
         return version is not None or ";" in text
     try:
         requirement = parser(text)

@@ -1,6 +1,10 @@
-"""The way into a Python process that Muster started. It leaves no trace for the process's own children to find.
+"""The entry point of Muster's code in a rank, a worker or the warm parent.
 
-A rank may start any Python, so this file keeps to syntax that all of them can read.
+The agent puts this folder on PYTHONPATH, so Python imports this file at startup. It restores PYTHONPATH and `sys.path`,
+so that the script and its children see no trace of that. Then it installs the hook and imports the user's own
+`sitecustomize`.
+
+A rank may start any version of Python, so this file uses only syntax that every version can parse.
 """
 
 import os
@@ -31,16 +35,15 @@ def _enter():  # type: ignore[no-untyped-def]
             sys.excepthook(*sys.exc_info())
             os._exit(1)
     if "MUSTER_WRAPPER" in os.environ:
-        __import__("_muster_rank.takeover.second_launch").takeover.second_launch.refuse(
-            os.environ.pop("MUSTER_WRAPPER")
-        )
+        duplicate_launch = __import__("_muster_rank.takeover.duplicate_launch").takeover.duplicate_launch
+        duplicate_launch.exit_if_launcher(os.environ.pop("MUSTER_WRAPPER"))
     if role:
         __import__("_muster_rank.hook.hook").hook.hook.install(settings, is_worker=role == "worker")
 
 
-_this_module = sys.modules.pop(__name__)  # Python 2 would clear its globals
+_this_module = sys.modules.pop(__name__)  # without a reference, Python 2 would clear this module's globals
 try:
     _enter()  # type: ignore[no-untyped-call]
 finally:
-    # The user's own. Where there is none, `site` expects this ImportError and says nothing.
+    # Import the user's own sitecustomize. If there is none, `site` expects the ImportError and ignores it.
     __import__("sitecustomize")

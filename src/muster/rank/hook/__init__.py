@@ -1,1 +1,1 @@
-"""The hook that stays in every rank, and reports to the agent."""
+"""The hook: the code that stays in every rank and reports to the agent. Start with `hook.py`."""

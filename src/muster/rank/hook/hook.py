@@ -1,7 +1,14 @@
-"""The hook in every rank: it reports the exception that ended the script, and says how the script is doing when asked.
+"""The hook that runs in every rank. It reports the exception that ended the script, and answers the agent's requests.
 
-The exception is read from `sys.last_value` as the interpreter begins to shut down, so it makes no difference who owns
-`sys.excepthook`. The Python processes that a rank starts get the same hook, as workers: see `children.py`.
+`boot/sitecustomize.py` calls `install` before the script starts. The hook connects to the agent over a Unix socket and
+starts one thread, which sleeps until the agent asks for progress counters or a stack. If that socket closes, the agent
+has died, and the thread kills the rank after the shutdown timeout.
+
+The hook must never change what the script does. Its thread appears in no stack dump, takes none of the script's
+signals, and swallows its own errors. The final exception is read from `sys.last_value` when the interpreter begins to
+shut down, so the script is free to replace `sys.excepthook`.
+
+The Python processes that a rank starts get the same hook, as workers. See `children.py`.
 """
 
 from __future__ import annotations
@@ -19,79 +26,109 @@ import threading
 import time
 
 from .. import ipc
-from ..takeover import variables
-from . import children, exceptions, flight_recorder, own_port, progress_page, stacks, stand_in, waiting
-from .exceptions import attempt
+from ..takeover import env_vars
+from . import builtin_wrapper, children, exceptions, flight_recorder, progress_page, rendezvous, stacks, waiting
+from .exceptions import call_or_default
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-_MOVES_AFTER_AN_OLD_EXCEPTION = 30  # a script that has made some ten collectives in a handler has gone on training
-_MOST_HISTORY, _MOST_HISTORY_IN_A_JOB = 2000, 200_000
-_OTHER_WAYS_TO_COMMUNICATE = ("horovod", "mpi4py", "torch_xla", "jax", "hivemind", "ray", "flwr")
+# A script that has run about ten collectives in an `except` block has resumed training.
+_PROGRESS_AFTER_OLD_EXCEPTION = 30
+_MAX_HISTORY, _MAX_HISTORY_PER_JOB = 2000, 200_000
+_OTHER_DISTRIBUTED_LIBRARIES = ("horovod", "mpi4py", "torch_xla", "jax", "hivemind", "ray", "flwr")
 
 _signal = sys.modules["_signal"]
-# gevent and eventlet replace these, and a hook is also made later, in each forked child.
+# Keep the originals. gevent and eventlet replace these functions, and each forked child creates its hook later.
 _allocate_lock, _start_thread, _get_ident = _thread.allocate_lock, _thread.start_new_thread, _thread.get_ident
 _poll = select.poll
 _hooks: list[_Hook] = []
 
 
-def installed() -> list[_Hook]:
+class _HookSettings:
+    """What a hook needs to know about its agent and its rank. Forked workers reuse their rank's settings."""
+
+    def __init__(
+        self, *, address: str, local_rank: int, shutdown_timeout: float, page_path: str, world_size: str | None
+    ) -> None:
+        self.address = address  # of the agent's socket, in the abstract namespace
+        self.local_rank = local_rank
+        self.shutdown_timeout = shutdown_timeout
+        self.page_path = page_path
+        self.world_size = world_size  # as launched; the script may change WORLD_SIZE to form a smaller group
+
+
+def installed_hooks() -> list[_Hook]:
     """Return this process's hooks. A worker that is also an own rank has two."""
     return [hook for hook in _hooks if hook.pid == os.getpid()]
 
 
-def install(settings: str, *, is_worker: bool = False) -> None:
-    address, local_rank, grace, attempt_number, board_path, own_ranks_address, any_port = settings.split(":")
-    if is_worker and not progress_page.is_board(board_path):  # its variables have reached another host, or a later job
-        return
-    progress_page.own = progress_page.Board(board_path, int(attempt_number))
-    flight_recorder.note_place(os.environ.get("RANK"), os.environ.get("WORLD_SIZE"))
-    waiting.Launch.port, waiting.Launch.serves_any_port = os.environ.get("MASTER_PORT", ""), bool(any_port)
+def install(encoded: str, *, is_worker: bool = False) -> None:
+    """Install the hook in a rank or worker that is starting. `encoded` holds the agent's settings, joined by colons."""
+    address, local_rank, timeout, attempt, page_path, own_ranks_address, allows_other_ports = encoded.split(":")
+    if is_worker and not progress_page.is_progress_page(page_path):
+        return  # the hook's environment variables were copied to another host, or have outlived their job
+    progress_page.current = progress_page.ProgressPage(page_path, int(attempt))
+    flight_recorder.set_launch_rank(os.environ.get("RANK"), os.environ.get("WORLD_SIZE"))
+    rendezvous.LaunchSettings.master_port = os.environ.get("MASTER_PORT", "")
+    rendezvous.LaunchSettings.allows_other_ports = bool(allows_other_ports)
     if not any(finder.find_spec("muster", None) for finder in sys.meta_path if hasattr(finder, "find_spec")):
         sys.path.append(os.path.join(os.path.dirname(os.path.dirname(__file__)), "importable"))
-    if any_port:
-        own_port.allow()
-    # The script may change WORLD_SIZE, to form a smaller group.
-    place = address, int(local_rank), float(grace), board_path, os.environ.get("WORLD_SIZE")
-    for_children = _prepare_for_own_ranks(own_ranks_address, is_worker) if own_ranks_address else {}
-    children.follow(settings, lambda: _start_worker(place), is_rank=not is_worker, variables=for_children)
+    if allows_other_ports:
+        rendezvous.allow_other_ports()
+    settings = _HookSettings(
+        address=address,
+        local_rank=int(local_rank),
+        shutdown_timeout=float(timeout),
+        page_path=page_path,
+        world_size=os.environ.get("WORLD_SIZE"),
+    )
+    extra_env = _prepare_for_own_ranks(own_ranks_address, is_worker) if own_ranks_address else {}
+    children.propagate_hook(encoded, lambda: _start_worker(settings), is_rank=not is_worker, extra_env=extra_env)
     try:
         if not faulthandler.is_enabled():
             faulthandler.enable()
-        _Hook(*place, is_worker=is_worker)
+        _Hook(settings, is_worker=is_worker)
     except (OSError, RuntimeError):
-        pass  # behind a wrapper that changed user or network: the agent still has the rank's standard error
+        pass  # a wrapper script has changed the user or the network namespace; the agent still reads the rank's stderr
 
 
-def install_in_own_rank(settings: str, size: int) -> _Hook:
-    """Install the hook in a process that Muster did not start, as it joins a process group of `size` ranks."""
-    address, rank, grace, attempt_number, board_path = settings.split(":")
-    # Its parent ends it with SIGTERM when another rank fails, and that is no request to stop the job.
-    progress_page.own = progress_page.Board(board_path, int(attempt_number), relays_signals=False)
-    flight_recorder.note_place(rank, str(size))
+def install_in_own_rank(encoded: str, world_size: int) -> _Hook:
+    """Install the hook in a process that Muster did not start, at the moment that it joins a process group."""
+    address, rank, timeout, attempt, page_path = encoded.split(":")
+    # The parent of such a rank sends it SIGTERM when another rank fails, which is not a request to stop the job.
+    progress_page.current = progress_page.ProgressPage(page_path, int(attempt), relays_signals=False)
+    flight_recorder.set_launch_rank(rank, str(world_size))
     if not faulthandler.is_enabled():
-        faulthandler.enable(2)  # in a notebook, sys.stderr has no descriptor
-    place = address, int(rank), float(grace), board_path, str(size)
-    children.follow(f"{settings}::", lambda: _start_worker(place), is_rank=False, variables={})
-    return _Hook(*place, is_worker=False)
+        faulthandler.enable(2)  # in a notebook, sys.stderr has no file descriptor
+    settings = _HookSettings(
+        address=address,
+        local_rank=int(rank),
+        shutdown_timeout=float(timeout),
+        page_path=page_path,
+        world_size=str(world_size),
+    )
+    children.propagate_hook(f"{encoded}::", lambda: _start_worker(settings), is_rank=False, extra_env={})
+    return _Hook(settings, is_worker=False)
 
 
 def _prepare_for_own_ranks(address: str, is_worker: bool) -> dict[str, str]:
-    """The children of a job's only rank may turn out to be ranks. Return the variable that tells them where to go."""
+    """Watch for ranks that a job's only process starts itself, as with `torch.multiprocessing.spawn`.
+
+    Return the environment variable that tells those children how to reach the agent.
+    """
     from ..takeover import own_ranks
 
     store = os.environ.get("MASTER_PORT", ""), os.environ.get("TORCHELASTIC_RUN_ID", "")
-    inherited = os.environ.pop(variables.OWN_RANKS, None)
+    inherited = os.environ.pop(env_vars.OWN_RANKS, None)
     settings = inherited if inherited and is_worker else ":".join([address, str(os.getpid()), *store])
     own_ranks.watch(settings)
-    return {variables.OWN_RANKS: settings}
+    return {env_vars.OWN_RANKS: settings}
 
 
-def _start_worker(place: tuple[str, int, float, str, str | None]) -> None:
-    attempt(lambda: _Hook(*place, is_worker=True), None)
+def _start_worker(settings: _HookSettings) -> None:
+    call_or_default(lambda: _Hook(settings, is_worker=True), None)
 
 
 def is_own_user(connection: Any) -> bool:
@@ -100,60 +137,71 @@ def is_own_user(connection: Any) -> bool:
     return credentials[1] == os.geteuid()
 
 
+def _connect(address: str) -> int:
+    """Connect to the agent, and return the socket's file descriptor."""
+    connection = _socket.socket(_socket.AF_UNIX)
+    try:
+        connection.connect(f"\0{address}")
+        if not is_own_user(connection):
+            raise PermissionError  # the agent will close the connection, which would look as if it had died
+        return _dup_to_high_fd(connection.fileno())
+    finally:
+        connection.close()
+
+
 class _Hook:
-    def __init__(
-        self, address: str, local_rank: int, grace: float, board_path: str, size: str | None, *, is_worker: bool
-    ) -> None:
-        connection = _socket.socket(_socket.AF_UNIX)
-        try:
-            connection.connect(f"\0{address}")
-            if not is_own_user(connection):
-                raise PermissionError  # the agent will hang up, and that must not be taken for its death
-            self._fd = _out_of_the_way(connection.fileno())
-        finally:
-            connection.close()
+    """One process's connection to the agent, and the thread that answers requests on it."""
+
+    def __init__(self, settings: _HookSettings, *, is_worker: bool) -> None:
+        self._fd = _connect(settings.address)
         self._inode = os.fstat(self._fd).st_ino
         self.pid, self._main_thread = os.getpid(), _get_ident()
-        self._grace = grace
-        self._deadline = 0.0  # of a request to save or stop, by the monotonic clock
-        self._size = size
+        self._shutdown_timeout = settings.shutdown_timeout
+        self._deadline = 0.0  # by the monotonic clock, when a request to save or stop runs out
+        self._world_size = settings.world_size
         self._is_worker = is_worker
         # A fork may have copied the flight recorder's lock while another thread held it.
-        self._has_inherited_group = is_worker and flight_recorder.has_world()
-        self._handling = 0, 0  # the id of the exception in flight, and the count of moves when it was first seen
-        self._lock = _allocate_lock()
+        self._has_inherited_group = is_worker and flight_recorder.has_default_group()
+        self._exception_id = 0  # of the exception that the main thread is handling
+        self._progress_at_exception = 0  # the progress count when that exception was first seen
+        self._send_lock = _allocate_lock()
         self._reported = False
-        self._answering = _allocate_lock()
+        self._reply_lock = _allocate_lock()
         self._exiting = self._retired = False
-        self._counted, self._sequence = 0, 0
-        atexit.register(self._fall_silent)
+        self._recorder_count, self._sequence = 0, 0
+        atexit.register(self._stop_replying)
         if not is_worker:
-            _dump_to(board_path)
+            _register_stack_dump(settings.page_path)
         self._before_shutdown(self._report_exception)
-
-        # Made of builtins, the thread has no Python frame while it waits, and so appears in nobody's stack dump.
-        # It waits in poll, which neither fails nor takes a byte if the script has closed or reused the descriptor.
-        waiter = _poll()
-        waiter.register(self._fd, select.POLLIN)
-        work = itertools.chain(map(self._greet, [local_rank]), map(self._answer, iter(waiter.poll, None)))
-        # With other signals blocked, it cannot take one that the script has blocked in order to wait for it.
-        previous = _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - {ipc.DUMP_SIGNAL})
-        self._answering.acquire()
-        try:
-            _start_thread(any, (work,))
-            self._answering.acquire()  # the script's first line may take the GIL for good
-        finally:
-            self._answering.release()
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, previous)
+        self._start_listening(settings.local_rank)
         _hooks.append(self)
 
+    def _start_listening(self, local_rank: int) -> None:
+        """Start the thread that answers the agent, and wait until that thread has introduced itself."""
+        # The thread's loop is built from builtins, so it has no Python frame while it waits and appears in no stack
+        # dump. It waits in poll, which neither fails nor consumes a byte if the script has closed or reused the file
+        # descriptor.
+        waiter = _poll()
+        waiter.register(self._fd, select.POLLIN)
+        work = itertools.chain(map(self._send_hello, [local_rank]), map(self._handle_request, iter(waiter.poll, None)))
+        # The thread inherits this mask, so it cannot receive a signal that the script has blocked in order to wait for
+        # it.
+        previous = _signal.pthread_sigmask(_signal.SIG_SETMASK, _signal.valid_signals() - {ipc.DUMP_SIGNAL})
+        self._reply_lock.acquire()
+        try:
+            _start_thread(any, (work,))
+            self._reply_lock.acquire()  # wait now, because the script's first line may hold the GIL for ever
+        finally:
+            self._reply_lock.release()
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, previous)
+
     def retire(self) -> None:
-        """Leave this group, in order to join another with a new hook."""
+        """Tell the agent that this process has left its process group. A new hook serves the next group."""
         self._retired = self._reported = self._exiting = True
         self._send(("left",))
 
     def report_end(self, error: BaseException | None, code: int) -> None:
-        """Report how a child of multiprocessing ends, which will not run the usual callbacks."""
+        """Report how a multiprocessing child ends, since such a child runs no exit handlers."""
         if self._retired:
             return
         self._reported = True
@@ -163,22 +211,27 @@ class _Hook:
             self._send(("ending", code))
         except Exception:
             pass
-        self._fall_silent()
+        self._stop_replying()
 
-    def _greet(self, local_rank: int) -> bool:
+    def _send_hello(self, local_rank: int) -> bool:
         try:
             self._send(("hello", local_rank, _thread.get_native_id(), self._is_worker))
         except OSError:
             pass
         finally:
-            self._answering.release()
+            self._reply_lock.release()
         return False
 
     @staticmethod
     def _before_shutdown(callback: Any) -> None:
-        """Run before threads are joined, which can take for ever, and before the thread pools' own callbacks."""
+        """Run `callback` first at shutdown: before thread pools' own handlers, and before threads are joined.
+
+        Joining the threads can take for ever.
+        """
 
         class Callbacks(list):  # type: ignore[type-arg]
+            """The exit handlers of `threading`, which runs them in reverse order."""
+
             def __reversed__(self) -> Any:
                 return iter([callback, *self[::-1]])
 
@@ -186,6 +239,7 @@ class _Hook:
         atexit.register(callback)
 
     def _report_exception(self) -> None:
+        """Report the exception that ended the script, if there is one."""
         if self._reported or os.getpid() != self.pid:
             return
         self._reported = True
@@ -193,115 +247,128 @@ class _Hook:
             error, traceback = getattr(sys, "last_value", None), getattr(sys, "last_traceback", None)
             # Debuggers and test runners set these too, for exceptions that never reached the top.
             if error is not None and (
-                exceptions.reached_top(traceback) if traceback else isinstance(error, SyntaxError)
+                exceptions.was_uncaught(traceback) if traceback else isinstance(error, SyntaxError)
             ):
                 self._report(error, final=traceback is not None and _only_prints(sys.excepthook))
         except Exception:
             pass
 
     def _report(self, error: BaseException, *, final: bool) -> None:
-        described = exceptions.error(error)
+        """Send an exception to the agent. For a timeout, also send what the rank was waiting for.
+
+        `final` means that the process is certain to exit with an error.
+        """
+        described = exceptions.describe(error)
         self._send_deaths()
-        self._send(("raised", described, final, attempt(lambda: exceptions.interrupted_by(error), None)))
+        self._send(("raised", described, final, call_or_default(lambda: exceptions.describe_interrupted(error), None)))
         frames = [frame for frame, _ in exceptions.walk(error.__traceback__)]
-        meeting = attempt(lambda: waiting.rendezvous(frames), None)
-        if meeting or (isinstance(error, RuntimeError) and "Timed out waiting" in described["message"]):
-            groups = [] if meeting else attempt(lambda: flight_recorder.groups_at_timeout(self._history), [])
-            fields = {"frames": described["frames"], "rendezvous": meeting, "groups": groups}
-            self._send(("timed-out", {**fields, "blocked": waiting.is_blocked_on_a_collective(frames[-1])}))
+        joining = call_or_default(lambda: rendezvous.describe(frames), None)
+        if joining or (isinstance(error, RuntimeError) and "Timed out waiting" in described["message"]):
+            groups = (
+                [] if joining else call_or_default(lambda: flight_recorder.groups_at_timeout(self._history_length), [])
+            )
+            fields = {"frames": described["frames"], "rendezvous": joining, "groups": groups}
+            self._send(("timed-out", {**fields, "blocked": waiting.is_blocked_on_collective(frames[-1])}))
 
     @property
-    def _history(self) -> int:
-        return max(min(_MOST_HISTORY, _MOST_HISTORY_IN_A_JOB // int(self._size or 1)), 1)
+    def _history_length(self) -> int:
+        """How many collectives' call sites this rank reports, so that the total for a large job stays bounded."""
+        return max(min(_MAX_HISTORY, _MAX_HISTORY_PER_JOB // int(self._world_size or 1)), 1)
 
     def _send_deaths(self) -> None:
         while children.deaths:
             self._send(("child-died", *children.deaths.pop(0)))
 
-    def _answer(self, _: object) -> bool:
-        """Returns whether to stop listening."""
+    def _handle_request(self, _: object) -> bool:
+        """Read and answer one request from the agent. Return whether to stop listening."""
         try:
-            if not self._connected():
+            if not self._is_connected():
                 return True
-            question = os.read(self._fd, 1)
+            request = os.read(self._fd, 1)
         except OSError:
             return True
         try:
-            if question == ipc.DEADLINE:
+            if request == ipc.DEADLINE:
                 self._deadline = ipc.receive(self._fd)
-            elif question:
-                self._reply(question)
+            elif request:
+                self._reply(request)
             elif self._retired or self._is_worker:
                 os.close(self._fd)
             else:
-                # The agent is dead, and the keeper will end this rank. If both were killed, nobody else is left to.
-                time.sleep(max(self._grace, self._deadline - time.monotonic()) + 2)
+                # The agent has died, and the keeper will kill this rank. If the keeper was killed too, only the rank
+                # itself is left to do it.
+                time.sleep(max(self._shutdown_timeout, self._deadline - time.monotonic()) + 2)
                 os.killpg(0, _signal.SIGKILL)
         except Exception:
             pass
-        return not question
+        return not request
 
-    def _reply(self, question: bytes) -> None:
-        with self._answering:
+    def _reply(self, request: bytes) -> None:
+        with self._reply_lock:
             if self._exiting:
                 return
             self._send_deaths()
-            if question in (ipc.SAMPLE, ipc.POSITION):
-                self._sample(position=question == ipc.POSITION)
+            if request in (ipc.SAMPLE, ipc.POSITION):
+                self._sample(position=request == ipc.POSITION)
                 return
-            is_fresh = self._handling[0] != id(stacks.exception_in_flight(self._main_thread)) or (
-                self._moves() - self._handling[1] < _MOVES_AFTER_AN_OLD_EXCEPTION
+            is_fresh = self._exception_id != id(stacks.exception_in_flight(self._main_thread)) or (
+                self._progress_count() - self._progress_at_exception < _PROGRESS_AFTER_OLD_EXCEPTION
             )
-            # In two parts, since the first is quick and the second may not be.
-            self._send(("stack", stacks.look(self._main_thread, self._size, with_exception=is_fresh), question))
-            if question != ipc.STACK:
-                history = self._history if question == ipc.HISTORY else 0
-                self._send(("groups", attempt(lambda: flight_recorder.groups(history), [])))
+            # The reply comes in two packets, because the stack is quick to collect and the groups may not be.
+            self._send(
+                ("stack", stacks.describe(self._main_thread, self._world_size, with_exception=is_fresh), request)
+            )
+            if request != ipc.STACK:
+                history = self._history_length if request == ipc.HISTORY else 0
+                self._send(("groups", call_or_default(lambda: flight_recorder.groups(history), [])))
 
-    def _moves(self) -> int:
-        return self._counted + self._sequence + (progress_page.own.reports if progress_page.own else 0)
+    def _progress_count(self) -> int:
+        """Return a number that rises with each collective and each call of `muster.progress`."""
+        return self._recorder_count + self._sequence + (progress_page.current.reports if progress_page.current else 0)
 
     def _sample(self, *, position: bool) -> None:
+        """Send the progress counters and, with `position`, the stack without source lines."""
         sample = {"waiting": False, "in_group": False, "collectives": 0, "hook_cpu": time.thread_time()}
-        in_distributed, place = stacks.glance(self._main_thread, position=position)
+        in_distributed, place = stacks.sample(self._main_thread, position=position)
         if not self._has_inherited_group:
-            counted, unfinished = attempt(flight_recorder.counters, (self._counted, False))
-            if counted == self._counted:
-                self._sequence = attempt(flight_recorder.sequence, 0) or self._sequence
-            self._counted = counted
-            sample["collectives"] = collectives = counted + self._sequence
-            sample["in_group"] = in_group = flight_recorder.has_world()
-            # With no counter, one long wait looks the same as many short ones.
+            recorder_count, unfinished = call_or_default(flight_recorder.counters, (self._recorder_count, False))
+            if recorder_count == self._recorder_count:
+                self._sequence = call_or_default(flight_recorder.sequence_number, 0) or self._sequence
+            self._recorder_count = recorder_count
+            sample["collectives"] = collectives = recorder_count + self._sequence
+            sample["in_group"] = in_group = flight_recorder.has_default_group()
+            # Without a counter, one long wait cannot be told from many short ones.
             sample["waiting"] = unfinished or (in_distributed and (collectives > 0 or not in_group))
-        if position and (handling := id(stacks.exception_in_flight(self._main_thread))) != self._handling[0]:
-            self._handling = handling, self._moves()
+        if position and (handling := id(stacks.exception_in_flight(self._main_thread))) != self._exception_id:
+            self._exception_id, self._progress_at_exception = handling, self._progress_count()
         self._send(("sample", {**sample, "position": place, "trains_alone": position and _trains_alone()}))
 
-    def _fall_silent(self) -> None:
-        """A thread that is inside torch's native code as the interpreter ends makes the process abort.
+    def _stop_replying(self) -> None:
+        """Finish the current reply and give no more, because the interpreter is about to exit.
 
-        Any part of an answer can lead there, since it may drop the last reference to an object of the script's.
+        The process aborts if a thread is inside torch's native code when the interpreter ends. Any part of a reply can
+        lead there, since it may drop the last reference to one of the script's objects.
         """
         if os.getpid() == self.pid:
             self._exiting = True
-            if self._answering.acquire(timeout=5):
-                self._answering.release()
+            if self._reply_lock.acquire(timeout=5):
+                self._reply_lock.release()
             try:
                 self._send_deaths()
                 self._send(("exiting", _trains_alone()))
             except OSError:
                 pass
 
-    def _connected(self) -> bool:
-        """A script may have closed every descriptor, and this number may now be one of its files."""
+    def _is_connected(self) -> bool:
+        """Return whether the file descriptor is still the agent's socket. The script may have closed and reused it."""
         try:
             return os.fstat(self._fd).st_ino == self._inode
         except OSError:
             return False
 
     def _send(self, value: Any) -> None:
-        with self._lock:
-            if self._connected():
+        with self._send_lock:
+            if self._is_connected():
                 ipc.send(self._fd, value)
 
 
@@ -315,33 +382,36 @@ def _trains_alone() -> bool:
         kinds += type.__subclasses__(kind)
     # torch wraps the `step` of an optimizer's class when the first one is built.
     is_built = any(getattr(vars(kind).get("step"), "hooked", False) for kind in kinds)
-    return is_built and sys.modules.keys().isdisjoint(_OTHER_WAYS_TO_COMMUNICATE)
+    return is_built and sys.modules.keys().isdisjoint(_OTHER_DISTRIBUTED_LIBRARIES)
 
 
-def _out_of_the_way(fd: int) -> int:
-    """A copy above the script's own descriptors, even if it closes them all and opens others."""
+def _dup_to_high_fd(fd: int) -> int:
+    """Duplicate `fd` to a high number, which the script will not reuse even if it closes all its files."""
     return fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, min(os.sysconf("SC_OPEN_MAX") * 3 // 4, 900))
 
 
-def _dump_to(path: str) -> None:
-    """For when the GIL is held, and only faulthandler can say where."""
+def _register_stack_dump(path: str) -> None:
+    """Make faulthandler append all stacks to `path` on the dump signal. That works even while the GIL is held."""
     try:
         with open(path, "ab", buffering=0) as file:
-            faulthandler.register(ipc.DUMP_SIGNAL, _out_of_the_way(file.fileno()), all_threads=True)
+            faulthandler.register(ipc.DUMP_SIGNAL, _dup_to_high_fd(file.fileno()), all_threads=True)
     except (OSError, RuntimeError, ValueError):
         return
     set_handler = _signal.signal
 
     def signal(number: Any, handler: Any, /) -> Any:
-        if number == ipc.DUMP_SIGNAL and progress_page.own:  # the agent must not send it from now on
-            progress_page.own.note_dump_signal_taken()
+        if number == ipc.DUMP_SIGNAL and progress_page.current:
+            progress_page.current.note_dump_signal_taken()
         return set_handler(number, handler)
 
-    stand_in.replace(_signal, signal)
+    builtin_wrapper.replace(_signal, signal)
 
 
 def _only_prints(excepthook: Any) -> bool:
-    """Any other may be exiting with 0 right now, and then only the exit code can tell whether the rank failed."""
-    while getattr(excepthook, "__name__", "") == "_distributed_excepthook":  # torch's, around the one before it
+    """Return whether `excepthook` is Python's default, which only prints.
+
+    Any other hook may be exiting with code 0 right now, and then only the exit code can tell whether the rank failed.
+    """
+    while getattr(excepthook, "__name__", "") == "_distributed_excepthook":  # torch's wrapper around the previous hook
         excepthook = next(cell.cell_contents for cell in excepthook.__closure__ if callable(cell.cell_contents))
     return bool(excepthook is sys.__excepthook__)

@@ -1,4 +1,7 @@
-"""Where a rank's threads are, as plain values. No frame outlives a call here, since it would keep tensors alive."""
+"""Describe the stacks of a rank's threads as plain values.
+
+No function here keeps a frame after it returns, because a frame would keep the script's tensors alive.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,8 @@ import _thread
 import os
 import sys
 
-from . import exceptions, waiting
-from .exceptions import attempt
+from . import exceptions, rendezvous, waiting
+from .exceptions import call_or_default, walk
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -15,65 +18,78 @@ if TYPE_CHECKING:
     from typing import Any
 
 # Threads that start in these libraries will never make a collective call.
-_BYSTANDERS = ("/tqdm/", "/multiprocessing/queues.py", "/pin_memory.py", "/tensorboard/", "/wandb/", "/muster/data/")
+_BACKGROUND_LIBRARIES = (
+    "/tqdm/",
+    "/multiprocessing/queues.py",
+    "/pin_memory.py",
+    "/tensorboard/",
+    "/wandb/",
+    "/muster/data/",
+)
 _HOOK_FOLDER = os.path.dirname(__file__)
-_SAVES = (
+_SAVE_CALL = (
     r"(?<![a-z])(save[z]?|dump|(write|store)_?(checkpoint|ckpt|state|model))"
     r"(?![a-z]|_for_backward|_hyperparameters)[\w.]*\("
 )
 
 
-def glance(main_thread: int, *, position: bool) -> tuple[bool, list[tuple[str, int, str]]]:
-    """Whether the rank is in torch.distributed and, if asked for, its stack without the source."""
-    frame = _working(_current_frames(), main_thread)
-    walked = _walk(frame)[-100:] if position else []
+def sample(main_thread: int, *, position: bool) -> tuple[bool, list[tuple[str, int, str]]]:
+    """Return whether the rank is inside torch.distributed and, with `position`, its stack without source lines."""
+    frame = _training_frame(_current_frames(), main_thread)
+    walked = walk(frame)[-100:] if position else []
     return _in_distributed(frame), [(each.f_code.co_filename, line or 0, each.f_code.co_name) for each, line in walked]
 
 
-def look(main_thread: int, size: str | None, *, with_exception: bool) -> dict[str, Any]:
-    """Return the fields of an `events.Stack` that a rank can tell of itself."""
+def describe(main_thread: int, size: str | None, *, with_exception: bool) -> dict[str, Any]:
+    """Return those fields of an `events.Stack` that a rank can find out by itself. `size` is the job's world size."""
     threads = _current_frames()
-    working = _working(threads, main_thread)
-    walked = _walk(working)
+    training = _training_frame(threads, main_thread)
+    walked = walk(training)
     frames = [frame for frame, _ in walked]
-    meeting = attempt(lambda: waiting.rendezvous(frames), None)
+    joining = call_or_default(lambda: rendezvous.describe(frames), None)
     found = {
-        "frames": exceptions.frames(walked),
-        "joining": bool(meeting and str(meeting["size"]) == size),
-        "rendezvous": meeting,
-        "alone": all(frame is working or _is_bystander(frame) for frame in threads.values()),
-        "blocked": attempt(lambda: waiting.is_blocked_on_a_collective(frames[-1]), False),
-        "lock": attempt(lambda: waiting.build_lock(frames), None),
-        "saving": any(_is_saving(_walk(frame)) for frame in threads.values() if not _is_bystander(frame)),
+        "frames": exceptions.describe_frames(walked),
+        "joining": bool(joining and str(joining["size"]) == size),
+        "rendezvous": joining,
+        "alone": all(frame is training or _is_background_thread(frame) for frame in threads.values()),
+        "blocked": call_or_default(lambda: waiting.is_blocked_on_collective(frames[-1]), False),
+        "lock": call_or_default(lambda: waiting.describe_build_lock(frames), None),
+        "saving": any(_is_saving(walk(frame)) for frame in threads.values() if not _is_background_thread(frame)),
     }
-    if found["blocked"] or meeting:
-        found["may_time_out"] = attempt(lambda: waiting.may_outlive_a_timeout(frames), True)
+    if found["blocked"] or joining:
+        found["may_time_out"] = call_or_default(lambda: waiting.may_catch_timeout(frames), True)
     if with_exception and (exception := exception_in_flight(main_thread)):
-        found["handling"] = attempt(lambda: exceptions.in_flight(exception), None)
+        found["handling"] = call_or_default(lambda: exceptions.describe_in_flight(exception), None)
     return found
 
 
 def exception_in_flight(thread: int) -> BaseException | None:
     """Return the exception that a thread is handling, in `except`, `finally` or `__exit__`. It needs Python 3.10."""
-    found = _without_collection(getattr(sys, "_current_exceptions", dict)).get(thread)
+    found = _call_without_gc(getattr(sys, "_current_exceptions", dict)).get(thread)
     exception = found[1] if isinstance(found, tuple) else found
     is_success = isinstance(exception, SystemExit) and exception.code in (0, None)
     return None if is_success or isinstance(exception, (StopIteration, GeneratorExit)) else exception
 
 
 def _is_saving(walked: list[tuple[FrameType, int]]) -> bool:
-    """This goes by the names of the calls. A wrong yes only gives the rank its grace."""
+    """Guess from the names of its calls whether a stack is saving a checkpoint.
+
+    A false positive is harmless: the rank only gets the full shutdown timeout.
+    """
     import linecache
     import re
 
     calls = (
         f"{frame.f_code.co_name}( {linecache.getline(frame.f_code.co_filename, line or 0)}" for frame, line in walked
     )
-    return any(re.search(_SAVES, each.partition("#")[0], re.IGNORECASE) for each in calls)
+    return any(re.search(_SAVE_CALL, each.partition("#")[0], re.IGNORECASE) for each in calls)
 
 
-def _without_collection(function: Any) -> Any:
-    """Python 3.11 may collect garbage in these calls while it holds the lock on the list of threads, and deadlock."""
+def _call_without_gc(function: Any) -> Any:
+    """Call `sys._current_frames` or `sys._current_exceptions` with the garbage collector paused where needed.
+
+    Python 3.11 may collect garbage in these calls while it holds the lock on the list of threads, and then deadlock.
+    """
     import gc
 
     pause = sys.version_info[:2] == (3, 11) and gc.isenabled()
@@ -87,35 +103,27 @@ def _without_collection(function: Any) -> Any:
 
 
 def _current_frames() -> dict[int, FrameType]:
-    """Those of the script's threads."""
-    frames: dict[int, FrameType] = _without_collection(sys._current_frames)
-    del frames[_thread.get_ident()]  # this frame would form a cycle with them
+    """Return the innermost frame of each thread other than the hook's."""
+    frames: dict[int, FrameType] = _call_without_gc(sys._current_frames)
+    del frames[_thread.get_ident()]  # this function's own frame would form a reference cycle with the result
     return frames
-
-
-def _walk(frame: FrameType | None) -> list[tuple[FrameType, int]]:
-    """Outermost first."""
-    walked = []
-    while frame is not None:
-        walked.append((frame, frame.f_lineno))
-        frame = frame.f_back
-    return walked[::-1]
 
 
 def _in_distributed(frame: FrameType | None) -> bool:
     return frame is not None and "/torch/distributed/" in frame.f_code.co_filename
 
 
-def _working(frames: dict[int, FrameType], main_thread: int) -> FrameType | None:
-    """The main thread's, unless that only waits for a thread which is in a collective."""
+def _training_frame(frames: dict[int, FrameType], main_thread: int) -> FrameType | None:
+    """Return the main thread's frame, or that of a thread in a collective if the main thread only waits for one."""
     main = frames.get(main_thread)
     if main is None or main.f_code.co_filename.endswith("/threading.py"):
         return next(filter(_in_distributed, frames.values()), main)
     return main
 
 
-def _is_bystander(frame: FrameType) -> bool:
-    files = [each.f_code.co_filename for each, _ in _walk(frame)]
+def _is_background_thread(frame: FrameType) -> bool:
+    """Return whether a thread will never call a collective: it is idle in a pool, or belongs to Muster or a logger."""
+    files = [each.f_code.co_filename for each, _ in walk(frame)]
     origin = next((file for file in files if not file.endswith("/threading.py")), "")
     idle_in_pool = files[-1].endswith("/concurrent/futures/thread.py") and frame.f_code.co_name == "_worker"
-    return idle_in_pool or origin.startswith(_HOOK_FOLDER) or any(part in origin for part in _BYSTANDERS)
+    return idle_in_pool or origin.startswith(_HOOK_FOLDER) or any(part in origin for part in _BACKGROUND_LIBRARIES)

@@ -1,4 +1,7 @@
-"""Makes `import muster` work under a Python that does not have it, without exposing its neighbours."""
+"""Make `import muster` work in a Python that does not have Muster installed.
+
+Putting the real package's parent folder on `sys.path` would also expose every other package in that folder.
+"""
 
 import importlib.util
 import os

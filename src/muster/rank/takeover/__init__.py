@@ -1,1 +1,4 @@
-"""What runs in the Python processes of a command, to hand each launch to Muster. See `muster/takeover/`."""
+"""The code that runs in each Python process of a `muster exec` command, and hands each launch to Muster.
+
+`muster/takeover/` is the launcher's side.
+"""

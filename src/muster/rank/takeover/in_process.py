@@ -1,7 +1,7 @@
-"""Takes over a launch that a program makes inside its own process, as accelerate, torchtune and TRL do.
+"""Take over a launch that a program makes inside its own process, as accelerate, torchtune and TRL do.
 
-The program has parsed its own flags by then. What it asks of torch is spelt as torchrun's flags, and a nested Muster
-job runs as its child. If Muster declines, torch's own function runs after all.
+By then the program has parsed its own flags. Its request to torch is translated back into torchrun's flags, and a
+nested Muster job runs as a child process. If Muster declines the launch, torch's original function runs instead.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import sys
 import threading
 from importlib import import_module
 
-from . import launchers, variables
+from . import env_vars, launchers
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -27,14 +27,16 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
 
 
 def patch_run(module: Any) -> None:
-    """Replace `torch.distributed.run.run`, which takes torchrun's parsed flags."""
+    """Wrap `torch.distributed.run.run`, which takes torchrun's parsed flags."""
     original = module.run
 
     @functools.wraps(original)
     def run(args: Any) -> Any:
         launcher = launchers.LEGACY if hasattr(args, "use_env") else "torchrun"
         is_old_torch = sys.modules["torch"].__version__.startswith("1.")
-        if not is_old_torch and _launch(launcher, _flags_of_args(module.get_args_parser(), args), args.training_script):
+        if not is_old_torch and _run_nested_job(
+            launcher, _flags_of_args(module.get_args_parser(), args), args.training_script
+        ):
             return None
         with _original_launcher():
             return original(args)
@@ -43,14 +45,14 @@ def patch_run(module: Any) -> None:
 
 
 def patch_launch_agent(module: Any) -> None:
-    """Replace the function behind `elastic_launch`. A function as entry point cannot be sent to Muster's ranks."""
+    """Wrap the function behind `elastic_launch`. An entry point that is a function is left to torch."""
     original = module.launch_agent
 
     @functools.wraps(original)
     def launch_agent(config: Any, entrypoint: Any, args: Any, *more: Any, **options: Any) -> Any:
         if isinstance(entrypoint, str):
-            python, program = _program(entrypoint, [str(arg) for arg in args])
-            if _launch("torchrun", [*_flags_of_config(config), *program], entrypoint, python):
+            python, program = _split_program(entrypoint, [str(arg) for arg in args])
+            if _run_nested_job("torchrun", [*_flags_of_config(config), *program], entrypoint, python):
                 # A program returns no value. On several hosts, this host's rank numbers are not known here.
                 return dict.fromkeys(range(config.nproc_per_node)) if config.max_nodes == 1 else {}
         return original(config, entrypoint, args, *more, **options)
@@ -59,14 +61,16 @@ def patch_launch_agent(module: Any) -> None:
 
 
 def silence_failed_child() -> None:
-    """With one process, accelerate runs the script as a plain child, and raises if that fails.
+    """Hide the traceback that accelerate prints when a single-process script exits with code 1.
 
-    The verdict goes by the last traceback, which must be the script's. Any other exit code is told only by this error.
+    accelerate runs that script as a plain child, and raises if it fails. The verdict uses the last traceback, which
+    must be the script's. Other exit codes are not hidden, because only accelerate's error reports them.
     """
-    _hide(lambda error: isinstance(error, subprocess.CalledProcessError) and error.returncode == 1)
+    _hide_tracebacks(lambda error: isinstance(error, subprocess.CalledProcessError) and error.returncode == 1)
 
 
 def _flags_of_args(parser: Any, args: Any) -> list[str]:
+    """Translate torchrun's parsed arguments back into its command line."""
     flags = ["--use-env"] if getattr(args, "use_env", False) else []
     for action in parser._actions:
         value = getattr(args, action.dest, None)
@@ -77,12 +81,13 @@ def _flags_of_args(parser: Any, args: Any) -> list[str]:
             if value:
                 flags.append(name)
         elif value != []:
-            flags.append(f"{name}={_text(value)}")
+            flags.append(f"{name}={_format_value(value)}")
     # The second -- is the one that torchrun's parser would drop.
     return [*flags, "--", args.training_script, "--", *map(str, args.training_script_args)]
 
 
 def _flags_of_config(config: Any) -> list[str]:
+    """Translate a `LaunchConfig` into torchrun's flags."""
     settings = dict(config.rdzv_configs)
     logs = getattr(config, "logs_specs", config)  # before torch 2.3, these were the configuration's own fields
     numa = getattr(config, "numa_options", None)
@@ -109,12 +114,12 @@ def _flags_of_config(config: Any) -> list[str]:
         values[name.replace("_", "-")] = getattr(config, name, None)
     if getattr(config, "shutdown_timeout", 30) != 30:
         values["shutdown-timeout"] = config.shutdown_timeout
-    flags = [f"--{name}={_text(value)}" for name, value in values.items() if value]
+    flags = [f"--{name}={_format_value(value)}" for name, value in values.items() if value]
     return [*flags, "--virtual-local-rank"] if getattr(config, "virtual_local_rank", False) else flags
 
 
-def _text(value: Any) -> str:
-    """Spell a parsed value as torchrun's command line does."""
+def _format_value(value: Any) -> str:
+    """Format a parsed value as it is written on torchrun's command line."""
     if isinstance(value, dict):
         return ",".join(f"{rank}:{int(streams)}" for rank, streams in value.items())
     if isinstance(value, (list, set, tuple)):
@@ -122,7 +127,7 @@ def _text(value: Any) -> str:
     return str(int(value) if isinstance(value, int) else value)
 
 
-def _program(entrypoint: str, args: list[str]) -> tuple[str | None, list[str]]:
+def _split_program(entrypoint: str, args: list[str]) -> tuple[str | None, list[str]]:
     """Return the ranks' interpreter, if the entry point is one, and the end of torchrun's command line."""
     rest = args[1:] if args[:1] == ["-u"] else args
     if os.path.basename(entrypoint).startswith("python") and rest:
@@ -133,9 +138,9 @@ def _program(entrypoint: str, args: list[str]) -> tuple[str | None, list[str]]:
     return None, ["--no-python", "--", entrypoint, "--", *args]
 
 
-def _launch(launcher: str, args: list[str], name: str, python: str | None = None) -> bool:
+def _run_nested_job(launcher: str, args: list[str], name: str, python: str | None = None) -> bool:
     """Run the launch as a nested Muster job, and raise as torch does if it fails. Return False if Muster declines."""
-    if variables.ORIGINAL in os.environ or variables.FOLDER not in os.environ:
+    if env_vars.ORIGINAL in os.environ or env_vars.FOLDER not in os.environ:
         return False
     sys.stdout.flush()
     sys.stderr.flush()
@@ -143,7 +148,7 @@ def _launch(launcher: str, args: list[str], name: str, python: str | None = None
     argv, env = launchers.muster_command(launcher, args, reply=writing, python=python or sys.executable)
     with open(reading, "rb") as reply:
         try:
-            code, received = _run(argv, env, writing)
+            code, received = _run_child(argv, env, writing)
         except OSError as error:
             print(f"muster: leaving this launch to torch: cannot start {argv[0]}: {error.strerror}", file=sys.stderr)
             return False
@@ -153,27 +158,29 @@ def _launch(launcher: str, args: list[str], name: str, python: str | None = None
             return False
     if received:
         stopped = import_module("torch.distributed.elastic.multiprocessing.api").SignalException
-        raise _silenced(stopped(f"Process {os.getpid()} got signal: {received}", sigval=signal.Signals(received)))
+        raise _without_traceback(
+            stopped(f"Process {os.getpid()} got signal: {received}", sigval=signal.Signals(received))
+        )
     if code:
-        raise _silenced(_child_failed(name, code))
+        raise _without_traceback(_child_failed_error(name, code))
     return True
 
 
-def _run(argv: list[str], env: dict[str, str], reply: int) -> tuple[int, int]:
-    """Wait for the child while passing signals on. Return its exit code, and the first stop signal or 0."""
+def _run_child(argv: list[str], env: dict[str, str], reply: int) -> tuple[int, int]:
+    """Run a child and forward signals to it. Return its exit code, and the first stop signal received or 0."""
     if threading.current_thread() is not threading.main_thread():  # only that thread may handle signals
         return subprocess.call(argv, env=env, pass_fds=[reply]), 0
     received = []
 
-    def pass_on(number: int, _: object) -> None:
+    def forward(number: int, _: object) -> None:
         if number in _STOP_SIGNALS:
             received.append(number)
         child.send_signal(number)
 
     # In a session of its own, the child gets a signal to this process's group once, and not twice.
     child = subprocess.Popen(argv, env=env, pass_fds=[reply], start_new_session=True)
-    heeded = [number for number in (*_STOP_SIGNALS, signal.SIGUSR1) if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, pass_on) for number in heeded}
+    forwarded = [number for number in (*_STOP_SIGNALS, signal.SIGUSR1) if signal.getsignal(number) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, forward) for number in forwarded}
     try:
         code = child.wait()
     finally:
@@ -182,10 +189,11 @@ def _run(argv: list[str], env: dict[str, str], reply: int) -> tuple[int, int]:
     return code, received[0] if received else 0
 
 
-def _child_failed(name: str, code: int) -> Exception:
+def _child_failed_error(name: str, code: int) -> Exception:
+    """Return the `ChildFailedError` that torch would have raised, with the headline of the nested job's verdict."""
     errors = import_module("torch.distributed.elastic.multiprocessing.errors")
     try:
-        with open(os.path.join(os.environ[variables.FOLDER], "verdict")) as file:
+        with open(os.path.join(os.environ[env_vars.FOLDER], "verdict")) as file:
             cause = json.load(file)["cause"]
         rank, headline = (cause["ranks"] or [0])[0], cause["headline"]
     except (OSError, ValueError):
@@ -196,13 +204,13 @@ def _child_failed(name: str, code: int) -> Exception:
     return error
 
 
-def _silenced(error: Exception) -> Exception:
-    """Keep Python from printing this error if it ends the program: Muster's verdict is about to say what happened."""
-    _hide(lambda value: value is error)
+def _without_traceback(error: Exception) -> Exception:
+    """Keep Python from printing `error` if it ends the program, since Muster's verdict will say what happened."""
+    _hide_tracebacks(lambda value: value is error)
     return error
 
 
-def _hide(is_hidden: Callable[[BaseException], bool]) -> None:
+def _hide_tracebacks(is_hidden: Callable[[BaseException], bool]) -> None:
     earlier = sys.excepthook
 
     def excepthook(kind: Any, value: Any, traceback: Any) -> None:
@@ -215,10 +223,10 @@ def _hide(is_hidden: Callable[[BaseException], bool]) -> None:
 @contextlib.contextmanager
 def _original_launcher() -> Iterator[None]:
     """Keep `launch_agent` from offering Muster a launch that it has just declined."""
-    was_set = variables.ORIGINAL in os.environ
-    os.environ[variables.ORIGINAL] = "1"
+    was_set = env_vars.ORIGINAL in os.environ
+    os.environ[env_vars.ORIGINAL] = "1"
     try:
         yield
     finally:
         if not was_set:
-            os.environ.pop(variables.ORIGINAL, None)
+            os.environ.pop(env_vars.ORIGINAL, None)

@@ -1,15 +1,15 @@
-"""Recognises a launcher from its process's command line, and spells the Muster command that stands in for it."""
+"""Recognise torchrun or deepspeed from a process's command line, and build the Muster command that replaces it."""
 
 from __future__ import annotations
 
 import os
 import sys
 
-from . import variables
+from . import env_vars
 
 LEGACY = "torch.distributed.launch"
 _BY_MODULE = {"torch.distributed.run": "torchrun", LEGACY: LEGACY, "deepspeed.launcher.runner": "deepspeed"}
-_SCRIPTS = ("torchrun", "deepspeed", "deepspeed.pt", "ds")
+_SCRIPTS = ("torchrun", "deepspeed", "deepspeed.pt", "ds")  # the commands that pip installs for the launchers
 _START_MUSTER = "import sys; sys.path.insert(0, sys.argv.pop(1)); from muster.cli import main; sys.exit(main())"
 
 
@@ -29,8 +29,8 @@ def main_module() -> str:
     return word.partition("m")[2] if word.startswith("-") else word  # as in -mtorch.distributed.run
 
 
-def running() -> str | None:
-    """Return the launcher that this process is, if it is one. Call this before the main module starts."""
+def current_launcher() -> str | None:
+    """Return the name of the launcher that this process runs, or None. Call this before the main module starts."""
     if sys.argv[:1] == ["-m"]:
         return _BY_MODULE.get(main_module())
     if not sys.argv or os.path.basename(sys.argv[0]) not in _SCRIPTS:
@@ -44,7 +44,7 @@ def running() -> str | None:
 
 
 def would_launch(launcher: str) -> bool:
-    """Return False where the original would only print something, or would give ranks arguments that Muster's lack."""
+    """Return False if the launcher would only print its help, or would pass ranks other arguments than Muster does."""
     if len(sys.argv) < 2 or sys.argv[1] in ("-h", "--help"):
         return False
     if launcher != LEGACY:
@@ -58,13 +58,13 @@ def would_launch(launcher: str) -> bool:
 
 
 def muster_command(launcher: str, args: list[str], **request: object) -> tuple[list[str], dict[str, str]]:
-    """Return the command line and environment of a nested Muster job. `cli/nested.py` reads the request."""
+    """Return the command line and environment of a nested Muster job. The nested job reads `request`."""
     import json
 
     command = "deepspeed" if launcher == "deepspeed" else "torchrun"
-    python, path = os.environ.get(variables.MUSTER_PYTHON, ""), os.environ.get(variables.MUSTER_PATH, "")
+    python, path = os.environ.get(env_vars.MUSTER_PYTHON, ""), os.environ.get(env_vars.MUSTER_PATH, "")
     text = json.dumps({"launcher": launcher, "python": sys.executable, **request})
-    return [python, "-I", "-c", _START_MUSTER, path, command, *args], {**os.environ, variables.REQUEST: text}
+    return [python, "-I", "-c", _START_MUSTER, path, command, *args], {**os.environ, env_vars.REQUEST: text}
 
 
 def _read(path: str) -> str:

@@ -1,4 +1,8 @@
-"""Find what an import has left behind that a forked rank would lose, or would share with the other ranks."""
+"""Make forking safe: detect the imports that a fork would break, and give each forked rank its own state.
+
+A hazard is something that an import leaves behind which a forked rank would lose, such as a thread or a CUDA context,
+or would share with the other ranks, such as an open file.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ import functools
 import os
 import stat
 import sys
+import threading
 import time
 import warnings
 
@@ -16,15 +21,15 @@ if TYPE_CHECKING:
 
 USES_RANDOM = "uses a global random generator"
 
-_OPENMP_PATIENCE = 2  # seconds; a sound pool answers in well under a millisecond
+_OPENMP_TIMEOUT = 2  # seconds; a working thread pool answers in well under a millisecond
 _CUDA_NOT_INITIALIZED = 3
 # The native threads that these start on import belong to allocators and math libraries that handle a fork.
-_KNOWN_TO_SURVIVE = ("torch", "numpy", "scipy", "pyarrow")
+_FORK_SAFE_PACKAGES = ("torch", "numpy", "scipy", "pyarrow")
 _ALLOCATOR_THREAD = "jemalloc_bg_thd"
 
 
 def fork() -> int:
-    """Fork without Python's warning about native threads. The ones here have been checked."""
+    """Fork without Python's warning about native threads. The threads in this process have been checked."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return os.fork()
@@ -38,31 +43,39 @@ def quick_probe() -> tuple[int, int, int, bool]:
     return _thread._count(), os.stat("/proc/self/task").st_nlink, lowest_free_fd, getattr(cuda, "_initialized", False)
 
 
-class Baseline:
-    """The state of this process before an import."""
+class ProcessBaseline:
+    """The threads, files, children and random generators of this process before an import, to compare with after it."""
 
     def __init__(self) -> None:
         self._threads = set(os.listdir("/proc/self/task"))
         self._fds = _shared_fds()
         self._children = _children()
         self._generators: dict[str, Any] = {}
-        self.note_generators()
+        self.record_generators()
 
-    def note_generators(self) -> None:
-        """Call when a module with a global random generator has just been loaded."""
+    def record_generators(self) -> None:
+        """Record the state of the global random generators.
+
+        Call this when a module that has one has just been loaded.
+        """
         if "random" not in self._generators and (draw := getattr(sys.modules.get("random"), "getrandbits", None)):
-            draw(32 * (624 - sys.modules["random"].getstate()[1][-1] + 1))  # to the start of a new block of 624 words
+            # Advance to the start of a new block of 624 words, so that later draws can be counted.
+            draw(32 * (624 - sys.modules["random"].getstate()[1][-1] + 1))
         self._generators = {**_generator_states(), **self._generators}
 
     def random_words_drawn(self) -> int:
-        """Return how many 32-bit words the import has taken from Python's generator, as rich takes one for an id."""
+        """Return how many 32-bit words the import drew from Python's generator.
+
+        rich, for example, draws one for an id.
+        """
         before = self._generators.get("random")
         return sys.modules["random"].getstate()[1][-1] - before[1] if before else 0
 
     def hazard(self, package: str, *, may_fork: bool) -> str | None:
-        """Return what the import has done since that makes a fork unsafe, if anything. `package` ran last.
+        """Return what the import has done that makes a fork unsafe, or None. `package` is the one that ran last.
 
-        Some checks need a fork, after which this process faults on each of its pages again.
+        Some checks need a fork, and `may_fork` allows that. It is costly, because afterwards this process takes a page
+        fault on each of its pages again.
         """
         if _thread._count():
             return "starts a thread"
@@ -73,10 +86,10 @@ class Baseline:
         now = _generator_states()
         if any(now[name][0] != state[0] for name, state in self._generators.items() if name in now):
             return USES_RANDOM
-        return _cuda_or_openmp_hazard(bool(self._new_threads()), may_fork) or self._native_thread(package)
+        return _cuda_or_openmp_hazard(bool(self._new_threads()), may_fork) or self._native_thread_hazard(package)
 
-    def _native_thread(self, package: str) -> str | None:
-        if package not in _KNOWN_TO_SURVIVE and self._new_threads():
+    def _native_thread_hazard(self, package: str) -> str | None:
+        if package not in _FORK_SAFE_PACKAGES and self._new_threads():
             # A library that handles a fork, as OpenBLAS does, ends its threads before one.
             if (pid := fork()) == 0:
                 os._exit(0)
@@ -110,15 +123,21 @@ def _shared_fds() -> set[str]:
 
 
 def _is_shared_by_forks(fd: str) -> bool:
-    """A device such as `/dev/null` or the GPU driver's has no position and no peer. A terminal does."""
+    """Return whether forks would share a position or a peer through `fd`.
+
+    A device such as `/dev/null` or the GPU driver's has neither, but a terminal does.
+    """
     try:
         return not stat.S_ISCHR(os.fstat(int(fd)).st_mode) or os.isatty(int(fd))
-    except OSError:  # the descriptor with which they were listed
+    except OSError:  # this was the file descriptor that listed the folder
         return False
 
 
 def _generator_states() -> dict[str, tuple[object, int]]:
-    """Return each generator's state. Python's position in its block is given apart, since draws can be repeated."""
+    """Return each generator's state and position.
+
+    Only Python's has a separate position, as its draws can be replayed.
+    """
     states: dict[str, tuple[object, int]] = {}
     if getstate := getattr(sys.modules.get("random"), "getstate", None):
         *block, position = getstate()[1]
@@ -139,29 +158,32 @@ def mapped_binaries() -> frozenset[str]:
 
 @functools.lru_cache(maxsize=1)
 def _binaries_at(total_size: object) -> frozenset[str]:
-    """Listing them takes milliseconds, so it is done only when their total size has changed."""
+    """List the loaded shared libraries. That takes milliseconds, so the result is cached by their total size."""
     lines = _read("/proc/self/maps").splitlines()
     return frozenset(line.split(None, 5)[-1] for line in lines if " r-xp " in line and "/" in line)
 
 
 def _cuda_or_openmp_hazard(has_native_threads: bool, may_fork: bool) -> str | None:
+    """Return a hazard if CUDA has been initialised or OpenMP's thread pool has been used."""
     torch = vars(sys.modules["torch"]) if "torch" in sys.modules else {}
     openmp = [path for path in mapped_binaries() if "libgomp" in path and has_native_threads]
     drivers = [path for path in mapped_binaries() if "libcuda.so" in path]
     version, has_nvidia_gpu = torch.get("version"), bool(drivers) or os.path.exists("/dev/nvidiactl")
-    # NVIDIA's driver can be asked directly. Only a forked torch can tell of AMD's, or of its own refusal to go on.
+    # NVIDIA's driver can be asked directly. For AMD's, and for torch's own refusal to use CUDA after a fork, the only
+    # test is to fork and ask torch.
     must_ask_torch = getattr(version, "hip", None) or (getattr(version, "cuda", None) and has_nvidia_gpu and may_fork)
     if not drivers and not openmp and not must_ask_torch:
         return None
     import ctypes
 
-    # The driver answers this question only once it has been initialised, whoever did that.
+    # This call succeeds only once the driver has been initialised, whichever library did that.
     if any(ctypes.CDLL(path).cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0 for path in drivers):
         return "initialises CUDA"
-    return _try_in_a_fork(torch.get("cuda"), openmp) if openmp or must_ask_torch else None
+    return _test_in_fork(torch.get("cuda"), openmp) if openmp or must_ask_torch else None
 
 
-def _try_in_a_fork(torch_cuda: object, openmp: list[str]) -> str | None:
+def _test_in_fork(torch_cuda: object, openmp: list[str]) -> str | None:
+    """Fork a child that tries CUDA and OpenMP, and return the hazard that it runs into, if any."""
     import ctypes
 
     signal = sys.modules["_signal"]
@@ -173,7 +195,7 @@ def _try_in_a_fork(torch_cuda: object, openmp: list[str]) -> str | None:
                 os._exit(_CUDA_NOT_INITIALIZED)
             # A pool that has been used waits for ever for threads that the fork did not copy.
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(_OPENMP_PATIENCE)
+            signal.alarm(_OPENMP_TIMEOUT)
             for path in openmp:
                 ctypes.CDLL(path).GOMP_parallel(ctypes.CDLL(None).getpid, None, 2, 0)
         finally:
@@ -182,3 +204,45 @@ def _try_in_a_fork(torch_cuda: object, openmp: list[str]) -> str | None:
     if os.WIFSIGNALED(status):
         return "uses OpenMP's thread pool"
     return "initialises CUDA" if status else None
+
+
+def detach_temporary_folders() -> list[Any]:
+    """Return the `TemporaryDirectory` objects that libraries made on import, with their cleanup turned off.
+
+    Otherwise the first rank to exit would delete those folders.
+    """
+    tempfile, weakref = sys.modules.get("tempfile"), sys.modules.get("weakref")
+    if tempfile is None or weakref is None:
+        return []
+    watched = [(finalizer, finalizer.peek()) for finalizer in list(weakref.finalize._registry)]
+    return [
+        finalizer.detach()[0]
+        for finalizer, info in watched
+        if info and isinstance(info[0], tempfile.TemporaryDirectory)
+    ]
+
+
+def reinitialize_after_fork(temporary_folders: list[Any]) -> None:
+    """Give a forked rank what a fresh process has of its own: random seeds, a thread id and temporary folders."""
+    # These generators were seeded on import, so every rank would draw the same numbers. `random` reseeds itself.
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+        generator.seed()
+    for name in ("rng", "_assumptions_rng"):
+        if generator := getattr(sys.modules.get("sympy.core.random"), name, None):
+            generator.seed()
+
+    if "linecache" in sys.modules:  # it may hold the script as it was before an edit
+        sys.modules["linecache"].clearcache()
+    vars(threading.main_thread())["_native_id"] = threading.get_native_id()
+
+    # Each rank gets a copy. The original stays until the job ends, in case a library has stored its path.
+    for folder in temporary_folders:
+        try:
+            copy = sys.modules["tempfile"].mkdtemp(dir=os.path.dirname(folder.name))
+            sys.modules["shutil"].copytree(folder.name, copy, dirs_exist_ok=True)
+        except OSError:
+            continue
+        folder.name = copy
+        folder._finalizer = sys.modules["weakref"].finalize(folder, sys.modules["shutil"].rmtree, copy, True)

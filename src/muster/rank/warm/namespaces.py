@@ -1,4 +1,4 @@
-"""Notice assignments to the attributes of modules and classes, by comparing them with copies."""
+"""Detect assignments to the attributes of modules and classes, by comparing their namespaces with earlier copies."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import operator
 import sys
 
 from ..paths import is_standard
-from .sources import is_small_library
+from .source_search import is_small_library
 from .trace import package_of
 
 TYPE_CHECKING = False
@@ -20,28 +20,32 @@ ModuleType = type(sys)
 
 
 class Change:
-    """One assignment to an attribute of `owner`, or to an item if that is a dictionary. A list has the key None."""
+    """One assignment to an attribute of `owner`, or to an item if `owner` is a dictionary.
+
+    For a list, `key` is None, and `old` and `new` are copies of the whole list. `MISSING` marks an absent attribute.
+    """
 
     def __init__(self, package: str, owner: Any, key: Any, old: Any, new: Any) -> None:
         self.package, self.owner, self.key, self.old, self.new = package, owner, key, old, new
 
     @property
     def current(self) -> Any:
-        return contents(self.owner).get(self.key, MISSING)
+        return namespace_of(self.owner).get(self.key, MISSING)
 
     @property
     def replaces_function(self) -> bool:
-        """Whether it is a monkey patch. A class, a method or a property counts as a function."""
+        """Whether the change is a monkey patch. A class, a method or a property counts as a function."""
         return all(callable(value) or hasattr(type(value), "__get__") for value in (self.old, self.new))
 
     def assign(self, value: Any) -> None:
+        """Undo the change if `value` is `self.old`, or redo it if `value` is `self.new`."""
         if self.key is None:
             self._assign_items(value)
         elif not is_class(self.owner):
             if value is MISSING:
-                contents(self.owner).pop(self.key, None)
+                namespace_of(self.owner).pop(self.key, None)
             else:
-                contents(self.owner)[self.key] = value
+                namespace_of(self.owner)[self.key] = value
         elif value is not MISSING:
             setattr(self.owner, self.key, value)
         elif self.key in vars(self.owner):
@@ -63,8 +67,8 @@ def _identity(item: Any) -> Any:
     return item if type(item) in (str, int) else id(item)
 
 
-def contents(owner: Any) -> Any:
-    """Return an object's own dictionary, without waking a lazy module or a proxy."""
+def namespace_of(owner: Any) -> Any:
+    """Return an object's own dictionary, without triggering a lazy module or a proxy."""
     if type(owner) in (dict, list):
         return owner
     if is_class(owner):
@@ -80,8 +84,8 @@ def is_module(value: Any) -> bool:
 
 
 def is_lazy(module: Any) -> bool:
-    """Return whether a module may import what it is asked for, as transformers does."""
-    return "__getattr__" in contents(module) or hasattr(type(module), "__getattr__")
+    """Return whether a module may import its attributes on first use, as transformers does."""
+    return "__getattr__" in namespace_of(module) or hasattr(type(module), "__getattr__")
 
 
 def is_class(value: Any) -> bool:
@@ -89,26 +93,27 @@ def is_class(value: Any) -> bool:
 
 
 def is_in_small_library(name: str, module: Any) -> bool:
-    file = contents(module).get("__file__")
+    """Return whether a module belongs to an installed library of a few files of pure Python."""
+    file = namespace_of(module).get("__file__")
     return isinstance(file, str) and not is_standard(file) and is_small_library(file, package_of(name))
 
 
-def parts_of(name: str, module: Any, *, with_data: bool) -> list[Any]:
+def watchable_parts(name: str, module: Any, *, with_data: bool) -> list[Any]:
     """Return a module and the classes that it defines. `with_data` adds its dictionaries, lists and own objects."""
     parts = [module]
-    for key, value in list(contents(module).items()):
+    for key, value in list(namespace_of(module).items()):
         if is_class(value):
-            if contents(value).get("__module__") == name:
+            if namespace_of(value).get("__module__") == name:
                 parts.append(value)
         elif with_data and not str(key).startswith("__"):
-            is_own_object = contents(type(value)).get("__module__") == name
+            is_own_object = namespace_of(type(value)).get("__module__") == name
             if is_own_object or (type(value) in (dict, list) and value is not sys.modules and value is not sys.path):
                 parts.append(value)
     return parts
 
 
 class NewModules:
-    """Finds what has been added to `sys.modules`, usually without going through all of it."""
+    """Finds the modules that have been added to `sys.modules`, usually without scanning all of it."""
 
     def __init__(self) -> None:
         self._known = set(sys.modules)
@@ -130,21 +135,23 @@ class NewModules:
         return {name: sys.modules.get(name) for name in reversed(new)}
 
 
-class Namespaces:
-    """Modules, classes and containers, each with a copy of what it held. They are grouped by top-level package."""
+class NamespaceSnapshots:
+    """Modules, classes and containers, each with a copy of its contents. They are grouped by top-level package."""
 
     def __init__(self) -> None:
-        self._groups: dict[str, tuple[list[Any], list[Any], list[Any]]] = {}  # the owners, their contents, the copies
+        # For each package: the owners, their live namespaces, and the copies.
+        self._groups: dict[str, tuple[list[Any], list[Any], list[Any]]] = {}
         self._watched: set[int] = set()
 
     def watch(self, package: str, owners: Iterable[Any]) -> None:
-        known, live, copies = self._groups.setdefault(package, ([], [], []))
+        """Take a copy of each owner's contents, unless that owner is already watched."""
+        known, current, copies = self._groups.setdefault(package, ([], [], []))
         for owner in owners:
             if id(owner) not in self._watched:
                 self._watched.add(id(owner))
                 known.append(owner)
-                live.append(contents(owner))
-                copies.append(live[-1].copy())
+                current.append(namespace_of(owner))
+                copies.append(current[-1].copy())
 
     def watches(self, owner: Any) -> bool:
         return id(owner) in self._watched
@@ -153,13 +160,13 @@ class Namespaces:
         """Return what has changed since the last call. `only_resized` is quicker, and misses replacements."""
         found: list[Change] = []
         for package in sorted(self._groups if packages is None else self._groups.keys() & packages):
-            owners, live, copies = self._groups[package]
+            owners, current, copies = self._groups[package]
             if only_resized:
-                suspects = list(map(operator.ne, map(len, live), map(len, copies)))
+                suspects = list(map(operator.ne, map(len, current), map(len, copies)))
             else:
-                suspects = list(map(_may_differ, live, copies))
+                suspects = list(map(_may_differ, current, copies))
             for index in itertools.compress(itertools.count(), suspects):
-                old, copies[index] = copies[index], live[index].copy()
+                old, copies[index] = copies[index], current[index].copy()
                 found += _differences(package, owners[index], old, copies[index])
         return found
 
@@ -174,8 +181,8 @@ def _differences(package: str, owner: Any, old: Any, new: Any) -> list[Change]:
     ]
 
 
-def _may_differ(live: Any, copy: Any) -> bool:
+def _may_differ(current: Any, copy: Any) -> bool:
     try:
-        return bool(live != copy)
+        return bool(current != copy)
     except Exception:  # arrays and tensors do not compare to one truth value
         return True

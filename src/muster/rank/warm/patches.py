@@ -1,26 +1,35 @@
-"""Notice what a script changes in libraries between its imports, since a later import may pick that up."""
+"""Detect the script's monkey patches to libraries between its imports, since a later import may depend on one."""
 
 from __future__ import annotations
 
 import sys
 
-from . import sources
-from .namespaces import Namespaces, NewModules, contents, is_class, is_in_small_library, is_module, parts_of
+from . import source_search
+from .namespaces import (
+    NamespaceSnapshots,
+    NewModules,
+    is_class,
+    is_in_small_library,
+    is_module,
+    namespace_of,
+    watchable_parts,
+)
 from .trace import package_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-    from .sources import Patch
+    from .source_search import Patch
 
 _CHECKED_ELSEWHERE = (("sys", "path"), ("sys", "argv"), ("sys", "stdout"), ("sys", "stderr"))
 
 
-class PatchWatch:
-    """Watches whatever the script's source assigns to, every part of the small libraries that it names, and stubs.
+class PatchDetector:
+    """Watches the attributes that the script's source assigns to, the small libraries that it imports, and stubs.
 
-    Comparing all of torch at each import would be slow, and would make each rank copy the memory that it shares.
+    A stub is an object that the script puts into `sys.modules` itself. Comparing all of torch at each import would be
+    slow, and would make each rank copy the memory that it shares with the others.
     """
 
     def __init__(self) -> None:
@@ -28,17 +37,20 @@ class PatchWatch:
         self._owner_names: set[str] = set()
         self._attribute_names: set[str] = set()
         self._named_packages: set[str] = set()
-        self._assigned_to = Namespaces()
-        self._small_libraries = Namespaces()
+        self._assigned_to = NamespaceSnapshots()
+        self._small_libraries = NamespaceSnapshots()
         self._libraries: dict[str, dict[str, Any]] = {}  # each package's modules
         self._user_modules: set[str] = {"__main__", "__mp_main__"}
         self._new_modules = NewModules()
         self._add_libraries(dict(sys.modules))
 
     def add_user_module(self, name: str, text: str, imported: set[str]) -> None:
-        """Call before the module runs. `imported` are the packages that its source names."""
+        """Watch what a module of the user's may patch, before that module runs.
+
+        `imported` are the packages it imports.
+        """
         self._user_modules.add(name)
-        writes = sources.attribute_writes(text)
+        writes = source_search.attribute_writes(text)
         self._attribute_names.update(names[-1] for names in writes)
         if new_owners := {names[-2] for names in writes} - self._owner_names:
             self._owner_names |= new_owners
@@ -53,18 +65,21 @@ class PatchWatch:
             self._watch(self._libraries.get(package, {}))
 
     def add_standard_module(self, name: str) -> None:
-        """Call after the script has imported it."""
+        """Start tracking a module of the standard library that the script has just imported."""
         self._add_libraries({name: sys.modules.get(name)})
 
     def after_import(self, *, was_trusted: bool) -> None:
-        """Watch the new modules. What the import itself changed is no patch, unless it cannot be preloaded."""
+        """Watch the modules that an import loaded. Its own changes count as patches only if it cannot be preloaded."""
         if was_trusted:
             self._assigned_to.changes()
             self._small_libraries.changes()
         self._add_libraries(self._new_modules.take())
 
     def patches(self, *, with_stubs: bool) -> tuple[Patch, ...]:
-        """Return all that have been made so far. In the middle of an import, stubs cannot be told from its modules."""
+        """Return every patch made so far.
+
+        Pass `with_stubs=False` in the middle of an import, when a stub cannot be told from a module that is loading.
+        """
         for change in self._assigned_to.changes():
             if change.key in self._attribute_names and (change.package, change.key) not in _CHECKED_ELSEWHERE:
                 self._patches[change.package, change.key] = None
@@ -73,10 +88,10 @@ class PatchWatch:
         new = self._new_modules.take() if with_stubs else {}
         for name, module in new.items():
             is_known = name in self._user_modules or name in self._libraries.get(package_of(name), ())
-            if not is_known and getattr(contents(module).get("__spec__"), "name", None) != name:
+            if not is_known and getattr(namespace_of(module).get("__spec__"), "name", None) != name:
                 self._patches["", name] = None
         self._add_libraries(new)
-        default_dtype = contents(sys.modules.get("torch")).get("get_default_dtype")
+        default_dtype = namespace_of(sys.modules.get("torch")).get("get_default_dtype")
         if default_dtype and str(default_dtype()) != "torch.float32":
             self._patches["torch", "torch"] = None
         return tuple(self._patches)
@@ -91,9 +106,10 @@ class PatchWatch:
         self._watch_owners(modules, self._owner_names)
         for name, module in modules.items():
             if is_in_small_library(name, module):
-                self._small_libraries.watch(package_of(name), parts_of(name, module, with_data=True))
+                self._small_libraries.watch(package_of(name), watchable_parts(name, module, with_data=True))
 
     def _watch_owners(self, modules: dict[str, Any], names: set[str]) -> None:
+        """Watch the modules and classes in `modules` that have one of these names."""
         for name, module in modules.items() if names else ():
             if name.rpartition(".")[2] in names:
                 self._assigned_to.watch(package_of(name), [module])
@@ -101,6 +117,8 @@ class PatchWatch:
             for each in namespace.keys() & names:
                 value = namespace[each]
                 if is_class(value):
-                    self._assigned_to.watch(package_of(str(contents(value).get("__module__", name))), [value])
-                elif is_module(value) and contents(value).get("__name__") not in self._user_modules:  # as `sys` in `os`
-                    self._assigned_to.watch(package_of(str(contents(value).get("__name__"))), [value])
+                    self._assigned_to.watch(package_of(str(namespace_of(value).get("__module__", name))), [value])
+                elif (
+                    is_module(value) and namespace_of(value).get("__name__") not in self._user_modules
+                ):  # as `sys` in `os`
+                    self._assigned_to.watch(package_of(str(namespace_of(value).get("__name__"))), [value])

@@ -1,4 +1,4 @@
-"""What an import changes outside its own modules: take that back in a new rank, and do it again at the `import`."""
+"""Record what an import changes outside its own modules, undo that in a new rank, and redo it at the `import`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ import os
 import sys
 import warnings
 
-from . import variables
-from .namespaces import MISSING, Change, contents, is_lazy, is_module
+from . import env_vars
+from .namespaces import MISSING, Change, is_lazy, is_module, namespace_of
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,15 +17,16 @@ if TYPE_CHECKING:
 
 IMPORTER = "<the importing module>"  # the file name under which the warm parent makes its imports
 
-_WARNING = 30  # the root logger's level at first
+_WARNING = 30  # the root logger's initial level
 _signal = sys.modules["_signal"]
 
 
 def is_reversible(change: Change, hidden: Container[str]) -> bool:
-    """Return whether a change to a large library can be taken back alone.
+    """Return whether a change to a large library can be undone on its own.
 
-    A library's own bookkeeping cannot: a flag that says "registered" must stay with the registration. A package
-    loses a submodule only if that is among the `hidden` modules, since importing one that is loaded binds nothing.
+    A library's own bookkeeping cannot: a flag that says "registered" must stay with the registration. A submodule is
+    removed from its package only if it is among the `hidden` modules, because importing a module that is still loaded
+    would not bind the attribute again.
     """
     if change.replaces_function:
         return True
@@ -35,8 +36,8 @@ def is_reversible(change: Change, hidden: Container[str]) -> bool:
         return change.key in ("stdout", "stderr")
     if change.old is not MISSING:
         return False
-    name = contents(change.new).get("__name__") if is_module(change.new) else None
-    if name == f"{contents(change.owner).get('__name__')}.{change.key}":
+    name = namespace_of(change.new).get("__name__") if is_module(change.new) else None
+    if name == f"{namespace_of(change.owner).get('__name__')}.{change.key}":
         return name in hidden
     return is_lazy(change.owner) and not str(change.key).startswith("_")
 
@@ -59,16 +60,16 @@ def _signal_handlers() -> dict[int, Any]:
 
 
 class SideEffects:
-    """Make one before an import, and call `finish` after it."""
+    """The side effects of one import. Create this object before the import, and call `finish` after it."""
 
     def __init__(self) -> None:
         self.changes: list[Change] = []
         self.exit_handlers: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
         self.warnings: list[tuple[Any, str, int]] = []
-        self.random_words = 0  # taken from the generator of `random`
+        self.random_words = 0  # how many 32-bit words the import drew from the generator of `random`
         self.variables: dict[str, str | None] = {}
         self.path: Change = Change("sys", sys.path, None, list(sys.path), [])
-        self.env_before = variables.environment()
+        self.env_before = env_vars.environment()
         self._lists = [(each, list(each)) for each in (sys.meta_path, sys.path_hooks, warnings.filters)]
         self._signals = _signal_handlers()
         self._new_signals: dict[int, Any] = {}
@@ -77,7 +78,8 @@ class SideEffects:
         self._streams = sys.stdout, sys.stderr
 
     def finish(self) -> None:
-        self.variables = variables.changes_between(self.env_before, variables.environment())
+        """Record what has changed since this object was created."""
+        self.variables = env_vars.changes_between(self.env_before, env_vars.environment())
         self.path.new = list(sys.path)
         self.changes += [Change("sys", live, None, old, list(live)) for live, old in self._lists if live != old]
         self._new_signals = {key: value for key, value in _signal_handlers().items() if value != self._signals[key]}
@@ -87,7 +89,7 @@ class SideEffects:
         return self._old_loggers.get(logger, (0 if logger.parent else _WARNING, True, ()))
 
     def undo(self) -> None:
-        """The warm parent has already put back the environment and `sys.path`."""
+        """Undo the side effects. The warm parent has already restored the environment and `sys.path`."""
         for change in reversed(self.changes):
             change.assign(change.old)
         for number in self._new_signals:
@@ -102,7 +104,8 @@ class SideEffects:
         return next((change for change in patches if id(change.current) not in (id(change.old), id(change.new))), None)
 
     def redo(self) -> None:
-        variables.apply(self.variables)
+        """Apply the side effects again, on top of whatever the script has changed."""
+        env_vars.apply(self.variables)
         if self.random_words:  # so that a script which has seeded it gets the same numbers afterwards
             sys.modules["random"].getrandbits(32 * self.random_words)
         self.path.owner = sys.path
@@ -116,7 +119,7 @@ class SideEffects:
         for number, handler in self._new_signals.items():
             try:
                 _signal.signal(number, handler)
-            except (ValueError, TypeError):  # only the main thread may
+            except (ValueError, TypeError):  # only the main thread may set signal handlers
                 pass
         for logger, (level, propagates, handlers) in self._new_loggers.items():
             old_level, old_propagates, old_handlers = self._old_state(logger)
@@ -129,14 +132,14 @@ class SideEffects:
             kept = [each for each in logger.handlers if each in handlers or each not in old_handlers]
             logger.handlers[:] = kept + [each for each in handlers if each not in old_handlers]
 
-    def follow_streams(self, modules: Iterable[Any]) -> None:
-        """Where the script has replaced `sys.stdout` or `sys.stderr`, give the new one to what kept the old."""
+    def redirect_streams(self, modules: Iterable[Any]) -> None:
+        """Point modules and log handlers at the new `sys.stdout` or `sys.stderr`, if the script has replaced one."""
         handlers = [handler for _, _, handlers in self._new_loggers.values() for handler in handlers]
         for name, old in zip(("stdout", "stderr"), self._streams):  # noqa: B905  (ranks may run Python 3.8)
             new = getattr(sys, name)
             if new is old or any(change.owner is sys and change.key == name for change in self.changes):
                 continue
-            for namespace in map(contents, [*handlers, *modules]):
+            for namespace in map(namespace_of, [*handlers, *modules]):
                 namespace.update({key: new for key, value in list(namespace.items()) if value is old})
 
     def warn_again(self, modules_by_file: dict[str, str]) -> None:

@@ -1,6 +1,7 @@
-"""The way into every Python process of a command. It stays on PYTHONPATH, for the process's own children.
+"""The entry point of Muster's code in every Python process of a `muster exec` command.
 
-Any Python on the machine may load this file, so it keeps to syntax that all of them can read.
+This folder stays on PYTHONPATH, so that the process's own children load it too. Any Python on the machine may do so, so
+this file uses only syntax that every version can parse.
 """
 
 import os
@@ -22,5 +23,5 @@ if sys.version_info >= (3, 8):  # noqa: UP036
         sys.path[:] = [
             entry for entry in sys.path if os.path.abspath(entry) != os.path.dirname(os.path.abspath(__file__))
         ]
-        # The user's own. Where there is none, `site` expects this ImportError and says nothing.
+        # Import the user's own sitecustomize. If there is none, `site` expects the ImportError and ignores it.
         __import__("sitecustomize")

@@ -1,28 +1,31 @@
-"""Ends a job whose ranks would each start a launcher, and so would each run the whole job."""
+"""Stop a job in which every rank starts a launcher, since each of them would run the whole job."""
 
 from __future__ import annotations
 
 import os
 import sys
 
-from .. import after_import
+from ..import_hooks import call_after_import
 from . import launchers
 
 _MUSTER_LAUNCHES = ("run", "torchrun", "deepspeed", "exec")
-_MANY_HOSTS = ("--nnodes", "--num_machines", "--num-machines", "--config_file", "--config-file", "--no_ssh")
+_MULTI_HOST_FLAGS = ("--nnodes", "--num_machines", "--num-machines", "--config_file", "--config-file", "--no_ssh")
 
 
-def refuse(wrapper: str) -> None:
-    """Call in a Python process of any rank but 0. A wrapper may well leave the launch to rank 0 alone."""
+def exit_if_launcher(wrapper: str) -> None:
+    """Exit with an error if this process, started by the script `wrapper`, is a launcher or later calls one.
+
+    This is called for every rank but 0, because a wrapper may well start the launcher on rank 0 alone.
+    """
     is_first_on_host = os.environ.get("LOCAL_RANK") == "0"
     name, first = os.path.basename(sys.argv[0]), sys.argv[1] if sys.argv[1:] else ""
     is_launcher = (
-        launchers.running() is not None
+        launchers.current_launcher() is not None
         or (name, first) == ("accelerate", "launch")
         or (name == "muster" and first in _MUSTER_LAUNCHES)
     )
     # One wrapper on each host may start that host's part of one job.
-    joins_hosts = is_first_on_host and any(word.startswith(_MANY_HOSTS) for word in sys.argv)
+    joins_hosts = is_first_on_host and any(word.startswith(_MULTI_HOST_FLAGS) for word in sys.argv)
     if is_launcher and not joins_hosts:
         _exit(wrapper)
     if not is_first_on_host:
@@ -30,7 +33,7 @@ def refuse(wrapper: str) -> None:
         def patch(module: object) -> None:
             vars(module)["launch_agent"] = lambda *args, **options: _exit(wrapper)
 
-        after_import.call("torch.distributed.launcher.api", patch)
+        call_after_import("torch.distributed.launcher.api", patch)
 
 
 def _exit(wrapper: str) -> None:

@@ -1,57 +1,62 @@
-"""List the statements that run as a program starts, in order, through the user's own modules."""
+"""List the statements that run when a program starts, in order, following imports into the user's own modules."""
 
 from __future__ import annotations
 
 import ast
 import time
 
-from .modules import Finder, Module, Unreadable, dotted, imports_in, inner_statements, live_branches
-from .path_edits import edit_path
+from .modules import Module, ModuleFinder, UnreadableModule, dotted_name, imports_in, inner_statements, live_branches
+from .path_edits import apply_path_edit
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from typing import Any
 
-IN_TRY, IN_CONDITION, IN_FUNCTION = "inside try", "under a condition", "inside a function"
+# Guards: the reasons why a statement may not run, as they appear in findings.
+IN_TRY, IN_CONDITION, IN_FUNCTION = "inside a try block", "under a condition", "inside a function"
 IN_MAIN = 'under `if __name__ == "__main__"`'
 
 _CAUGHT = frozenset(["ImportError", "ModuleNotFoundError", "Exception", "BaseException"])
 
 
 class Statement:
-    """`node` is None for a module that cannot be parsed. `guard` says why the statement may not run, if it may not."""
+    """One statement that runs at startup.
+
+    `node` is None for a module that cannot be parsed. `guard` says why the statement may not run, and is None if it
+    certainly does.
+    """
 
     def __init__(self, module: Module, node: ast.AST | None, guard: str | None, *, edits_path: bool = False) -> None:
         self.module, self.node, self.guard = module, node, guard
-        self.edits_path = edits_path  # with known values, and `sys.path` here now has that edit
+        self.edits_path = edits_path  # it edits `sys.path` with known values, and that edit has been applied here
 
 
-class StartUp:
-    """Iterate over this for each `Statement`. The condition or header of a block comes as a statement of its own."""
+class StartupStatements:
+    """An iterable of each `Statement` that runs at startup. A block's condition or header is a statement of its own."""
 
-    def __init__(self, finder: Finder, roots: list[Module | None], cpu_seconds: float) -> None:
+    def __init__(self, finder: ModuleFinder, roots: list[Module | None], cpu_seconds: float) -> None:
         self._finder, self._roots = finder, roots
-        self._deadline = time.process_time() + cpu_seconds  # not the wall clock: a busy host must find as much
+        self._deadline = time.process_time() + cpu_seconds  # CPU time, so that a busy host finds as much as an idle one
         self._entered: dict[str, str | None] = {}
 
     def __iter__(self) -> Iterator[Statement]:
         for module in self._roots:
-            if module and module.home == "user":
-                yield from self._enter(module, None)
+            if module and module.location == "user":
+                yield from self._module_statements(module, None)
 
-    def _enter(self, module: Module, guard: str | None) -> Iterator[Statement]:
+    def _module_statements(self, module: Module, guard: str | None) -> Iterator[Statement]:
         if module.name in self._entered and (guard or not self._entered[module.name]):
             return
         self._entered[module.name] = guard
         try:
             body = module.tree().body
-        except Unreadable:
+        except UnreadableModule:
             yield Statement(module, None, guard)
         else:
-            yield from self._block(module, body, guard, {"__file__": module.file or ""})
+            yield from self._block_statements(module, body, guard, {"__file__": module.file or ""})
 
-    def _block(
+    def _block_statements(
         self, module: Module, body: list[ast.stmt], guard: str | None, names: dict[str, Any]
     ) -> Iterator[Statement]:
         for node in body:
@@ -59,30 +64,30 @@ class StartUp:
                 return
             if isinstance(node, (ast.Import, ast.ImportFrom)):
                 for name, members in imports_in(module, node):
-                    yield from self._import(module, node, name, members, guard)
+                    yield from self._import_statements(module, node, name, members, guard)
             elif isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
                 yield Statement(module, node, guard)
             elif inner_statements(node):
-                yield from self._compound(module, node, guard, names)
-            elif edit_path(node, names):
+                yield from self._compound_statements(module, node, guard, names)
+            elif apply_path_edit(node, names):
                 self._finder.forget_misses()
                 yield Statement(module, node, guard, edits_path=True)
             else:
                 yield Statement(module, node, guard)
 
-    def _import(
+    def _import_statements(
         self, module: Module, node: ast.stmt, name: str, members: list[str], guard: str | None
     ) -> Iterator[Statement]:
-        """An import is yielded as one of a single module, after the user's packages that hold that module have run."""
+        """Yield the statements that importing `name` runs in the user's modules, and the import statement itself."""
         chain = self._finder.chain(name)
         for found in chain:
-            if found and found.home == "user":
-                yield from self._enter(found, guard)
+            if found and found.location == "user":
+                yield from self._module_statements(found, guard)
         if isinstance(node, ast.Import):
             node = ast.copy_location(ast.Import([alias for alias in node.names if alias.name == name]), node)
         yield Statement(module, node, guard)
         package = chain[-1]
-        if not package or package.home != "user":
+        if not package or package.location != "user":
             return
         for member in members:
             if submodule := self._finder.find(f"{name}.{member}"):
@@ -90,9 +95,9 @@ class StartUp:
                 may_be_defined = module is not package and any(
                     text in package.text for text in (member, "*", "__getattr__")
                 )
-                yield from self._enter(submodule, guard or (IN_CONDITION if may_be_defined else None))
+                yield from self._module_statements(submodule, guard or (IN_CONDITION if may_be_defined else None))
 
-    def _compound(
+    def _compound_statements(
         self, module: Module, node: ast.stmt, guard: str | None, names: dict[str, Any]
     ) -> Iterator[Statement]:
         for child in ast.iter_child_nodes(node):
@@ -109,18 +114,19 @@ class StartUp:
             guard = guard or IN_MAIN
         else:
             guard = IN_CONDITION
-        yield from self._block(module, inner, guard, dict(names))
+        yield from self._block_statements(module, inner, guard, dict(names))
 
 
 def catches_import_errors(node: ast.stmt) -> bool:
+    """Return whether a `try` or `with` statement may swallow an ImportError."""
     for clause in getattr(node, "handlers", ()):
-        if clause.type is None or any(dotted(part) in _CAUGHT for part in ast.walk(clause.type)):
+        if clause.type is None or any(dotted_name(part) in _CAUGHT for part in ast.walk(clause.type)):
             return True
     return any("suppress" in ast.dump(item) for item in getattr(node, "items", ()))
 
 
 def calls_made(node: ast.AST) -> Iterator[ast.expr]:
-    """Yield what is called when this statement runs: decorators and metaclasses too, but no function's body."""
+    """Yield what running this statement calls, including decorators and metaclasses but not function bodies."""
     if isinstance(node, ast.Call):
         yield node.func
     children: list[ast.AST] = list(ast.iter_child_nodes(node))

@@ -1,4 +1,4 @@
-"""What a frame is doing, read from the syntax tree of its file. Without the source, nothing is known."""
+"""Find out what a frame is doing from the syntax tree of its source file."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def _spans(node: Any, line: int) -> bool:
 
 
 def _nodes_at(frame: FrameType) -> Iterator[Any]:
-    """Yield the nodes that hold the frame's line, outermost first."""
+    """Yield the syntax nodes that span the frame's current line, outermost first."""
     pending = [tree] if (tree := _tree(frame.f_code.co_filename)) else []
     for node in pending:
         yield node
@@ -37,12 +37,13 @@ def _nodes_at(frame: FrameType) -> Iterator[Any]:
 
 
 def _in_own_function(frame: FrameType) -> list[Any]:
+    """Return the nodes that span the frame's current line, from the frame's own function inwards."""
     nodes = list(_nodes_at(frame))
     starts = [index for index, node in enumerate(nodes) if isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef))]
     return nodes[starts[-1] :] if starts and frame.f_code.co_name != "<module>" else nodes
 
 
-def call_under_way(frame: FrameType) -> ast.Call | None:
+def current_call(frame: FrameType) -> ast.Call | None:
     """Return the call that the frame is making. Before Python 3.11, that is known only on a line with one call."""
     calls = [node for node in _nodes_at(frame) if isinstance(node, ast.Call)]
     if not hasattr(frame.f_code, "co_positions"):
@@ -52,7 +53,7 @@ def call_under_way(frame: FrameType) -> ast.Call | None:
 
 
 def value_of(node: ast.AST, frame: FrameType) -> Any:
-    """Return what a name, an attribute or an item refers to, without running any of the script's code. Else None."""
+    """Return the value of a name, attribute or subscript without running the script's code, or None if unknown."""
     if isinstance(node, ast.Constant):
         return node.value
     if isinstance(node, ast.Name):
@@ -68,6 +69,7 @@ def value_of(node: ast.AST, frame: FrameType) -> Any:
 
 
 def may_catch_runtime_error(frame: FrameType) -> bool:
+    """Return whether the frame's current line is in a `try` or `suppress` that could catch a RuntimeError."""
     if _tree(frame.f_code.co_filename) is None:
         return not frame.f_code.co_filename.startswith("<frozen")
     for node in _in_own_function(frame):
@@ -86,7 +88,7 @@ def _catches_only_other_errors(handler: ast.ExceptHandler) -> bool:
 
 
 def is_in_except_block(frame: FrameType) -> bool:
-    """Return whether the frame is in an `except` block, as against `finally` or `__exit__`, which pass an error on."""
+    """Return whether the frame is in an `except` block. `finally` and `__exit__` do not count, since they re-raise."""
     is_handler = False
     for node in _in_own_function(frame):
         if any(_spans(each, frame.f_lineno) for each in getattr(node, "finalbody", ())):

@@ -18,7 +18,7 @@ _READ_AFTER_IMPORT = re.compile(
     r"(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|(TORCH_)?(NCCL|GLOO)_.*|TORCHELASTIC_.*|MASTER_(ADDR|PORT)"
     r"|(LOCAL_|GROUP_|ROLE_|CROSS_)?(RANK|(WORLD_)?SIZE)"
 )
-# These change from one command to the next, and steer no library.
+# These change from one shell command to the next, and affect no library.
 _SHELL_STATE = re.compile(r"_|OLDPWD|SHLVL|SSH_(CLIENT|CONNECTION|TTY)|TMUX(_PANE)?|WINDOWID|MUSTER_TASK.*")
 # The interpreter, the dynamic loader and the C library read these before anything can watch them.
 _READ_AT_START = re.compile(r"PYTHON.*|L[DC]_.*|LANG.*|TZ|HOME|MALLOC_.*|GLIBC_.*|COVERAGE_.*|MUSTER_MEGATRON_HELPERS")
@@ -44,13 +44,13 @@ def raw_environment() -> dict[bytes, bytes]:
 
 
 def differing(first: Mapping[str, object], second: Mapping[str, object]) -> list[str]:
-    """Return the names of the variables that differ, leaving out those that cannot matter."""
+    """Return the names of the environment variables that differ, leaving out those that cannot affect an import."""
     names = (name for name in {*first, *second} if first.get(name) != second.get(name))
     return sorted(name for name in names if name != NVML_CHECK and not _SHELL_STATE.fullmatch(name))
 
 
 def apply(changes: Mapping[str, str | None]) -> None:
-    """Set each variable, or remove it if its value is None."""
+    """Set each environment variable, or remove it if its value is None."""
     for name, value in changes.items():
         if value is None:
             os.environ.pop(name, None)
@@ -59,24 +59,28 @@ def apply(changes: Mapping[str, str | None]) -> None:
 
 
 def changes_between(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str | None]:
+    """Return the argument to `apply` that turns `before` into `after`."""
     return {name: after.get(name) for name in {*before, *after} if before.get(name) != after.get(name)}
 
 
 def is_read_at_start(name: str) -> bool:
+    """Return whether an environment variable is read when a process starts, so that a fork cannot change its effect."""
     return bool(_READ_AT_START.fullmatch(name))
 
 
 def is_set_by_launcher(name: str) -> bool:
+    """Return whether an environment variable is one of those that configure GPUs or torch.distributed."""
     return bool(_READ_AFTER_IMPORT.fullmatch(name))
 
 
 def may_be_secret(name: str, value: str, known_secrets: Iterable[str]) -> bool:
+    """Return whether an environment variable's name or value looks like a credential."""
     looks_secret = _SECRET_NAME.search(name) or _SECRET_VALUE.search(value)
     return bool(looks_secret) or any(secret and secret in value for secret in known_secrets)
 
 
 def native_code_may_read(name: str, binaries: Iterable[str]) -> bool:
-    """Return whether one of these shared libraries holds the variable's name. C's `getenv` cannot be watched."""
+    """Return whether one of these shared libraries contains the name. Calls of C's `getenv` cannot be observed."""
     if _READ_AFTER_IMPORT.fullmatch(name):
         return False
     for path in binaries:
@@ -88,7 +92,7 @@ def native_code_may_read(name: str, binaries: Iterable[str]) -> bool:
 
 
 def _holds_string(path: str, text: bytes) -> bool:
-    """Search only the ELF section for constants: the GPU kernels beside it can be gigabytes."""
+    """Return whether an ELF file's `.rodata` contains `text`. The GPU kernels in other sections can be gigabytes."""
     import mmap
     import struct
 
@@ -96,19 +100,20 @@ def _holds_string(path: str, text: bytes) -> bool:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             table, entry_size, count, names_index = struct.unpack_from("<Q10xHHH", data, 0x28)
             sections = [struct.unpack_from("<I20xQQ", data, table + index * entry_size) for index in range(count)]
-            names = sections[names_index][1]
-            constants = [
-                section for section in sections if data[names + section[0] : names + section[0] + 7] == b".rodata"
-            ]
-            return any(data.find(text, start, start + size) >= 0 for _, start, size in constants)
+            _, names_start, _ = sections[names_index]
+            for name_offset, start, size in sections:
+                name_start = names_start + name_offset
+                if data[name_start : name_start + 7] == b".rodata" and data.find(text, start, start + size) >= 0:
+                    return True
+            return False
     except (OSError, ValueError, IndexError, struct.error):
         return True
 
 
-class EnvironmentSpy:
-    """Report each variable that is asked for by name, by standing in for the dictionary behind `os.environ`.
+class ReadTracker:
+    """Reports each environment variable that is read by name. It replaces the dictionary behind `os.environ`.
 
-    Going through all variables, as `dict(os.environ)` does, asks for none in particular, and only sets `scanned`.
+    Iterating over the environment, as `dict(os.environ)` does, reads no name in particular, and only sets `scanned`.
     """
 
     def __init__(self, on_read: Callable[[str], object]) -> None:
@@ -118,6 +123,7 @@ class EnvironmentSpy:
         self._listed: set[bytes] = set()
 
     def start(self) -> None:
+        """Start reporting reads."""
         self.scanned = False
         self._listed.clear()
         vars(os.environ)["_data"] = vars(os.environb)["_data"] = self

@@ -8,8 +8,12 @@ if TYPE_CHECKING:
     from typing import Any
 
 
-class _StandIn:
-    """A plain function would become a method in a class, and `pool.map(os.system, ...)` could not pickle it."""
+class _BuiltinWrapper:
+    """A callable that behaves like the built-in function that it replaces.
+
+    A plain function would not do. It would become a method when stored in a class, and `pool.map(os.system, ...)` could
+    not pickle it.
+    """
 
     def __init__(self, module: Any, name: str, function: Callable[..., Any]) -> None:
         self.__wrapped__ = real = getattr(module, name)
@@ -28,9 +32,9 @@ class _StandIn:
 
 
 def replace(module: Any, *functions: Callable[..., Any]) -> None:
-    """Put each function in the place of the module's own of that name."""
+    """Replace the module's built-in functions with the given functions of the same names."""
     for function in functions:
-        stand_in = _StandIn(module, function.__name__, function)
-        if stand_in.__wrapped__ in getattr(module, "supports_fd", ()):
-            module.supports_fd.add(stand_in)
-        setattr(module, function.__name__, stand_in)
+        wrapper = _BuiltinWrapper(module, function.__name__, function)
+        if wrapper.__wrapped__ in getattr(module, "supports_fd", ()):
+            module.supports_fd.add(wrapper)
+        setattr(module, function.__name__, wrapper)

@@ -1,7 +1,7 @@
-"""Search Python source for lines that set variables, patch libraries or import them.
+"""Search Python source for lines that set environment variables, patch libraries or import them.
 
-These are text searches, since parsing a large checkout would take longer than the warm start saves. They only say where
-to look, or what to doubt. What the code really did is checked in the rank.
+These are text searches, because parsing a large checkout would take longer than the warm start saves. Their results
+only say what to watch. What the code really did is checked in the rank.
 """
 
 from __future__ import annotations
@@ -18,15 +18,15 @@ if TYPE_CHECKING:
     # A top-level package, and what was replaced in it. Where the two are equal, anything in it may have changed.
     Patch = tuple[str, str]
 
-_MOST_BYTES = 8 << 20
-_MOST_FILES_IN_SMALL_LIBRARY = 30
-_READ_THROUGH = {"tempdir": ["gettempdir"]}
+_MAX_BYTES = 8 << 20
+_MAX_FILES_IN_SMALL_LIBRARY = 30
+_READ_THROUGH = {"tempdir": ["gettempdir"]}  # attributes that libraries read through a function of another name
 
-_SETS_VARIABLE = re.compile(
+_SETS_ENV_VAR = re.compile(
     r"""environ\[\s*(?:['"](\w+)['"]\s*|[^'"][^=]*?)\]\s*\+?=(?!=)"""
     r"""|(?:environ\.(?:setdefault|pop)|putenv)\(\s*(?:['"](\w+)['"])?"""
 )
-_SETS_SEVERAL = re.compile(r"(?:environ\.update\(|environ \|=|load_dotenv\()(.*)")
+_SETS_SEVERAL_ENV_VARS = re.compile(r"(?:environ\.update\(|environ \|=|load_dotenv\()(.*)")
 _KEYS = re.compile(r"""['"]?\b([A-Z][A-Z0-9_]+)['"]?\s*[:=]""")
 _IMPORTS = re.compile(r"\n[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., ]+))")
 _IMPORT_STATEMENTS = re.compile(r"\n[ \t]*((?:from|import)[ \t][^\n(]*(?:\([^)]*\))?)")
@@ -35,12 +35,15 @@ _CALLS_SETATTR = re.compile(r"(?:setattr|delattr|patch|patch\.object)\((?!self\b
 
 
 def read(path: str) -> str:
-    """Return a file's text, or nothing if it is not a plain file of ordinary size. Reading a pipe would empty it."""
+    """Return a file's text after a leading newline, or "" if it is not a regular file.
+
+    Reading a pipe would empty it.
+    """
     try:
         if not os.path.isfile(path):
             return ""
         with open(os.open(path, os.O_RDONLY), "rb") as file:
-            return "\n" + file.read(_MOST_BYTES).decode(errors="replace")
+            return "\n" + file.read(_MAX_BYTES).decode(errors="replace")
     except OSError:
         return ""
 
@@ -54,18 +57,19 @@ def signature(path: str) -> Signature:
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def variable_writes(text: str) -> list[tuple[str, str]]:
-    """Return the variable's name and the code, for each line that may set one. The name is empty if it is computed."""
+def env_writes(text: str) -> list[tuple[str, str]]:
+    """Return (name, line) for each line that may set an environment variable. The name is "" if it is computed."""
     writes = []
     for line in text.split("\n") if "env" in text else ():
         if "env" in line and not line.lstrip().startswith("#"):
-            writes += [(assigned or called, line) for assigned, called in _SETS_VARIABLE.findall(line)]
-            for rest in _SETS_SEVERAL.findall(line):
+            writes += [(assigned or called, line) for assigned, called in _SETS_ENV_VAR.findall(line)]
+            for rest in _SETS_SEVERAL_ENV_VARS.findall(line):
                 writes += [(name, line) for name in _KEYS.findall(rest) or [""]]
     return writes
 
 
 def imported_packages(text: str) -> set[str]:
+    """Return the top-level packages that the source imports."""
     names = (name for found in _IMPORTS.findall(text) for part in found for name in part.split(","))
     return {name.split()[0].partition(".")[0] for name in names if name.strip()}
 
@@ -83,9 +87,9 @@ def attribute_writes(text: str) -> list[list[str]]:
 
 
 def first_patch_used(path: str, module: str, patches: Iterable[Patch], *, is_small: bool) -> Patch | None:
-    """Return a patch that this module could notice as it is imported, going by the names in its source.
+    """Return a patch that could affect this module's import, judging by the names in its source.
 
-    Large libraries use small ones all the time, and so a change of a small one's state counts only if `is_small`.
+    Large libraries use small ones all the time, so a change to a small library's state counts only if `is_small`.
     """
     package = module.partition(".")[0]
     patches = [patch for patch in patches if is_small or patch[0] != patch[1]]
@@ -98,6 +102,7 @@ def first_patch_used(path: str, module: str, patches: Iterable[Patch], *, is_sma
 
 
 def describe_patch(patch: Patch) -> str:
+    """Return the name of the patched thing, for use in a message."""
     owner, name = patch
     if not owner:
         return f"sys.modules[{name!r}]"
@@ -125,6 +130,6 @@ def _is_small_folder(folder: str) -> bool:
     for _, folders, files in os.walk(folder):
         folders[:] = [name for name in folders if name != "__pycache__"]
         count += sum(name.endswith(".py") for name in files)
-        if count > _MOST_FILES_IN_SMALL_LIBRARY or any(name.endswith(".so") for name in files):
+        if count > _MAX_FILES_IN_SMALL_LIBRARY or any(name.endswith(".so") for name in files):
             return False
     return True

@@ -1,4 +1,4 @@
-"""The environment variables that carry the interception from one process of a command to the next."""
+"""The environment variables through which a command's processes pass on how to hand a launch to Muster."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ if TYPE_CHECKING:
 FOLDER = "MUSTER_TASK"  # the command's private folder
 MUSTER_PYTHON, MUSTER_PATH = "MUSTER_TASK_PYTHON", "MUSTER_TASK_PATH"  # how to start Muster
 ORIGINAL = "MUSTER_ORIGINAL_LAUNCHER"  # if set, launches are left to torchrun and deepspeed
-REQUEST = "MUSTER_TAKEN_OVER"  # JSON that tells a nested Muster which launcher it stands in for
-SHIM_TRIED = "MUSTER_SHIM_TRIED"
+REQUEST = "MUSTER_TAKEN_OVER"  # JSON that tells a nested Muster job which launcher it replaces
+SHIM_TRIED = "MUSTER_SHIM_TRIED"  # set by a launcher's shim on PATH, so that the shim is not run in a loop
 OWN_RANKS = "MUSTER_OWN_RANKS"  # where a process that joins a process group reports to the agent
 WRAPPER = "MUSTER_WRAPPER"  # the program that `muster run --no-python` runs on each of several ranks
 ALL = (FOLDER, MUSTER_PYTHON, MUSTER_PATH, ORIGINAL, REQUEST, SHIM_TRIED, OWN_RANKS)
 
 BOOT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot")
-# Where PYTHONPATH was unset, `PYTHONPATH=lib:$PYTHONPATH` would have ended in an empty entry, which means the working
-# folder, and scripts rely on that. So the hook's entry is then spelt differently, and stands for the empty one.
+# If PYTHONPATH is unset, `PYTHONPATH=lib:$PYTHONPATH` ends in an empty entry. That means the working directory, and
+# scripts rely on it. In that case the hook's entry is written with a trailing slash, and represents the empty entry.
 BOOT_FOR_EMPTY = BOOT + os.sep
 
 
@@ -36,6 +36,7 @@ def path_without_boot(env: Mapping[str, str]) -> str:
 
 
 def remove_boot(env: MutableMapping[str, str]) -> None:
+    """Take the hook off PYTHONPATH in `env`."""
     path = path_without_boot(env)
     if path:
         env["PYTHONPATH"] = path

@@ -1,32 +1,37 @@
-"""Find every module of the user's that a program may import, whether or not that `import` would run."""
+"""Find every module that the user's code may import, whether or not each `import` statement would run."""
 
 from __future__ import annotations
 
 import ast
 import time
 
-from .modules import Finder, Module, Unreadable, imports_in, inner_statements, live_branches
-from .start_up import IN_FUNCTION, IN_TRY, catches_import_errors
+from .modules import Module, ModuleFinder, UnreadableModule, imports_in, inner_statements, live_branches
+from .startup import IN_FUNCTION, IN_TRY, catches_import_errors
 
-_LONGEST = 15.0  # seconds by the clock, for a slow file server
+_MAX_WALL_SECONDS = 15.0  # a limit beside the one on CPU time, for a slow file server
 
 
-class Survey:
-    def __init__(self, finder: Finder, roots: list[Module | None], cpu_seconds: float) -> None:
-        self.modules = [module for module in roots if module and module.home == "user"]
+class ImportGraph:
+    """The user's modules that are reachable from a program, and the installed libraries that they import.
+
+    `is_complete` is False if the time ran out before every module was read.
+    """
+
+    def __init__(self, finder: ModuleFinder, roots: list[Module | None], cpu_seconds: float) -> None:
+        self.modules = [module for module in roots if module and module.location == "user"]
         self.libraries: dict[str, Module] = {}
         self.imports: list[tuple[Module, int, str, str]] = []  # the importer, its line, the module, and its guard
         self.is_complete = True
         self._finder = finder
         self._seen = {module.name for module in self.modules}
-        budget, deadline = time.process_time() + cpu_seconds, time.monotonic() + _LONGEST
-        for module in self.modules:  # it grows as we go
+        budget, deadline = time.process_time() + cpu_seconds, time.monotonic() + _MAX_WALL_SECONDS
+        for module in self.modules:  # the list grows during the loop
             if time.process_time() > budget or time.monotonic() > deadline:
                 self.is_complete = False
                 break
             try:
                 self._read(module, module.tree().body, IN_FUNCTION)
-            except Unreadable:
+            except UnreadableModule:
                 continue
 
     def _read(self, module: Module, body: list[ast.stmt], guard: str) -> None:
@@ -39,9 +44,9 @@ class Survey:
 
     def _follow(self, name: str, members: list[str]) -> None:
         top = self._finder.find(name.partition(".")[0])
-        if top and top.home == "installed":
+        if top and top.location == "installed":
             self.libraries[top.name] = top
-        elif top and top.home == "user":
+        elif top and top.location == "user":
             submodules = (self._finder.find(f"{name}.{member}") for member in members)
             for module in [*self._finder.chain(name), *submodules]:
                 if module and module.name not in self._seen:
