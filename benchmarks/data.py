@@ -26,7 +26,7 @@ import data_orderings
 import psutil
 
 from muster import data
-from muster.data.tokens import spec
+from muster.data.tokenizers import spec
 
 HERE = Path(__file__).parent
 WORKERS = str(len(os.sched_getaffinity(0)))

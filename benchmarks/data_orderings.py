@@ -21,7 +21,7 @@ from unittest import mock
 import numpy as np
 
 from muster import data
-from muster.data import blend, indices
+from muster.data.datasets.megatron import blend, indices
 
 SEQ_LEN = 2048
 SIZE = 100_000_000

@@ -30,7 +30,7 @@ def with_datatrove(source: Path, tokenizer: str, output: Path, workers: int) -> 
     from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.tokens import DocumentTokenizer
 
-    from muster.data.tokens import spec
+    from muster.data.tokenizers import spec
 
     eos = spec.find(tokenizer).config.get("eos_token", "<|endoftext|>")
     steps = [

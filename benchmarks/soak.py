@@ -63,7 +63,7 @@ JOB = """
 import hashlib, os, socket
 import muster
 from muster.recipes import pretrain
-from muster.training import loop, world
+from muster.training import distributed, loop
 
 def note(*words):
     with open("journal", "a") as journal:
@@ -76,7 +76,7 @@ def train_on(self, batch, *rest, original=loop.Training._train_on):
 
 loop.Training._train_on = train_on
 note("start", socket.gethostname(), os.getpid())
-world.run(pretrain.main)
+distributed.run(pretrain.main)
 """
 
 

@@ -1,6 +1,10 @@
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
+
+from tests.data.corpora import Site
+from tests.data.hub_server import Server
 
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
 
@@ -29,6 +33,23 @@ def real():
 
 @pytest.fixture
 def site(ws):
-    from tests.data.corpora import Site
-
     return Site(ws)
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Start a mock of the Hub, and point the Hub's client at it."""
+    server = Server()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    # The client reads HF_ENDPOINT and the like only when it is imported.
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    yield server
+    server.stop()

@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 
 from muster import data
-from muster.data.tokens import spec
+from muster.data.tokenizers import spec
 from tests.support.harness import wait_until
 
 GPT2 = "openai-community/gpt2"

@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 
 from muster.data import DataError
-from muster.data.tokens import spec
+from muster.data.tokenizers import spec
 
 END = "<|end|>"
 CHATML = (

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM  # noqa: F401
 
 from muster.errors import MusterError
-from muster.training.world import World
+from muster.training.distributed import World
 
 results = {}
 with open(sys.argv[1]) as file:

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from muster import data
 from muster.errors import UsageError
 from muster.recipes import pretrain
-from muster.training.world import World
+from muster.training.distributed import World
 from tests.recipes import plain
 from tests.recipes.plain import PRETRAIN
 
@@ -147,3 +147,12 @@ def test_the_learning_rate_is_megatrons(style):
         for done in range(25):
             assert pretrain.learning_rate(args, done, 25, batch) == pytest.approx(optimizer.param_groups[0]["lr"])
             theirs.step(batch)
+
+
+def test_the_balancing_loss_is_megatrons():
+    from megatron.core.transformer.moe.moe_utils import switch_load_balancing_loss_func
+
+    logits = torch.randn(40, 6, generator=torch.Generator().manual_seed(0)) + torch.arange(6)
+    counts = torch.bincount(logits.topk(2).indices.flatten(), minlength=6)
+    theirs = switch_load_balancing_loss_func(logits.softmax(-1), counts, 40, 2, 6, 1.0)
+    assert pretrain.imbalance(logits, 2).item() == pytest.approx(theirs.item())

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from muster.data.errors import DataError, need
 
 if TYPE_CHECKING:
-    from muster.data.corpus import open
-    from muster.data.documents import prepare
-    from muster.data.dschat import create_prompt_dataset
-    from muster.data.gpt import gpt_datasets
-    from muster.data.loader import Loader
-    from muster.data.packing import pack
-    from muster.data.pairs import pair_datasets
-    from muster.data.prompts import prompt_datasets
+    from muster.data.build.documents import prepare
+    from muster.data.corpus.reader import open
+    from muster.data.datasets.megatron.builder import gpt_datasets
+    from muster.data.datasets.packing import pack
+    from muster.data.datasets.prompts.dataset import prompt_datasets
+    from muster.data.datasets.prompts.deepspeed_chat import create_prompt_dataset
+    from muster.data.datasets.seq2seq import pair_datasets
+    from muster.data.loading.loader import Loader
 
 __all__ = [
     "DataError",
@@ -30,23 +30,23 @@ __all__ = [
     "prompt_datasets",
 ]
 
-_HOMES = {
-    "Loader": "loader",
-    "create_prompt_dataset": "dschat",
-    "gpt_datasets": "gpt",
-    "open": "corpus",
-    "pack": "packing",
-    "pair_datasets": "pairs",
-    "prepare": "documents",
-    "prompt_datasets": "prompts",
+_MODULES = {
+    "Loader": "loading.loader",
+    "create_prompt_dataset": "datasets.prompts.deepspeed_chat",
+    "gpt_datasets": "datasets.megatron.builder",
+    "open": "corpus.reader",
+    "pack": "datasets.packing",
+    "pair_datasets": "datasets.seq2seq",
+    "prepare": "build.documents",
+    "prompt_datasets": "datasets.prompts.dataset",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     need("numpy")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

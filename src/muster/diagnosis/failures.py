@@ -177,7 +177,7 @@ def _recipes_error(error: Error, folder: str) -> Cause:
 
 
 def _exception(error: Error, folder: str) -> Cause:
-    is_in_a_recipe = any(frame.file.endswith("/muster/training/world.py") for frame in error.frames)
+    is_in_a_recipe = any(frame.file.endswith("/muster/training/distributed.py") for frame in error.frames)
     if is_in_a_recipe and error.type in _OWN_ERRORS and "/muster/" in error.frames[-1].file:
         return _recipes_error(error, folder)
     error, worker = tracebacks.unwrap(error)

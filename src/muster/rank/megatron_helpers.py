@@ -91,4 +91,4 @@ def _import_builders() -> Any:
         raise RuntimeError(f"--megatron-helpers needs Python 3.10 or newer, which {sys.executable} is not")
     if importlib.util.find_spec("muster") is None:  # in a rank, the hook has already added this folder
         sys.path.append(os.path.join(os.path.dirname(__file__), "importable"))
-    return importlib.import_module("muster.data.megatron")
+    return importlib.import_module("muster.data.datasets.megatron.cpp_helpers")

@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 
 from muster.errors import UsageError
-from muster.training.course import folder_of
-from muster.training.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags, number
-from muster.training.world import World
+from muster.recipes.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags, number
+from muster.training.config import folder_of
+from muster.training.distributed import World
 
 MEGATRON_ITSELF = "run Megatron itself under Muster: muster torchrun --megatron-helpers ... pretrain_gpt.py ..."
 

@@ -18,27 +18,27 @@ import transformers
 from transformers import AutoModelForCausalLM  # noqa: F401  (imported here so that a warm start loads it once)
 
 from muster import data
-from muster.data import gpt, indices
-from muster.data.tokens import encoders, spec
+from muster.data.datasets.megatron import builder, indices
+from muster.data.tokenizers import encoders, spec
 from muster.errors import UsageError
-from muster.recipes import megatron_flags, shapes
-from muster.training import losses, packed, precision, pretrained
-from muster.training.course import Course, Keeping, Objective, folder_of
-from muster.training.engines import Adam, TorchEngine
+from muster.recipes import megatron_flags, megatron_models
+from muster.training import losses, packing_probe, precision, pretrained
+from muster.training.backend import Adam, TorchEngine
+from muster.training.config import Course, Keeping, Objective, folder_of
+from muster.training.distributed import World, run
 from muster.training.loop import Training
-from muster.training.resuming import batch_on_resuming
-from muster.training.world import World, run
+from muster.training.resume import batch_on_resuming
 
 
 def main(world: World) -> None:
     args = megatron_flags.parse(__doc__, world)
     output = folder_of(args.save)
 
-    prefixes, shares = gpt.read_blend(args.data_path or args.train_data_path)
+    prefixes, shares = builder.read_blend(args.data_path or args.train_data_path)
     corpora = [data.open(each) for each in prefixes]
     tokenizer, vocabulary, eod = find_tokenizer(args, corpora, world)
-    config = shapes.configure(args, vocabulary, eod, world)
-    layout = shapes.layout(args, config, world.size)
+    config = megatron_models.configure(args, vocabulary, eod, world)
+    layout = megatron_models.layout(args, config, world.size)
     ranks, sources = world.size // layout.tensor, [output, None if args.finetune else folder_of(args.load)]
     # The order of the samples depends on how many are asked for, so that must not change with the number of ranks.
     batch_size = args.global_batch_size or batch_on_resuming(sources, args.micro_batch_size, ranks)
@@ -46,7 +46,7 @@ def main(world: World) -> None:
     train, valid, test = build_datasets(args, corpora, steps, batch_size, eod, world)
 
     world.join()
-    model = shapes.empty_model(config)
+    model = megatron_models.empty_model(config)
     if args.recompute_activations or args.recompute_granularity:
         pretrained.recompute_activations(model)
     head = model.get_output_embeddings()
@@ -66,7 +66,7 @@ def main(world: World) -> None:
     def loss(wrapped: Any, batch: dict[str, Any], wanted: Any) -> tuple[Any, Any]:
         inputs = {"input_ids": batch["tokens"]}
         if args.reset_attention_mask:
-            inputs = packed.by_mask(batch["tokens"], batch["position_ids"])
+            inputs = packing_probe.by_mask(batch["tokens"], batch["position_ids"])
         routed.clear()
         summed = losses.summed(wrapped, head, wanted, **inputs)
         return summed, balance * sum(imbalance(layer, args.moe_router_topk) for layer in routed) if balance else None
@@ -86,7 +86,7 @@ def main(world: World) -> None:
         scale=precision.LossScale(
             enabled=kind == "fp16", initial=args.initial_loss_scale, window=args.loss_scale_window
         ),
-        initialise=lambda spread: shapes.initialise(spread, args, world.device),
+        initialise=lambda spread: megatron_models.initialise(spread, args, world.device),
     )
     course = Course(
         train,
@@ -135,8 +135,8 @@ def main(world: World) -> None:
         return
     weights = engine.whole_weights()
     if world.rank == 0:
-        result = shapes.empty_model(config)
-        shapes.materialise(result, torch.device("cpu"))
+        result = megatron_models.empty_model(config)
+        megatron_models.materialise(result, torch.device("cpu"))
         pretrained.put(result, weights)
         with pretrained.exporting(output, world) as folder:
             transformers.utils.logging.disable_progress_bar()

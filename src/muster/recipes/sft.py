@@ -17,13 +17,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 from muster import data, formatting
 from muster.errors import UsageError
-from muster.training import lora, losses, packed, precision, pretrained
-from muster.training.course import Course, Keeping, Objective, folder_of
-from muster.training.engines import Adam, Engine, TorchEngine
-from muster.training.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags, flags_among
+from muster.recipes.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags, flags_among
+from muster.training import lora, losses, packing_probe, precision, pretrained
+from muster.training.backend import Adam, Engine, TorchEngine
+from muster.training.config import Course, Keeping, Objective, folder_of
+from muster.training.distributed import World, run
 from muster.training.loop import Training
 from muster.training.parallel import Layout
-from muster.training.world import World, run
 
 SCHEDULES = ("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup")
 
@@ -52,7 +52,7 @@ def main(world: World) -> None:
     rows = data.pack(train, args.max_seq_len) if args.pack else train
 
     model, identity = build_model(args, tokenizer)
-    together = packed.probe(model) if args.pack else None
+    together = packing_probe.probe(model) if args.pack else None
     head = model.get_output_embeddings()
 
     def loss(wrapped: Any, batch: dict[str, Any], targets: Any) -> tuple[Any, None]:
@@ -141,7 +141,7 @@ def build_engine(model: Any, args: argparse.Namespace, world: World) -> Engine:
         world.notice("--offload has no effect: everything is on the CPU already")
     offload = args.offload and world.on_gpu
     if args.deepspeed and importlib.util.find_spec("deepspeed"):
-        from muster.training.deepspeed_engine import DeepSpeedEngine
+        from muster.training.backend_deepspeed import DeepSpeedEngine
 
         return DeepSpeedEngine(model, adam, args.zero_stage, offload, world, kind)
     if args.deepspeed:
@@ -162,7 +162,7 @@ def schedule(args: argparse.Namespace, step: int, total: int) -> float:
 
 
 def useful_tokens(batch: dict[str, Any]) -> int:
-    return int(batch["attention_mask"].sum() if "attention_mask" in batch else packed.used(batch))
+    return int(batch["attention_mask"].sum() if "attention_mask" in batch else packing_probe.used(batch))
 
 
 def parse(world: World) -> argparse.Namespace:

@@ -16,14 +16,14 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 import muster
 from muster import data, formatting
 from muster.errors import UsageError
+from muster.recipes.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags, flags_among
 from muster.training import losses, precision, pretrained, rouge
-from muster.training.course import Course, Keeping, Objective, folder_of
-from muster.training.engines import Adam, TorchEngine
-from muster.training.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags, flags_among
+from muster.training.backend import Adam, TorchEngine
+from muster.training.config import Course, Keeping, Objective, folder_of
+from muster.training.distributed import World, run
 from muster.training.loop import Training
+from muster.training.metrics import peak_memory
 from muster.training.parallel import Layout, Sharding
-from muster.training.reporting import peak_memory
-from muster.training.world import World, run
 
 STRATEGIES: dict[str, Sharding] = {
     "FULL_SHARD": "full",

@@ -19,10 +19,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import muster
-from muster.data import digests, files
+from muster.data.cache import checksums, files
 from muster.data.errors import DataError
 from muster.errors import MusterError, UsageError
-from muster.training.world import World
+from muster.training.distributed import World
 
 VERSION = 1
 MANIFEST = "manifest.json"
@@ -95,7 +95,7 @@ class Checkpoints:
         try:
             written.result()
             own = [*scratch.glob(f"__{rank}_*.distcp"), *[scratch / ".metadata"] * (rank == 0)]
-            sums = {path.name: {"size": path.stat().st_size, "sha256": digests.compute(path)} for path in own}
+            sums = {path.name: {"size": path.stat().st_size, "sha256": checksums.compute(path)} for path in own}
         except (dcp.CheckpointException, OSError, DataError) as error:
             problem = _reason(error)
         results = self._world.gather((sums, problem), self._group)
@@ -135,7 +135,7 @@ class Checkpoints:
         for name, entry in sorted(manifest["files"].items())[self._world.rank :: self._world.size]:
             if not (path / name).is_file():
                 return manifest, f"{name} is missing"
-            if digests.compute(path / name, lambda _: muster.progress(manifest["step"])) != entry["sha256"]:
+            if checksums.compute(path / name, lambda _: muster.progress(manifest["step"])) != entry["sha256"]:
                 return manifest, f"{name} does not match its checksum"
         return manifest, None
 

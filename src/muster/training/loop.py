@@ -18,12 +18,12 @@ import torch
 import muster
 from muster import data, formatting
 from muster.errors import MusterError, UsageError
-from muster.training import checkpoints, resuming
-from muster.training.course import Batch, Course, Keeping, Objective
-from muster.training.engines import Engine
+from muster.training import checkpoints, resume
+from muster.training.backend import Engine
+from muster.training.config import Batch, Course, Keeping, Objective
+from muster.training.distributed import Preempted, World
 from muster.training.losses import IGNORED
-from muster.training.reporting import Reporter
-from muster.training.world import Preempted, World
+from muster.training.metrics import Reporter
 
 
 class Training:
@@ -33,9 +33,9 @@ class Training:
         self.step = self._signal = 0
         self.reporter = Reporter(world, keeping.folder, keeping.tensorboard, keeping.log_interval)
         self._place: dict[str, Any] = {"rank": world.rank // course.copies, "world_size": world.size // course.copies}
-        self._checkpoints = resuming.own_checkpoints(keeping, world)
+        self._checkpoints = resume.own_checkpoints(keeping, world)
         self._loader = self._new_loader(course.global_batch)
-        if start := resuming.find_start(self._checkpoints, keeping, world):
+        if start := resume.find_start(self._checkpoints, keeping, world):
             self._resume(start)
         self._evaluated = world.gather(self.reporter.begin(self.step))[0]
         self.total = self._count_steps()
@@ -184,7 +184,7 @@ class Training:
 
     # Checkpoints
 
-    def _resume(self, start: resuming.Start) -> None:
+    def _resume(self, start: resume.Start) -> None:
         engine, course, world, manifest = self.engine, self._course, self._world, start.manifest
         if engine.needs_rehearsal:
             self._accumulate(next(iter(self._new_loader(course.global_batch))), 0.0)
@@ -199,7 +199,7 @@ class Training:
         engine.restore(tensors, manifest["engine"])
         before, ranks = manifest["global_batch"], self._place["world_size"]
         if course.batch_follows_ranks:
-            self._loader = self._new_loader(resuming.kept_batch(manifest, course.global_batch // ranks, ranks))
+            self._loader = self._new_loader(resume.kept_batch(manifest, course.global_batch // ranks, ranks))
         if self._loader.global_batch != before:
             world.notice(f"a step had {before} samples, and has {self._loader.global_batch} from here")
         # Megatron's sets are shorter where fewer steps are asked for.

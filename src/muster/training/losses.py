@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from muster.data.batches import IGNORED
+from muster.data.loading.collation import IGNORED
 
 __all__ = ["IGNORED", "next_tokens", "perplexity", "summed"]
 

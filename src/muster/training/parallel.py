@@ -13,8 +13,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from muster.errors import UsageError
+from muster.training.distributed import World
 from muster.training.precision import TYPES
-from muster.training.world import World
 
 # replicated: DDP. gradients: FSDP2, keeping whole weights from the forward pass to the backward. full: FSDP2.
 Sharding = Literal["replicated", "gradients", "full", "hybrid"]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from muster.errors import MusterError
-from muster.training.world import World
+from muster.training.distributed import World
 
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -12,10 +12,11 @@ from typing import Any
 import torch
 import transformers
 
-from muster.data import files, launcher
+from muster.data import distributed
+from muster.data.cache import files
 from muster.data.errors import writing
 from muster.errors import UsageError
-from muster.training.world import World
+from muster.training.distributed import World
 
 _DROPOUTS = (
     *("dropout", "dropout_rate", "attention_dropout", "hidden_dropout", "activation_dropout"),
@@ -26,7 +27,7 @@ _DROPOUTS = (
 def load(kind: Any, name: str, **options: Any) -> Any:
     """`kind.from_pretrained`, without asking the hub about what is already cached."""
     transformers.utils.logging.disable_progress_bar()
-    transformers.logging.set_verbosity(logging.WARNING if launcher.speaks() else logging.ERROR)
+    transformers.logging.set_verbosity(logging.WARNING if distributed.speaks() else logging.ERROR)
     name = os.path.expanduser(name)
     options["trust_remote_code"] = False  # or each rank would wait for an answer from the keyboard
     with contextlib.suppress(Exception):

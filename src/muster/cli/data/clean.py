@@ -2,7 +2,7 @@
 
 from muster import formatting
 from muster.cli.parser import Parser, notice, whole
-from muster.data import cleaning
+from muster.data.cache import clean
 
 _DESCRIPTION = """\
 Without a prefix, empty the cache, all of which can be made again. With one, remove what interrupted builds left beside
@@ -26,17 +26,17 @@ def main(argv: list[str]) -> int:
     if options.delete and not options.prefixes:
         parser.error("--delete needs the prefix of a corpus")
     if options.prefixes:
-        named = [each for prefix in options.prefixes for each in cleaning.of_corpus(prefix, itself=options.delete)]
+        named = [each for prefix in options.prefixes for each in clean.of_corpus(prefix, itself=options.delete)]
         found = list(dict.fromkeys(named))
     else:
-        found = cleaning.in_cache(options.older_than * 86400)
+        found = clean.in_cache(options.older_than * 86400)
     for each in found:
         if each.busy:
             notice(f"leaving {each.path}, which is being built")
         elif options.dry_run:
             print(each.path)
         else:
-            cleaning.remove(each.path)
+            clean.remove(each.path)
     size = formatting.size(sum(each.size for each in found if not each.busy))
     kept = "; a corpus itself goes only with --delete" if options.prefixes and not options.delete else ""
     notice(f"{'would free' if options.dry_run else 'freed'} {size}{kept}")

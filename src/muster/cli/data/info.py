@@ -7,8 +7,8 @@ import numpy as np
 
 from muster import formatting
 from muster.cli.parser import Parser, notice
-from muster.data import cache
-from muster.data.corpus import Corpus
+from muster.data.cache import entries
+from muster.data.corpus.reader import Corpus
 from muster.data.errors import DataError
 
 
@@ -22,13 +22,13 @@ def main(argv: list[str]) -> int:
         print(json.dumps(facts) if options.json else formatting.printable(_described(facts)))
         return 0
     cached = []
-    for index in sorted(cache.root().glob("corpora/*/*.idx")):
+    for index in sorted(entries.root().glob("corpora/*/*.idx")):
         try:
             cached.append(_facts(Corpus(index)))
         except DataError as error:
             notice(error.message)
     lines = [f"{each['prefix']}  {each['tokens']:,} tokens  {formatting.listing(each['inputs'], 2)}" for each in cached]
-    print(json.dumps(cached) if options.json else "\n".join(lines) or f"no corpus is in {cache.root()}")
+    print(json.dumps(cached) if options.json else "\n".join(lines) or f"no corpus is in {entries.root()}")
     return 0
 
 

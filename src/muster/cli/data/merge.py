@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from muster.cli.parser import Parser, notice
-from muster.data import upkeep
-from muster.data.corpus import Corpus, as_output_prefix, prefix_of
+from muster.data.corpus import merge
+from muster.data.corpus.reader import Corpus, as_output_prefix, prefix_of
 from muster.errors import UsageError
 
 
@@ -27,7 +27,7 @@ def main(argv: list[str]) -> int:
             names.append(prefix_of(name))
     if not names:
         raise UsageError("there is no corpus to merge", hint="name each by the prefix of its .bin and .idx files")
-    merged = upkeep.merge([Corpus(name) for name in names], output)
+    merged = merge.merge([Corpus(name) for name in names], output)
     notice(f"merged {len(names)}: {len(merged.documents) - 1:,} documents, {len(merged.tokens):,} tokens")
     print(merged.prefix)
     return 0

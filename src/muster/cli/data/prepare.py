@@ -9,7 +9,7 @@ from muster.cli.parser import Parser, notice, whole
 from muster.errors import UsageError
 
 if TYPE_CHECKING:
-    from muster.data.tokens.spec import Spec
+    from muster.data.tokenizers.spec import Spec
 
 _EXAMPLES = """\
   muster data prepare web/*.jsonl --tokenizer openai-community/gpt2 --output-prefix web --append-eod
@@ -33,24 +33,27 @@ def main(argv: list[str]) -> int:
         hint = "put them first: --json-keys takes every word that follows it" if len(options.json_keys) > 1 else ""
         raise UsageError("name the files to prepare", hint=hint or "see `muster data prepare --help`")
     # Not before: --help should need no NumPy, nor the time to import it.
-    from muster.data import launcher, sources
-    from muster.data.building.crew import Share
-    from muster.data.documents import Documents
+    from muster.data import distributed
+    from muster.data.build.documents import Documents
+    from muster.data.build.pool import Share
+    from muster.data.sources import locate
 
     if options.partitions > 1 and not options.keep_sequential_samples:
-        launcher.announce("--partitions has no effect: documents keep their order, as with --keep-sequential-samples")
+        distributed.announce(
+            "--partitions has no effect: documents keep their order, as with --keep-sequential-samples"
+        )
     started = time.monotonic()
     keys = tuple(dict.fromkeys(options.json_keys))
     language = options.lang if options.split_sentences else ""
     documents = Documents(
         keys, options.append_eod, _adds_special_tokens(options), language, options.keep_newlines and bool(language)
     )
-    found = sources.find(inputs, format=options.format)
-    share = Share(options.workers, *launcher.place())
+    found = locate.find(inputs, format=options.format)
+    share = Share(options.workers, *distributed.place())
     corpora = documents.prepare(
         found, _tokenizer(options), options.eod_token, options.skip_malformed, options.output_prefix, share
     )
-    if launcher.speaks():
+    if distributed.speaks():
         for corpus in corpora:
             amount = f"{len(corpus.documents) - 1:,} documents, {len(corpus.tokens):,} tokens"
             notice(f"ready after {formatting.duration(time.monotonic() - started)}: {amount}")
@@ -113,7 +116,7 @@ def _adds_special_tokens(options: argparse.Namespace) -> bool:
 
 
 def _tokenizer(options: argparse.Namespace) -> "Spec":
-    from muster.data.tokens import spec
+    from muster.data.tokenizers import spec
 
     kind = _type(options)
     if kind not in _TYPES:

@@ -4,8 +4,8 @@ import sys
 
 from muster import formatting
 from muster.cli.parser import Parser, notice, whole
-from muster.data.corpus import Corpus
-from muster.data.tokens import encoders, spec
+from muster.data.corpus.reader import Corpus
+from muster.data.tokenizers import encoders, spec
 from muster.errors import UsageError
 
 

@@ -3,8 +3,8 @@
 import sys
 
 from muster.cli.parser import Parser
-from muster.data import upkeep
-from muster.data.corpus import Corpus
+from muster.data.corpus import verify
+from muster.data.corpus.reader import Corpus
 from muster.data.errors import DataError
 
 
@@ -15,7 +15,7 @@ def main(argv: list[str]) -> int:
     code = 0
     for prefix in parser.parse_args(argv).prefixes:
         try:
-            upkeep.verify(corpus := Corpus(prefix))
+            verify.verify(corpus := Corpus(prefix))
         except DataError as error:
             print(error.render(), file=sys.stderr)
             code = 1

@@ -15,10 +15,10 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from muster.data import cache, files
+from muster.data.cache import entries, files
+from muster.data.distributed import announce
 from muster.data.errors import DataError
-from muster.data.launcher import announce
-from muster.data.sources.model import Entry, Splits
+from muster.data.sources.names import Entry, Splits
 
 ANSWER_SECONDS = 8.0
 BY_HAND = "download it by other means, and give the path of the file or folder in place of the address"
@@ -110,7 +110,7 @@ def offer(
     address: str, any_ending: bool, look: Callable[[], Listing], download: Callable[[File, Path], None]
 ) -> Splits:
     """What is at an address now, or else what was there when it last answered."""
-    record = cache.folder("downloads", cache.key_of(["listing", address, any_ending])) / "listing.json"
+    record = entries.folder("downloads", entries.key_of(["listing", address, any_ending])) / "listing.json"
     try:
         listing = look()
     except RemoteError as failure:
@@ -130,12 +130,12 @@ def _entries(listing: Listing, fetch: Callable[[File], str]) -> Splits:
 def _copy(address: str, file: File) -> Path:
     """A file is the same however it was reached, unless by a login or a query that its name leaves out."""
     private = "" if address == public(address) else address
-    return cache.folder("downloads", cache.key_of([private, file.name, file.version])) / "file"
+    return entries.folder("downloads", entries.key_of([private, file.name, file.version])) / "file"
 
 
 def _fetch(address: str, download: Callable[[File, Path], None], file: File) -> str:
     copy = _copy(address, file)
-    cache.once(copy.parent, lambda scratch: download(file, scratch / copy.name), file.name)
+    entries.once(copy.parent, lambda scratch: download(file, scratch / copy.name), file.name)
     return str(copy)
 
 
@@ -143,7 +143,7 @@ def _kept(address: str, failure: RemoteError, file: File) -> str:
     copy = _copy(address, file)
     if not copy.is_file():
         raise failure
-    cache.mark_used(copy.parent)
+    entries.mark_used(copy.parent)
     return str(copy)
 
 

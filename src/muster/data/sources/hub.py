@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from muster import formatting
+from muster.data.distributed import announce
 from muster.data.errors import DataError, need
-from muster.data.launcher import announce
+from muster.data.formats import registry
 from muster.data.sources import downloads, names
 from muster.data.sources.downloads import File, Listing
-from muster.data.sources.model import Splits
+from muster.data.sources.names import Splits
 
 PREFIX = "hf://datasets/"
 # Where the hub keeps its own Parquet copy of a set, as CONFIGURATION/SPLIT/0000.parquet.
@@ -121,7 +122,7 @@ def _versions(info: Any) -> dict[str, str]:
 
 
 def _has_only_a_script(paths: dict[str, str]) -> bool:
-    has_data = any(names.format_of(path) and not names.is_side_file(path) for path in paths)
+    has_data = any(registry.format_of(path) and not names.is_side_file(path) for path in paths)
     return not has_data and any(path.endswith(".py") for path in paths)
 
 
@@ -163,6 +164,6 @@ def _matching(paths: list[str], patterns: list[str]) -> list[str]:
 
 
 def _of_one_format(paths: list[str]) -> list[str]:
-    counts = Counter(map(names.format_of, paths))
+    counts = Counter(map(registry.format_of, paths))
     commonest = max(counts, key=lambda format: (counts[format], format == "parquet", format != "text"))
-    return [path for path in paths if names.format_of(path) == commonest]
+    return [path for path in paths if registry.format_of(path) == commonest]

@@ -5,11 +5,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from muster import formatting
+from muster.data.distributed import announce
 from muster.data.errors import DataError
-from muster.data.launcher import announce
-from muster.data.sources import disk, names, streams
-from muster.data.sources.identify import identify
-from muster.data.sources.model import FORMATS, Entry, Source, Splits
+from muster.data.formats import registry, streams
+from muster.data.formats.base import Source
+from muster.data.formats.registry import FORMATS, identify
+from muster.data.sources import local
+from muster.data.sources.names import Entry, Splits
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]*://")
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(?:/\*\*)?")
@@ -66,7 +68,7 @@ class _OnDemand(Mapping[str, list[Source]]):
 
 def _parse(typed: str) -> tuple[str, str]:
     match = _WITH_SPLIT.fullmatch(typed)
-    return (match[1], match[2].lower()) if match and not disk.exists(typed) else (typed, "")
+    return (match[1], match[2].lower()) if match and not local.exists(typed) else (typed, "")
 
 
 def _look(location: str, any_ending: bool) -> tuple[str, Splits]:
@@ -76,18 +78,18 @@ def _look(location: str, any_ending: bool) -> tuple[str, Splits]:
     if not location or "\0" in location:
         raise DataError(f"{location!r} is not the name of an input", hint="check for a variable that is not set")
     location = location.removeprefix("file://")
-    if disk.exists(location) or not (_URL.match(location) or _is_hub_name(location)):
-        return location, disk.splits(location, any_ending)
+    if local.exists(location) or not (_URL.match(location) or _is_hub_name(location)):
+        return location, local.splits(location, any_ending)
 
-    from muster.data.sources import downloads, hub, remote
+    from muster.data.sources import downloads, hub, urls
 
     is_hub = location.startswith(hub.PREFIX) or not _URL.match(location)
-    return downloads.public(location), (hub if is_hub else remote).splits(location, any_ending)
+    return downloads.public(location), (hub if is_hub else urls).splits(location, any_ending)
 
 
 def _is_hub_name(location: str) -> bool:
     match = _HUB_NAME.fullmatch(location)
-    if not match or names.format_of(location) or names.compression_of(location):
+    if not match or registry.format_of(location) or registry.compression_of(location):
         return False
     return not os.path.lexists(match[1])
 

@@ -2,28 +2,14 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from muster import formatting
+from muster.data.distributed import announce
 from muster.data.errors import DataError
-from muster.data.launcher import announce
+from muster.data.formats.registry import KNOWN, format_of
 
-_FORMATS = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".jsonlines": "jsonl",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-    ".parquet": "parquet",
-    ".pq": "parquet",
-    ".arrow": "arrow",
-    ".feather": "arrow",
-    ".txt": "text",
-    ".text": "text",
-}
-_COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _SIDE_FILE = re.compile(
     r"(readme|licen[cs]e|copying)([._-]\w+)?\.(md|txt|rst)|readme|licen[cs]e|copying|_success|_(common_)?metadata"
     r"|(dataset_infos?|dataset_dict|state|config)\.json|requirements\.txt|thumbs\.db|desktop\.ini|~\$.*"
@@ -34,16 +20,15 @@ _KEYWORD = r"train(?:ing)?|test(?:ing)?|eval(?:uation)?|val(?:id(?:ation)?)?|dev
 _SPLIT = re.compile(rf"(?<![a-z])({_KEYWORD})(?![a-z])")
 _SHARD = re.compile(r"(\w+)-\d{5}-of-(\d{5})\b")
 
-KNOWN = "the known endings are .jsonl, .json, .csv, .tsv, .parquet, .arrow and .txt, with or without .gz or .zst"
+
+class Entry(NamedTuple):
+    """A file that may still be remote, so that only the splits in use are downloaded."""
+
+    name: str
+    fetch: Callable[[], str]
 
 
-def compression_of(name: str) -> str:
-    return _COMPRESSIONS.get(posixpath.splitext(name)[1].lower(), "")
-
-
-def format_of(name: str) -> str | None:
-    stem = posixpath.splitext(name)[0] if compression_of(name) else name
-    return _FORMATS.get(posixpath.splitext(stem)[1].lower())
+Splits = dict[str, list[Entry]]
 
 
 def is_hidden(name: str) -> bool:

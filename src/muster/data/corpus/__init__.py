@@ -1,0 +1,1 @@
+"""The corpus on disk: Megatron's `.bin` and `.idx` pair, with a manifest beside them."""

@@ -1,0 +1,1 @@
+"""Map-style datasets on top of corpora: pretraining samples, prompts, source and target pairs, and packed rows."""

@@ -1,0 +1,241 @@
+"""`gpt_datasets`: Megatron's train, valid and test sets, from its arguments."""
+
+import contextlib
+import math
+import numbers
+import os
+import resource
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from muster import formatting
+from muster.data.cache import entries
+from muster.data.corpus.reader import Corpus, prefix_of
+from muster.data.datasets.megatron import blend as blending
+from muster.data.datasets.megatron import indices
+from muster.data.datasets.megatron.dataset import NO_PAD, BlendedDataset, GPTDataset, Masking
+from muster.data.datasets.megatron.indices import SPLITS, Order, Span
+from muster.data.errors import DataError, notice, whole
+
+Source = str | os.PathLike[str] | Corpus
+Dataset = GPTDataset | BlendedDataset
+
+_SURPLUS = 0.005  # a weighted part is built this much larger than its share, since the blend may draw a little more
+_MAPS_PER_CORPUS = 2 + 3 * len(SPLITS)
+_BLEND_HINT = 'list prefixes alone, or a weight before each, as in ["30", "a_text_document", "70", "b_text_document"]'
+
+
+def gpt_datasets(
+    blend: Source | Sequence[Source | float],
+    *,
+    seq_len: int,
+    seed: int = 1234,
+    split: str = "100,0,0",
+    num_samples: Sequence[int | None] | None = None,
+    eod_id: int | None = None,
+    pad_id: int | None = None,
+    eod_mask_loss: bool = False,
+    reset_position_ids: bool = False,
+    add_extra_token: bool = True,
+    drop_last_valid: bool = True,
+) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
+    """Train, valid and test sets with Megatron's samples in Megatron's order; None for a split that has no share.
+
+    `blend` is a corpus, or a list as for `--data-path`. `num_samples` has the least length of each set, or None for
+    one epoch. `eod_id` defaults to the one that the corpus was prepared with. Call it on every rank: one does the work.
+    """
+    seq_len, seed = whole("seq_len", seq_len, 1), whole("seed", seed, 0, (1 << 32) - 1)
+    if not isinstance(split, str):
+        raise DataError(f"split must be text, not {split!r}", hint='write it as in "98,2,0"')
+    spans, requests = indices.split_spans(split), _requests(num_samples)
+    sources, weights = read_blend(blend)
+    corpora = _open(sources)
+    parts = [(corpus, _masking(corpus, eod_id, pad_id, eod_mask_loss, reset_position_ids)) for corpus in corpora]
+
+    def dataset(name: str, span: Span | None, requested: int | None) -> Dataset | None:
+        if span is None or (requested == 0 and not all(indices.sequences_in(span, len(each)) for each in corpora)):
+            return None
+        order = Order(0, 0, seq_len, int(bool(add_extra_token)), seed, None, bool(name != "valid" or drop_last_valid))
+        builder = _Split(name, span, order, parts)
+        return builder.weighted(weights, requested) if weights else builder.unweighted(requested)
+
+    train, valid, test = map(dataset, SPLITS, spans, requests)
+    return train, valid, test
+
+
+class _Split:
+    """Builds one of the three sets. `order` has what its parts have in common."""
+
+    def __init__(self, name: str, span: Span, order: Order, parts: list[tuple[Corpus, Masking]]) -> None:
+        self._name, self._span, self._order, self._parts = name, span, order, parts
+
+    def weighted(self, weights: list[float], requested: int | None) -> Dataset:
+        if requested is None:
+            raise DataError(
+                f"a blend with weights has no epoch, so num_samples must give the length of the {self._name} set",
+                hint="pass num_samples=(TRAIN, VALID, TEST), or leave the weights out to read each corpus once",
+            )
+        shares = blending.normalized(weights)
+        sizes = [math.ceil(requested * share) for share in shares]
+        self._refuse_if_absurd(10 * sum(sizes))
+        datasets = [
+            self._dataset(*part, math.ceil(size * (1 + _SURPLUS)))
+            for part, size in zip(self._parts, sizes, strict=True)
+        ]
+        # Normalising again can change a share's last bit, and with it the order. Megatron does it.
+        return self._blend(datasets, blending.normalized(shares), sum(sizes))
+
+    def unweighted(self, requested: int | None) -> Dataset:
+        if len(self._parts) == 1:
+            dataset = self._dataset(*self._parts[0], requested)
+            if not len(dataset) and requested is None:
+                notice(f"the {self._name} set is empty: {self._too_short(dataset)}")
+            return dataset
+        datasets = [self._dataset(*part, None) for part in self._parts]
+        for dataset in datasets:
+            if not len(dataset):
+                hint = "give that split a larger share, shorten seq_len, or leave that corpus out"
+                raise DataError(f"cannot blend the {self._name} set: {self._too_short(dataset)}", hint=hint)
+        sizes = list(map(len, datasets))
+        if requested is None:
+            return self._blend(datasets, None, sum(sizes))
+        if requested > sum(sizes):
+            notice(
+                f"the {self._name} set has {sum(sizes):,} samples, and not {requested:,}: "
+                "a blend without weights reads each corpus once"
+            )
+        return self._blend(datasets, blending.normalized(sizes), min(requested, sum(sizes)))
+
+    def _dataset(self, corpus: Corpus, masking: Masking, requested: int | None) -> GPTDataset:
+        sequences = indices.sequences_in(self._span, len(corpus))
+        order = self._order._replace(first=sequences.start, stop=sequences.stop, requested=requested)
+        tokens = _tokens_in(corpus, sequences)
+        if not tokens:
+            raise DataError(
+                f"the {self._name} split of {corpus.prefix} has no tokens",
+                evidence=f"its share is {len(sequences):,} of {len(corpus):,} sequences",
+                hint="give it a larger share in `split`, or a share of 0",
+            )
+        self._refuse_if_absurd(order.bytes_needed(tokens))
+        arrays = entries.arrays(
+            {"gpt": order._asdict(), "corpus": corpus.fingerprint},
+            lambda: indices.build(order, corpus.lengths, tokens),
+            f"the {self._name} order of {corpus.prefix}",
+        )
+        return GPTDataset(corpus, order, masking, arrays)
+
+    def _blend(self, datasets: list[GPTDataset], shares: list[float] | None, size: int) -> BlendedDataset:
+        """Without shares, every sample is drawn once."""
+        sizes = list(map(len, datasets))
+
+        def build() -> dict[str, NDArray[Any]]:
+            parts, samples = np.empty(size, np.int16), np.empty(size, np.int64)
+            drawn = blending.fill(parts, samples, shares) if shares else blending.fill_exhaustive(parts, samples, sizes)
+            return {"dataset_index": parts, "dataset_sample_index": samples, "drawn": drawn}
+
+        description = {"blend": shares, "size": size} if shares else {"exhaustive blend": sizes}
+        arrays = entries.arrays(description, build, f"the {self._name} blend")
+        for dataset, drawn in zip(datasets, arrays["drawn"].tolist(), strict=True):
+            if drawn > len(dataset):
+                raise DataError(
+                    f"the {self._name} blend draws more from {dataset.corpus.prefix} than was built for it",
+                    evidence=f"it draws {drawn:,} samples, and that part has {len(dataset):,}",
+                    hint="Megatron's rule rounds that way for these numbers: change num_samples or a weight a little",
+                )
+        return BlendedDataset(datasets, entries.fingerprint_of(description), arrays)
+
+    def _too_short(self, dataset: GPTDataset) -> str:
+        return f"its share of {dataset.corpus.prefix} is too short for one sample of {self._order.seq_len:,} tokens"
+
+    def _refuse_if_absurd(self, needed: int) -> None:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if needed > memory:
+            raise DataError(
+                f"the indices of the {self._name} set would take {formatting.size(needed)}",
+                evidence=f"this host has {formatting.size(memory)} of memory",
+                hint="check num_samples, which counts samples and not tokens, and seq_len",
+            )
+
+
+def _tokens_in(corpus: Corpus, sequences: range) -> int:
+    """From the offsets, so that a rank which finds its indices built need not read every length."""
+    if not sequences:
+        return 0
+    between = corpus.pointers.item(sequences[-1]) - corpus.pointers.item(sequences[0])
+    return int(between // corpus.dtype.itemsize + corpus.lengths.item(sequences[-1]))
+
+
+def _requests(num_samples: Any) -> list[int | None]:
+    if num_samples is None:
+        num_samples = ()
+    if not isinstance(num_samples, list | tuple | np.ndarray) or len(num_samples) > len(SPLITS):
+        raise DataError(
+            f"num_samples must be (train, valid, test), not {num_samples!r}", hint="write it as in (10_000, 100, 0)"
+        )
+    counts = [None if count is None else whole("each of num_samples", count, 0, 1 << 53) for count in num_samples]
+    return counts + [None] * (len(SPLITS) - len(counts))
+
+
+def read_blend(blend: Any) -> tuple[list[Source], list[float] | None]:
+    """The corpora, and their weights if they have any."""
+    items = list(blend) if isinstance(blend, list | tuple) else [blend]
+    weights = [_number(item) for item in items[::2]] if len(items) % 2 == 0 else []
+    weighted = any(weight is not None for weight in weights)
+    if weighted:
+        for item, weight in zip(items[::2], weights, strict=True):
+            if weight is None or not 0 < weight < 1e300:
+                raise DataError(f"a weight in the blend must be a number above zero, not {item!r}", hint=_BLEND_HINT)
+    sources = items[1::2] if weighted else items
+    for source in sources:
+        is_path = isinstance(source, str | os.PathLike)
+        if not is_path or (_number(source) is not None and not os.path.exists(f"{prefix_of(source)}.idx")):
+            raise DataError(f"the blend has {source!r} where a corpus should be", hint=_BLEND_HINT)
+    if not 0 < len(sources) <= blending.MAX_PARTS:
+        raise DataError(f"a blend has 1 to {blending.MAX_PARTS:,} corpora, not {len(sources):,}", hint=_BLEND_HINT)
+    return sources, [weight for weight in weights if weight] or None
+
+
+def _number(item: object) -> float | None:
+    with contextlib.suppress(ValueError, OverflowError):
+        if isinstance(item, str | numbers.Real) and not isinstance(item, bool):
+            return float(item)
+    return None
+
+
+def _open(sources: list[Source]) -> list[Corpus]:
+    _allow_open_files(_MAPS_PER_CORPUS * len(sources))
+    corpora = [
+        source if isinstance(source, Corpus) else Corpus(source.strip() if isinstance(source, str) else source)
+        for source in sources
+    ]
+    for corpus in corpora:
+        if corpus.dtype.kind == "f":
+            raise DataError(f"{corpus.prefix} holds {corpus.dtype} values, which are not token ids")
+    by_tokenizer = {corpus.tokenizer_digest: corpus.prefix for corpus in corpora if corpus.tokenizer_digest}
+    if len(by_tokenizer) > 1:
+        first, second, *_ = by_tokenizer.values()
+        notice(f"{first} and {second} were prepared with different tokenizers, so an id may not mean the same in both")
+    return corpora
+
+
+def _allow_open_files(count: int) -> None:
+    """Python keeps a descriptor for every mapped file, and a blend of a hundred corpora passes the usual 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < 2 * count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft + count if hard < 0 else min(soft + count, hard), hard))
+
+
+def _masking(corpus: Corpus, eod_id: int | None, pad_id: int | None, mask_loss: bool, reset: bool) -> Masking:
+    eod = corpus.eod_id if eod_id is None else whole("eod_id", eod_id, 0)
+    if eod is None and (mask_loss or reset):
+        raise DataError(
+            f"{'eod_mask_loss' if mask_loss else 'reset_position_ids'} needs the id that ends a document",
+            evidence=f"{corpus.prefix} has no manifest that names it",
+            hint="pass eod_id (GPT-2's is 50256)",
+        )
+    # As in Megatron, a pad that is also EOD is not used: it would mask the end of every document.
+    pad = NO_PAD if pad_id is None or pad_id == eod else whole("pad_id", pad_id, NO_PAD)
+    return Masking(eod if mask_loss or reset else None, pad, bool(mask_loss), bool(reset))

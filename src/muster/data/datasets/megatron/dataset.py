@@ -1,0 +1,121 @@
+"""The datasets that `gpt_datasets` returns: indices and a corpus in, Megatron's items out."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
+
+from muster.data.cache import entries
+from muster.data.corpus.reader import Corpus
+from muster.data.datasets.megatron.indices import Order
+
+Item = dict[str, NDArray[Any]]
+
+NO_PAD = -1
+
+
+class Masking(NamedTuple):
+    eod_id: int | None  # None unless an option below uses it
+    pad_id: int
+    eod_mask_loss: bool
+    reset_position_ids: bool
+
+
+class GPTDataset:
+    """One split of one corpus. It pickles as paths and settings."""
+
+    def __init__(self, corpus: Corpus, order: Order, masking: Masking, indices: entries.Arrays) -> None:
+        self.corpus, self.order = corpus, order
+        self._masking, self._indices = masking, indices
+        self.document_index = indices["document_index"]
+        self.sample_index = indices["sample_index"]
+        self.shuffle_index = indices["shuffle_index"]
+        self._may_hold_pad = masking.pad_id >= 0 or corpus.dtype.kind != "u"
+        self._ones = np.ones(order.seq_len if len(self) else 0, np.float32)
+
+    @property
+    def fingerprint(self) -> str:
+        """Names the content and the settings, wherever the files lie."""
+        return entries.fingerprint_of(["gpt", self.corpus.fingerprint, self.order, self._masking])
+
+    def __len__(self) -> int:
+        return len(self.shuffle_index)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GPTDataset, (self.corpus, self.order, self._masking, self._indices)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} samples of {self.order.seq_len:,} tokens from {self.corpus.prefix}>"
+
+    def __getitem__(self, index: SupportsIndex) -> Item:
+        seq_len, masking = self.order.seq_len, self._masking
+        text, filled = self._read(self.shuffle_index.item(_position(index, len(self))))
+        tokens, labels = text[:-1], text[1:].copy()
+        loss_mask, position_ids = self._ones.copy(), np.arange(seq_len, dtype=np.int64)
+        if masking.eod_id is not None:
+            ends = np.flatnonzero(tokens == masking.eod_id)
+            if masking.eod_mask_loss:
+                loss_mask[ends] = 0
+            if masking.reset_position_ids:
+                starts = np.concatenate([[0], ends + 1, [seq_len]])
+                position_ids -= np.repeat(starts[:-1], starts[1:] - starts[:-1])
+        if self._may_hold_pad and (text[:filled] == masking.pad_id).any():
+            padding = text == masking.pad_id
+            tokens[padding[:-1]] = labels[padding[1:]] = loss_mask[padding[1:]] = 0
+        elif filled <= seq_len:
+            last = max(filled - 1, 0)
+            tokens[filled:] = labels[last:] = loss_mask[last:] = 0
+        return {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": position_ids}
+
+    def _read(self, sample: int) -> tuple[NDArray[np.int64], int]:
+        """`seq_len + 1` tokens, and how many of them come before the padding."""
+        corpus, wanted = self.corpus, self.order.seq_len + self.order.extra
+        (first, offset), (last, _) = self.sample_index[sample : sample + 2].tolist()
+        tokens, pointer, length = corpus.tokens, corpus.pointers.item, corpus.lengths.item
+        text = np.empty(self.order.seq_len + 1, np.int64)
+        filled, offset = 0, max(offset, 0)  # -1 marks the end of a stream whose last sequence is empty
+        for sequence in self.document_index[first : last + 1].tolist():
+            start = pointer(sequence) // tokens.itemsize + offset
+            count = min(length(sequence) - offset, wanted - filled)
+            text[filled : filled + count] = tokens[start : start + count]
+            filled, offset = filled + count, 0
+        if filled < len(text):
+            text[filled:] = self._masking.pad_id
+        return text, filled
+
+
+class BlendedDataset:
+    """One split of several corpora. Item i comes from `datasets[dataset_index[i]]`."""
+
+    def __init__(self, datasets: Sequence[GPTDataset], blend_key: str, indices: entries.Arrays) -> None:
+        self.datasets = tuple(datasets)
+        self._blend_key, self._indices = blend_key, indices
+        self.dataset_index = indices["dataset_index"]
+        self.dataset_sample_index = indices["dataset_sample_index"]
+
+    @property
+    def fingerprint(self) -> str:
+        return entries.fingerprint_of([self._blend_key, [dataset.fingerprint for dataset in self.datasets]])
+
+    def __len__(self) -> int:
+        return len(self.dataset_index)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlendedDataset, (self.datasets, self._blend_key, self._indices)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} samples, blended from {len(self.datasets):,} corpora>"
+
+    def __getitem__(self, index: SupportsIndex) -> Item:
+        position = _position(index, len(self))
+        part: int = self.dataset_index.item(position)
+        return self.datasets[part][self.dataset_sample_index.item(position)]
+
+
+def _position(index: SupportsIndex, size: int) -> int:
+    position = operator.index(index)
+    if not -size <= position < size:
+        raise IndexError(f"no sample {position}: the dataset has {size:,}")
+    return position

@@ -1,0 +1,1 @@
+"""`prompt_datasets`: prompts, answers and chats, selected as DeepSpeed-Chat selects them. Start at `dataset.py`."""

@@ -1,0 +1,215 @@
+"""Lines of CSV as records, in such a way that a bad quote costs one record and not those after it."""
+
+import csv
+import itertools
+import re
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from muster.data.formats import streams
+from muster.data.formats.base import MAX_ROW_BYTES, fold
+
+
+class Dialect(NamedTuple):
+    delimiter: str
+    quoted: bool = True
+    padded: bool = False  # a space follows each delimiter
+
+
+class Record(NamedTuple):
+    line: int
+    last_line: int
+    cells: list[str]
+    fault: str = ""
+
+    @property
+    def blank(self) -> bool:
+        return not self.fault and not any(cell and not cell.isspace() for cell in self.cells)
+
+
+def records(lines: Iterable[str], dialect: Dialect, name: str, first: int = 1) -> Iterator[Record]:
+    # The limit belongs to the process, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    fresh = iter(lines)
+    again: deque[str] = deque()
+    taken: list[str] = []
+    size = 0
+
+    def take() -> str:
+        nonlocal size
+        line = again.popleft() if again else next(fresh, "")
+        size += len(line)
+        if size > MAX_ROW_BYTES:
+            raise streams.too_long(f"{name}:{first}")
+        if line:
+            taken.append(line)
+        return line
+
+    while True:
+        try:
+            for cells in _parser(iter(take, ""), dialect):
+                yield Record(first, first + len(taken) - 1, cells)
+                first, size = first + len(taken), 0
+                taken.clear()
+            return
+        except csv.Error as error:
+            yield Record(first, first + len(taken) - 1, [], str(error))
+        again.extendleft(reversed(taken[1:]))
+        first, size = first + 1, 0
+        taken.clear()
+
+
+def _parser(lines: Iterator[str], dialect: Dialect) -> Iterator[list[str]]:
+    return csv.reader(
+        lines,
+        delimiter=dialect.delimiter,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+        skipinitialspace=dialect.padded,
+        strict=True,
+    )
+
+
+def width(cells: list[str]) -> int:
+    """The number of cells, less the empty ones at the end that spreadsheets add."""
+    count = len(cells)
+    while count and not cells[count - 1].strip():
+        count -= 1
+    return count
+
+
+def fits(cells: list[str], header: list[str]) -> bool:
+    return len(cells) == len(header) or width(cells) <= width(header) <= len(cells)
+
+
+DELIMITERS = ",;\t|"
+MAX_TITLE_ROWS = 30
+SAMPLE_SIZE = 1 << 20
+_SAMPLE_ROWS = 100
+
+_SEP_LINE = re.compile(r'"?sep=([^"\n])"?[,;\t]*\s*', re.IGNORECASE)
+_NAME = re.compile(r"[^\W\d][\w .()/%#?-]{0,63}|Unnamed: \d+|#|")
+_IDENTIFIER = re.compile(r"[a-z_][a-z0-9_]*|")
+_TITLE = re.compile(r"^# |:$|: |\d[-/.]\d+[-/.]\d|\s(19|20)\d\d\b")
+_QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
+
+
+class Layout(NamedTuple):
+    dialect: Dialect
+    header: Record
+
+
+def sample(lines: Iterable[str]) -> list[str]:
+    taken, size = [], 0
+    for line in lines:
+        taken.append(line)
+        size += len(line)
+        if size > SAMPLE_SIZE:
+            break
+    return taken
+
+
+def guess(lines: list[str], usual: str, wanted: Sequence[str], name: str) -> Layout | None:
+    """None for a file with no rows. `usual` is the delimiter that the file's name suggests."""
+    declared = _SEP_LINE.fullmatch(lines[0]) if lines else None
+    tables = {}
+    for delimiter in declared[1] if declared else dict.fromkeys(usual + DELIMITERS):
+        dialect, skipped = Dialect(delimiter), 1 if declared else 0
+        found = records(lines[skipped:], dialect, name, 1 + skipped)
+        if rows := list(itertools.islice((row for row in found if not row.blank), _SAMPLE_ROWS)):
+            tables[dialect] = rows
+    if next(iter(tables), None) != Dialect(declared[1] if declared else usual):
+        return None
+    layouts = [Layout(dialect, _header(rows)) for dialect, rows in tables.items()]
+    layout = max(layouts, key=lambda layout: _merit(layout.header, tables[layout.dialect]))
+    if not _has(layout.header, wanted):
+        layout = _by_names(tables, layout, wanted) or layout
+    return _with_padding(layout, lines, name)
+
+
+def _header(rows: list[Record]) -> Record:
+    wide = [row for row in rows[: MAX_TITLE_ROWS + 1] if width(row.cells) > 1]
+    heads = [row for row in wide if _heads_a_table(row, rows)]
+    if not heads:
+        return next((row for row in wide[:1] if _all(_IDENTIFIER, row) or _is_title(rows[0])), rows[0])
+    # A first row of plain identifiers is the header even if the rows under it are malformed.
+    if _all(_IDENTIFIER, rows[0]) and not _all(_IDENTIFIER, heads[0]):
+        return rows[0]
+    below_titles = next(itertools.dropwhile(_is_title, heads), heads[0])
+    return below_titles if _all(_NAME, below_titles) else heads[0]
+
+
+def _heads_a_table(header: Record, rows: list[Record]) -> bool:
+    below = [row for row in rows if row.line > header.line and not row.fault]
+    return 2 * sum(_lies_under(row, header) for row in below) >= max(len(below), 1)
+
+
+def _lies_under(row: Record, header: Record) -> bool:
+    """Stricter than `fits`, since a spreadsheet pads its title rows to the width of the table."""
+    return fits(row.cells, header.cells) and (width(row.cells) <= width(header.cells) or _all(_IDENTIFIER, header))
+
+
+def _merit(header: Record, rows: list[Record]) -> tuple[bool, float, int]:
+    explained = [row for row in rows if row.line >= header.line and fits(row.cells, header.cells)]
+    share = sum(row.last_line - row.line + 1 for row in explained) / max(row.last_line for row in rows)
+    if width(header.cells) < 2:
+        # One column explains any file, so it must not win over a table with a title, or over the usual delimiter.
+        return header.line == rows[0].line and _all(_IDENTIFIER, header), 0, 0
+    return _all(_NAME, header), round(share, 1), width(header.cells)
+
+
+def _all(pattern: re.Pattern[str], row: Record) -> bool:
+    return not row.fault and all(pattern.fullmatch(cell.strip().strip('"')) for cell in row.cells)
+
+
+def _is_title(row: Record) -> bool:
+    # Merged cells that head groups of columns leave gaps.
+    labels = sum(bool(cell.strip()) for cell in row.cells)
+    if width(row.cells) > 2 and 2 * labels <= width(row.cells) + 1 and not _all(_IDENTIFIER, row):
+        return True
+    return any(_TITLE.search(cell[:200].strip()) and not cell.startswith("Unnamed: ") for cell in row.cells)
+
+
+def _has(row: Record, wanted: Sequence[str]) -> bool:
+    return set(map(fold, wanted)) <= {fold(cell).strip('"') for cell in row.cells}
+
+
+def _by_names(tables: dict[Dialect, list[Record]], guessed: Layout, wanted: Sequence[str]) -> Layout | None:
+    """Under the guessed header, a cell that reads "text" is more likely data, unless a gap sets its row apart."""
+    for dialect, rows in tables.items():
+        end = 0
+        for row in rows[: MAX_TITLE_ROWS + 1]:
+            apart = row.line > end + 1 and _all(_NAME, row) and not _all(_IDENTIFIER, guessed.header)
+            alone = width(guessed.header.cells) < 2 and not _all(_IDENTIFIER, guessed.header)
+            if _has(row, wanted) and (row.line <= guessed.header.line or apart or alone):
+                return Layout(dialect, row)
+            end = row.last_line
+    return None
+
+
+def _with_padding(layout: Layout, lines: list[str], name: str) -> Layout:
+    later = layout.header.cells[1 : width(layout.header.cells)]
+    if not later or layout.header.cells[0].startswith(" ") or not all(cell.startswith(" ") for cell in later):
+        return layout
+    dialect, line = layout.dialect._replace(padded=True), layout.header.line
+    return Layout(dialect, next(records(lines[line - 1 :], dialect, name, line)))
+
+
+def uses_quotes(lines: Iterable[str], layout: Layout, name: str) -> bool:
+    """Spreadsheets quote TSV cells, while most programs write them as they are. The reading with fewer faults wins."""
+    lines = sample(itertools.dropwhile(lambda line: '"' not in line, lines))
+    quoted = list(records(lines, layout.dialect, name))
+    plain = list(records(lines, layout.dialect._replace(quoted=False), name))
+    faults = _faults(quoted, layout.header), _faults(plain, layout.header)
+    if faults[0] != faults[1] or width(layout.header.cells) < 2:
+        return faults[0] <= faults[1]
+    # Two stray quotes may enclose lines by chance, but then no quote between them is doubled.
+    if any('"' in cell and "\n" in cell for row in quoted for cell in row.cells):
+        return True
+    return all(_QUOTED_CELL.fullmatch(cell) for row in plain for cell in row.cells if '"' in cell)
+
+
+def _faults(rows: list[Record], header: Record) -> tuple[int, int]:
+    """The rows that do not fit, then those that fit only with empty cells added or dropped."""
+    filled = [row.cells for row in rows if not row.blank]
+    return sum(not fits(row, header.cells) for row in filled), sum(len(row) != len(header.cells) for row in filled)

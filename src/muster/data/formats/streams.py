@@ -1,0 +1,119 @@
+"""A source as bytes or as text, with the errors that any format can meet on the way."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from muster.data.errors import DataError, need
+from muster.data.formats.base import MAX_ROW_BYTES, Source
+
+BLOCK = 1 << 20
+# zstandard cannot cap one call's output, and a byte of input may become 32 KiB.
+_ZSTD_STEP = 2048
+_ZSTD_WINDOW = 1 << 31
+
+
+class _Zstd(io.RawIOBase):
+    """zstandard's own reader takes a truncated frame for the end of the file."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._library = need("zstandard")
+        self._decompressor = self._library.ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
+        self._frame: Any = None
+        self._unused = b""
+        self._ready = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._ready:
+            data, self._unused = self._unused or self._file.read(_ZSTD_STEP), b""
+            if not data:
+                if self._frame:
+                    raise EOFError("it ends in the middle of a frame")
+                return 0
+            self._ready = memoryview(self._decompress(data))
+        size = min(len(buffer), len(self._ready))
+        buffer[:size], self._ready = self._ready[:size], self._ready[size:]
+        return size
+
+    def _decompress(self, data: bytes) -> bytes:
+        self._frame = self._frame or self._decompressor.decompressobj()
+        try:
+            plain: bytes = self._frame.decompress(data)
+        except self._library.ZstdError as error:
+            raise EOFError(str(error)) from None
+        if self._frame.eof:
+            self._unused, self._frame = self._frame.unused_data, None
+        return plain
+
+
+@contextlib.contextmanager
+def binary(source: Source) -> Iterator[tuple[IO[bytes], Callable[[], int]]]:
+    """The decompressed bytes, and a function that tells the position in the file on disk."""
+    try:
+        with open(source.path, "rb") as file:
+            stream: Any = file
+            if source.compression:
+                stream = gzip.GzipFile(fileobj=file) if source.compression == "gzip" else io.BufferedReader(_Zstd(file))
+            yield stream, file.tell
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise damaged(source, str(error)) from None
+    except OSError as error:
+        raise unreadable(source.name, error) from None
+
+
+@contextlib.contextmanager
+def text(source: Source) -> Iterator[tuple[IO[str], Callable[[], int]]]:
+    """As `binary`, with no BOM, and every line ending as "\\n"."""
+    try:
+        with binary(source) as (stream, tell), io.TextIOWrapper(stream, encoding="utf-8-sig") as decoded:
+            yield decoded, tell
+    except UnicodeDecodeError:
+        raise not_utf8(f"{source.name}:{_undecodable_line(source)}") from None
+
+
+def _undecodable_line(source: Source) -> int:
+    decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
+    with binary(source) as (stream, _):
+        while block := stream.read(BLOCK):
+            try:
+                line += decoder.decode(block).count("\n")
+            except UnicodeDecodeError as error:
+                return line + error.object.count(b"\n", 0, error.start)
+    return line
+
+
+def not_utf8(where: str) -> DataError:
+    return DataError(f"{where}: this is not UTF-8 text", hint="save the file as UTF-8, or convert it with iconv")
+
+
+def too_long(where: str) -> DataError:
+    return DataError(
+        f"{where}: this row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB",
+        hint="check the file's format, and look for a quote that is never closed; else cut the row into several",
+    )
+
+
+def damaged(source: Source, detail: str) -> DataError:
+    return DataError(
+        f"{source.name} is cut short, damaged, or not a {source.compression or source.format} file",
+        evidence=detail,
+        hint="copy or download it again",
+    )
+
+
+def unreadable(name: str, error: OSError) -> DataError:
+    return DataError(f"cannot read {name}: {error.strerror or error}", hint="check the path and its permissions")
+
+
+def not_a_file(name: str) -> DataError:
+    return DataError(
+        f"{name} is a pipe or a device, and input is read more than once", hint="save it to a file, and name that"
+    )

@@ -1,0 +1,1 @@
+"""`Loader`: shuffling, collation, prefetching and resuming, with the same batches on any world size."""
