@@ -129,7 +129,7 @@ def test_a_rank_that_ignores_sigterm_is_killed_five_seconds_after_a_failure(ws):
     # Three graces, one after another, would take 15 s.
     assert 5 <= time.monotonic() - began < 14
     assert code == 3
-    assert "killing ranks 1-3" in stderr
+    assert "ranks 1-3 did not exit within" in stderr
     assert ws.why()["cause"]["ranks"] == [0]
 
 

@@ -428,7 +428,7 @@ def test_a_port_that_is_taken_is_replaced_with_a_notice(ws, command):
         result = ws.muster(command, "-n", "1", "--master_port", port, "echo.py")
     (chosen,) = column(result, "MASTER_PORT")
     assert chosen != port
-    assert re.search(rf"port {port}.*port {chosen}", result.stderr)
+    assert f"MASTER_PORT {port} is in use; using MASTER_PORT={chosen}" in result.stderr
 
 
 @pytest.mark.parametrize("flags", ["run", "run --cold", "torchrun --log-dir=logs", "deepspeed"])

@@ -276,7 +276,7 @@ def test_a_warning_before_the_first_call_is_not_lost(ws):
     steps.script(ws, "ready()\nwait('go')\nprint(muster.should_stop())", imports=MUSTER)
     job = start(ws)
     job.process.send_signal(signal.SIGUSR1)
-    job.says("no rank here catches SIGUSR1")
+    job.says("no rank on this host has a handler for SIGUSR1")
     job.release("go")
     assert job.finish(128 + signal.SIGUSR1) == "True\n" * 2
 

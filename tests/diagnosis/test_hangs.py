@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from muster.agent.monitor.activity import Track
+from muster.agent.monitor.activity import RankActivity
 from muster.system import procfs
 from tests.support.gloo_scripts import HELD, HOLDS, JOINED, TORCH, write
 from tests.support.gpus import NVML
@@ -310,7 +310,7 @@ def test_a_process_that_gains_no_cpu_time_is_busy_only_while_it_stays_runnable(m
     statuses = {pid: procfs.Status("S", pid - 1, 1, 0.0) for pid in (1, 2)}
     monkeypatch.setattr(procfs, "status", statuses.get)
     table = SimpleNamespace(statuses=statuses, below=lambda root: [2])
-    track = Track(SimpleNamespace(pid=1, board=SimpleNamespace(reports=0)), 0, None, None, None)
+    track = RankActivity(SimpleNamespace(pid=1, page=SimpleNamespace(reports=0)), 0, None, None, None)
     found = ""
     for state in states:
         statuses[seen] = statuses[seen]._replace(state=state)

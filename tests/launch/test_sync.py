@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from muster.agent.sync_receiver import Receiver
+from muster.agent.sync_receiver import SyncReceiver
 from muster.errors import MusterError
 from muster.job.model import Job, Program
 from muster.launch import sync
@@ -187,11 +187,11 @@ def test_a_file_has_no_name_until_it_is_whole(tmp_path, monkeypatch, has_nameles
     write(there, {".muster-sync-0123456789ab": "abandoned"})
     os.utime(there / ".muster-sync-0123456789ab", (0, 0))
     job = Job("run", Program("script", "a.py"), str(there), shipments=(shipment(str(here), str(there), filtered=True),))
-    receiver = Receiver(job, lambda _: None, lambda _: None, pytest.fail)
-    receiver.take(b"who")
+    receiver = SyncReceiver(job, lambda _: None, lambda _: None, pytest.fail)
+    receiver.add_chunk(b"who")
     assert os.listdir(there) == [], "a kill at this moment would leave it"
-    receiver.take(b"le")
-    receiver.take(b"")
+    receiver.add_chunk(b"le")
+    receiver.add_chunk(b"")
     assert tree(there) == tree(here)
     assert sorted(path.name for path in there.rglob("*")) == [".muster-sync", "files.json", "weights"]
 

@@ -253,7 +253,7 @@ def test_musters_flags_reach_each_launch_and_the_command_runs_once(ws):
     command = shell(ws, "echo began\ntorchrun --nproc-per-node 1 --max-restarts 0 once.py")
     result = ws.muster("exec", "--max-restarts", "2", "-n", "2", "--cold", "--name", "mine", "--", command)
     assert (result.stdout.count("began"), result.stdout.count("of attempt 1")) == (1, 2)
-    assert "as --cold asks" in result.stderr
+    assert "--cold was given" in result.stderr
     ws.muster("report", "--output", "page.html")
     assert "attempt 1" in (ws.path / "page.html").read_text().lower()
     verdict = ws.why("mine")

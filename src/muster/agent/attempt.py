@@ -1,5 +1,6 @@
-"""One start of this host's ranks."""
+"""One attempt on one host: its ranks, from their start until no process of theirs is left."""
 
+import errno
 import signal
 import time
 from collections.abc import Callable
@@ -9,14 +10,14 @@ from muster import formatting
 from muster.agent.connection import Uplink
 from muster.agent.host_setup import Assignment
 from muster.agent.keeper_link import KeeperLink
-from muster.agent.monitor.heartbeats import Watcher
-from muster.agent.monitor.hook_server import Hooks, Link
-from muster.agent.monitor.oom import MemoryWatch
-from muster.agent.monitor.usage import Gauges
-from muster.agent.output.capture import Pace
+from muster.agent.monitor.heartbeats import RankMonitor
+from muster.agent.monitor.hook_server import HookConnection, HookServer
+from muster.agent.monitor.oom import MemoryMonitor
+from muster.agent.monitor.usage import UsageSampler
+from muster.agent.output.capture import ReadThrottle
 from muster.agent.rank_process import Rank
 from muster.agent.shutdown import LEFTOVER_GRACE, Shutdown
-from muster.agent.tcp_store import Store
+from muster.agent.tcp_store import TCPStoreServer
 from muster.agent.warm_start.warm_parent import WarmParent
 from muster.job import plan
 from muster.job.model import STDERR
@@ -35,6 +36,12 @@ if TYPE_CHECKING:
 
 
 class Attempt:
+    """Starts this host's ranks, reports their exceptions and exits, and shuts them down.
+
+    `spared` returns the agent's helper processes, which outlive the attempt. `on_cleared` is called when every other
+    process has gone, or has proved impossible to kill.
+    """
+
     def __init__(
         self,
         loop: Loop,
@@ -42,24 +49,26 @@ class Attempt:
         keeper: KeeperLink,
         assignment: Assignment,
         place: Placement,
-        memory: MemoryWatch,
+        memory: MemoryMonitor,
         spared: Callable[[], list[int]],
         on_cleared: Callable[[], object],
     ) -> None:
         self._loop, self._uplink, self._assignment, self._memory = loop, uplink, assignment, memory
         self._keeper, self._on_cleared = keeper, on_cleared
-        self._hooks = Hooks(loop, self._on_report)
+        self._hooks = HookServer(loop, self._on_report)
         folder = assignment.folders.make(place.restarts, assignment.share.ranks)
-        # Someone may be typing at a lone rank, and wants each key echoed.
-        pace = None if place.world_size == 1 and assignment.terminal.streams else Pace(loop)
+        # A user may be typing into a single rank, as in a debugger, and each key must be echoed at once.
+        throttle = None if place.world_size == 1 and assignment.terminal.streams else ReadThrottle(loop)
         self._ranks = [
-            Rank(loop, uplink, assignment, place, local_rank, folder, self._hooks.address, pace)
+            Rank(loop, uplink, assignment, place, local_rank, folder, self._hooks.address, throttle)
             for local_rank in range(assignment.share.ranks)
         ]
         self._parent: WarmParent | None = None
         period = plan.pulse_period(assignment.job, place.world_size)
-        self._watcher = Watcher(loop, uplink, assignment, self._ranks, self._hooks, memory, period, self._preloader)
-        self._gauges = Gauges(loop, uplink, assignment, self._ranks, memory, place.world_size)
+        self._monitor = RankMonitor(
+            loop, uplink, assignment, self._ranks, self._hooks, memory, period, self._warm_parent_pid
+        )
+        self._usage = UsageSampler(loop, uplink, assignment, self._ranks, memory, place.world_size)
         self._spared = spared
         self._background: BackgroundWait | None = None
         self._own_ranks: OwnRanks | None = None
@@ -68,16 +77,16 @@ class Attempt:
 
             self._own_ranks = own_ranks.OwnRanks(loop, uplink, assignment, self._ranks[0], memory, place.attempt)
         self._forking = False
-        self._deferred: list[tuple[int | None, float]] = []
+        self._deferred_stops: list[tuple[int | None, float]] = []
         self._shutdown = Shutdown(
-            loop, self._ranks, self._watcher, spared, uplink.notify, self._finish, self._on_unkillable
+            loop, self._ranks, self._monitor, spared, uplink.notify, self._finish, self._on_unkillable
         )
         self._asked_to_save_at: float | None = None
         self._settings: tuple[str, ...] = ()
         job = assignment.job
         self.may_be_replaced = place.host_count > 1 and (place.restarts < job.max_restarts or job.takes_late_hosts)
         self.stopping = self.cleared = self.is_unkillable = False
-        self.left_running = False  # what a task's setup started is the user's to keep
+        self.left_running = False  # the processes that a task's setup started are left running for the user
 
     @property
     def is_saving(self) -> bool:
@@ -86,29 +95,34 @@ class Attempt:
             return False
         job, waited = self._assignment.job, time.monotonic() - self._asked_to_save_at
         progress = [rank.progress for rank in self._ranks if rank.pid and not rank.dying]
-        # A job that a command launched does not say when its ranks were told.
-        if any(each.told for each in progress) or self._launch_listens:
+        # A nested job does not report when should_stop has returned True in its ranks.
+        if any(each.told for each in progress) or self._nested_job_calls_should_stop:
             return waited < job.save_grace
         return any(each.listens for each in progress) and waited < job.grace(failed=False)
 
     @property
-    def _launch_listens(self) -> bool:
-        return any(rank.inner and rank.inner.live and rank.inner.listens for rank in self._ranks)
+    def _nested_job_calls_should_stop(self) -> bool:
+        return any(rank.nested_job and rank.nested_job.live and rank.nested_job.listens for rank in self._ranks)
 
     def adopt_output(self, parent: WarmParent) -> None:
-        """What libraries print as they are preloaded is shown once, as the first rank's."""
+        """Show what libraries print while they are preloaded once, as the output of this host's first rank."""
         self._parent = parent
-        for stream, tap in parent.taps.items():
-            tap.pour_into(self._ranks[0].sinks[stream])
+        for stream, pipe in parent.pipes.items():
+            pipe.forward_to(self._ranks[0].forwarders[stream])
 
-    def _preloader(self) -> int | None:
+    def _warm_parent_pid(self) -> int | None:
         return self._parent.pid if self._parent else None
 
-    def start(self, env: dict[str, str], parent: WarmParent, store: Store | None, *, last: bool) -> None:
-        """`last` says that no later attempt will need the warm parent."""
-        parent.close_taps()
-        self._watcher.store = store
-        self._keeper.share_output([tap.reading for rank in self._ranks for tap in rank.taps.values() if tap.reading])
+    def start(self, env: dict[str, str], parent: WarmParent, store: TCPStoreServer | None, *, last: bool) -> None:
+        """Fork the ranks from the warm parent, or start them cold.
+
+        `last` means that no later attempt needs the parent.
+        """
+        parent.close_pipes()
+        self._monitor.store = store
+        self._keeper.share_output(
+            [pipe.reading for rank in self._ranks for pipe in rank.pipes.values() if pipe.reading]
+        )
         job = self._assignment.job
         flags = {"--cold": not parent.usable, "--no_local_rank": not job.local_rank_argument}
         self._settings = (*settings_in_effect(env), *(flag for flag, is_set in flags.items() if is_set))
@@ -116,34 +130,51 @@ class Attempt:
             self._spawn(env, parent.reason)
             return
         store_spec = store.fork_spec() if store and parent.has_torch else None
-
-        def on_forked(pids: list[int] | None) -> None:
-            self._forking = False
-            if store and store_spec:
-                store.forked(pids.pop(0) if pids else None)
-            if pids is None:
-                self._spawn(env, parent.reason)
-            else:
-                for rank, pid in zip(self._ranks, pids, strict=True):
-                    rank.started(pid)
-                self._uplink.send(Started(tuple(pids), parent.libraries, parent.seconds, parent.reason, self._settings))
-            if last:
-                parent.release()
-            for stop in self._deferred:
-                self.stop(*stop)
-
-        self._forking = True
+        forked_store = store if store_spec else None
         specs = [rank.fork_spec(parent.changes(env)) for rank in self._ranks]
-        parent.fork([store_spec, *specs] if store_spec else specs, on_forked)
+        self._forking = True
+        parent.fork(
+            [store_spec, *specs] if store_spec else specs,
+            lambda pids: self._on_forked(pids, env, parent, forked_store, last=last),
+        )
+
+    def _on_forked(
+        self,
+        pids: list[int] | None,
+        env: dict[str, str],
+        parent: WarmParent,
+        store: TCPStoreServer | None,
+        *,
+        last: bool,
+    ) -> None:
+        """Record the forked processes, of which `store` is the first. If the fork failed, start the ranks cold."""
+        self._forking = False
+        if store:
+            store.forked(pids.pop(0) if pids else None)
+        if pids is None:
+            self._spawn(env, parent.reason)
+        else:
+            for rank, pid in zip(self._ranks, pids, strict=True):
+                rank.started(pid)
+            self._uplink.send(Started(tuple(pids), parent.libraries, parent.seconds, parent.reason, self._settings))
+        if last:
+            parent.release()
+        for number, grace in self._deferred_stops:
+            self.stop(number, grace)
 
     def _spawn(self, env: dict[str, str], reason: str | None) -> None:
+        """Start the ranks cold, as new processes. `reason` says why the warm start was not used."""
         if self.stopping:
             return
         try:
             for rank in self._ranks:
                 rank.spawn(env)
         except OSError as error:
-            hint = "a script needs a first line such as #!/bin/bash" if error.errno in (2, 8) else ""
+            hint = (
+                "a script needs a first line such as #!/bin/bash"
+                if error.errno in (errno.ENOENT, errno.ENOEXEC)
+                else ""
+            )
             if hint and self._assignment.job.script:
                 hint = "a task file needs bash, on each host or in the image"
             self._uplink.send(InternalError(f"cannot start {error.filename}: {error.strerror}", hint))
@@ -152,55 +183,58 @@ class Attempt:
             self._uplink.send(Started(pids, reason=reason, settings=self._settings))
 
     def resize(self, terminal: Terminal) -> None:
+        """Pass a new terminal size on to the ranks."""
         for rank in self._ranks:
-            for tap in rank.taps.values():
-                tap.resize(terminal)
+            for pipe in rank.pipes.values():
+                pipe.resize(terminal)
 
-    def obey(
+    def handle_command(
         self, command: commands.AskStacks | commands.HoldShouldStop | commands.StopAtCall | commands.ForwardSignal
     ) -> None:
-        boards = [rank.board for rank in self._ranks]
-        boards += self._own_ranks.boards if self._own_ranks else []
+        """Carry out a command that concerns the running ranks."""
+        pages = [rank.page for rank in self._ranks]
+        pages += self._own_ranks.pages if self._own_ranks else []
         match command:
             case commands.AskStacks() if command.group:
                 if self._own_ranks:
-                    self._own_ranks.look(command)
+                    self._own_ranks.request_stacks(command)
             case commands.AskStacks() if command.inner:
                 if launched := self._ranks[0].launched:
                     launched.ask(command)
             case commands.AskStacks():
-                self._watcher.look(command)
+                self._monitor.request_stacks(command)
             case commands.HoldShouldStop():
-                for board in boards:
-                    board.hold()
-                time.sleep(0.001)  # a rank's count may still be on its way from its core to memory
-                self._uplink.send(events.ShouldStopHeld(max(board.calls for board in boards)))
+                for page in pages:
+                    page.hold()
+                time.sleep(0.001)  # a rank's latest count may not yet be visible to this core
+                self._uplink.send(events.ShouldStopHeld(max(page.calls for page in pages)))
             case commands.StopAtCall(call):
-                for board in boards:
-                    board.stop_at(call)
-                if call and (self._launch_listens or any(board.calls for board in boards)):
+                for page in pages:
+                    page.stop_at(call)
+                if call and (self._nested_job_calls_should_stop or any(page.calls for page in pages)):
                     self._asked_to_save_at = time.monotonic()
                     self._spare_until(self._asked_to_save_at + self._assignment.job.save_grace)
             case commands.ForwardSignal(number):
-                self._warn(number)
+                self._forward_signal(number)
 
     def _spare_until(self, deadline: float) -> None:
-        """Tell those who would end the ranks if this process were killed."""
+        """Tell the keeper and the hooks, which end the ranks if the agent dies, to wait until `deadline`."""
         links = [link for local_rank in range(len(self._ranks)) for link in self._hooks.links(local_rank)]
         links = [link for link in links + (self._own_ranks.links if self._own_ranks else []) if not link.is_worker]
-        # A wrapper or a command may die of the signal at once, and leave the processes that save behind.
-        launches = [rank.inner.pid for rank in self._ranks if rank.inner and rank.inner.live]
-        pids = {*(rank.pid for rank in self._ranks if rank.pid), *(link.pid for link in links), *launches}
+        # A wrapper or a command may die of the signal at once, and leave behind the processes that are saving.
+        nested_jobs = [rank.nested_job.pid for rank in self._ranks if rank.nested_job and rank.nested_job.live]
+        pids = {*(rank.pid for rank in self._ranks if rank.pid), *(link.pid for link in links), *nested_jobs}
         self._keeper.spare(list(pids), deadline)
         for link in links:
-            link.tell(ipc.DEADLINE + ipc.pack(deadline))
+            link.send(ipc.DEADLINE + ipc.pack(deadline))
 
-    def _warn(self, number: int) -> None:
-        table, caught = procfs.Table(), []
+    def _forward_signal(self, number: int) -> None:
+        """Send a signal to the ranks that have a handler for it. It would kill the others."""
+        table, caught = procfs.ProcessTable(), []
         for local_rank, rank in enumerate(self._ranks):
             if rank.pid:
                 link = self._hooks.link(local_rank)
-                # Of another kind of program, any process that a signal to its group would have reached.
+                # A program without the hook has no main process that is known, so consider its whole process group.
                 group = [pid for pid in table.below(rank.pid) if table.statuses[pid].group == rank.pid]
                 pids = [link.pid] if link else [rank.pid, *group]
                 if catchers := [pid for pid in pids if procfs.catches(pid, number)]:
@@ -209,24 +243,28 @@ class Attempt:
         self._uplink.send(events.SignalForwarded(tuple(caught)))
         name = formatting.signal_name(number)
         self._uplink.notify(
-            f"passed {name} on to {formatting.ranks(caught)}" if caught else f"no rank here catches {name}"
+            f"passed {name} on to {formatting.ranks(caught)}"
+            if caught
+            else f"no rank on this host has a handler for {name}, so it was not passed on"
         )
 
-    def _on_report(self, local_rank: int, link: Link, report: tuple[Any, ...]) -> None:
+    def _on_report(self, local_rank: int, link: HookConnection, report: tuple[Any, ...]) -> None:
+        """Forward a rank's own exception to the coordinator. Every other report from a hook goes to the monitor."""
         rank = self._ranks[local_rank]
         if not link.is_worker:
             rank.went_on = report[0] == "hello" or (rank.went_on and report[0] != "raised")
         if report[0] != "raised" or link.is_worker:
-            self._watcher.on_report(local_rank, link, report)
+            self._monitor.on_report(local_rank, link, report)
             return
-        raised = self._watcher.read_raised(local_rank, report)
+        raised = self._monitor.read_raised(local_rank, report)
         final = link.pid == rank.pid and raised.final
         rank.dying |= final
         self._uplink.send(raised._replace(final=final, signalled=rank.signalled))
         rank.drain()
-        rank.sinks[STDERR].release(fatal=True)
+        rank.forwarders[STDERR].release(fatal=True)
 
     def on_exit(self, pid: int, status: int, peak: int) -> None:
+        """Handle the exit of a child of the agent, which may be a rank. `peak` is its peak resident bytes."""
         if self._own_ranks:
             self._own_ranks.on_exit(pid, status)
         rank = next((rank for rank in self._ranks if rank.pid == pid), None)
@@ -234,19 +272,20 @@ class Attempt:
             return
         self._hooks.drain()
         rank.pid = None
-        if self._assignment.job.is_command and status == 0 and not self.stopping and self._left_running():
+        if self._assignment.job.is_command and status == 0 and not self.stopping and self._leftover_processes():
             self._await_background(rank, peak)
         else:
             self._report_exit(rank, status, peak)
 
-    def _left_running(self) -> list[int]:
+    def _leftover_processes(self) -> list[int]:
         return processes.descendants(self._spared())
 
     def _await_background(self, command: Rank, peak: int) -> None:
+        """Delay the report of a command's exit while it has processes in the background, as after `torchrun ... &`."""
         from muster.takeover.background import BackgroundWait
 
         def has_own_ranks() -> bool:
-            command.review_inner()  # the command has no pulse any more, which would do this
+            command.refresh_nested_job()  # heartbeats would do this, but they have ended with the command
             return self._own_ranks is not None and self._own_ranks.any_live
 
         def on_done() -> None:
@@ -254,54 +293,75 @@ class Attempt:
             command.signalled = self.stopping
             self._report_exit(command, 0, peak)
 
-        patience = self._assignment.job.grace(failed=False)
+        timeout = self._assignment.job.grace(failed=False)
         notify = self._uplink.notify
-        self._background = BackgroundWait(self._loop, self._left_running, has_own_ranks, patience, notify, on_done)
+        self._background = BackgroundWait(self._loop, self._leftover_processes, has_own_ranks, timeout, notify, on_done)
 
     def _report_exit(self, rank: Rank, status: int, peak: int) -> None:
+        """Send the coordinator a rank's exit status, with the evidence that may explain it."""
         rank.drain()
-        rank.review_inner()
-        if rank.signalled:  # it may have printed an exception, and been stopped before it could report that
-            rank.sinks[STDERR].release(fatal=True)
+        rank.refresh_nested_job()
+        if rank.signalled:  # the rank may have printed a traceback, and been stopped before its hook reported it
+            rank.forwarders[STDERR].release(fatal=True)
         command, inner = (rank.task.failed_line(status), rank.task.failed_launch()) if rank.task else (None, None)
         if inner and not rank.signalled:
             status = status or inner.exit_code or 1
         own_failure = status != 0 and not (rank.signalled and status < 0)
-        track = self._watcher.tracks[self._ranks.index(rank)]
-        workers = track.workers.dead(None) if own_failure else ()
-        is_explained = rank.dying and status == 1 and not workers  # a worker's crash dump is only on standard error
-        tail = rank.sinks[STDERR].tail if own_failure and not is_explained else ""
+        activity = self._monitor.activities[self._ranks.index(rank)]
+        workers = activity.workers.dead(None) if own_failure else ()
+        is_explained = rank.dying and status == 1 and not workers  # a worker's crash dump appears only on stderr
+        tail = rank.forwarders[STDERR].tail if own_failure and not is_explained else ""
         memory = self._memory.recent_kill() if status else None
-        exited = Exited(rank.number, status, rank.signalled, tail, peak, memory, command, inner)
-        exited = exited._replace(went_on=rank.went_on, old_tail=rank.tail_is_old, told=rank.progress.told)
-        exited = exited._replace(out_of_grace=rank.out_of_grace, workers=workers, trained_alone=track.trains_alone)
-        step, footprint = rank.progress.step, self._gauges.footprint(rank.number)
-        self._uplink.send(exited._replace(step=step, footprint=footprint))
+        exited = Exited(
+            rank=rank.number,
+            status=status,
+            signalled=rank.signalled,
+            tail=tail,
+            peak=peak,
+            memory=memory,
+            command=command,
+            inner=inner,
+            went_on=rank.went_on,
+            old_tail=rank.tail_is_old,
+            step=rank.progress.step,
+            told=rank.progress.told,
+            footprint=self._usage.footprint(rank.number),
+            out_of_grace=rank.out_of_grace,
+            workers=workers,
+            trained_alone=activity.trains_alone,
+        )
+        self._uplink.send(exited)
 
     def stop(self, number: int | None, grace: float) -> None:
+        """Shut down with the signal `number`, and kill whatever is left after `grace` seconds.
+
+        Without a signal, the ranks have finished, and the processes that they left may use that time to finish too.
+        """
         self.stopping = True
         script = self._assignment.job.script
         if self._background:
             self._background.end()
-        if number is None and self._assignment.job.is_command:  # what it left running has had its time already
+        # The command's background processes have already been waited for.
+        if number is None and self._assignment.job.is_command:
             number, grace = signal.SIGTERM, LEFTOVER_GRACE
         if self._forking:  # the ranks are about to exist, and must get the signal too
-            self._deferred.append((number, grace))
+            self._deferred_stops.append((number, grace))
         elif number is None and script and script.stage == "setup":
             self.left_running = True
             for rank in self._ranks:
-                for tap in rank.taps.values():
-                    tap.abandon()
+                for pipe in rank.pipes.values():
+                    pipe.abandon()
             self._finish()
         elif not self.cleared:
-            self._hooks.drain()  # what a rank has already reported came before the signal
-            self._shutdown.ask(number, grace)
+            self._hooks.drain()  # so that an exception from before the signal is not blamed on the signal
+            self._shutdown.request(number, grace)
             if number and not self.cleared:
                 self._spare_until(self._shutdown.deadline)
 
-    def review(self) -> None:
+    def check_shutdown(self) -> None:
+        """Advance the shutdown, if one is in progress. Call this after reaping children."""
         if self.stopping and not self._forking and not self.cleared:
-            self._shutdown.review()
+            self._shutdown.check()
 
     def _on_unkillable(self, text: str) -> None:
         self.is_unkillable = True
@@ -311,12 +371,13 @@ class Attempt:
         self._on_cleared()
 
     def _finish(self) -> None:
+        """Release everything, and tell the coordinator that no process of this attempt is left."""
         self.cleared = True
         self._keeper.share_output([])
-        self._watcher.close()
+        self._monitor.close()
         if self._own_ranks:
             self._own_ranks.close()
-        self._gauges.close()
+        self._usage.close()
         self._hooks.close()
         for rank in self._ranks:
             rank.close()

@@ -1,4 +1,4 @@
-"""This host's devices and cores, found without initialising CUDA."""
+"""This host's GPUs and CPU cores, found through NVML and without initialising CUDA."""
 
 import contextlib
 import ctypes
@@ -15,11 +15,14 @@ _OTHER_ACCELERATORS = ("/dev/kfd", "/sys/module/xe", "/sys/module/i915", "/dev/a
 
 
 class Hardware:
+    """Counts and measures this host's devices. What NVML cannot tell is asked of torch, in a subprocess of `python`."""
+
     def __init__(self, python: str, env: Mapping[str, str]) -> None:
         self._python, self._env = python, env
-        self.used: dict[str, tuple[int, int]] = {}  # by physical id, the bytes in use and in all, once counted
+        self.used: dict[str, tuple[int, int]] = {}  # (used, total) bytes by physical id, filled in when GPUs are listed
 
     def gpus(self) -> list[str]:
+        """Return the UUID of each GPU by physical id, or "" where it is not known."""
         return self._gpus
 
     @functools.cached_property
@@ -31,16 +34,16 @@ class Hardware:
         if self.nvidia_gpus or not os.path.exists("/dev/kfd"):
             return self.nvidia_gpus
         try:
-            return [""] * int(self._ask_torch("torch.cuda.device_count()", unmasked=True))
+            return ["" for _ in range(int(self._ask_torch("torch.cuda.device_count()", unmasked=True)))]
         except MusterError:
             return []
 
-    def any_at_work(self, gpus: Sequence[str]) -> bool:
-        """Whether one of these ran a kernel just now. A GPU that cannot be asked is taken to have."""
+    def is_any_busy(self, gpus: Sequence[str]) -> bool:
+        """Return whether one of these GPUs has just run a kernel. A GPU that cannot be queried counts as busy."""
         return any(self.load(gpu)[0] != 0 for gpu in gpus)
 
     def load(self, gpu: str) -> tuple[int | None, int]:
-        """The percentage of its time that it was at work just now, if it can be asked, and its bytes in use."""
+        """Return a GPU's recent utilisation in percent, or None if it cannot be queried, and its bytes in use."""
         handle, rates, memory = ctypes.c_void_p(), (ctypes.c_uint * 2)(), (ctypes.c_ulonglong * 3)()
         with contextlib.suppress(OSError, AttributeError, ValueError, IndexError):
             nvml, uuid = self._nvml, self._gpus[int(devices.physical(gpu, self.gpus))].encode()
@@ -58,7 +61,7 @@ class Hardware:
         return nvml
 
     def count(self, kind: str) -> int:
-        """torchrun's `--nproc-per-node KIND`."""
+        """Return the number of ranks that torchrun's `--nproc-per-node KIND` means on this host."""
         cpus = len(os.sched_getaffinity(0))
         if kind == "cpu":
             return cpus
@@ -78,7 +81,7 @@ class Hardware:
         return number or cpus
 
     def bind(self, binding: Binding, ranks: int) -> list[list[int]]:
-        """The CPUs of each local rank."""
+        """Return the CPUs that each local rank is bound to."""
         if binding.mode != "cores":
             options = f"b.NumaOptions(affinity_mode=b.AffinityMode({binding.mode!r}))"
             cpus = f"b._get_validated_logical_cpus_to_bind_to(gpu_index=i, numa_options={options})"
@@ -98,17 +101,24 @@ class Hardware:
         return [cores[each * rank : each * (rank + 1)] for rank in range(ranks)]
 
     def _ask_torch(self, expression: str, setup: str = "import torch", *, unmasked: bool = False) -> str:
+        """Evaluate an expression under the ranks' Python, and return its text.
+
+        `unmasked` ignores CUDA_VISIBLE_DEVICES.
+        """
         import subprocess
 
         env = {name: value for name, value in self._env.items() if not (unmasked and name == devices.MASK)}
         argv = [self._python, "-c", f"{setup}; print(); print({expression})"]
         result = subprocess.run(argv, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL)
         if result.returncode:
-            raise MusterError("torch could not tell", evidence=result.stderr.strip().rpartition("\n")[2])
+            raise MusterError(
+                "cannot ask torch about this host's devices", evidence=result.stderr.strip().rpartition("\n")[2]
+            )
         return result.stdout.split()[-1]
 
 
 def _nvidia_gpus(used: dict[str, tuple[int, int]]) -> list[str]:
+    """Return the UUID of each NVIDIA GPU, and record its memory in `used`."""
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:

@@ -1,4 +1,4 @@
-"""A job as it stands on this host: its folder, interpreter, devices and variables."""
+"""Set a job up on this host: enter its folder, and find its interpreter, GPUs and environment variables."""
 
 import os
 import sys
@@ -20,13 +20,15 @@ RANK_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__fil
 
 
 class Assignment:
-    """Raises `MusterError` if the job cannot start here."""
+    """This host's part of a job. Creating one raises `MusterError` if the job cannot start here.
+
+    `on_step` is called before each step that a stalled disk or GPU driver could block for ever.
+    """
 
     def __init__(
         self, assign: Assign, scratch: str, notify: Callable[[str], None], on_step: Callable[[str], object]
     ) -> None:
-        """`on_step` is told of each step that a disk or a driver can hold up for good."""
-        open_files.raise_limit()  # each rank takes several
+        open_files.raise_limit()  # each rank needs several file descriptors
         self.terminal = assign.terminal
         self.scratch = scratch
         job = assign.job
@@ -35,14 +37,14 @@ class Assignment:
         try:
             os.chdir(job.folder)
         except OSError as error:
-            hint = "ship it with --sync, or start from a folder that the hosts share"
+            hint = "copy it to this host with --sync, or start from a folder that the hosts share"
             raise MusterError(f"cannot enter the folder {job.folder}: {error.strerror}", hint=hint) from None
         program = job.program._replace(python=host.python or job.program.python)
         self.inherited = environment.on_host(job, program.python, dict(os.environ), many=assign.seat.host_count > 1)
-        if job.uses_srun:  # each node has a step of its own, in which it is node 0 of 1
+        if job.uses_srun:  # each node runs in its own job step, in which Slurm calls it node 0 of 1
             self.inherited |= {"SLURM_NODEID": str(assign.seat.host_index), "SLURM_NNODES": str(assign.seat.host_count)}
-        self.job = job = job._replace(program=program if job.takes_over else _resolve(program, self.inherited))
-        on_step("asking the driver which devices there are")
+        self.job = job = job._replace(program=program if job.takes_over else _resolve_program(program, self.inherited))
+        on_step("asking the GPU driver for its devices")
         self.hardware = Hardware(job.program.python, self.inherited)
         self.task: CommandRunner | None = None  # for a task or a command
 
@@ -70,7 +72,7 @@ class Assignment:
             self.task = runner.CommandRunner(job, scratch)
 
     def environment(self, place: plan.Placement) -> dict[str, str]:
-        """What every rank here gets."""
+        """Return the environment variables that every rank on this host gets."""
         if self.task:
             return self.inherited | self.task.variables(place)
         env = plan.host_environment(self.job, self.share, place, self.inherited)
@@ -82,25 +84,29 @@ class Assignment:
         return env
 
     def terminal_for(self, local_rank: int, stream: int) -> Terminal | None:
-        """A rank sees a terminal where it would have under the old launchers: when it writes straight to one."""
+        """Return the terminal that a rank's stream should appear to be, or None for a pipe.
+
+        A rank sees a terminal wherever it would under torchrun or deepspeed: when its output goes straight to one.
+        """
         route = plan.route(self.job, local_rank, local_rank, stream, folder=self.scratch)
         return self.terminal if stream in self.terminal.streams and route.shown and not route.file else None
 
     def gpus(self) -> tuple[str, ...]:
-        """The GPUs that the ranks see, in their order."""
+        """Return the GPUs that the ranks can see, in the order of their device numbers."""
         return tuple(devices.visible(self.share.mask, self.hardware.gpus)) if self.hardware.gpus() else ()
 
     def _check_share(self) -> None:
         ranks, mask = self.share
         if not ranks:
-            raise UsageError("--exclude leaves no slot to run on", hint="exclude fewer")
+            raise UsageError("--exclude leaves no slot to run on", hint="exclude fewer GPUs or hosts")
         if self.job.virtual_local_rank and mask is not None and ranks > len(mask.split(",")):
             raise UsageError(
                 f"--virtual-local-rank needs a device for each of {ranks} ranks, but {devices.MASK}={mask}",
-                hint="start fewer ranks, or widen the mask",
+                hint=f"start fewer ranks, or list more GPUs in {devices.MASK}",
             )
 
     def _bind(self, notify: Callable[[str], None]) -> list[list[int]]:
+        """Return the CPUs of each local rank. An empty list means that the rank is not bound."""
         try:
             if self.job.binding:
                 return self.hardware.bind(self.job.binding, self.share.ranks)
@@ -111,17 +117,16 @@ class Assignment:
         return [[] for _ in range(self.share.ranks)]
 
 
-def _resolve(program: Program, env: Mapping[str, str]) -> Program:
+def _resolve_program(program: Program, env: Mapping[str, str]) -> Program:
     """Check that the program can be started, and find its interpreter."""
     python = processes.which(program.python, env)
     if program.kind == "executable":
         if not processes.which(program.target, env):
-            there = os.path.isfile(program.target)
+            if not os.path.isfile(program.target):
+                raise UsageError(f"cannot run {program.target}: no such program", hint="check its name")
             raise UsageError(
-                f"cannot run {program.target}: " + ("not an executable on PATH" if there else "no such program"),
-                hint=f"make it executable, and write {os.path.join('.', program.target)}"
-                if there
-                else "check its name",
+                f"cannot run {program.target}: not an executable on PATH",
+                hint=f"make it executable, and write {os.path.join('.', program.target)}",
             )
         return program._replace(python=python or sys.executable)
     if python is None:
@@ -137,7 +142,7 @@ def _resolve(program: Program, env: Mapping[str, str]) -> Program:
 
 
 def _behind_shim(python: str, env: Mapping[str, str]) -> str:
-    """pyenv and its kind put a script on PATH that only picks an interpreter."""
+    """Return the real interpreter if `python` is a shim, the script that pyenv and similar tools put on PATH."""
     if os.path.basename(os.path.dirname(python)) != "shims":
         return python
     import subprocess
@@ -148,7 +153,10 @@ def _behind_shim(python: str, env: Mapping[str, str]) -> str:
 
 
 def is_interpreter(python: str) -> bool:
-    """As against a wrapper, which may do something for each rank, or keep our hook from loading."""
+    """Return whether `python` is a real interpreter.
+
+    A wrapper script may do work for each rank, or disable the hook.
+    """
     try:
         with open(python, "rb") as file:
             return file.read(4) == b"\x7fELF" and os.path.basename(os.path.realpath(python)).startswith("python3")

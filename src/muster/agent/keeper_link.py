@@ -1,4 +1,4 @@
-"""What an agent tells its keeper, so that the keeper can end the job as it should if the agent is killed."""
+"""The agent's messages to its keeper, which let the keeper shut the job down properly if the agent is killed."""
 
 import contextlib
 import json
@@ -6,32 +6,39 @@ import socket
 import struct
 from collections.abc import Sequence
 
-MOST_FDS = 250  # in one message, by the kernel's limit
+MAX_FDS = 250  # in one message, by the kernel's limit
 
 
 class KeeperLink:
+    """The agent's end of its socket to the keeper. Sending never blocks or fails."""
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
 
     def set_limits(self, grace: float, longest_pause: float) -> None:
+        """Set the seconds between SIGTERM and SIGKILL, and the seconds for which the agent may be stopped."""
         self._send({"grace": grace, "longest_pause": longest_pause})
 
     def leave_running(self) -> None:
+        """Tell the keeper not to kill the processes that remain, as after a task's setup."""
         self._send({"leave_running": True})
 
     def watch_stream(self, fd: int | None) -> None:
-        """Until it is called with None, a hang-up of this stream ends the agent, which a disk or a driver may block."""
+        """Have the keeper kill the agent if this stream closes while a disk or driver blocks the agent.
+
+        None ends that.
+        """
         self._send({"watch_stream": True}, [] if fd is None else [fd])
 
     def spare(self, pids: Sequence[int], until: float) -> None:
-        """These ranks have been asked to save or stop, and must get no signal before that monotonic time."""
+        """Keep the keeper from signalling these processes, which may be saving, before the monotonic time `until`."""
         self._send({"spared": pids, "spared_until": until})
 
     def share_output(self, fds: Sequence[int]) -> None:
-        """Give it the reading ends of an attempt's output. With no reader left, a rank's next `print` would fail."""
+        """Give the keeper the reading ends of the ranks' output. Without a reader, a rank's next `print` would fail."""
         self._send({"spared": [], "forget_output": True})
-        for start in range(0, len(fds), MOST_FDS):
-            self._send({}, fds[start : start + MOST_FDS])
+        for start in range(0, len(fds), MAX_FDS):
+            self._send({}, fds[start : start + MAX_FDS])
 
     def _send(self, fields: dict[str, object], fds: Sequence[int] = ()) -> None:
         link = socket.socket(fileno=self.fd)

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from muster import formatting
+from muster.agent.connection import PacketReader
 from muster.agent.host_setup import Assignment
-from muster.agent.monitor.inbox import Inbox
-from muster.agent.warm_start.warm_parent import asks_for_help, start_helper, why_not_python
+from muster.agent.warm_start.warm_parent import asks_for_help, start_helper, why_hook_cannot_load
 from muster.errors import MusterError, UsageError
 from muster.job import devices, plan
 from muster.protocol import codec
@@ -21,12 +21,13 @@ from muster.rank.ipc import with_hook
 from muster.system import network, processes
 from muster.system.event_loop import Loop
 
-_LITTLE_SHARED_MEMORY = 256 << 20
-_LITTLE_DISK = 1 << 30
-_BUSY_SHARE = 0.1  # the driver's own reserve, and a desktop, stay below this
+_LOW_SHM_BYTES = 256 << 20
+_LOW_DISK_BYTES = 1 << 30
+_BUSY_MEMORY_FRACTION = 0.1  # the driver's own reserve and a desktop session stay below this
 
 
 def refusal(error: MusterError) -> Checked:
+    """Return the preflight result that refuses the job because of `error`."""
     finding = Finding("fatal", error.message, error.hint, error.evidence)
     return Checked((finding._replace(severity="wrong") if isinstance(error, UsageError) else finding,))
 
@@ -34,23 +35,23 @@ def refusal(error: MusterError) -> Checked:
 def check(loop: Loop, assignment: Assignment, env: dict[str, str], on_checked: Callable[[Checked], object]) -> None:
     """Check the user's code in a process under the ranks' Python, and then this host."""
     job = assignment.job
-    if why_not_python(assignment):
-        loop.after(0, lambda: on_checked(_complete(assignment, None)))
+    if why_hook_cannot_load(assignment):
+        loop.after(0, lambda: on_checked(_with_host_checks(assignment, None)))
         return
     with open(os.devnull, "r+b") as null:
         streams = dict.fromkeys((0, 1, 2), null.fileno())
         _, connection = start_helper([job.program.python, "-c", ""], with_hook(env, "parent"), streams)
 
     def on_answer(answer: Any) -> None:
-        inbox.close()
+        reader.close()
         scanned = answer and codec.build(Checked, answer)
         if scanned and job.check != "never":
-            scanned = _with_variables(scanned, assignment, env, answer["variables"])
-        on_checked(_complete(assignment, scanned))
+            scanned = _with_env_var_checks(scanned, assignment, env, answer["variables"])
+        on_checked(_with_host_checks(assignment, scanned))
 
-    inbox = Inbox(loop, connection, on_answer)
+    reader = PacketReader(loop, connection, on_answer)
     has_peers = assignment.expected.host_count > 1
-    order = {
+    request = {
         "kind": job.program.kind,
         "target": job.program.target,
         "check": job.check != "never" and not asks_for_help(job.program.args),
@@ -58,12 +59,12 @@ def check(loop: Loop, assignment: Assignment, env: dict[str, str], on_checked: C
         "thorough": has_peers or job.check == "only" or bool(job.late_flags) or not job.hosts[0].local,
         "late_flags": job.late_flags,
     }
-    with contextlib.suppress(OSError):  # the inbox then reports the loss
-        connection.sendall(ipc.pack({"scan": order}))
+    with contextlib.suppress(OSError):  # the reader then reports that the socket has closed
+        connection.sendall(ipc.pack({"scan": request}))
 
 
-def _with_variables(scanned: Checked, assignment: Assignment, env: dict[str, str], names: list[str]) -> Checked:
-    """Add what hosts need in order to compare the environment variables that the code reads."""
+def _with_env_var_checks(scanned: Checked, assignment: Assignment, env: dict[str, str], names: list[str]) -> Checked:
+    """Add a hash of each environment variable that the code reads, for hosts to compare, or warn that it is missing."""
     job = assignment.job
     if job.hosts[0].local and assignment.expected.host_count == 1:
         return scanned
@@ -79,28 +80,32 @@ def _with_variables(scanned: Checked, assignment: Assignment, env: dict[str, str
     return Checked(tuple(findings), facts)
 
 
-def _complete(assignment: Assignment, scanned: Checked | None) -> Checked:
-    """`scanned` is None for a program that could not be read as Python, such as a wrapper script."""
+def _with_host_checks(assignment: Assignment, scanned: Checked | None) -> Checked:
+    """Add this host's findings to those of the code. `scanned` is None for a program that is not Python."""
     if scanned is None:
-        scanned = Checked(tuple(_late_flags(assignment)))
-    findings = [*_devices(assignment), *_overridden_variables(assignment), *scanned.findings]
+        scanned = Checked(tuple(_late_flag_findings(assignment)))
+    findings = [*_gpu_count_findings(assignment), *_overridden_env_findings(assignment), *scanned.findings]
     if assignment.job.check != "never":
-        findings += [*_busy_gpus(assignment), *_space(), *_interfaces(assignment)]
+        findings += [*_busy_gpu_findings(assignment), *_free_space_findings(), *_interface_findings(assignment)]
     facts = {"GPUs": "present" if assignment.gpus() else "none", **scanned.facts}
     return Checked(tuple(findings), facts if assignment.job.check != "never" else {})
 
 
-def _overridden_variables(assignment: Assignment) -> Iterator[Finding]:
+def _overridden_env_findings(assignment: Assignment) -> Iterator[Finding]:
+    """Warn of each `--env` that Muster's own environment variables override."""
     job, place = assignment.job, assignment.expected
     env = assignment.environment(place)
     per_rank = {} if job.script else plan.rank_variables(job, assignment.share, place, 0, None)
     for name, value in job.env.items():
-        # The devices that a job takes are chosen from the mask, which is then narrowed to them.
+        # A job's GPUs are chosen from CUDA_VISIBLE_DEVICES, which is then narrowed to those GPUs.
         if name in per_rank or (env.get(name) != value and name != devices.MASK):
-            yield Finding("warning", f"--env {name} has no effect on ranks: Muster sets it to fit the job")
+            yield Finding(
+                "warning", f"--env {name} has no effect on ranks: Muster sets that environment variable itself"
+            )
 
 
-def _devices(assignment: Assignment) -> Iterator[Finding]:
+def _gpu_count_findings(assignment: Assignment) -> Iterator[Finding]:
+    """Warn if fewer GPUs are visible than the job needs."""
     mask, gpus = assignment.share.mask, assignment.hardware.gpus
     script = assignment.job.script
     if script and assignment.job.check == "never":
@@ -119,52 +124,58 @@ def _devices(assignment: Assignment) -> Iterator[Finding]:
         yield Finding("warning", text, hint, foretells="invalid device ordinal")
     elif gpus() and mask and not visible and mask != "-1":
         text = f"{devices.MASK}={mask} names none of this host's {formatting.count(len(gpus()), 'GPU')}"
-        yield Finding("warning", text, "they are numbered from 0", foretells="no cuda gpus")
+        yield Finding("warning", text, "GPUs are numbered from 0", foretells="no cuda gpus")
 
 
-def _busy_gpus(assignment: Assignment) -> Iterator[Finding]:
+def _busy_gpu_findings(assignment: Assignment) -> Iterator[Finding]:
+    """Warn of each of the job's GPUs whose memory another process is using."""
     for gpu in assignment.gpus()[: None if assignment.job.script else assignment.share.ranks]:
         used, total = assignment.hardware.used.get(devices.physical(gpu, assignment.hardware.gpus), (0, 0))
-        if used > total * _BUSY_SHARE:
+        if used > total * _BUSY_MEMORY_FRACTION:
             text = f"GPU {gpu} is already busy: {formatting.size(used)} of {formatting.size(total)} are in use"
-            yield Finding("warning", text, "see what holds it with nvidia-smi", foretells="cuda out of memory")
+            yield Finding(
+                "warning", text, "run nvidia-smi to see which process is using it", foretells="cuda out of memory"
+            )
 
 
-def _space() -> Iterator[Finding]:
-    for folder, little, hint, foretells in (
+def _free_space_findings() -> Iterator[Finding]:
+    """Warn if /dev/shm or the working directory is nearly full."""
+    for folder, threshold, hint, foretells in (
         (
             "/dev/shm",
-            _LITTLE_SHARED_MEMORY,
+            _LOW_SHM_BYTES,
             "DataLoader workers and NCCL need more (docker run --shm-size)",
             "shared m",
         ),
-        (os.getcwd(), _LITTLE_DISK, "checkpoints and logs may not fit", "no space left"),
+        (os.getcwd(), _LOW_DISK_BYTES, "checkpoints and logs may not fit", "no space left"),
     ):
         try:
             disk = os.statvfs(folder)
         except OSError:
             continue
         free = disk.f_bavail * disk.f_frsize
-        if disk.f_blocks and free < little:
+        if disk.f_blocks and free < threshold:
             yield Finding("warning", f"{folder} has only {formatting.size(free)} free", hint, foretells=foretells)
 
 
-def _interfaces(assignment: Assignment) -> Iterator[Finding]:
+def _interface_findings(assignment: Assignment) -> Iterator[Finding]:
+    """Report a GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME that matches no network interface."""
     in_use = network.NCCL if assignment.gpus() else network.GLOO
-    pushed = assignment.expected.host_count > 1 and not assignment.job.join and not assignment.job.script
+    is_started_by_muster = assignment.expected.host_count > 1 and not assignment.job.join and not assignment.job.script
     for variable, foretells in ((network.GLOO, "unable to find address"), (network.NCCL, "no socket interface")):
         if setting := assignment.inherited.get(variable):
             names = list(dict.fromkeys(network.interfaces().values()))
             if not any(network.selects(variable, setting, name) for name in names):
                 yield Finding(
-                    "fatal" if pushed and variable == in_use else "warning",
+                    "fatal" if is_started_by_muster and variable == in_use else "warning",
                     f"{variable}={setting} matches no interface with an address; there are {formatting.listing(names)}",
-                    f"unset {variable}, and Muster chooses on each host",
+                    f"unset {variable}, and Muster chooses an interface on each host",
                     foretells=foretells,
                 )
 
 
-def _late_flags(assignment: Assignment) -> Iterator[Finding]:
+def _late_flag_findings(assignment: Assignment) -> Iterator[Finding]:
+    """Warn of launcher flags that follow a shell script which does not mention them."""
     job = assignment.job
     if not job.late_flags:
         return

@@ -1,4 +1,4 @@
-"""One rank, as its agent sees it."""
+"""One rank as its agent sees it: its process, command line, output and progress page."""
 
 import os
 import time
@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from muster.agent.connection import Uplink
 from muster.agent.host_setup import Assignment
-from muster.agent.monitor.progress_page import Board
-from muster.agent.output.capture import Pace, Tap
-from muster.agent.output.forward import Sink
+from muster.agent.monitor.progress_page import ProgressPage
+from muster.agent.output.capture import OutputPipe, ReadThrottle
+from muster.agent.output.forward import OutputForwarder
 from muster.job import plan
 from muster.job.model import STDERR, STDOUT
 from muster.protocol.events import NestedJob
@@ -22,19 +22,22 @@ if TYPE_CHECKING:
 
 
 class Progress(NamedTuple):
-    """What a script has said through `muster.progress` and `muster.should_stop`."""
+    """What a script has reported through `muster.progress` and `muster.should_stop`."""
 
     step: int | None
     listens: bool  # it has called should_stop
-    told: bool  # should_stop has returned true
+    told: bool  # should_stop has returned True
     metrics: dict[str, str]
 
     @classmethod
-    def of(cls, board: Board) -> "Progress":
-        return cls(board.step, board.calls > 0, board.was_told, board.metrics)
+    def of(cls, page: ProgressPage) -> "Progress":
+        """Read the current values from a progress page."""
+        return cls(page.step, page.calls > 0, page.should_stop_returned_true, page.metrics)
 
 
 class Rank:
+    """One rank of an attempt. For a task or a `muster exec` command, this is the shell or command that Muster runs."""
+
     def __init__(
         self,
         loop: Loop,
@@ -44,19 +47,19 @@ class Rank:
         local_rank: int,
         folder: str | None,
         hook_address: str,
-        pace: Pace | None,
+        throttle: ReadThrottle | None,
     ) -> None:
         job = assignment.job
         self.number = place.first_rank + local_rank
-        self.pid: int | None = None  # while it lives
+        self.pid: int | None = None  # None before the process starts, and after it exits
         self.has_started = False
-        self.board = Board()
-        self.signalled = False  # it has been told to stop, or is about to be
-        self.out_of_grace = False
-        self.dying = False  # an exception has reached the top, so it is on its way out
+        self.page = ProgressPage()
+        self.signalled = False  # it has been sent a stop signal, or is about to be
+        self.out_of_grace = False  # it was killed because the shutdown timeout ran out
+        self.dying = False  # an uncaught exception is ending it
         self.went_on = False  # behind a wrapper, another Python has started since the last exception
-        self.sinks: dict[int, Sink] = {}
-        self.taps: dict[int, Tap] = {}
+        self.forwarders: dict[int, OutputForwarder] = {}
+        self.pipes: dict[int, OutputPipe] = {}
         self._argv = plan.command(job, local_rank)
         self._args = self._argv[len(self._argv) - len(job.program.args) - job.local_rank_argument :]
         self._env = plan.rank_variables(job, assignment.share, place, local_rank, folder)
@@ -71,29 +74,32 @@ class Rank:
         # A command, or the only rank of `muster run`, may start ranks of its own.
         may_start_ranks = job.is_command or (job.dialect == "run" and place.world_size == 1)
         self.own_ranks_address = f"muster-ranks-{os.urandom(8).hex()}" if may_start_ranks else ""
-        self.own_progress: Progress | None = None
+        self.own_progress: Progress | None = None  # of the ranks that this process started itself
         if job.dialect == "run" and job.program.kind == "executable" and self.number:
             self._env[env_vars.WRAPPER] = job.program.target
-        self._hook = f"{hook_address}:{local_rank}:{job.grace(failed=True)}:{place.attempt}:{self.board.path}"
+        self._hook = f"{hook_address}:{local_rank}:{job.grace(failed=True)}:{place.attempt}:{self.page.path}"
         self._hook += f":{self.own_ranks_address}:{'y' if job.dialect == 'run' else ''}"
-        # The order of writes to two terminals is lost, and progress bars depend on it. So one serves both streams.
+        # Progress bars depend on the order of writes to stdout and stderr, which two pseudo-terminals would lose. So
+        # one serves both streams.
         is_merged = all(assignment.terminal_for(local_rank, stream) for stream in (STDOUT, STDERR))
         stamp, host = assignment.folders.stamp, os.uname().nodename
         for stream in (STDOUT, STDERR):
             route = plan.route(job, self.number, local_rank, stream, folder, stamp, host)
-            self.sinks[stream] = Sink(loop, uplink, self.number, stream, route, is_merged=is_merged)
-            self.sinks[stream].holds_tracebacks = not job.is_command  # no hook will report one of the command's
+            self.forwarders[stream] = OutputForwarder(loop, uplink, self.number, stream, route, is_merged=is_merged)
+            # A command has no hook to report its exceptions.
+            self.forwarders[stream].holds_tracebacks = not job.is_command
             if stream == STDERR or not is_merged:
-                self.taps[stream] = Tap(loop, uplink, assignment.terminal_for(local_rank, stream), pace)
-                self.taps[stream].pour_into(self.sinks[stream])
-        self._fds = {stream: self.taps.get(stream, self.taps[STDERR]).writing for stream in (STDOUT, STDERR)}
+                self.pipes[stream] = OutputPipe(loop, uplink, assignment.terminal_for(local_rank, stream), throttle)
+                self.pipes[stream].forward_to(self.forwarders[stream])
+        self._fds = {stream: self.pipes.get(stream, self.pipes[STDERR]).writing for stream in (STDOUT, STDERR)}
 
     def fork_spec(self, changes: dict[str, str]) -> dict[str, Any]:
-        """What the warm parent needs to become this rank. `changes` are to the variables that it started with."""
+        """Return what the warm parent needs to fork this rank. `changes` are to the warm parent's environment."""
         spec = {"argv": self._argv, "args": self._args, "env": changes | self._env, "cpus": self._cpus}
         return {**spec, "hook": self._hook, "fds": list(self._fds.values())}
 
     def spawn(self, env: dict[str, str]) -> None:
+        """Start the rank cold, as a new process."""
         if not self.task:
             env = with_hook(env | self._env, "rank", self._hook)
         elif self.own_ranks_address:
@@ -103,46 +109,48 @@ class Rank:
         self.started(processes.spawn(self._argv, env, self._fds, self._cpus))
 
     def started(self, pid: int | None) -> None:
+        """Record the rank's pid, and close the agent's copies of its stdout and stderr."""
         self.pid, self.has_started = pid, True
         for fd in set(self._fds.values()):
             os.close(fd)
         self._fds.clear()
 
     @property
-    def inner(self) -> NestedJob | None:
-        """In a task, the job that it launched, whose step and metrics are then this rank's."""
+    def nested_job(self) -> NestedJob | None:
+        """The nested job that a task or command has launched. Its step and metrics count as this rank's."""
         return self.launched.job if self.launched else None
 
     @property
     def progress(self) -> Progress:
-        """That of the ranks which this process launched or started, if there are any, else its own."""
-        if (inner := self.inner) and (inner.live or not self.own_progress):
+        """The progress of the ranks that this process launched or started, if there are any, and otherwise its own."""
+        if (inner := self.nested_job) and (inner.live or not self.own_progress):
             return Progress(inner.step, inner.listens, False, inner.metrics)
-        return self.own_progress or Progress.of(self.board)
+        return self.own_progress or Progress.of(self.page)
 
-    def review_inner(self) -> None:
+    def refresh_nested_job(self) -> None:
+        """Read the nested job's latest report."""
         if self.launched:
             self.launched.review()
 
     @property
     def tail_is_old(self) -> bool:
-        """Whether it went on working after its last words on standard error."""
-        said = self.sinks[STDERR].written_at
-        return self.sinks[STDOUT].written_at > said + 0.5 or time.monotonic() > said + 10
+        """Whether the rank kept working after it last wrote to stderr, so that text is unlikely to explain an exit."""
+        last_stderr = self.forwarders[STDERR].written_at
+        return self.forwarders[STDOUT].written_at > last_stderr + 0.5 or time.monotonic() > last_stderr + 10
 
     def drain(self) -> None:
-        for tap in self.taps.values():
-            tap.drain()
+        """Read the output that the rank has written so far."""
+        for pipe in self.pipes.values():
+            pipe.drain()
 
     def close(self) -> None:
+        """Forward the remaining output, and release the pipes and the progress page."""
         self.started(None)
-        self.review_inner()  # it may have outlived the script, in order to save
-        self.board.close()
+        self.refresh_nested_job()  # the nested job may have outlived the script in order to save a checkpoint
+        self.page.close()
         self.drain()
-        for tap in self.taps.values():
-            tap.close()
-        for stream in (
-            STDERR,
-            STDOUT,
-        ):  # with one terminal, the first may still have something to pass on as the second
-            self.sinks[stream].close()
+        for pipe in self.pipes.values():
+            pipe.close()
+        # stderr goes first, because with one terminal its forwarder may still hold text to pass on as stdout.
+        for stream in (STDERR, STDOUT):
+            self.forwarders[stream].close()

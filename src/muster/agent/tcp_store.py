@@ -1,5 +1,6 @@
-"""The store of one attempt, on the first host."""
+"""The TCPStore for one attempt's rendezvous, on the first host: its address, its port and its server process."""
 
+import errno
 import os
 import select
 import signal
@@ -19,37 +20,42 @@ from muster.system.event_loop import Loop
 from muster.system.network import is_own_address
 
 
-class Store:
-    """Holds the port. Where Muster serves the store, it also has a helper serve it: one forked along with the ranks
-    if torch is preloaded, else one started at the first connection, so that a job without torch never pays for it."""
+class TCPStoreServer:
+    """Holds MASTER_PORT, and runs the TCPStore's server unless rank 0 does, as under `muster deepspeed`.
+
+    If torch is preloaded, the server is forked along with the ranks. Otherwise it is started at the first connection,
+    so that a job without torch never pays for it.
+    """
 
     def __init__(self, loop: Loop, uplink: Uplink, assignment: Assignment) -> None:
         self._loop, self._uplink, self._assignment = loop, uplink, assignment
         job = assignment.job
-        self.address = _address(job, alone=assignment.expected.host_count == 1)
+        self.address = _master_address(job, is_single_host=assignment.expected.host_count == 1)
         self.pid: int | None = None
-        # The old launchers listen on every address, and a script may count on it.
+        # torchrun and deepspeed listen on every address, and a script may rely on that.
         loopback = job.dialect == "run" and assignment.expected.host_count == 1
         self._port = _open_port(job, loopback, uplink.notify)
         self.port = self._port.number
-        self._lifeline = os.pipe()
+        self._lifeline = os.pipe()  # the server exits when this pipe closes
         self._cpu = 0.0
         if job.serves_store:
-            loop.on_readable(self._port.socket.fileno(), self._start_cold)
+            loop.on_readable(self._port.socket.fileno(), self._spawn_server)
 
     def fork_spec(self) -> dict[str, Any] | None:
+        """Return what the warm parent needs to fork the server, or None if none is needed. Call `forked` afterwards."""
         if self.pid or not self._assignment.job.serves_store or self._port.socket.fileno() < 0:
             return None
         self._loop.on_readable(self._port.socket.fileno(), None)
         return {"port": self.port, "fds": [self._port.socket.fileno(), self._lifeline[0]]}
 
     def forked(self, pid: int | None) -> None:
+        """Record the forked server's pid. With None, the fork failed, and the server starts at the first connection."""
         self.pid = pid
         if pid is None:
-            self._loop.on_readable(self._port.socket.fileno(), self._start_cold)
+            self._loop.on_readable(self._port.socket.fileno(), self._spawn_server)
 
     def is_starting(self) -> bool:
-        """Whether a rank's connection waits for a helper that is at work, as it is while it imports torch."""
+        """Return whether a rank's connection is waiting while the server is busy, as it is while importing torch."""
         if not (self.pid and (status := procfs.status(self.pid))):
             return False
         before, self._cpu = self._cpu, status.cpu
@@ -58,12 +64,14 @@ class Store:
         return status.cpu > before and bool(waiting.poll(0))
 
     def on_exit(self, status: int) -> None:
+        """Report that the server has died, unless it only found that torch is not installed."""
         self.pid = None
         self._port.close()
         if status != NO_TORCH_EXIT_CODE:
-            self._uplink.send(InternalError(f"the process that serves torch's store {formatting.ending(status)}"))
+            self._uplink.send(InternalError(f"the TCPStore server process {formatting.ending(status)}"))
 
     def close(self) -> None:
+        """Kill the server, and release the port."""
         if self._port.socket.fileno() >= 0:
             self._loop.on_readable(self._port.socket.fileno(), None)
         if self.pid:
@@ -73,7 +81,7 @@ class Store:
         for fd in self._lifeline:
             os.close(fd)
 
-    def _start_cold(self) -> None:
+    def _spawn_server(self) -> None:
         self._loop.on_readable(self._port.socket.fileno(), None)
         python = self._assignment.job.program.python
         argv = [python if is_interpreter(python) else sys.executable, os.path.join(RANK_FOLDER, "store_server.py")]
@@ -84,29 +92,32 @@ class Store:
             self.pid = processes.spawn([*argv, str(self.port)], env, fds)
 
 
-def _address(job: Job, *, alone: bool) -> str:
-    """With other hosts, the coordinator has a tested address to use instead."""
+def _master_address(job: Job, *, is_single_host: bool) -> str:
+    """Return MASTER_ADDR. With several hosts, the coordinator may replace it with an address that it has tested."""
     if job.meeting.address:
         return job.meeting.address
-    if alone and job.dialect == "torchrun" and is_own_address(name := socket.getfqdn()):
+    if is_single_host and job.dialect == "torchrun" and is_own_address(name := socket.getfqdn()):
         return name
     return "127.0.0.1"
 
 
 def _open_port(job: Job, loopback: bool, notify: Callable[[str], None]) -> "Port":
+    """Bind the requested MASTER_PORT, or a free port if that fails."""
     try:
         return Port(job.meeting.port, loopback=loopback, listen=job.serves_store)
     except OSError as error:
         port = Port(0, loopback=loopback, listen=job.serves_store)
-        notify(f"cannot use port {job.meeting.port} ({error.strerror}), so the ranks meet on port {port.number}")
+        problem = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
+        notify(f"MASTER_PORT {job.meeting.port} {problem}; using MASTER_PORT={port.number}")
         return port
 
 
 class Port:
-    """With `listen`, the socket is ready to be handed to the store's server.
+    """A bound TCP port. With `listen`, the socket is ready to be handed to the TCPStore's server.
 
-    Without, it is only a reservation: the kernel gives the port to nobody who asks for a free one, yet lets rank 0
-    listen on it. It would let another job's rank 0 do so too, so Muster's jobs also claim a name for the port.
+    Without `listen`, it is only a reservation: the kernel does not hand the port out as a free one, yet lets rank 0
+    listen on it. The kernel would let another job's rank 0 listen too, so Muster's jobs also bind a Unix socket that is
+    named after the port.
     """
 
     def __init__(self, number: int, *, loopback: bool, listen: bool) -> None:

@@ -30,7 +30,7 @@ def launch(
     """`on_start` is for a screen that will let go of its terminal. `on_news` hears before the screen does."""
     began = time.monotonic()
     gc.freeze()  # the forked processes then share these pages, and this one exits sooner
-    stops = processes.heeded([*job.stop_signals, signal.SIGUSR1])
+    stops = processes.signals_to_handle([*job.stop_signals, signal.SIGUSR1])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.become_subreaper()
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)

@@ -7,7 +7,7 @@ import socket
 import time
 
 from muster.system import processes
-from muster.system.unix_sockets import peer
+from muster.system.sockets import peer_credentials
 
 _PATIENCE = 10.0  # the first task may be slow to start, have ended already, or be in a network namespace of its own
 
@@ -33,7 +33,7 @@ def await_first(key: str) -> None:
             if time.monotonic() > deadline:
                 return
             time.sleep(0.02)
-        if peer(connection)[1] == os.geteuid():
+        if peer_credentials(connection)[1] == os.geteuid():
             connection.recv(1)
 
 

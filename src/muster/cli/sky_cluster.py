@@ -142,7 +142,7 @@ class Cluster:
 
         loop = Loop()
         loop.every(layout.HEARTBEAT, run.beat)
-        where = network.machine(), os.getpid(), control_socket.serve(loop, on_request), socket.gethostname()
+        where = network.machine_id(), os.getpid(), control_socket.serve(loop, on_request), socket.gethostname()
         threading.Thread(target=loop.run, daemon=True).start()
         opened = events.RunOpened(layout.FORMAT, run.name, job.program.target, job.folder, *where)
         nodes = tuple(events.PlannedHost(f"node {n}", n, 1) for n in range(self._config.get("num_nodes", 1)))

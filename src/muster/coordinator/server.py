@@ -86,7 +86,7 @@ class Coordinator:
     def run(self) -> None:
         """Returns when the job has ended, every host is clean, and the screen has been told all."""
         loop, job = self._loop, self._job
-        stops = processes.heeded([*job.stop_signals, *processes.STOP_SIGNALS])
+        stops = processes.signals_to_handle([*job.stop_signals, *processes.STOP_SIGNALS])
         loop.on_signals([*stops, signal.SIGCHLD], self._on_signal)
         if job.allocation:
             from muster.coordinator import tenancy
@@ -96,7 +96,7 @@ class Coordinator:
                 self._run.note_queued(events.Submitted("slurm", job.allocation.id, job.program.target))
         self._fleet.start_agents(self._job, self._terminal, self._tenancy, self._announce)
         name = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-        where = network.machine(), os.getpid(), control_socket.serve(loop, self._on_visitor), name
+        where = network.machine_id(), os.getpid(), control_socket.serve(loop, self._on_visitor), name
         opened = events.RunOpened(layout.FORMAT, self._run.name, job.program.target, job.folder, *where)
         self._record(None, opened._replace(task=job.parent.run if job.parent else "", is_command=job.is_command))
         if job.join:

@@ -128,7 +128,7 @@ def main(mark: bytes, digest: str, expected: int, size: int, porter: bool) -> No
         write_out(fetch(size), root)
         mark_in_use(root)
     sys.path.insert(0, root)
-    keeper = __import__("muster.agent.keeper", fromlist=["keep_standard_streams"])
+    keeper = __import__("muster.agent.keeper", fromlist=["run_keeper_on_stdio"])
     server = __import__("muster.engines.container_relay", fromlist=["Porter"]).Porter if porter else keeper.Agent
     os.write(1, mark + b"!")
-    keeper.keep_standard_streams(lambda *stream: server(*stream).run())
+    keeper.run_keeper_on_stdio(lambda *stream: server(*stream).run())

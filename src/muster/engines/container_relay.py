@@ -10,7 +10,7 @@ import sys
 
 from muster import formatting
 from muster.agent import preflight
-from muster.agent.sync_receiver import Receiver
+from muster.agent.sync_receiver import SyncReceiver
 from muster.engines import Carrier, bootstrap, spawn_carrier, wait_notices
 from muster.engines.container import Runtime
 from muster.errors import MusterError
@@ -26,7 +26,7 @@ class Porter:
         self._loop = loop = Loop()
         self._outside = Channel(loop, reading, writing, self._on_command, self._leave)
         self._inside: Channel | None = None
-        self._receiver: Receiver | None = None
+        self._receiver: SyncReceiver | None = None
         self._runtime: Runtime | None = None
         self._client: Carrier | None = None
         self._may_be_saving = False
@@ -35,7 +35,7 @@ class Porter:
             self._outside.keep_alive()
 
     def run(self) -> None:
-        self._loop.on_signals([signal.SIGCHLD, *processes.heeded(processes.STOP_SIGNALS)], self._on_signal)
+        self._loop.on_signals([signal.SIGCHLD, *processes.signals_to_handle(processes.STOP_SIGNALS)], self._on_signal)
         self._loop.run()
         if self._runtime and self._client and self._client.status != 0:
             self._client.kill()
@@ -48,7 +48,7 @@ class Porter:
             case commands.Assign():
                 self._receive(command)
             case commands.FileChunk(data) if self._receiver:
-                self._receiver.take(data)
+                self._receiver.add_chunk(data)
             case _ if self._inside:
                 if isinstance(command, commands.StopAtCall | commands.Start):
                     self._may_be_saving = isinstance(command, commands.StopAtCall)
@@ -69,7 +69,7 @@ class Porter:
             except MusterError as error:
                 self._refuse(error)
 
-        self._receiver = Receiver(job, self._outside.send, enter, self._refuse)
+        self._receiver = SyncReceiver(job, self._outside.send, enter, self._refuse)
 
     def _enter(self, assign: commands.Assign, job: Job) -> None:
         self._runtime = runtime = Runtime(job, dict(os.environ), lambda text: self._outside.send(events.Notice(text)))

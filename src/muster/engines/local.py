@@ -4,7 +4,7 @@ import functools
 import os
 import socket
 
-from muster.agent.keeper import keep
+from muster.agent.keeper import run_keeper
 from muster.agent.warm_start import keep_warm
 from muster.engines import Carrier, Client
 from muster.protocol.commands import Assign
@@ -29,15 +29,15 @@ def start(loop: Loop, client: Client, assign: Assign) -> None:
         if job.container:
             from muster.engines.container_relay import Porter
 
-            keep(theirs, theirs, lambda *stream: Porter(*stream).run())
+            run_keeper(theirs, theirs, lambda *stream: Porter(*stream).run())
         elif stays:
             from muster.agent.warm_start.idle_agent import serve_and_stay
 
-            keep(theirs, theirs, functools.partial(serve_and_stay, identity))
+            run_keeper(theirs, theirs, functools.partial(serve_and_stay, identity))
         else:
-            keep(theirs, theirs)
+            run_keeper(theirs, theirs)
 
-    kept = keep_warm.take(identity, theirs, their_errors) if identity else None
+    kept = keep_warm.hand_job_to_agent(identity, theirs, their_errors) if identity else None
     pid = kept or processes.fork(procfs.KEPT_WARM if stays else "muster-keeper", main, keep=(theirs, their_errors))
     os.close(theirs)
     os.close(their_errors)
@@ -51,8 +51,8 @@ class _KeptCarrier(Carrier):
     def _read(self) -> None:
         was_open = self._errors >= 0
         super()._read()
-        if self.status is None and keep_warm.KEPT in self._text:
-            self._text = self._text.replace(keep_warm.KEPT, b"")
+        if self.status is None and keep_warm.KEPT_MARKER in self._text:
+            self._text = self._text.replace(keep_warm.KEPT_MARKER, b"")
             self._exited(0)
         elif was_open and self._errors < 0:
             self._await_keeper()

@@ -15,7 +15,7 @@ from muster.protocol import codec, events
 from muster.protocol.channel import MAX_FRAME, Channel
 from muster.protocol.events import Finding
 from muster.protocol.handshake import Greeting, Hello, Rejected, Welcome
-from muster.system import network, tcp
+from muster.system import network, sockets
 from muster.system.event_loop import Loop
 
 PROTOCOL = 4
@@ -56,7 +56,7 @@ def claim_lead(job: Job, join: Join) -> socket.socket | None:
     else:
         leads = join.node_rank == 0
     try:
-        return tcp.listen(join.port) if leads else None
+        return sockets.listen_tcp(join.port) if leads else None
     except OSError:  # perhaps a leader on this same machine has it
         return None
 
@@ -90,14 +90,14 @@ class Lobby:
         try:
             connection, peer = self._listener.accept()
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            ours = tcp.plain_address(connection.getsockname())
+            ours = sockets.plain_address(connection.getsockname())
         except OSError:
             return
         if len(self._strangers) >= _MOST_STRANGERS:
             self._drop(next(iter(self._strangers)))
         channel, nonce = _channel(self._loop, connection), os.urandom(16).hex()
         self._strangers[channel] = None
-        channel.on_message = lambda hello: self._on_hello(channel, nonce, hello, tcp.plain_address(peer), ours)
+        channel.on_message = lambda hello: self._on_hello(channel, nonce, hello, sockets.plain_address(peer), ours)
         channel.on_close = lambda: self._drop(channel)
         channel.send(Greeting(PROTOCOL, nonce, self.instance))
         self._loop.after(_HANDSHAKE_WAIT, lambda: self._drop(channel))
@@ -241,7 +241,9 @@ class Dialer:
         addresses = network.resolve(self._job.meeting.address or "")
         self._tries += 1
         if addresses:
-            tcp.dial(self._loop, addresses[self._tries % len(addresses)], self._join.port, 3, self._on_connected)
+            sockets.connect_tcp(
+                self._loop, addresses[self._tries % len(addresses)], self._join.port, 3, self._on_connected
+            )
         else:
             self._retry("that name does not resolve", 1)
 

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from muster import formatting
-from muster.agent.sync_receiver import changed_on_the_way, describe, identity
-from muster.agent.sync_staging import StagedFile
+from muster.agent.sync_receiver import StagedFile, changed_during_sync, describe, identity
 from muster.errors import UsageError
 from muster.job.model import Job, Shipment, ShippedFile
 
@@ -102,7 +101,7 @@ def _copy(file: ShippedFile, source: str, target: str) -> None:
             staged.write(data)
     if staged.digest != file.digest:
         staged.discard()
-        raise changed_on_the_way(source)
+        raise changed_during_sync(source)
     staged.publish(target)
     shutil.copystat(source, target)
 

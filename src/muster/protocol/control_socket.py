@@ -7,7 +7,7 @@ from collections.abc import Callable
 from muster.protocol.channel import Channel
 from muster.protocol.codec import Message
 from muster.system.event_loop import Loop
-from muster.system.unix_sockets import accept_own, peer
+from muster.system.sockets import accept_same_user, peer_credentials
 
 
 def serve(loop: Loop, on_request: Callable[[Message, Channel], object]) -> str:
@@ -18,7 +18,7 @@ def serve(loop: Loop, on_request: Callable[[Message, Channel], object]) -> str:
     listener.setblocking(False)
 
     def accept() -> None:
-        while accepted := accept_own(listener):
+        while accepted := accept_same_user(listener):
             welcome(accepted[0].detach())
 
     def welcome(fd: int) -> None:
@@ -34,7 +34,7 @@ def connect(address: str, pid: int) -> socket.socket | None:
     connection.settimeout(5)
     # From another PID namespace, the peer's pid reads differently; its user does not.
     if connection.connect_ex(f"\0{address}") == 0 and (
-        peer(connection)[0] == pid or peer(connection)[1] == os.geteuid()
+        peer_credentials(connection)[0] == pid or peer_credentials(connection)[1] == os.geteuid()
     ):
         return connection
     connection.close()

@@ -41,6 +41,16 @@ def with_hook(env: Mapping[str, str], role: str, settings: str = "") -> dict[str
     return {**env, "PYTHONPATH": path, "MUSTER_HOOK": f"{role}:{had_path}:{settings}"}
 
 
+def is_live_descendant(pid: int) -> bool:
+    """Return whether `pid` is a live descendant of this process. A pid received earlier may have been reused."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+            state, parent = file.read(1024).rpartition(b")")[2].split()[:2]
+    except (OSError, ValueError):
+        return False
+    return state != b"Z" and (int(parent) == os.getpid() or is_live_descendant(int(parent)))
+
+
 def pack(value: Any) -> bytes:
     """Encode a value as one packet."""
     body = marshal.dumps(value, 4)

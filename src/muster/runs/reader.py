@@ -249,7 +249,7 @@ class Run:
 
     @property
     def is_here(self) -> bool:
-        return self.opened is not None and self.opened.machine == network.machine()
+        return self.opened is not None and self.opened.machine == network.machine_id()
 
     def silence(self) -> float:
         """For how long its coordinator has given no sign of life. On its own machine, that is none or for ever."""

@@ -1,1 +1,4 @@
-"""Linux plumbing that knows nothing of jobs. It uses only the standard library."""
+"""Linux processes, sockets and an event loop.
+
+This package knows nothing of jobs, and uses only the standard library.
+"""

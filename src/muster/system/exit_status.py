@@ -1,4 +1,4 @@
-"""Learns when and how a process ends that is not the agent's child, and so cannot be waited for."""
+"""Find out when and how a process exits that is not a child of this one, and so cannot be waited for."""
 
 import contextlib
 import fcntl
@@ -37,11 +37,12 @@ class ExitWatch:
                 return
             status: int | None = int(fields[49])
         except (OSError, IndexError):
-            status = self._kept_status()
+            status = self._status_from_pidfd()
         self.close()
         self._on_exit(None if status is None else os.waitstatus_to_exitcode(status))
 
     def close(self) -> None:
+        """Stop watching, without calling `on_exit`."""
         if not self._closed and self._fd is not None:
             self._loop.on_readable(self._fd, None)
             os.close(self._fd)
@@ -52,7 +53,7 @@ class ExitWatch:
         if not self._closed:
             self._loop.after(_POLL_INTERVAL, self._poll)
 
-    def _kept_status(self) -> int | None:
+    def _status_from_pidfd(self) -> int | None:
         if self._fd is not None:
             with contextlib.suppress(OSError):
                 mask, status = _INFO.unpack(fcntl.ioctl(self._fd, _PIDFD_GET_INFO, _INFO.pack(_PIDFD_INFO_EXIT, 0)))

@@ -1,4 +1,4 @@
-"""This host's addresses, and the interface that its ranks are to use."""
+"""This host's network addresses, and the choice of the interface that gloo and NCCL use."""
 
 import contextlib
 import fcntl
@@ -12,14 +12,14 @@ _SIOCGIFADDR = 0x8915
 _SELDOM_ROUTED = ("docker", "br-", "virbr", "veth", "cni", "flannel", "cali", "tun", "tailscale", "zt", "usb")
 
 
-def machine() -> str:
-    """Equal for two processes that share a loopback interface."""
+def machine_id() -> str:
+    """Return an id that is equal for two processes if, and only if, they share a loopback interface."""
     with open("/proc/sys/kernel/random/boot_id") as boot:
         return f"{boot.read().strip()}/{os.stat('/proc/self/ns/net').st_ino}"
 
 
 def interfaces() -> dict[str, str]:
-    """The interface of each address, the most promising first: InfiniBand, as NCCL has it, and then by speed."""
+    """Return the interface of each address, best first: InfiniBand, which NCCL also prefers, and then by speed."""
     found = {}
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as any_socket:
         for _, name in socket.if_nameindex():
@@ -31,11 +31,11 @@ def interfaces() -> dict[str, str]:
             if scope == "00":
                 found[socket.inet_ntop(socket.AF_INET6, bytes.fromhex(digits))] = name
 
-    def promise(address: str) -> tuple[object, ...]:
+    def preference(address: str) -> tuple[object, ...]:
         name = found[address]
         return ":" in address, name.startswith(_SELDOM_ROUTED), not name.startswith("ib"), -_speed(name)
 
-    return {address: found[address] for address in sorted(found, key=promise)}
+    return {address: found[address] for address in sorted(found, key=preference)}
 
 
 def _speed(name: str) -> int:
@@ -47,7 +47,10 @@ def _speed(name: str) -> int:
 
 
 def selects(variable: str, setting: str, name: str) -> bool:
-    """gloo takes a list of names. NCCL takes prefixes, or names after `=`, and leaves them out after `^`."""
+    """Return whether `variable=setting` selects the interface `name`.
+
+    gloo takes a list of names. NCCL takes a list of prefixes, or of exact names after `=`, and excludes them after `^`.
+    """
     if variable == GLOO:
         return name in setting.split(",")
     wanted = setting.lstrip("^=").split(",")
@@ -56,7 +59,7 @@ def selects(variable: str, setting: str, name: str) -> bool:
 
 
 def usable_addresses(env: Mapping[str, str], *, prefer_nccl: bool) -> tuple[str, tuple[str, ...]]:
-    """The user's setting that applies, if any, and the addresses at which other hosts might reach this one."""
+    """Return the user's interface setting that applies, or "", and the addresses where others may reach this host."""
     known = interfaces()
     for variable in (NCCL, GLOO) if prefer_nccl else (GLOO, NCCL):
         setting = env.get(variable)
@@ -67,7 +70,11 @@ def usable_addresses(env: Mapping[str, str], *, prefer_nccl: bool) -> tuple[str,
 
 
 def interface_variables(own_address: str, env: Mapping[str, str], *, joined: bool) -> dict[str, str]:
-    """A joined job may well work as it is, so there the only change is one without which gloo would fail."""
+    """Return the environment variables that make gloo and NCCL use the interface that has `own_address`.
+
+    A `joined` job, whose hosts were each started by the user, may already work. There, the only change is the one
+    without which gloo would fail.
+    """
     known = interfaces() if own_address and not is_loopback(own_address) else {}
     name = known.get(own_address)
     if name is None:
@@ -93,6 +100,7 @@ def is_loopback(address: str) -> bool:
 
 
 def resolve(name: str) -> list[str]:
+    """Return the IP addresses of a host name, or [] if it does not resolve."""
     try:
         return [str(entry[4][0]) for entry in socket.getaddrinfo(name.strip("[]"), 0, type=socket.SOCK_STREAM)]
     except (OSError, UnicodeError):
@@ -100,5 +108,6 @@ def resolve(name: str) -> list[str]:
 
 
 def is_own_address(name: str) -> bool:
+    """Return whether a host name or address refers to this host."""
     addresses = resolve(name)
     return any(map(is_loopback, addresses)) or not interfaces().keys().isdisjoint(addresses)

@@ -1,6 +1,7 @@
-"""Starting processes, and finding all that descend from this one.
+"""Start and signal processes, and find all descendants of this one.
 
-Under a subreaper no descendant can leave the tree, however it detaches, so ancestry alone says what is ours.
+Under a subreaper, no descendant can leave the process tree, however it detaches. So ancestry alone decides which
+processes belong to a job.
 """
 
 import contextlib
@@ -17,29 +18,32 @@ _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 KILL_WAIT = 3.0  # a process that outlasts SIGKILL this long is stuck in the kernel
-COORDINATOR = "muster-coord"  # the name of that process
-PASSED_ON: set[int] = set()  # descriptors that `muster exec` inherited, and that its command is to inherit too
+COORDINATOR = "muster-coord"  # the coordinator's process name
+PASSED_ON: set[int] = set()  # file descriptors that `muster exec` inherited, and passes on to its command
 
 
-def heeded(numbers: Iterable[int]) -> set[int]:
-    """Those to handle. An ignored SIGHUP stays ignored, for the ranks to inherit: that is how nohup works."""
+def signals_to_handle(numbers: Iterable[int]) -> set[int]:
+    """Return these signals without SIGHUP if that is ignored, as under nohup. The ranks then inherit it as ignored."""
     return {number for number in numbers if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN}
 
 
 def become_subreaper() -> None:
+    """Make orphaned descendants become children of this process, and not of init."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def die_with_parent() -> None:
+    """Have the kernel send this process SIGKILL when its parent exits."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def set_name(name: str) -> None:
+    """Set the process name that `ps` and `top` show."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def fork(name: str, main: Callable[[], object], keep: Iterable[int]) -> int:
-    """Run `main` in a child that leads its own session, and holds only the standard streams and `keep`."""
+    """Run `main` in a child with its own session, and return its pid. It keeps only the standard streams and `keep`."""
     # Until the child has handlers of its own, the parent's must not run in it.
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     pid = os.fork()
@@ -55,7 +59,7 @@ def _run_child(name: str, main: Callable[[], object], keep: Iterable[int]) -> No
         set_name(name)
         signal.set_wakeup_fd(-1)
         for fd in set(map(int, os.listdir("/proc/self/fd"))) - {0, 1, 2, *keep, *PASSED_ON}:
-            with contextlib.suppress(OSError):  # the listing's own descriptor
+            with contextlib.suppress(OSError):  # one of them was the file descriptor that listed the folder
                 os.close(fd)
         open_files.restore()
         main()
@@ -67,13 +71,14 @@ def _run_child(name: str, main: Callable[[], object], keep: Iterable[int]) -> No
 
 
 def which(program: str, env: Mapping[str, str]) -> str | None:
+    """Return the path of an executable, searching the PATH of `env`, or None."""
     paths = [program] if "/" in program else [os.path.join(folder, program) for folder in os.get_exec_path(env)]
     return next((path for path in paths if os.path.isfile(path) and os.access(path, os.X_OK)), None)
 
 
 def spawn(argv: Sequence[str], env: Mapping[str, str], fds: Mapping[int, int], cpus: Sequence[int] = ()) -> int:
-    """Start a program in its own session. `fds` maps its descriptors to ours."""
-    with open_files.as_the_user(fds) as sources:
+    """Start a program in its own session, and return its pid. `fds` maps its file descriptors to this process's."""
+    with open_files.with_user_limit(fds) as sources:
         return _spawn(argv, env, sources, cpus)
 
 
@@ -103,19 +108,22 @@ def _spawn(argv: Sequence[str], env: Mapping[str, str], fds: Mapping[int, int], 
 
 
 def reap() -> Iterator[tuple[int, int, int]]:
-    """The pid, status and peak resident bytes of each child that has ended."""
+    """Reap each child that has exited. Yield its pid, its exit code or negated signal, and its peak resident bytes."""
     with contextlib.suppress(ChildProcessError):
-        while (child := os.wait4(-1, os.WNOHANG))[0]:
-            yield child[0], os.waitstatus_to_exitcode(child[1]), child[2].ru_maxrss * 1024
+        while True:
+            pid, status, usage = os.wait4(-1, os.WNOHANG)
+            if not pid:
+                return
+            yield pid, os.waitstatus_to_exitcode(status), usage.ru_maxrss * 1024
 
 
 def descendants(spare: Iterable[int] = ()) -> list[int]:
-    """Every process below this one, but for those in `spare` and below them."""
-    return procfs.Table().below(os.getpid(), spare)
+    """Return every descendant of this process, except those in `spare` and their descendants."""
+    return procfs.ProcessTable().below(os.getpid(), spare)
 
 
 def send(pids: Iterable[int], number: int) -> None:
-    """Signal processes, or with negated ids their groups. A stopped one is woken, so that it can act on the signal."""
+    """Send a signal to processes, or to process groups given as negative ids. A stopped process is also continued."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
@@ -123,6 +131,7 @@ def send(pids: Iterable[int], number: int) -> None:
 
 
 def may_signal(pid: int) -> bool:
+    """Return whether a process exists and this user is allowed to signal it."""
     try:
         os.kill(pid, 0)
     except OSError:
@@ -131,5 +140,5 @@ def may_signal(pid: int) -> bool:
 
 
 def describe(pid: int) -> str:
-    """The program's name alone: its arguments may hold secrets."""
+    """Return a process's name and pid, for a message. Its arguments are left out, because they may hold secrets."""
     return f"{name} (pid {pid})" if (name := procfs.name(pid)) else f"pid {pid}"

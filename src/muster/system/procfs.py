@@ -1,4 +1,4 @@
-"""What the kernel says of processes, which needs no help from them."""
+"""Read the state of processes from /proc, which needs no cooperation from them."""
 
 import collections
 import contextlib
@@ -15,15 +15,18 @@ KEPT_WARM = "muster-warm"  # the name of a keeper that --keep-warm lets outlive 
 
 
 class Status(NamedTuple):
-    state: str  # R runs, S sleeps, D waits in the kernel, T is stopped
+    """A process's state, from `/proc/PID/stat`."""
+
+    state: str  # R running, S sleeping, D waiting in the kernel, T stopped, Z zombie
     parent: int
     group: int
-    cpu: float  # seconds, with those of children that it has reaped
+    cpu: float  # CPU seconds, including those of the children that it has reaped
     is_kept_warm: bool = False
     wait_status: int = 0  # of a zombie
 
 
 def status(pid: int | str) -> Status | None:
+    """Return a process's status, or None if it does not exist."""
     try:
         with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
             head, _, tail = file.read(1024).rpartition(b")")
@@ -38,8 +41,8 @@ def is_alive(pid: int) -> bool:
     return (found := status(pid)) is not None and found.state != "Z"
 
 
-class Table:
-    """Every process, at one moment."""
+class ProcessTable:
+    """A snapshot of every process on the host."""
 
     def __init__(self) -> None:
         self.statuses = {
@@ -47,10 +50,11 @@ class Table:
         }
         self._children = collections.defaultdict(list)
         for pid, each in self.statuses.items():
-            if not each.is_kept_warm:  # it belongs to no job, not even to a command that launched one
+            if not each.is_kept_warm:  # a kept-warm agent belongs to no job, not even to the one that started it
                 self._children[each.parent].append(pid)
 
     def below(self, root: int, spare: Iterable[int] = ()) -> list[int]:
+        """Return the descendants of `root`, except those in `spare` and their descendants."""
         seen, found = {root, *spare}, [root]
         for pid in found:
             children = [child for child in self._children.get(pid, ()) if child not in seen]
@@ -59,8 +63,11 @@ class Table:
         return found[1:]
 
 
-def family(pid: int, *, of_all_threads: bool = False) -> list[int]:
-    """It and its descendants, without listing every process. Few threads but the main one start any."""
+def process_tree(pid: int, *, of_all_threads: bool = False) -> list[int]:
+    """Return a process and its descendants, without listing every process on the host.
+
+    By default only the children of main threads are followed, since other threads rarely start any.
+    """
     found = [pid]
     for each in found:
         with contextlib.suppress(OSError):
@@ -71,13 +78,14 @@ def family(pid: int, *, of_all_threads: bool = False) -> list[int]:
 
 
 def resident(pid: int) -> int:
+    """Return a process's resident memory in bytes, or 0 if it has exited."""
     with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/statm") as statm:
         return int(statm.read().split()[1]) * _PAGE
     return 0
 
 
 def memory_map(pid: int) -> collections.Counter[str]:
-    """Bytes by kind, such as `Shared_Dirty`. The kernel walks every page for this, at about 10 ms to a GiB."""
+    """Return a process's bytes by kind, such as `Shared_Dirty`. The kernel walks every page, at about 10 ms per GiB."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup") as rollup:
         rows = [line.split() for line in rollup]
         return collections.Counter({row[0].rstrip(":"): int(row[1]) << 10 for row in rows if row[-1] == "kB"})
@@ -85,19 +93,24 @@ def memory_map(pid: int) -> collections.Counter[str]:
 
 
 def name(pid: int) -> str:
+    """Return a process's name, or "" if it has exited."""
     with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as comm:
         return comm.read().strip()
     return ""
 
 
 def is_python(pid: int) -> bool:
+    """Return whether a process is a Python interpreter."""
     with contextlib.suppress(OSError):
         return os.path.basename(os.readlink(f"/proc/{pid}/exe")).startswith("python")
     return False
 
 
 def open_for_writing(pid: int) -> list[str]:
-    """Only the links are read, since the files themselves may be on a disk that does not answer."""
+    """Return the files that a process has open for writing.
+
+    Only the links in /proc are read, because the files themselves may be on a disk that has stalled.
+    """
     found = []
     with contextlib.suppress(OSError):
         for link in [f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd") if int(fd) > 2]:
@@ -107,10 +120,10 @@ def open_for_writing(pid: int) -> list[str]:
 
 
 def catches(pid: int, number: int) -> bool:
-    """Whether it has a handler, and so would not die of that signal."""
+    """Return whether a process has a handler for a signal, and so would not be killed by it."""
     with contextlib.suppress(OSError, StopIteration), open(f"/proc/{pid}/status", errors="replace") as lines:
         caught = int(next(line for line in lines if line.startswith("SigCgt:")).split()[1], 16)
-        # With a trap on EXIT, bash catches every deadly signal, only to run the trap and die.
+        # With a trap on EXIT, bash catches every fatal signal, but only to run the trap and then die.
         blanket = caught >> (signal.SIGVTALRM - 1) & 1 and (name(pid) in ("bash", "sh") or _runs_bash(pid))
         return bool(caught >> (number - 1) & 1 and not blanket)
     return False

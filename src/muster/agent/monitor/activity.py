@@ -1,44 +1,57 @@
-"""What an agent knows of one rank, from its hook, its board and the kernel."""
+"""What the agent knows about one rank and its workers, from the hook, the progress page and /proc."""
 
+import os
+import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Literal, Protocol
 
-from muster.agent.monitor.hook_server import Hooks, Link
-from muster.agent.monitor.progress_page import Board
-from muster.agent.monitor.workers import Workers
+from muster.agent.monitor.hook_server import HookConnection, HookServer
+from muster.agent.monitor.progress_page import ProgressPage
 from muster.agent.rank_process import Progress
+from muster.protocol.stacks import Error, OomKill, Worker
+from muster.rank import ipc
 from muster.system import procfs
 
-SILENT = 1.0  # seconds without an answer; a thread that only runs Python gives up the GIL every 5 ms
-_BUSY = 0.04  # of a core; torch's idle threads take a tenth of that
-_LEAST_CPU = 0.025  # the kernel counts user and system time in ticks of 10 ms, and both may turn over at once
+UNRESPONSIVE_AFTER = 1.0  # seconds without an answer; a thread that only runs Python gives up the GIL every 5 ms
+_BUSY_CORE_FRACTION = 0.04  # torch's idle threads use a tenth of this
+_MIN_CPU_SECONDS = 0.025  # the kernel counts user and system time in 10 ms ticks, and both may tick at once
+
+_MAX_DEATHS = 4
+_RECOVERED_AFTER = 2.0  # a rank that makes progress this many seconds after a worker died has recovered
 
 
-class Watched(Protocol):
-    """A rank that the agent started, or one of `own_ranks.py`."""
+class MonitoredRank(Protocol):
+    """A rank that can be monitored: one that the agent started, or an own rank (see `own_ranks.py`)."""
 
     number: int
     pid: int | None
     has_started: bool
-    board: Board
+    page: ProgressPage
 
     @property
     def progress(self) -> Progress: ...
 
-    def review_inner(self) -> None: ...
+    def refresh_nested_job(self) -> None: ...
 
 
-class Track:
+class RankActivity:
+    """The latest samples of one rank: whether it is computing, waiting in a collective or exiting, and where."""
+
     def __init__(
-        self, rank: Watched, local_rank: int, hooks: Hooks, preloader: Callable[[], int | None], workers: Workers
+        self,
+        rank: MonitoredRank,
+        local_rank: int,
+        hooks: HookServer,
+        warm_parent_pid: Callable[[], int | None],
+        workers: "DeadWorkers",
     ) -> None:
         self.rank, self.workers = rank, workers
-        self._local_rank, self._hooks, self._preloader = local_rank, hooks, preloader
-        self.collectives: dict[int, int] = {}  # by process
+        self._local_rank, self._hooks, self._warm_parent_pid = local_rank, hooks, warm_parent_pid
+        self.collectives: dict[int, int] = {}  # the count of collectives in each process, by pid
         self.waiting = self.busy = self.exiting = False
         self.has_had_a_hook = self.trains_alone = False
-        self.samples = self.waits = 0  # since the last pulse
+        self.samples = self.waits = 0  # since the last heartbeat
         self.position: list[tuple[str, int, str]] = []
         self.position_at = 0.0
         self.hook_cpu = 0.0
@@ -46,18 +59,18 @@ class Track:
         self._was_runnable = False
 
     @property
-    def link(self) -> Link | None:
+    def link(self) -> HookConnection | None:
         return self._hooks.link(self._local_rank)
 
     @property
-    def links(self) -> list[Link]:
+    def links(self) -> list[HookConnection]:
         return self._hooks.links(self._local_rank)
 
     @property
     def pid(self) -> int | None:
-        """Behind a wrapper, the Python that it started. Before the rank exists, whoever imports its libraries."""
+        """The process to watch: the rank's Python, even behind a wrapper, or the warm parent until the rank starts."""
         link = self.link
-        return link.pid if link else self.rank.pid if self.rank.has_started else self._preloader()
+        return link.pid if link else self.rank.pid if self.rank.has_started else self._warm_parent_pid()
 
     @property
     def state(self) -> str:
@@ -71,28 +84,71 @@ class Track:
         return "exiting" if self.exiting and self.link else "running"
 
     @property
-    def moves(self) -> int:
-        return sum(self.collectives.values()) + self.rank.board.reports
+    def progress_count(self) -> int:
+        """A number that rises with each collective and each call of `muster.progress`."""
+        return sum(self.collectives.values()) + self.rank.page.reports
 
     @property
-    def answers(self) -> bool:
-        return (link := self.link) is not None and link.silence < SILENT
+    def is_responsive(self) -> bool:
+        return (link := self.link) is not None and link.unanswered_for < UNRESPONSIVE_AFTER
 
-    def measure_cpu(self, pid: int, table: Callable[[], procfs.Table]) -> None:
-        """Listing all processes is dear, so descendants count only for an idle rank that has no other sign of life."""
+    def measure_cpu(self, pid: int, table: Callable[[], procfs.ProcessTable]) -> None:
+        """Update `busy` from the CPU time that the rank has used since the last call.
+
+        Listing all processes is expensive, so descendants are counted only for an idle rank that reports no progress.
+        """
         now, status = time.monotonic(), procfs.status(pid)
         if status is None:
             self.busy = False
             return
-        enough = max(_BUSY * (now - self._cpu_at), _LEAST_CPU)
+        enough = max(_BUSY_CORE_FRACTION * (now - self._cpu_at), _MIN_CPU_SECONDS)
         own = status.cpu - self.hook_cpu
         worked, runnable = own - self._cpu > enough, status.state == "R"
         self._cpu, self._cpu_at = own, now
-        if not worked and not self.moves:
+        if not worked and not self.progress_count:
             others = [table().statuses[each] for each in table().below(self.rank.pid or pid) if each != pid]
             before, self._cpu_below = self._cpu_below, sum(each.cpu for each in others)
             worked = self._cpu_below - before > enough
             runnable = runnable or any(each.state == "R" for each in others)
-        # A rank that is starved of CPU stays runnable. One that polls for a file is only caught so now and then.
+        # A rank that is starved of CPU stays runnable. A rank that polls for a file is runnable in only a few samples.
         self.busy = worked or (runnable and self._was_runnable)
         self._was_runnable = runnable
+
+
+class DeadWorkers:
+    """The recent deaths among the processes that a rank started, such as DataLoader workers."""
+
+    def __init__(self, recent_kill: Callable[[], OomKill | None]) -> None:
+        self._recent_kill = recent_kill
+        self._deaths: dict[int, tuple[Worker, float]] = {}
+
+    def on_death(self, pid: int, name: str, *, status: int | None = None, error: Error | None = None) -> None:
+        """Record a death. A worker reports its own exception, and its parent reports the exit status later."""
+        memory = self._recent_kill() if status == -signal.SIGKILL else None
+        known, at = self._deaths.get(pid, (Worker(pid, name or "python", memory=memory), time.monotonic()))
+        self._deaths[pid] = known._replace(status=known.status or status, error=known.error or error), at
+        for oldest in list(self._deaths)[:-_MAX_DEATHS]:
+            del self._deaths[oldest]
+
+    def on_progress(self) -> None:
+        """Forget the deaths that the rank has evidently recovered from."""
+        now = time.monotonic()
+        self._deaths = {pid: (worker, at) for pid, (worker, at) in self._deaths.items() if now - at < _RECOVERED_AFTER}
+
+    def dead(self, rank_pid: int | None) -> tuple[Worker, ...]:
+        """Return the dead workers, oldest first, including those that the rank has not reaped yet."""
+        for pid in procfs.process_tree(rank_pid, of_all_threads=True)[1:] if rank_pid else ():
+            status = procfs.status(pid)
+            if status and status.state == "Z" and os.WIFSIGNALED(status.wait_status):
+                number = os.WTERMSIG(status.wait_status)
+                if -number not in ipc.DELIBERATE_EXIT_CODES:
+                    self.on_death(pid, procfs.name(pid), status=-number)
+        return tuple(worker._replace(age=time.monotonic() - at) for worker, at in self._deaths.values())
+
+
+def processes_without_hook(rank_pid: int, hooked: Collection[int]) -> list[Worker]:
+    """Return the live processes of a rank that cannot be asked for a stack."""
+    statuses = (
+        (pid, procfs.status(pid)) for pid in procfs.process_tree(rank_pid, of_all_threads=True) if pid not in hooked
+    )
+    return [Worker(pid, procfs.name(pid), state=each.state) for pid, each in statuses if each and each.state != "Z"]

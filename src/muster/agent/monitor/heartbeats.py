@@ -1,4 +1,7 @@
-"""Watching this host's ranks from outside: a cheap sample a few times a second, summed up in pulses."""
+"""Monitor this host's ranks: take a cheap sample a few times a second, and summarise the samples in heartbeats.
+
+The coordinator's hang detector works from these heartbeats, and asks for stacks when they show no progress.
+"""
 
 import functools
 import random
@@ -8,13 +11,12 @@ from typing import Any
 
 from muster.agent.connection import Uplink
 from muster.agent.host_setup import Assignment
-from muster.agent.monitor.activity import Track, Watched
-from muster.agent.monitor.hook_server import Hooks, Link
-from muster.agent.monitor.oom import MemoryWatch
-from muster.agent.monitor.stacks import Looker
-from muster.agent.monitor.workers import Workers
+from muster.agent.monitor.activity import DeadWorkers, MonitoredRank, RankActivity
+from muster.agent.monitor.hook_server import HookConnection, HookServer
+from muster.agent.monitor.oom import MemoryMonitor
+from muster.agent.monitor.stacks import StackCollector
 from muster.agent.rank_process import Rank
-from muster.agent.tcp_store import Store
+from muster.agent.tcp_store import TCPStoreServer
 from muster.protocol import codec
 from muster.protocol.commands import AskStacks
 from muster.protocol.events import Heartbeat, Raised, RankStatus
@@ -23,144 +25,158 @@ from muster.rank import ipc
 from muster.system import procfs
 from muster.system.event_loop import Loop
 
-_SAMPLES_A_PULSE = 4
+_SAMPLES_PER_HEARTBEAT = 4
 
 
-class Watcher:
+class RankMonitor:
+    """Samples a set of ranks, sends a `Heartbeat` every `period` seconds, and collects stacks on request.
+
+    Heartbeats and stacks go to `send`, which is by default the stream to the coordinator.
+    """
+
     def __init__(
         self,
         loop: Loop,
         uplink: Uplink,
         assignment: Assignment,
         ranks: list[Rank],
-        hooks: Hooks,
-        memory: MemoryWatch,
+        hooks: HookServer,
+        memory: MemoryMonitor,
         period: float,
-        preloader: Callable[[], int | None],
+        warm_parent_pid: Callable[[], int | None],
         send: Callable[[Heartbeat | Stack], object] | None = None,
     ) -> None:
         self._loop, self._uplink, self._assignment, self._period = loop, uplink, assignment, period
-        self._hooks, self._preloader, self._send = hooks, preloader, send or uplink.send
+        self._hooks, self._warm_parent_pid, self._send = hooks, warm_parent_pid, send or uplink.send
         self._memory = memory
-        self.tracks: dict[int, Track] = {}
-        self._last_moves: dict[int, int] = {}
-        self._lookers: dict[int, Looker] = {}
+        self.activities: dict[int, RankActivity] = {}
+        self._last_progress: dict[int, int] = {}
+        self._collectors: dict[int, StackCollector] = {}
         for local_rank, rank in enumerate(ranks):
             self.add(local_rank, rank)
-        self.store: Store | None = None
+        self.store: TCPStoreServer | None = None
         self._rounds = 0
-        self._moved = False
+        self._has_seen_progress = False
         self._schedule()
 
-    def add(self, local_rank: int, rank: Watched) -> None:
-        workers = Workers(self._memory.recent_kill)
-        track = self.tracks[local_rank] = Track(rank, local_rank, self._hooks, self._preloader, workers)
+    def add(self, local_rank: int, rank: MonitoredRank) -> None:
+        """Start monitoring a rank."""
+        workers = DeadWorkers(self._memory.recent_kill)
+        activity = self.activities[local_rank] = RankActivity(
+            rank, local_rank, self._hooks, self._warm_parent_pid, workers
+        )
         is_shell = isinstance(rank, Rank) and rank.task is not None
-        self._lookers[local_rank] = Looker(self._loop, self._uplink, track, self._send, sees_only_a_shell=is_shell)
+        self._collectors[local_rank] = StackCollector(
+            self._loop, self._uplink, activity, self._send, sees_only_a_shell=is_shell
+        )
 
     def remove(self, local_rank: int) -> None:
-        del self.tracks[local_rank]
-        self._lookers.pop(local_rank).cancel()
+        del self.activities[local_rank]
+        self._collectors.pop(local_rank).cancel()
 
     def close(self) -> None:
+        """Stop sampling, and cancel any request for stacks."""
         self._timer.cancel()
-        for looker in self._lookers.values():
-            looker.cancel()
+        for collector in self._collectors.values():
+            collector.cancel()
 
-    def look(self, ask: AskStacks) -> None:
-        for looker in self._lookers.values():
-            looker.look(ask)
+    def request_stacks(self, ask: AskStacks) -> None:
+        """Collect every rank's stack, and send each to the coordinator."""
+        for collector in self._collectors.values():
+            collector.collect(ask)
 
-    def look_at(self, local_rank: int, ask: AskStacks, then: Callable[[Stack], object]) -> None:
-        self._lookers[local_rank].look(ask, then)
+    def request_stack(self, local_rank: int, ask: AskStacks, callback: Callable[[Stack], object]) -> None:
+        """Collect one rank's stack, send it to the coordinator, and also pass it to `callback`."""
+        self._collectors[local_rank].collect(ask, callback)
 
-    def on_report(self, local_rank: int, link: Link, report: tuple[Any, ...]) -> None:
-        track = self.tracks[local_rank]
+    def on_report(self, local_rank: int, link: HookConnection, report: tuple[Any, ...]) -> None:
+        """Handle a report from the hook of a rank, or of one of its workers."""
+        activity = self.activities[local_rank]
         match report:
             case ("hello", *_) if not link.is_worker:
-                track.exiting, track.position, track.has_had_a_hook = False, [], True
+                activity.exiting, activity.position, activity.has_had_a_hook = False, [], True
             case ("exiting", trains_alone) if not link.is_worker:
-                track.exiting, track.waiting = True, False
-                track.trains_alone = trains_alone
+                activity.exiting, activity.waiting = True, False
+                activity.trains_alone = trains_alone
             case ("exiting", _):
                 link.in_group = False
             case ("child-died", pid, name, status):
-                track.workers.on_death(pid, self._uplink.secrets.hide(name), status=status)
+                activity.workers.on_death(pid, self._uplink.secrets.hide(name), status=status)
             case ("raised", described, *_):
                 error = codec.build(Error, self._uplink.secrets.hide(described))
-                track.workers.on_death(link.pid, procfs.name(link.pid), error=error)
+                activity.workers.on_death(link.pid, procfs.name(link.pid), error=error)
             case ("sample", sample):
-                self._on_sample(track, link, sample)
+                self._on_sample(activity, link, sample)
             case _:
-                self._lookers[local_rank].on_report(link, report)
+                self._collectors[local_rank].on_report(link, report)
 
     def read_raised(self, local_rank: int, report: tuple[Any, ...]) -> Raised:
         """Return the event for a report of the rank's own exception."""
-        track = self.tracks[local_rank]
+        activity = self.activities[local_rank]
         _, error, final, earlier = self._uplink.secrets.hide(list(report))
-        raised: Raised = codec.build(Raised, {"rank": track.rank.number, "error": error, "earlier": earlier})
-        return raised._replace(final=final, workers=track.workers.dead(track.rank.pid))
+        raised: Raised = codec.build(Raised, {"rank": activity.rank.number, "error": error, "earlier": earlier})
+        return raised._replace(final=final, workers=activity.workers.dead(activity.rank.pid))
 
-    def _on_sample(self, track: Track, link: Link, sample: dict[str, Any]) -> None:
+    def _on_sample(self, activity: RankActivity, link: HookConnection, sample: dict[str, Any]) -> None:
         link.in_group = sample["in_group"]
         if sample["collectives"]:
-            track.collectives[link.pid] = sample["collectives"]
-        if link is track.link:
-            track.waiting, track.hook_cpu = sample["waiting"], sample["hook_cpu"]
-            track.samples, track.waits = track.samples + 1, track.waits + track.waiting
+            activity.collectives[link.pid] = sample["collectives"]
+        if link is activity.link:
+            activity.waiting, activity.hook_cpu = sample["waiting"], sample["hook_cpu"]
+            activity.samples, activity.waits = activity.samples + 1, activity.waits + activity.waiting
             if sample["position"]:
-                track.position, track.position_at = sample["position"], time.monotonic()
-                track.trains_alone = sample["trains_alone"]
-        if not self._moved and track.moves:
-            self._moved = True
-            self._pulse()  # at once, since a restart is timed to this
+                activity.position, activity.position_at = sample["position"], time.monotonic()
+                activity.trains_alone = sample["trains_alone"]
+        if not self._has_seen_progress and activity.progress_count:
+            self._has_seen_progress = True
+            self._send_heartbeat()  # at once, because the duration of a restart is measured up to this heartbeat
 
     def _schedule(self) -> None:
-        # At uneven times, or samples could fall in step with the training loop.
-        self._timer = self._loop.after(self._period / _SAMPLES_A_PULSE * random.uniform(0.6, 1.4), self._sample)
+        # The interval is random, because regular samples could always hit the same point of the training loop.
+        self._timer = self._loop.after(self._period / _SAMPLES_PER_HEARTBEAT * random.uniform(0.6, 1.4), self._sample)
 
     def _sample(self) -> None:
         self._schedule()
         self._rounds += 1
-        turn = self._rounds % _SAMPLES_A_PULSE
+        turn = self._rounds % _SAMPLES_PER_HEARTBEAT
         if turn == 0:
-            self._pulse()
-        for track in self.tracks.values():
-            if (link := track.link) and not link.silence:
-                link.ask(ipc.POSITION if turn == 1 or not track.position else ipc.SAMPLE)
+            self._send_heartbeat()
+        for activity in self.activities.values():
+            if (link := activity.link) and not link.unanswered_for:
+                link.ask(ipc.POSITION if turn == 1 or not activity.position else ipc.SAMPLE)
             # A rank that is in a process group does its own training, so its DataLoader workers are left alone.
             if turn == 1 and not (link and link.in_group and not link.is_worker):
-                for worker in track.links:
-                    if worker.is_worker and not worker.silence:
+                for worker in activity.links:
+                    if worker.is_worker and not worker.unanswered_for:
                         worker.ask(ipc.SAMPLE)
 
-    def _pulse(self) -> None:
-        table = functools.cache(procfs.Table)
-        on_gpu = functools.cache(lambda: self._assignment.hardware.any_at_work(self._assignment.gpus()))
+    def _send_heartbeat(self) -> None:
+        table = functools.cache(procfs.ProcessTable)
+        is_gpu_busy = functools.cache(lambda: self._assignment.hardware.is_any_busy(self._assignment.gpus()))
         found = []
-        for local_rank, track in self.tracks.items():
-            if pid := track.pid:
-                track.measure_cpu(pid, table)
-                track.rank.review_inner()
-                moves, progress = track.moves, track.rank.progress
-                if moves != self._last_moves.get(local_rank, 0):
-                    self._last_moves[local_rank] = moves
-                    track.workers.on_progress()
-                inner = track.rank.inner if isinstance(track.rank, Rank) else None
-                vitals = RankStatus(
-                    track.rank.number,
-                    moves,
-                    waiting=track.waiting and track.answers,
-                    # A job that a task launched has a watch of its own, which sees more.
-                    busy=track.busy or bool(inner and inner.live) or (not moves and on_gpu()),
-                    samples=track.samples,
-                    waits=track.waits,
+        for local_rank, activity in self.activities.items():
+            if pid := activity.pid:
+                activity.measure_cpu(pid, table)
+                activity.rank.refresh_nested_job()
+                progress_count, progress = activity.progress_count, activity.rank.progress
+                if progress_count != self._last_progress.get(local_rank, 0):
+                    self._last_progress[local_rank] = progress_count
+                    activity.workers.on_progress()
+                inner = activity.rank.nested_job if isinstance(activity.rank, Rank) else None
+                status = RankStatus(
+                    activity.rank.number,
+                    progress_count,
+                    waiting=activity.waiting and activity.is_responsive,
+                    # A nested job has its own hang detector, which sees more than this one.
+                    busy=activity.busy or bool(inner and inner.live) or (not progress_count and is_gpu_busy()),
+                    samples=activity.samples,
+                    waits=activity.waits,
                     step=progress.step,
                     told=progress.told,
                     listens=progress.listens,
-                    trains_alone=track.trains_alone,
+                    trains_alone=activity.trains_alone,
                 )
-                found.append(vitals)
-                track.samples = track.waits = 0
+                found.append(status)
+                activity.samples = activity.waits = 0
         is_store_starting = bool(self.store and self.store.is_starting())
         self._send(Heartbeat(tuple(found), is_store_starting, self._uplink.take_congestion()))

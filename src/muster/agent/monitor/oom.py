@@ -1,4 +1,4 @@
-"""How much memory is left, and evidence that the kernel killed a process for lack of it."""
+"""Measure free memory, and detect that the kernel's OOM killer has killed a process."""
 
 import collections
 import os
@@ -8,20 +8,24 @@ from muster.protocol.stacks import OomKill
 SAMPLE_INTERVAL = 2.0
 
 
-class MemoryWatch:
-    """The kernel counts its kills, per cgroup and for the host, but does not say whom it killed. So the count is
-    sampled, and only a rise in the last few seconds is held against a death."""
+class MemoryMonitor:
+    """Watches the memory of this host, or of the job's cgroup if that has a lower limit.
+
+    The kernel counts its OOM kills, per cgroup and for the host, but does not say which process it killed. So the count
+    is sampled, and a process's death is blamed on the OOM killer only if the count rose in the last few seconds.
+    """
 
     def __init__(self, proc: str = "/proc") -> None:
         self._proc = proc
         self._cgroups = _memory_cgroups(proc)
-        self._samples = collections.deque([self._kills()], maxlen=5)
+        self._samples = collections.deque([self._kill_count()], maxlen=5)
 
     def sample(self) -> None:
-        self._samples.append(self._kills())
+        self._samples.append(self._kill_count())
 
     def recent_kill(self) -> OomKill | None:
-        if self._kills() <= self._samples[0]:
+        """Return the limit that was hit if the OOM killer has acted in the last few seconds, and otherwise None."""
+        if self._kill_count() <= self._samples[0]:
             return None
         limit, folder = self._limit()
         if folder is None:
@@ -29,7 +33,7 @@ class MemoryWatch:
         return OomKill("cgroup", limit, _number(folder, "memory.peak", "memory.max_usage_in_bytes"))
 
     def room(self) -> tuple[int, int]:
-        """The limit, and what is left below it if the kernel drops every cached file."""
+        """Return the memory limit, and the bytes that would be free below it if the kernel dropped its file cache."""
         limit, folder = self._limit()
         room = (_field(f"{self._proc}/meminfo", "MemAvailable:") or 0) * 1024
         if folder is None:
@@ -40,7 +44,7 @@ class MemoryWatch:
         return limit, max(min(room, limit - used + cached), 0)
 
     def _limit(self) -> tuple[int, str | None]:
-        """With the cgroup that sets it, if any does."""
+        """Return the lowest memory limit, and the folder of the cgroup that sets it or None for the host's total."""
         total = (_field(f"{self._proc}/meminfo", "MemTotal:") or 0) * 1024
         limits = [
             (limit, folder)
@@ -49,15 +53,15 @@ class MemoryWatch:
         ]
         return min(limits) if limits else (total, None)
 
-    def _kills(self) -> int:
-        # A kill is counted in the victim's own cgroup, which makes that count the narrower evidence.
+    def _kill_count(self) -> int:
+        # A kill is counted in the victim's own cgroup, so that count is more specific than the host's.
         files = [f"{folder}/{name}" for folder in self._cgroups[:1] for name in ("memory.events", "memory.oom_control")]
         counts = (_field(path, "oom_kill") for path in [*files, f"{self._proc}/vmstat"])
         return next((count for count in counts if count is not None), 0)
 
 
 def _memory_cgroups(proc: str) -> list[str]:
-    """The folder of this process's memory cgroup, and those above it."""
+    """Return the folder of this process's memory cgroup, followed by those of its ancestors."""
     paths: dict[str, str] = {}
     for line in _lines(f"{proc}/self/cgroup"):
         _, controllers, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""The agent's side of `rank/hook/progress_page.py`."""
+"""The agent's side of the progress page. `rank/hook/progress_page.py` describes the layout and the stop protocol."""
 
 import contextlib
 import os
@@ -7,15 +7,17 @@ import struct
 import sys
 
 from muster.protocol.stacks import Frame
-from muster.rank.hook import progress_page as page
+from muster.rank.hook import progress_page as layout
 from muster.rank.hook.progress_page import HOLD, METRICS, METRICS_STEP, REPORTS, SIZE, STEP, STOP_AT
 from muster.system import procfs
 
 
-class Board:
+class ProgressPage:
+    """One rank's page of shared memory. The rank opens it through `path`."""
+
     def __init__(self) -> None:
-        self._fd = os.memfd_create(page.NAME)
-        with contextlib.suppress(OSError):  # under `ulimit -f`; the rank then does without
+        self._fd = os.memfd_create(layout.NAME)
+        with contextlib.suppress(OSError):  # this fails under `ulimit -f`, and the rank then runs without a page
             os.ftruncate(self._fd, SIZE)
         self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
 
@@ -41,43 +43,49 @@ class Board:
 
     @property
     def calls(self) -> int:
-        """The highest count. That of a worker which has ended may be one that the training would never reach."""
+        """The highest count of `should_stop` calls.
+
+        Processes that have exited are ignored where possible, since the training might never reach such a worker's
+        count.
+        """
         callers = self._callers()
-        live = [caller for caller in callers if procfs.is_alive(caller[page.PID])] if callers[1:] else []
+        live = [caller for caller in callers if procfs.is_alive(caller[layout.PID])] if callers[1:] else []
         return max((calls for _, calls, _ in live or callers), default=0)
 
     @property
-    def was_told(self) -> bool:
-        """Whether `should_stop` has returned true."""
-        return self._get(page.STOPPING_PARENT) != 0
+    def should_stop_returned_true(self) -> bool:
+        """Whether `should_stop` has returned True in any process of the rank."""
+        return self._get(layout.STOPPING_PARENT) != 0
 
     @property
     def relaying_pids(self) -> list[int]:
-        """The processes that survive SIGTERM only because `should_stop` took that signal. They may have ended."""
+        """The processes that survive SIGTERM only because `should_stop` catches it. They may have exited."""
         return [pid for pid, _, relays in self._callers() if relays]
 
     @property
     def is_dump_signal_taken(self) -> bool:
-        return self._get(page.DUMP_SIGNAL_TAKEN) != 0
+        return self._get(layout.DUMP_SIGNAL_TAKEN) != 0
 
     def _callers(self) -> list[tuple[int, int, int]]:
-        data = os.pread(self._fd, SIZE, 0)[8 * page.CALLERS.start :]
-        return [caller for caller in struct.iter_unpack("qqq", data) if caller[page.PID]]
+        data = os.pread(self._fd, SIZE, 0)[8 * layout.CALLERS.start :]
+        return [caller for caller in struct.iter_unpack("qqq", data) if caller[layout.PID]]
 
     def hold(self) -> None:
+        """Make the rank wait in its next `should_stop` call, until `stop_at` is called."""
         self._set(HOLD, 1)
 
     def stop_at(self, call: int) -> None:
-        """The first decision stands, since ranks may have acted on it."""
+        """Set the call at which `should_stop` returns True. The first value stays, since ranks may have acted on it."""
         self._set(STOP_AT, self._get(STOP_AT) or call)
         self._set(HOLD, 0)
 
     def clear_dump(self) -> None:
+        """Remove faulthandler's earlier stack dumps from the end of the file."""
         with contextlib.suppress(OSError):
             os.ftruncate(self._fd, SIZE)
 
     def dumped_stack(self) -> tuple[Frame, ...]:
-        """The main thread's, which faulthandler writes last."""
+        """Return the main thread's stack from faulthandler's dump, in which it comes last."""
         main = os.pread(self._fd, 1 << 20, SIZE).decode(errors="replace").rpartition("(most recent call first):")[2]
         found = re.findall(r'File "(.*)", line (\d{1,9}) in (.*)', main)
         return tuple(Frame(file, int(line), function) for file, line, function in reversed(found))

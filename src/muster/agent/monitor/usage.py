@@ -1,20 +1,22 @@
-"""Samples what each rank uses: CPU, memory and GPU."""
+"""Sample each rank's use of CPU, memory and GPU, for `muster top` and the report."""
 
 import time
 
 from muster.agent.connection import Uplink
 from muster.agent.host_setup import Assignment
-from muster.agent.monitor.oom import MemoryWatch
+from muster.agent.monitor.oom import MemoryMonitor
 from muster.agent.rank_process import Rank
 from muster.protocol.events import HostUsage, MemoryGrowth, RankUsage
 from muster.system import procfs
 from muster.system.event_loop import Loop
 
 _INTERVAL = 1.0
-_THRIFT = 200  # page maps are read for at most one part in so many of the time
+_MAP_TIME_DIVISOR = 200  # reading page maps may take at most 1/200 of the time
 
 
-class _Meter:
+class _RankMeter:
+    """Measures the CPU and memory of one rank together with its child processes."""
+
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
         self.footprint: MemoryGrowth | None = None
@@ -24,7 +26,10 @@ class _Meter:
         self._began = self._at
 
     def read_maps(self, pids: list[int]) -> None:
-        """A forked worker's pages are mostly its parent's, so of all but the largest process only the private count."""
+        """Measure shared and private memory.
+
+        Most of a forked worker's pages are its parent's, so shared pages count only for the largest process.
+        """
         *others, main = sorted(map(procfs.memory_map, pids), key=lambda found: found["Rss"])
         self._shared = main["Shared_Clean"] + main["Shared_Dirty"]
         self._counted_twice = sum(each["Shared_Clean"] + each["Shared_Dirty"] for each in others)
@@ -32,6 +37,7 @@ class _Meter:
         self.mapped_at = time.monotonic()
 
     def read(self, pids: list[int]) -> RankUsage:
+        """Return the usage since the last call, and update the record of peak memory."""
         now, cpu = time.monotonic(), sum(found.cpu for pid in pids if (found := procfs.status(pid)))
         cores, self._cpu, self._at = max(cpu - self._cpu, 0) / (now - self._at), cpu, now
         sizes = [procfs.resident(pid) for pid in pids]
@@ -44,19 +50,22 @@ class _Meter:
         return RankUsage(self.rank.number, round(cores, 2), memory, shared, self._own)
 
 
-class Gauges:
+class UsageSampler:
+    """Samples every rank once a second, and sends the coordinator a `HostUsage`."""
+
     def __init__(
         self,
         loop: Loop,
         uplink: Uplink,
         assignment: Assignment,
         ranks: list[Rank],
-        memory: MemoryWatch,
+        memory: MemoryMonitor,
         world_size: int,
     ) -> None:
         self._loop, self._uplink, self._assignment, self._memory = loop, uplink, assignment, memory
-        self._meters = {rank.number: _Meter(rank) for rank in ranks}
-        self._samples, self._samples_a_report = 0, 1 + world_size // 400  # one coordinator reads them all
+        self._meters = {rank.number: _RankMeter(rank) for rank in ranks}
+        # Large jobs report less often, since one coordinator reads every report.
+        self._samples, self._samples_per_report = 0, 1 + world_size // 400
         self._next_map = 0.0
         self._timer = loop.after(_INTERVAL / 2, self._sample)
 
@@ -68,26 +77,27 @@ class Gauges:
 
     def _sample(self) -> None:
         self._timer = self._loop.after(_INTERVAL, self._sample)
-        families = {meter: procfs.family(pid) for meter in self._meters.values() if (pid := meter.rank.pid)}
+        trees = {meter: procfs.process_tree(pid) for meter in self._meters.values() if (pid := meter.rank.pid)}
         began = time.monotonic()
         if began >= self._next_map:
             work = time.thread_time()
-            for meter in sorted(families, key=lambda meter: meter.mapped_at):
-                meter.read_maps(families[meter])
-                if time.monotonic() - began > 0.05:  # the agent has other work; the rest come first next time
+            for meter in sorted(trees, key=lambda meter: meter.mapped_at):
+                meter.read_maps(trees[meter])
+                if time.monotonic() - began > 0.05:  # the agent has other work; the remaining ranks go first next time
                     break
-            self._next_map = began + (time.thread_time() - work) * _THRIFT
-        gauges = [meter.read(pids) for meter, pids in families.items()]
+            self._next_map = began + (time.thread_time() - work) * _MAP_TIME_DIVISOR
+        usages = [meter.read(pids) for meter, pids in trees.items()]
         self._samples += 1
-        if gauges and self._samples % self._samples_a_report == 0:
-            first = next(iter(families)).rank
+        if usages and self._samples % self._samples_per_report == 0:
+            first = next(iter(trees)).rank
             metrics = self._uplink.secrets.hide(first.progress.metrics)
-            self._uplink.send(HostUsage(tuple(map(self._with_gpu, gauges)), *self._memory.room(), metrics))
+            limit, room = self._memory.room()
+            self._uplink.send(HostUsage(tuple(map(self._with_gpu, usages)), limit=limit, room=room, metrics=metrics))
 
-    def _with_gpu(self, gauge: RankUsage) -> RankUsage:
-        """By convention, a rank uses the GPU of its local rank."""
-        local_rank, gpus = gauge.rank - min(self._meters), self._assignment.gpus()
+    def _with_gpu(self, usage: RankUsage) -> RankUsage:
+        """Add the GPU's utilisation and memory, assuming that a rank uses the GPU of its local rank."""
+        local_rank, gpus = usage.rank - min(self._meters), self._assignment.gpus()
         if local_rank >= len(gpus):
-            return gauge
+            return usage
         load, used = self._assignment.hardware.load(gpus[local_rank])
-        return gauge._replace(gpu=load, gpu_memory=used)
+        return usage._replace(gpu=load, gpu_memory=used)

@@ -1,4 +1,4 @@
-"""Where a rank's output goes: to its files, and up the link, with secrets hidden."""
+"""Forward a rank's output to its log files and to the coordinator, with secrets hidden."""
 
 import os
 import re
@@ -14,25 +14,26 @@ from muster.protocol.events import Output
 from muster.rank.ipc import RERUN_MARKER
 from muster.system.event_loop import Loop, Timer
 
-_TAIL = 32 << 10
+_TAIL_BYTES = 32 << 10
 _TRACEBACK = b"Traceback (most recent call last):"
 OWN_ERROR = b"muster: error: "  # what a recipe prints in place of a traceback
 # A syntax error in the script itself has no heading.
-_START = rb"(\[rank\d+\]: )?" + re.escape(_TRACEBACK) + rb'|(?m:^  File ".*", line \d+$|^%s)' % OWN_ERROR
-_TRACEBACK_WAIT = 3.0  # on an overloaded host, the report can be this far behind the text
+_TRACEBACK_START = rb"(\[rank\d+\]: )?" + re.escape(_TRACEBACK) + rb'|(?m:^  File ".*", line \d+$|^%s)' % OWN_ERROR
+_TRACEBACK_WAIT = 3.0  # on an overloaded host, the hook's report can arrive this long after the text
 
 
-class Sink:
-    """One stream of one rank.
+class OutputForwarder:
+    """Forwards one stream of one rank.
 
-    A traceback is held back for a moment. If the rank then reports that an exception ended it, the text is marked, so
-    that the screen can show the same error once.
+    A traceback is held back briefly. If the rank then reports that an exception ended it, the text is marked as a
+    traceback, so that the screen can show the same error only once.
+
+    With `is_merged`, the forwarder for stderr receives both streams, and forwards all but tracebacks as stdout.
     """
 
     def __init__(
         self, loop: Loop, uplink: Uplink, rank: int, stream: int, route: Route, *, is_merged: bool = False
     ) -> None:
-        """With `is_merged`, stderr's sink gets both streams, and passes all but tracebacks on as stdout."""
         self._loop, self._uplink = loop, uplink
         self._rank, self._stream = rank, stream
         self._plain_stream = STDOUT if is_merged else stream
@@ -41,26 +42,30 @@ class Sink:
         self.holds_tracebacks = True
         self._tail = b""
         self._held = b""
-        self._unsure = b""  # could be the start of a secret
+        self._possible_secret = b""  # the end of the last write, if it could be the start of a secret
         self._timer: Timer | None = None
-        self._repeats = _Repeats(uplink.notify)
+        self._rerun_filter = _RerunFilter(uplink.notify)
 
     @property
     def tail(self) -> str:
+        """The most recent text on stderr."""
         return self._tail.decode(errors="replace")
 
     def write(self, data: bytes) -> None:
-        data, self._unsure = self._uplink.secrets.hide_in_stream(self._unsure + self._repeats.remove_from(data))
-        self._take(data)
+        """Forward bytes that the rank has written."""
+        data, self._possible_secret = self._uplink.secrets.hide_in_stream(
+            self._possible_secret + self._rerun_filter.remove_from(data)
+        )
+        self._forward(data)
 
-    def _take(self, data: bytes) -> None:
+    def _forward(self, data: bytes) -> None:
         self._files.write(data)
         self.written_at = time.monotonic() if data else self.written_at
         if self._stream == STDERR:
-            self._tail = (self._tail + data)[-_TAIL:]
+            self._tail = (self._tail + data)[-_TAIL_BYTES:]
             may_hold = self.holds_tracebacks and not self._timer
             may_begin = b'  File "' in data or _TRACEBACK in data or OWN_ERROR in data
-            if may_hold and may_begin and (found := re.search(_START, data)):
+            if may_hold and may_begin and (found := re.search(_TRACEBACK_START, data)):
                 self._send(data[: found.start()])
                 data = data[found.start() :]
                 self._timer = self._loop.after(_TRACEBACK_WAIT, self.release)
@@ -72,15 +77,17 @@ class Sink:
             self._send(data)
 
     def release(self, *, fatal: bool = False) -> None:
+        """Send the text that was held back. With `fatal`, mark its last traceback as the one that ended the rank."""
         if self._timer:
             self._timer.cancel()
-        start = _last_report(self._held) if fatal else 0
+        start = _last_traceback_start(self._held) if fatal else 0
         self._send(self._held[:start])
         self._send(self._held[start:], traceback=fatal)
         self._held, self._timer = b"", None
 
     def close(self) -> None:
-        self._take(self._unsure + self._repeats.held)
+        """Forward whatever is left, and send the empty `Output` that ends the stream."""
+        self._forward(self._possible_secret + self._rerun_filter.held)
         self.release()
         self._files.close()
         self._uplink.queue(Output(self._rank, self._stream, b""))
@@ -90,8 +97,8 @@ class Sink:
             self._uplink.queue(Output(self._rank, self._stream if traceback else self._plain_stream, data, traceback))
 
 
-class _Repeats:
-    """When a rank starts over without its preloaded libraries, this drops the lines that it prints a second time."""
+class _RerunFilter:
+    """Drops the lines that a rank prints a second time when it reruns the script without preloaded libraries."""
 
     def __init__(self, notify: Callable[[str], None]) -> None:
         self.held = b""  # the start of a line that may be a repeat
@@ -100,6 +107,7 @@ class _Repeats:
         self._expected = b""
 
     def remove_from(self, data: bytes) -> bytes:
+        """Return `data` without the rerun marker, and without output that repeats what came before that marker."""
         if len(self._beginning) >= CHUNK and not self._expected:
             return data
         data, mark, rest = data.partition(RERUN_MARKER)
@@ -128,7 +136,7 @@ class _Repeats:
         return data[same.rfind(b"\n") + 1 :]
 
 
-def _last_report(text: bytes) -> int:
-    """Where the last chain of tracebacks starts."""
+def _last_traceback_start(text: bytes) -> int:
+    """Return the offset at which the last chain of tracebacks starts."""
     headings = re.finditer(rb"(exception( occurred)?:\n.*\n)?(\[rank\d+\]: )?" + re.escape(_TRACEBACK), text)
     return max((found.start() for found in headings if not found[1]), default=0)

@@ -8,10 +8,12 @@ from muster.errors import UsageError
 from muster.job.model import Job
 from muster.job.plan import Route
 
-_LONGEST_FILTERED_LINE = 1 << 20
+_MAX_FILTERED_LINE = 1 << 20
 
 
 class LogFolders:
+    """The folders for `--log-dir`, `--redirects` and `--tee`, laid out as torchrun lays them out."""
+
     def __init__(self, job: Job, scratch: str, notify: Callable[[str], None]) -> None:
         self.stamp = time.strftime("%Y%m%d%H%M%S")
         self._root: str | None = None
@@ -21,7 +23,8 @@ class LogFolders:
                 os.makedirs(str(folder), exist_ok=True)
             except OSError as error:
                 raise UsageError(
-                    f"cannot make the log folder {folder}: {error.strerror}", hint="name another"
+                    f"cannot make the log folder {folder}: {error.strerror}",
+                    hint="choose a folder that you can write to",
                 ) from None
         if not job.has_torchrun_variables or logs.folder == os.devnull:
             return
@@ -35,7 +38,10 @@ class LogFolders:
             self._root = scratch
 
     def make(self, restarts: int, ranks: int) -> str | None:
-        """The folder of one attempt, with one inside for each local rank."""
+        """Create and return one attempt's folder, with a folder inside for each local rank.
+
+        Return None if there is none.
+        """
         if self._root is None:
             return None
         folder = os.path.join(self._root, f"attempt_{restarts}")
@@ -61,12 +67,13 @@ class RoutedFiles:
             self._append(path, b"")
 
     def write(self, data: bytes) -> None:
+        """Append to the log file, and append the lines that match a filter to the filtered file."""
         self._append(self._route.file, data)
         if self._route.filtered_file:
             *lines, rest = (self._open_line + data).split(b"\n")
-            self._open_line = rest[-_LONGEST_FILTERED_LINE:]
-            prefix, needles = os.fsencode(self._route.prefix), [os.fsencode(text) for text in self._route.filters]
-            kept = (prefix + line + b"\n" for line in lines if any(needle in line for needle in needles))
+            self._open_line = rest[-_MAX_FILTERED_LINE:]
+            prefix, filters = os.fsencode(self._route.prefix), [os.fsencode(text) for text in self._route.filters]
+            kept = (prefix + line + b"\n" for line in lines if any(text in line for text in filters))
             self._append(self._route.filtered_file, b"".join(kept))
 
     def close(self) -> None:

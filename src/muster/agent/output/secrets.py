@@ -1,20 +1,23 @@
-"""Keeps the values of a task's `secrets` out of everything that leaves the agent."""
+"""Hide the values of a task's `secrets` in everything that leaves the agent."""
 
 import os
 from typing import Any
 
-_SHORTEST = 4  # hiding anything shorter would garble the log, and protect nothing
+_MIN_LENGTH = 4  # hiding anything shorter would garble the log, and protect nothing
 _MASK = "***"
 
 
 class Secrets:
+    """Replaces each of the given values with `***`."""
+
     def __init__(self, values: list[str]) -> None:
-        # Line by line too, since a terminal or a prefix can come between the lines of a key.
-        parts = {part for value in values for part in (value, *value.splitlines()) if len(part) >= _SHORTEST}
+        # Each line of a value is hidden too, because a terminal or a log prefix can come between the lines of a key.
+        parts = {part for value in values for part in (value, *value.splitlines()) if len(part) >= _MIN_LENGTH}
         self._texts = sorted(parts, key=len, reverse=True)
         self._bytes = [os.fsencode(text) for text in self._texts]
 
     def hide(self, value: Any) -> Any:
+        """Return a string, or lists and dictionaries of strings, with the secrets hidden."""
         if isinstance(value, str):
             for text in self._texts:
                 value = value.replace(text, _MASK)
@@ -25,10 +28,10 @@ class Secrets:
         return value
 
     def hide_in_stream(self, data: bytes) -> tuple[bytes, bytes]:
-        """What is safe to pass on, and an ending that the next bytes could turn into a secret."""
-        unsure = 0
+        """Return the bytes that are safe to forward, and a tail to hold back since it may be the start of a secret."""
+        held = 0
         for secret in self._bytes:
             data = data.replace(secret, _MASK.encode())
         for secret in self._bytes:
-            unsure = next((size for size in range(len(secret) - 1, unsure, -1) if data.endswith(secret[:size])), unsure)
-        return data[: len(data) - unsure], data[len(data) - unsure :]
+            held = next((size for size in range(len(secret) - 1, held, -1) if data.endswith(secret[:size])), held)
+        return data[: len(data) - held], data[len(data) - held :]

@@ -1,8 +1,10 @@
-"""`--keep-warm`: keep this machine's agent, and its warm parent, for the next launch of the same program.
+"""`--keep-warm`: keep this machine's agent and its warm parent alive for the next launch of the same program.
 
-Ranks are forked from the warm parent, and only its ancestors can own them. So the keeper and the agent stay too, and
-the next coordinator hands them its stream. Between two jobs the agent replaces itself by `standing_by.py`, so that
-nothing of one job is left for the next.
+Ranks are forked from the warm parent, and only an ancestor of the warm parent can become their parent. So the keeper
+and the agent stay alive too, and the next coordinator hands them its stream. Between two jobs the agent replaces itself
+with `idle_agent.py`, so that no state of one job is left for the next.
+
+This module is the launcher's side: it finds an idle agent, and hands it a job or stops it.
 """
 
 import contextlib
@@ -21,12 +23,12 @@ from muster.protocol import control_socket
 from muster.protocol.commands import Terminal
 from muster.rank import ipc
 
-KEPT = b"\0kept\0"  # on the agent's standard error: the host is clean, though the keeper has not exited
-_ANSWER_WAIT = 5.0
+KEPT_MARKER = b"\0kept\0"  # written to the agent's stderr: the job's processes have gone, although the keeper stays
+_REPLY_TIMEOUT = 5.0
 
 
-class Kept(NamedTuple):
-    """The record of an agent that is waiting for a launch. Only its owner can read it, or connect."""
+class IdleAgentRecord(NamedTuple):
+    """The file that describes an agent which is waiting for a launch. Only its owner can read it or connect."""
 
     identity: str
     endpoint: str
@@ -40,7 +42,10 @@ class Kept(NamedTuple):
 
 
 def identity(job: Job, terminal: Terminal) -> str:
-    """Describe what a forked rank inherits and cannot be given later. Only an equal launch may take the agent."""
+    """Describe what a forked rank inherits and cannot be given later.
+
+    A launch may reuse an agent only if this is equal.
+    """
     with open("/proc/self/status") as status, open("/proc/self/cgroup") as cgroup:
         inherited = ("Umask", "Uid", "Gid", "Groups", "Cpus_allowed", "Mems_allowed", "NoNewPrivs", "Seccomp", "CapEff")
         process = [line for line in status if line.partition(":")[0] in inherited] + cgroup.readlines()
@@ -55,49 +60,51 @@ def identity(job: Job, terminal: Terminal) -> str:
 
 
 def record_path(identity: str) -> str:
+    """Return the path of the record for an idle agent with this identity."""
     return os.path.join(_folder(), f"{socket.gethostname()}-{zlib.crc32(os.fsencode(identity)):08x}.json")
 
 
 def any_kept() -> bool:
-    """A cheap test, which is all that a launch pays where --keep-warm is not in use."""
+    """Return whether any record exists. This cheap test is all that a launch costs where --keep-warm is not used."""
     return bool(_record_paths())
 
 
-def read(path: str) -> Kept | None:
+def read_record(path: str) -> IdleAgentRecord | None:
+    """Return the record at `path`, or None if it is missing or damaged."""
     with contextlib.suppress(OSError, ValueError, TypeError), open(path) as file:
-        return Kept(**json.load(file))
+        return IdleAgentRecord(**json.load(file))
     return None
 
 
-def waiting() -> list[Kept]:
+def idle_agents() -> list[IdleAgentRecord]:
     """Return the agents that are waiting on this machine."""
     found = []
-    for kept in filter(None, map(read, _record_paths())):
-        if connection := control_socket.connect(kept.endpoint, kept.agent):
+    for record in filter(None, map(read_record, _record_paths())):
+        if connection := control_socket.connect(record.endpoint, record.agent):
             connection.close()
-            found.append(kept)
+            found.append(record)
     return found
 
 
-def take(identity: str, stream: int, errors: int) -> int | None:
-    """Hand a job's stream to the agent that waits for it, if one does. Return the pid of its keeper."""
-    kept = read(record_path(identity))
-    if kept and kept.identity == identity and _ask(kept, dict(os.environ), [0, errors, stream]):
-        return kept.keeper
+def hand_job_to_agent(identity: str, stream: int, errors: int) -> int | None:
+    """Hand a job's stream to the idle agent with this identity. Return its keeper's pid, or None if there is none."""
+    record = read_record(record_path(identity))
+    if record and record.identity == identity and _send_request(record, dict(os.environ), [0, errors, stream]):
+        return record.keeper
     return None
 
 
-def end(kept: Kept) -> None:
-    """Tell a waiting agent to exit. It ends its warm parent before it hangs up."""
-    _ask(kept, False, [])
+def stop_agent(record: IdleAgentRecord) -> None:
+    """Tell an idle agent to exit, and wait until it has killed its warm parent."""
+    _send_request(record, False, [])
 
 
-def _ask(kept: Kept, request: object, fds: list[int]) -> bool:
+def _send_request(record: IdleAgentRecord, request: object, fds: list[int]) -> bool:
     with (
         contextlib.suppress(OSError),
-        control_socket.connect(kept.endpoint, kept.agent) or socket.socket(socket.AF_UNIX) as agent,
+        control_socket.connect(record.endpoint, record.agent) or socket.socket(socket.AF_UNIX) as agent,
     ):
-        agent.settimeout(_ANSWER_WAIT)
+        agent.settimeout(_REPLY_TIMEOUT)
         agent.sendall(ipc.pack(request))
         if fds:
             socket.send_fds(agent, [b"."], fds)

@@ -71,10 +71,10 @@ def main(argv: list[str]) -> int:
 
 def _end_kept_warm(*, dry_run: bool) -> list[str]:
     """Return the programs that were being kept warm."""
-    waiting = keep_warm.waiting()
+    waiting = keep_warm.idle_agents()
     for kept in waiting:
         if not dry_run:
-            keep_warm.end(kept)
+            keep_warm.stop_agent(kept)
             deadline = time.monotonic() + 5
             while procfs.is_alive(kept.keeper) and time.monotonic() < deadline:
                 time.sleep(0.01)

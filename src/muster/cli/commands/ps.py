@@ -47,7 +47,7 @@ def main(argv: list[str]) -> int:
         show("\n".join(table(rows, (2, 4), os.get_terminal_size().columns if sys.stdout.isatty() else None)))
     if len(found) < len(names) and not options.all:
         notice(f"--all lists {len(names) - len(found)} more")
-    for kept in keep_warm.waiting():
+    for kept in keep_warm.idle_agents():
         what = f"{formatting.listing(kept.libraries) or 'nothing'} for {kept.program} in {kept.folder}"
         notice(
             formatting.printable(

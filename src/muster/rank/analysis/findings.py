@@ -137,6 +137,8 @@ def _missing_module_finding(problem: ImportProblem) -> Finding:
     hint = f"if it is a library, install it there: {pip_install_command()} {requirements.package_for(problem.missing)}"
     if problem.module.name.startswith(("muster.recipes", "muster.training")):
         hint = f'the recipes need an extra: run `{pip_install_command()} ".[train]"` in a clone of Muster'
+    elif not problem.module.file and problem.uncertainty:
+        hint = "its package exists, so check the rest of the name"
     elif problem.missing in megatron_helpers.COMPILED:
         hint = "Megatron builds it with make and g++; with --megatron-helpers it needs neither"
     return {

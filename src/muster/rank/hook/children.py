@@ -190,7 +190,7 @@ def _patch_kill() -> None:
         has_killed_any = False
         for pid in progress_page.current.relaying_pids:
             try:
-                if is_target(pid) and _is_live_descendant(pid):
+                if is_target(pid) and ipc.is_live_descendant(pid):
                     _terminated.add(pid)
                     real_kill(pid, _signal.SIGKILL)
                     has_killed_any = True
@@ -217,15 +217,6 @@ def _is_in_sigterm_handler() -> bool:
     while frame and frame.f_code is not handler:
         frame = frame.f_back
     return frame is not None
-
-
-def _is_live_descendant(pid: int) -> bool:
-    try:
-        with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
-            state, parent = file.read(1024).rpartition(b")")[2].split()[:2]
-    except (OSError, ValueError):
-        return False
-    return state != b"Z" and (int(parent) == os.getpid() or _is_live_descendant(int(parent)))
 
 
 def watch_multiprocessing() -> None:

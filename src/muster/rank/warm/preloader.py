@@ -386,7 +386,7 @@ class Preloader:
         if last is None:  # the parent was killed between two imports
             os._exit(1)
         self._plan.leave_out(*last)
-        ipc.send(ipc.CONTROL_FD, {"standby": os.getpid()})
+        ipc.send(ipc.CONTROL_FD, {"backup": os.getpid()})
         return True
 
     def _kill_backup(self) -> None:
