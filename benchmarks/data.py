@@ -3,7 +3,7 @@
     python benchmarks/data.py CORPUS.jsonl [--megatron CHECKOUT] [--peers FOLDER] [--times 10] [--only gpt2,reopen]
 
 FOLDER holds what only peers need: pip install --no-deps --target FOLDER datatrove humanize loguru orjson six triton
-Tokenising is timed as a whole command, with the tokenizer on disk and an empty cache. The sides take turns, round
+Tokenizing is timed as a whole command, with the tokenizer on disk and an empty cache. The sides take turns, round
 after round, and the table gives medians. Memory is the peak of the resident sizes of a command's processes, summed.
 """
 
@@ -11,6 +11,7 @@ import argparse
 import contextlib
 import filecmp
 import importlib.machinery
+import itertools
 import json
 import os
 import shutil
@@ -43,24 +44,29 @@ print(time.perf_counter() - began)
 
 
 class Bench:
+    """The measurements, each of which prints rows of the table. They share a temporary directory."""
+
     def __init__(self, args: argparse.Namespace, folder: Path) -> None:
         self.args, self.folder = args, folder
         self.env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
         self.corpus = self.repeated(args.times)
 
     def repeated(self, times: int) -> Path:
+        """Return a file that holds the corpus `times` times over."""
         path = self.args.corpus.absolute() if times == 1 else self.folder / f"times-{times}.jsonl"
         if not path.exists():
             with path.open("wb") as file:
-                file.writelines([self.args.corpus.read_bytes()] * times)
+                file.writelines(itertools.repeat(self.args.corpus.read_bytes(), times))
         return path
 
     def slice(self) -> Path:
+        """Return a file with the first `--slice` megabytes of the corpus, for the slower tokenizers."""
         with self.args.corpus.open("rb") as file:
             (path := self.folder / "slice.jsonl").write_bytes(b"".join(file.readlines(self.args.slice * 10**6)))
         return path
 
     def tokenizer(self, name: str) -> str:
+        """Return the local path of a tokenizer, training a small one for sentencepiece."""
         if name in MODELS:
             return os.path.dirname(spec.find(MODELS[name]).paths[0])
         import sentencepiece
@@ -77,7 +83,7 @@ class Bench:
         return f"{self.folder / name}.model"
 
     def commands(self, source: Path, tokenizer: str) -> dict[str, list[str]]:
-        """Each writes into its working folder."""
+        """Return each tool's arguments to Python. Each command writes into its working directory."""
         kind = "SentencePieceTokenizer" if tokenizer.endswith(".model") else "HuggingFaceTokenizer"
         flags = ["--input", str(source), "--tokenizer-type", kind, "--tokenizer-model", tokenizer]
         flags += ["--output-prefix", "out", "--append-eod", "--workers", WORKERS]
@@ -96,7 +102,10 @@ class Bench:
         return {side: each for side, each in commands.items() if side in ("Muster", *(self.args.against or commands))}
 
     def run(self, side: str, command: list[str], *, watch: bool = False) -> tuple[float, int]:
-        """Seconds and, if watched, peak bytes. Watching takes CPU time, so a timed run goes without."""
+        """Run one tool, and return its seconds and its peak bytes.
+
+        Memory is sampled only with `watch`, since sampling takes CPU time from a timed run.
+        """
         shutil.rmtree(output := self.folder / side, ignore_errors=True)
         output.mkdir()
         env = self.env | {"MUSTER_CACHE": str(output / "cache"), "HF_HUB_OFFLINE": "1"}
@@ -117,6 +126,7 @@ class Bench:
         return time.perf_counter() - began, max(sizes)
 
     def prepare(self, name: str) -> None:
+        """Time every tool on one tokenizer."""
         source = self.corpus if name == "gpt2" else self.slice()
         commands = self.commands(source, self.tokenizer(name))
         rounds = [{side: self.run(side, each)[0] for side, each in commands.items()} for _ in range(self.args.runs)]
@@ -130,6 +140,7 @@ class Bench:
         row(title, f"{ours:.2f} s", theirs, f"{min(peers.values()) / ours:.1f}" if peers else "")
 
     def peak(self) -> None:
+        """Measure Muster's peak memory on the corpus, and on ten times as much."""
         for source in map(self.repeated, (1, 10)):
             _, peak = self.run("Muster", self.commands(source, self.tokenizer("gpt2"))["Muster"], watch=True)
             row(f"peak memory, prepare {source.stat().st_size / 1e6:.0f} MB", f"{peak / 1e6:.0f} MB")
@@ -138,18 +149,21 @@ class Bench:
         return data.prepare(self.corpus, self.tokenizer("gpt2")).prefix
 
     def reopen(self) -> None:
+        """Time opening a corpus that is already prepared."""
         for call in (["open", self.prepared()], ["prepare", str(self.corpus), MODELS["gpt2"]]):
             command = [sys.executable, "-c", REOPEN, *call]
             times = [float(subprocess.check_output(command, env=self.env)) for _ in range(self.args.runs)]
             row(f"reopen through data.{call[0]}, after imports", f"{statistics.median(times) * 1000:.0f} ms")
 
     def orderings(self) -> None:
+        """Time the index builders against megatron-core's."""
         prefix, runs = self.prepared(), self.args.runs
         print(data_orderings.sample_index(prefix, runs=runs), flush=True)
         print(data_orderings.blend_index(runs=runs), flush=True)
         print(data_orderings.items(prefix, runs=runs), flush=True)
 
     def memory(self) -> None:
+        """Measure the memory of prompt data, if `--prompts` was given."""
         if not self.args.prompts:
             print("the memory of prompt data is left out: it needs --prompts", file=sys.stderr)
             return
@@ -164,6 +178,7 @@ def row(title: str, ours: str, peers: str = "", ratio: str = "") -> None:
 
 
 def main() -> None:
+    """Print the rows that `--only` selects."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("corpus", type=Path, help="JSON Lines with a text column")
     parser.add_argument("--megatron", type=Path, metavar="CHECKOUT", help="Megatron-LM at core_v0.16.1")

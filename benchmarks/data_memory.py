@@ -50,13 +50,15 @@ os._exit(0)
 
 
 class Memory(NamedTuple):
-    """In MB."""
+    """Proportional set sizes, in MB."""
 
     held: float
     with_files: float
 
 
 class Row(NamedTuple):
+    """One row of the table."""
+
     title: str
     rows: int
     peak: Memory
@@ -68,6 +70,7 @@ class Row(NamedTuple):
 
 
 def memory(pids: list[int]) -> Memory:
+    """Return the memory of some processes, summed."""
     held = total = 0.0
     for pid in pids:
         with contextlib.suppress(OSError):  # it has just ended
@@ -79,7 +82,10 @@ def memory(pids: list[int]) -> Memory:
 
 
 def tree(pids: list[int]) -> list[int]:
-    """Without a child that has yet to `exec`: until then it would show its parent's memory again."""
+    """Return processes and their descendants.
+
+    A child that has not called `exec` yet is left out, since it would show its parent's memory again.
+    """
     children = []
     for pid in pids:
         with contextlib.suppress(OSError):
@@ -90,7 +96,7 @@ def tree(pids: list[int]) -> list[int]:
 
 
 def watch(ranks: list[subprocess.Popen[bytes]], log: Path) -> tuple[Memory, Memory]:
-    """The peak until every rank pauses, and the memory then."""
+    """Wait until every rank pauses, and return the peak memory until then and the memory at that moment."""
     waiting, pids, seen = [rank.stdout for rank in ranks], [rank.pid for rank in ranks], []
     while waiting:
         for stream in select.select(waiting, [], [], 0.05)[0]:
@@ -98,10 +104,11 @@ def watch(ranks: list[subprocess.Popen[bytes]], log: Path) -> tuple[Memory, Memo
                 raise SystemExit(f"a rank failed:\n{log.read_text()[-3000:]}")
             waiting.remove(stream)
         seen.append(memory(tree(pids)))
-    return Memory(*map(max, zip(*seen, strict=True))), seen[-1]
+    return Memory(max(each.held for each in seen), max(each.with_files for each in seen)), seen[-1]
 
 
 def measure(sample: Path, rows: int, tokenizer: str, length: int, checkout: Path | None = None) -> Row:
+    """Run the ranks on `rows` rows, with Muster or with a DeepSpeed-Chat `checkout`, and return the added memory."""
     originals = [json.loads(line) for line in sample.read_text("utf-8").splitlines()]
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         folder = Path(name)
@@ -127,11 +134,14 @@ def measure(sample: Path, rows: int, tokenizer: str, length: int, checkout: Path
         _, before = watch(ranks, folder / "log")
         for rank in ranks:
             rank.stdin.write(b"\n")
-        added = [Memory(held - before.held, total - before.with_files) for held, total in watch(ranks, folder / "log")]
-    return Row("DeepSpeed-Chat" if checkout else "Muster", rows, *added)
+        peak, after = [
+            Memory(held - before.held, total - before.with_files) for held, total in watch(ranks, folder / "log")
+        ]
+    return Row("DeepSpeed-Chat" if checkout else "Muster", rows, peak, after)
 
 
 def main(argv: list[str] | None = None) -> None:
+    """Print the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sample", type=Path)
     parser.add_argument("--rows", type=int, nargs="+", default=[4_000, 50_000, 500_000])

@@ -29,7 +29,7 @@ EOD = 50256
 
 
 class Row(NamedTuple):
-    """Each side's seconds, by the wall clock and of CPU."""
+    """One row of the table: each side's wall-clock and CPU seconds."""
 
     title: str
     muster: tuple[float, float]
@@ -42,7 +42,10 @@ class Row(NamedTuple):
 
 
 def race(title: str, ours: Callable[[], Any], theirs: Callable[[], Any], runs: int) -> Row:
-    """Each side returns a list of arrays. Only a digest is kept, so that neither runs beside the other's memory."""
+    """Time two functions in turn, and check that they return equal lists of arrays.
+
+    Only a digest of each result is kept, so that neither side runs while the other's arrays take up memory.
+    """
     times: list[list[tuple[float, float]]] = [[], []]
     digests = set()
     for _ in range(runs):
@@ -54,10 +57,12 @@ def race(title: str, ours: Callable[[], Any], theirs: Callable[[], Any], runs: i
             del arrays
     if len(digests) > 1:
         raise SystemExit(f"{title}: Muster and megatron-core differ")
-    return Row(title, *(tuple(map(statistics.median, zip(*side, strict=True))) for side in times))
+    muster, peer = (tuple(map(statistics.median, zip(*side, strict=True))) for side in times)
+    return Row(title, muster, peer)
 
 
 def megatron() -> Any:
+    """Import megatron-core's datasets, without its warnings."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # it lists the GPU libraries that it lacks
         import megatron.core.datasets.blended_megatron_dataset_builder
@@ -67,6 +72,7 @@ def megatron() -> Any:
 
 
 def sample_index(prefix: str, size: int = SIZE, runs: int = 3) -> Row:
+    """Time building a sample index of `size` samples."""
     lengths = np.array(data.open(prefix).lengths)
     tokens = int(lengths.sum())
     epochs = -(-(size * SEQ_LEN + 1) // tokens)
@@ -83,6 +89,7 @@ def sample_index(prefix: str, size: int = SIZE, runs: int = 3) -> Row:
 
 
 def blend_index(size: int = SIZE, runs: int = 3) -> Row:
+    """Time blending three datasets over `size` positions."""
     weights = blend.normalized([50, 30, 20])
     helper = megatron().helpers_cpp
 
@@ -100,6 +107,7 @@ def blend_index(size: int = SIZE, runs: int = 3) -> Row:
 
 
 def items(prefix: str, count: int = 20_000, runs: int = 3) -> Row:
+    """Time reading `count` samples."""
     datasets = megatron()
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, MUSTER_CACHE=folder):
         ours = data.gpt_datasets(prefix, seq_len=SEQ_LEN, seed=1234, num_samples=(count,))[0]
@@ -127,7 +135,7 @@ def items(prefix: str, count: int = 20_000, runs: int = 3) -> Row:
 
 
 def random_corpus(folder: str) -> str:
-    """50,000 sequences whose lengths are spread as those of web pages are, about a mean of 1,000 tokens."""
+    """Write a corpus of 50,000 random sequences with the lengths of web pages, about 1,000 tokens on average."""
     random, prefix = np.random.default_rng(0), os.path.join(folder, "random")
     lengths = np.ceil(random.lognormal(6.4, 1, 50_000)).astype(int).tolist()
     builder = megatron().indexed_dataset.IndexedDatasetBuilder(f"{prefix}.bin", np.uint16)
@@ -138,6 +146,7 @@ def random_corpus(folder: str) -> str:
 
 
 def main() -> None:
+    """Print the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--corpus", metavar="PREFIX")
     parser.add_argument("--size", type=int, default=SIZE)

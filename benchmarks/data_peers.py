@@ -1,4 +1,4 @@
-"""How the peers tokenise JSON Lines, as their manuals show it. benchmarks/data.py times each as a whole command.
+"""Tokenize JSON Lines with another tool, as its manual shows. benchmarks/data.py times each as a whole command.
 
 python benchmarks/data_peers.py datasets|datatrove|builder INPUT TOKENIZER_FOLDER OUTPUT_FOLDER WORKERS
 """
@@ -11,6 +11,7 @@ from typing import Any
 
 
 def with_datasets(source: Path, tokenizer: str, output: Path, workers: int) -> None:
+    """Tokenize with `datasets.map`."""
     import datasets
     from transformers import AutoTokenizer
 
@@ -25,7 +26,7 @@ def with_datasets(source: Path, tokenizer: str, output: Path, workers: int) -> N
 
 
 def with_datatrove(source: Path, tokenizer: str, output: Path, workers: int) -> None:
-    """It gives a file to one task, whose tokenizer uses every core."""
+    """Tokenize with datatrove, which gives a whole file to one task whose tokenizer uses every core."""
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.tokens import DocumentTokenizer
@@ -50,7 +51,7 @@ def _encode(line: str) -> list[int]:
 
 
 def with_builder(source: Path, tokenizer: str, output: Path, workers: int) -> None:
-    """Stands in for Megatron's tool, where there is no checkout."""
+    """Tokenize as Megatron's `preprocess_data.py` does, for when there is no checkout of Megatron."""
     from megatron.core.datasets.indexed_dataset import DType, IndexedDatasetBuilder
     from transformers import AutoTokenizer
 

@@ -28,10 +28,16 @@ tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
 
 def counting(base):
+    """Return a subclass of a trainer that counts the tokens of each step that are not padding."""
+
     class Counting(base):
+        """A trainer that keeps the last step's count in `tokens`."""
+
         def training_step(self, model, inputs, *more):
             loss = super().training_step(model, inputs, *more)
-            tokens = inputs["attention_mask"].sum() + (inputs["labels"] != -100).sum() * (kind == "seq2seq")
+            tokens = inputs["attention_mask"].sum()
+            if kind == "seq2seq":
+                tokens += (inputs["labels"] != -100).sum()
             dist.all_reduce(tokens)
             self.tokens = int(tokens)
             return loss
@@ -40,6 +46,8 @@ def counting(base):
 
 
 class Stamp(transformers.TrainerCallback):
+    """Appends a line to metrics.jsonl after each step, as Muster's recipes do."""
+
     def on_step_end(self, args, state, control, **_):
         if state.is_world_process_zero:
             with open(f"{output}/metrics.jsonl", "a") as file:

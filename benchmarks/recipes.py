@@ -4,7 +4,7 @@
 
 The first file has the columns question and answer, and the second WikiHow's. TRL must be installed. Useful tokens are
 those that are not padding, counted from the end of the first step. Memory is the peak PSS of the whole process tree
-while it trains. Both sides start with the model downloaded and nothing tokenised.
+while it trains. Both sides start with the model downloaded and nothing tokenized.
 """
 
 import argparse
@@ -25,6 +25,7 @@ CAUSAL, SEQ2SEQ = "distilbert/distilgpt2", "google-t5/t5-small"
 
 
 def commands(prompts, pairs, steps):
+    """Return the command line of each row of the table."""
     muster, torchrun = [BIN / "muster", "run", "-n", 2, "-m"], [BIN / "torchrun", "--standalone", "--nproc-per-node", 2]
     common = ["--max_steps", steps, "--output_dir", "out"]
     sft = [*muster, "muster.recipes.sft", *common, "--model_name_or_path", CAUSAL, "--data_path", prompts]
@@ -44,7 +45,7 @@ def commands(prompts, pairs, steps):
 
 
 def measure(argv, steps):
-    """Seconds to the first step, useful tokens a second after it, and peak bytes."""
+    """Run a job, and return the seconds to its first step, its useful tokens per second, and its peak bytes."""
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w+") as log:
         env = os.environ | {"MUSTER_HOME": folder, "MUSTER_CACHE": folder, "HF_DATASETS_CACHE": folder}
         metrics, stamps, peak, sampled = Path(folder, "out/metrics.jsonl"), [], 0, 0.0
@@ -52,7 +53,7 @@ def measure(argv, steps):
         job = psutil.Popen(list(map(str, argv)), cwd=folder, env=env, stdout=log, stderr=subprocess.STDOUT)
         while job.poll() is None:
             lines = metrics.read_text().count("\n") if metrics.exists() else 0
-            stamps += [time.monotonic()] * (lines - len(stamps))
+            stamps += [time.monotonic() for _ in range(lines - len(stamps))]
             if lines < steps and time.monotonic() > sampled + 0.5:
                 sampled = time.monotonic()
                 with contextlib.suppress(psutil.Error):
@@ -66,6 +67,7 @@ def measure(argv, steps):
 
 
 def main():
+    """Print the table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("prompts", type=os.path.abspath)
     parser.add_argument("pairs", type=os.path.abspath)

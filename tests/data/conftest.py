@@ -6,7 +6,8 @@ from huggingface_hub import constants
 from tests.data.corpora import Site
 from tests.data.hub_server import Server
 
-SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
+# Real samples, and the output of Megatron and DeepSpeed-Chat, which cannot be distributed with the project.
+SHARED = Path(__file__).resolve().parents[3] / "shared"
 
 
 @pytest.fixture(autouse=True)
@@ -16,9 +17,12 @@ def cache_folder(tmp_path, monkeypatch):
 
 
 def _shared(name):
-    if not (SHARED / name).is_dir():
+    """Return a folder of outside data. Skip only if there is no such data at all: a missing part is a failure."""
+    if not SHARED.is_dir():
         pytest.skip("needs ../shared")
-    return SHARED / name
+    folder = SHARED / "data" / name
+    assert folder.is_dir(), f"{SHARED} exists, but has no data/{name}"
+    return folder
 
 
 @pytest.fixture(scope="session")

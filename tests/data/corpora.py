@@ -147,12 +147,12 @@ class Site:
         path = self.path / name
         return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
 
-    def saved_parts(self):
+    def saved_shards(self):
         return list(self.path.parent.rglob("[0-9]*.npz"))
 
     def wait_at_gate(self, saved=0):
         """The ids of the first worker there, and of the process that started it."""
-        wait_until(lambda: self.lines("gated") and len(self.saved_parts()) >= saved)
+        wait_until(lambda: self.lines("gated") and len(self.saved_shards()) >= saved)
         return map(int, self.lines("gated")[0])
 
     def open_gate(self):

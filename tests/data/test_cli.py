@@ -11,6 +11,8 @@ from muster import data
 from muster.data.tokenizers import spec
 from tests.data.corpora import EOD, GPT2, expected, finish, from_hub, ids, jsonl, long_texts, pair, saved, texts, tiny
 
+pytestmark = pytest.mark.integration
+
 
 def run(site, line, **options):
     result = site.ws.muster("data", *line.split(), **options)
@@ -24,9 +26,10 @@ def ours(site, name, rows, tokenizer=None):
 
 
 @pytest.fixture
-def theirs(site, golden):
-    for path in golden.glob("[ab]_text_document.*"):
-        shutil.copyfile(path, site.path / path.name)
+def theirs(site):
+    """Write the corpora `a_text_document` and `b_text_document` as Megatron would: with no manifest."""
+    for name, rows in {"a": texts(3), "b": texts(4)}.items():
+        os.remove(f"{ours(site, name, rows)}.manifest.json")
 
 
 def test_megatrons_command_line_gives_megatrons_files(site, golden):
@@ -61,12 +64,12 @@ def test_sentences(site):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("prepare --tokenizer tiny", "name the files"),
+        ("prepare --tokenizer tiny", "no input files"),
         ("prepare a.jsonl", "name the tokenizer with --tokenizer"),
-        ("prepare a.jsonl --tokenizer tiny --output-prefix out/", "not a folder"),
+        ("prepare a.jsonl --tokenizer tiny --output-prefix out/", "not a directory"),
         ("prepare a.jsonl --tokenizer tiny --output-prefix a.jsonl/x", "cannot write to"),
         ("prepare a.jsonl --tokenizer tiny --json-keys body", "its columns: 'text'"),
-        ("prepare a.jsonl --tokenizer tiny --json-keys a-b a_b", "would share a file"),
+        ("prepare a.jsonl --tokenizer tiny --json-keys a-b a_b", "would be written to the same file"),
         ("prepare a.jsonl --tokenizer-type TikTokenizer", "is not supported"),
         ("clean --delete", "needs the prefix"),
     ],
@@ -115,14 +118,13 @@ def test_show_says_when_the_tokenizer_is_not_the_same(site):
     assert "--ids" in run(site, "show web_text_document", code=2).stderr
 
 
-def test_the_commands_on_megatrons(site, theirs, golden):
+def test_the_commands_on_megatrons(site, theirs):
     assert "there is no manifest" in run(site, "info a_text_document").stdout
     assert "no checksums" in run(site, "verify a_text_document").stdout
-    assert run(site, "show a_text_document 0").stdout.endswith(" 50256\n")
+    assert run(site, "show a_text_document 0").stdout.split() == [str(token) for token in expected(texts(3))[0]]
     run(site, "merge --input . --output-prefix all")
-    assert ids(site.path / "all") == ids(golden / "a_text_document") + ids(golden / "b_text_document")
-    first = json.loads((golden / "a.jsonl").read_text().split("\n")[0])["text"]
-    assert run(site, f"show all 0 --tokenizer {from_hub(GPT2)}").stdout == f"{first}{EOD}\n"
+    assert ids(site.path / "all") == expected(texts(3) + texts(4))
+    assert run(site, "show all 0 --tokenizer tiny").stdout == f"{texts(3)[0]}{EOD}\n"
 
 
 def test_merging_gives_the_bytes_of_preparing_together(site):
@@ -161,7 +163,7 @@ def test_cleaning_the_cache_spares_the_recent_the_busy_and_what_is_not_ours(site
     process = site.start("a.jsonl", cached=True)
     site.wait_at_gate(saved=4)
     assert "which is being built" in run(site, "clean").stderr
-    assert len(site.saved_parts()) == 4 and not recent.exists()
+    assert len(site.saved_shards()) == 4 and not recent.exists()
     process.kill()
     finish(process, -9)
     site.wait_for_no_process()

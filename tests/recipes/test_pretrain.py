@@ -27,6 +27,7 @@ SHAPES = {
 UNSET = CALM.replace("--global-batch-size 8", "") + "--data-path a_text_document --train-iters 30 --exit-interval 4 "
 
 
+@pytest.mark.integration
 def test_every_layout_gives_the_losses_of_one_rank_and_of_a_plain_loop(lab):
     sentencepiece.SentencePieceTrainer.train(input="a.txt", model_prefix="pieces", vocab_size=40, minloglevel=2)
     alone = lab.run(
@@ -97,20 +98,23 @@ def test_every_layout_gives_the_losses_of_one_rank_and_of_a_plain_loop(lab):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--tensor-model-parallel-size 3", "4 ranks cannot form groups of 3.*\n.*neither flag; .*size 2; .*size 4\n"),
-        ("--num-experts 6 --expert-model-parallel-size 4", "6 experts cannot.*\n.*--expert-model-parallel-size 2\n"),
-        ("--swiglu --group-query-attention --tensor-model-parallel-size 2", "1 query groups cannot be shared"),
-        ("--global-batch-size 12", "no multiple of 8.*\n.*fit: --tensor-model-parallel-size 2"),
+        ("--tensor-model-parallel-size 3", "model-parallel size, 3\n.*expert parallelism; .*size 2; .*size 4\n"),
+        (
+            "--num-experts 6 --expert-model-parallel-size 4",
+            "experts 6 is not divisible.*\n.*--expert-model-parallel-size 2\n",
+        ),
+        ("--swiglu --group-query-attention --tensor-model-parallel-size 2", "query groups, 1, is not divisible"),
+        ("--global-batch-size 12", "not divisible by 8.*\n.*work: --tensor-model-parallel-size 2"),
         ("--pipeline-model-parallel-size 2", "not supported\n.*run Megatron itself"),
         ("--qk-layernorm", "does not support --qk-layernorm\n.*run Megatron itself"),
-        ("--swiglu --hidden-dropout 0.1", "no Llama with --hidden-dropout"),
+        ("--swiglu --hidden-dropout 0.1", "Llama does not support this use of --hidden-dropout"),
         ("--lr-decay-stile cosine", "did you mean --lr-decay-style"),
         ("--lr nan", "expected a number"),
         ("--qk-layernorm --lr-decay-stile cosine", "--qk-layernorm, --lr-decay-stile\n.*did you mean.*Megatron itself"),
         ("--swiglu --hidden-size 12", "heads of an even size, not 3"),
-        ("--hidden-size 18", "18 is no multiple of --num-attention-heads 4"),
+        ("--hidden-size 18", "18 is not divisible by --num-attention-heads 4"),
         ("--adam-beta2 1", "must be below 1"),
-        ("--finetune", "--load, which is not given"),
+        ("--finetune", "--finetune needs --load"),
         ("--load theirs", "holds Megatron's own checkpoints"),
     ],
 )

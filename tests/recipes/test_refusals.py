@@ -17,7 +17,7 @@ from tests.recipes.plain import SFT, SUMMARIZE
         (SUMMARIZE + "--output_dir t5", "would overwrite the model"),
         (SFT + "--columns question", "for chats, write --columns messages"),
         (SFT + "--max-seq-length 8", "did you mean --max_seq_len?"),
-        (SFT + "--model_name_or_path cut", "check that the folder holds all of it"),
+        (SFT + "--model_name_or_path cut", "check that the directory has all the files"),
         (SFT + "--output_dir s3://bucket/run", "--output_dir is a URL"),
         (SFT + "--tensorboard_path gs://bucket/run", "--tensorboard_path is a URL"),
         (SUMMARIZE + "--output_dir s3://bucket/run", "--output_dir is a URL"),

@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM
 from tests.recipes.plain import PRETRAIN, SFT, SUMMARIZE
 from tests.support.harness import wait_until
 
+pytestmark = pytest.mark.integration
+
 LONG = [*PRETRAIN.split()[1:], "--train-iters", "45", "--save-interval", "1", "--eval-iters", "0"]
 
 
@@ -51,7 +53,7 @@ def test_a_resumed_run_is_bit_for_bit_an_unbroken_one_with_dropout_on(lab, ws):
         unrecorded=SFT + small,
         few=SFT + "--per_device_train_batch_size 49",
     )
-    assert "passing over the checkpoint" in results.ddp.said and "does not match its checksum" in results.ddp.said
+    assert "skipping the damaged checkpoint" in results.ddp.said and "does not match its checksum" in results.ddp.said
     assert lab.metrics("ddp", "step") == [1, 2, 3, 4] and lab.metrics("ddp", "tokens") == tokens
     assert lab.weights("ddp") != weights  # the same samples, but other ranks' dropout
     assert (
@@ -61,7 +63,7 @@ def test_a_resumed_run_is_bit_for_bit_an_unbroken_one_with_dropout_on(lab, ws):
     assert "the loss is nan at step 1" in results.not_finite.error
     assert "--max_seq_len: was 32, is now 12" in results.shorter.error
     assert lab.metrics("unrecorded", "step") == [3, 4]
-    assert "96 samples to train on, too few for one step of 98" in results.few.error
+    assert "96 samples to train on, too few for a batch of 98" in results.few.error
 
 
 def forget_flags(checkpoint):
@@ -115,6 +117,7 @@ def test_kills_and_preemptions_change_nothing(lab, ws):
     assert [path.name[:5] for path in (ws.path / "broken/checkpoints").iterdir()] == ["step-"] * 2
 
 
+@pytest.mark.root
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount a small disk")
 def test_a_full_disk_loses_no_checkpoint(lab, ws):
     lab.run(1, first=PRETRAIN + "--exit-interval 2")
@@ -128,5 +131,8 @@ def test_a_full_disk_loses_no_checkpoint(lab, ws):
         diff -r first/checkpoints small/checkpoints && echo unchanged
     """
     result = ws.run("unshare", "--mount", "bash", "-c", script, stderr=subprocess.STDOUT)
-    assert "warning: cannot save step 3" in result.stdout and "gave up: cannot save step 4" in result.stdout
+    assert (
+        "warning: cannot save the checkpoint of step 3" in result.stdout
+        and "gave up: cannot save the checkpoint of step 4" in result.stdout
+    )
     assert result.stdout.endswith("exit 1\nstep-00000002\nunchanged\n")

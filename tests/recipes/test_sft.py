@@ -9,6 +9,8 @@ from muster import data
 from tests.recipes import plain
 from tests.recipes.plain import SFT
 
+pytestmark = pytest.mark.integration
+
 load = AutoModelForCausalLM.from_pretrained
 
 

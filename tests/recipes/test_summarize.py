@@ -6,6 +6,8 @@ from muster import data
 from tests.recipes import plain
 from tests.recipes.plain import SUMMARIZE
 
+pytestmark = pytest.mark.integration
+
 load = AutoModelForSeq2SeqLM.from_pretrained
 
 

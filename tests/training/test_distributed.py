@@ -6,6 +6,7 @@ from muster.errors import UsageError
 from muster.training.distributed import World
 
 
+@pytest.mark.integration
 def test_a_recipes_error_is_shown_once_in_the_verdict_and_keeps_its_exit_code(ws):
     ws.write(
         "recipe.py",
@@ -33,5 +34,5 @@ def test_a_recipes_error_is_shown_once_in_the_verdict_and_keeps_its_exit_code(ws
 def test_the_tasks_of_a_bare_srun_do_not_each_train_alone(monkeypatch):
     monkeypatch.setenv("SLURM_PROCID", "1")
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "4")
-    with pytest.raises(UsageError, match="one of 4 processes that cannot meet"):
+    with pytest.raises(UsageError, match="4 processes were started, but init_process_group cannot connect them"):
         World().join()

@@ -27,13 +27,13 @@ def test_the_loss_and_its_gradients_are_those_of_transformers(model, monkeypatch
     model, ids = tiny(model[0], "eager", **model[1]), torch.randint(50, (3, 9))
     labels = ids.masked_fill(torch.rand(3, 9) < 0.4, -100)
     theirs = model(input_ids=ids, labels=labels).loss * (labels[:, 1:] != -100).sum()
-    ours = losses.summed(model, model.lm_head, losses.next_tokens(labels), input_ids=ids)
+    ours = losses.summed_cross_entropy(model, model.lm_head, losses.next_tokens(labels), input_ids=ids)
     assert ours.item() == pytest.approx(theirs.item())
     for one, other in zip(
         *(torch.autograd.grad(loss, list(model.parameters())) for loss in (ours, theirs)), strict=True
     ):
         assert torch.allclose(one, other, atol=1e-4)
-    nothing = losses.summed(model, model.lm_head, torch.full_like(ids, -100), input_ids=ids)
+    nothing = losses.summed_cross_entropy(model, model.lm_head, torch.full_like(ids, -100), input_ids=ids)
     assert nothing.item() == 0 and not any(
         each.any() for each in torch.autograd.grad(nothing, list(model.parameters()))
     )
@@ -52,7 +52,7 @@ def test_the_probe_finds_a_way_to_keep_packed_documents_apart(kind, settings, at
 
 
 def test_the_probe_refuses_a_model_that_leaks():
-    with pytest.raises(UsageError, match="see each other"):
+    with pytest.raises(UsageError, match="attend to each other"):
         packing_probe.probe(tiny("bloom", "eager"))
 
 

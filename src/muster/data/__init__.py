@@ -1,12 +1,13 @@
-"""Prepare data once, and share it between ranks. It works under any launcher, or none.
+"""Prepare training data once, and share it between ranks, under any launcher or none.
 
-Only the names listed here are public. Each is imported on first use, so that none pays for another's libraries.
+Only the names in `__all__` are public. Each is imported on first use, so that using one does not load the libraries
+that the others need.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from muster.data.errors import DataError, need
+from muster.data.errors import DataError, require
 
 if TYPE_CHECKING:
     from muster.data.build.documents import prepare
@@ -45,7 +46,7 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    need("numpy")
+    require("numpy")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 

@@ -1,4 +1,4 @@
-"""What the data layer has to say: its error, and its notices."""
+"""`DataError`, and helpers that check arguments, import optional libraries and print notices."""
 
 import contextlib
 import importlib
@@ -12,40 +12,65 @@ from muster.errors import UsageError
 
 
 class DataError(UsageError):
-    """The data, or what was asked of it, is wrong."""
+    """An error in the data, or in the arguments that describe it.
+
+    `str(error)` includes the evidence and the hint, so an uncaught error shows them at the end of its traceback.
+
+    Args:
+        message: What failed, and where. Also available as `error.message`.
+        evidence: Details that show the cause, such as the saved and the current value. Also `error.evidence`.
+        hint: What to do next. Also `error.hint`.
+
+    Example:
+        ```python
+        from muster import data
+
+        try:
+            corpus = data.open("web_text_document")
+        except data.DataError as error:
+            print(error.message, error.hint)
+        ```
+    """
 
     def __str__(self) -> str:
-        """In a script this ends a traceback, where nobody calls `render`."""
+        """Include the evidence and the hint, since nothing calls `render` when the error ends a user's script."""
         return self.render().removeprefix("muster: error: ")
 
 
 def notice(text: str) -> None:
+    """Print one line to stderr, from this process."""
     sys.stderr.write(f"muster: {text}\n")
     sys.stderr.flush()
 
 
-def need(module: str) -> Any:
+def require(module: str) -> Any:
+    """Import an optional library, or raise a `DataError` that says how to install it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         hint = "pip install torch" if module == "torch" else formatting.install("data")
-        raise DataError(f"this needs {error.name}, which is not installed", hint=hint) from None
+        raise DataError(f"muster.data needs the package {error.name}, which is not installed", hint=hint) from None
 
 
-def whole(name: str, value: Any, least: int, most: int = (1 << 31) - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
-        raise DataError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}")
+def check_integer(name: str, value: Any, minimum: int, maximum: int = (1 << 31) - 1) -> int:
+    """Return the argument `name` as an `int`, or raise a `DataError` if it is not an integer within the bounds."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not minimum <= int(value) <= maximum:
+        raise DataError(f"{name} must be an integer from {minimum:,} to {maximum:,}, not {value!r}")
     return int(value)
 
 
 @contextlib.contextmanager
-def writing(place: object) -> Iterator[None]:
-    """A full or read-only disk is the user's to mend, and no reason for a traceback."""
+def explain_write_errors(location: object) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `DataError`.
+
+    A full or read-only disk is for the user to fix, and a traceback would not help.
+    """
     try:
         yield
     except OSError as error:
         raise DataError(
-            f"cannot write to {place}: {error.strerror or error}",
+            f"cannot write to {location}: {error.strerror or error}",
             evidence=str(error.filename or ""),
-            hint="make room there, or choose another place (the cache is $MUSTER_CACHE); finished work is kept",
+            hint="free some space there, or write elsewhere (the environment variable MUSTER_CACHE sets the cache "
+            "directory); finished work is kept",
         ) from None

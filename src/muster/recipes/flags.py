@@ -1,4 +1,4 @@
-"""The recipes' command lines. Every long flag is taken with hyphens or with underscores."""
+"""The recipes' argument parser. Every long flag can be written with hyphens or with underscores."""
 
 import argparse
 import difflib
@@ -12,6 +12,8 @@ from muster.errors import UsageError
 
 
 class Flags(argparse.ArgumentParser):
+    """An argument parser that accepts both spellings of a flag, and reports all unknown flags in one `UsageError`."""
+
     def __init__(self, recipe: str, description: str | None) -> None:
         super().__init__(
             f"muster.recipes.{recipe}",
@@ -23,23 +25,25 @@ class Flags(argparse.ArgumentParser):
         self.given: set[str] = set()  # the destinations of the flags that were used
 
     def flag(self, *names: str, help: str = "", **options: Any) -> None:
+        """Add a flag that takes a value, and show its default in the help."""
         if options.get("default") not in (None, False, [], ""):
-            help = f"{help} (%(default)s)".strip()
+            help = f"{help} (default: %(default)s)".strip()
         self.add_argument(*names, help=help, **options)
 
-    def folder(self, name: str, **options: Any) -> None:
-        """A folder of checkpoints, results or logs."""
+    def directory(self, name: str, **options: Any) -> None:
+        """Add a flag that names a local directory for checkpoints, results or logs. A URL is rejected."""
         self.flag(name, type=lambda text: paths.for_output(text, name), **options)
 
     def switch(self, *names: str, help: str = "", default: bool = False) -> None:
-        """One that is on by default has a `--no-` form too."""
+        """Add a flag that takes no value. One that is on by default also gets a `--no-` form."""
         action: Any = argparse.BooleanOptionalAction if default else "store_true"
         self.add_argument(*names, action=action, default=default, help=help)
 
     def parse(self) -> argparse.Namespace:
+        """Parse `sys.argv`, and record in `given` which flags were used."""
         actions = self._option_string_actions
         spelled = {name.replace("_", "-"): name for name in actions}
-        words, unknown = [], []
+        argv, unknown = [], []
         for word in sys.argv[1:]:
             name, equals, value = word.partition("=")
             if name.startswith("--") and " " not in name:
@@ -48,16 +52,16 @@ class Flags(argparse.ArgumentParser):
                     continue
                 self.given.add(actions[known].dest)
                 word = known + equals + value
-            words.append(word)
+            argv.append(word)
         if unknown:
-            self._refuse(unknown, spelled)
-        return self.parse_args(words)
+            self._reject_unknown(unknown, spelled)
+        return self.parse_args(argv)
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message, hint=f"see `python -m {self.prog} --help`")
 
-    def _refuse(self, names: list[str], spelled: dict[str, str]) -> NoReturn:
-        """All at once, since each try costs the time to import torch."""
+    def _reject_unknown(self, names: list[str], spelled: dict[str, str]) -> NoReturn:
+        """Report all unknown flags at once, since each attempt costs the time to import torch."""
         close = [difflib.get_close_matches(name.replace("_", "-"), spelled, n=1, cutoff=0.85) for name in names]
         hints = [f"did you mean {spelled[each[0]]}?" for each in close if each]
         if not all(close):
@@ -65,12 +69,18 @@ class Flags(argparse.ArgumentParser):
         raise UsageError(f"{self.prog} does not support {', '.join(names)}", hint=" ".join(hints))
 
 
-def flags_among(args: argparse.Namespace, *destinations: str) -> dict[str, Any]:
-    """Their values, under the names that the user knows."""
-    return {f"--{name}": getattr(args, name) for name in destinations}
+def describe_dataset(args: argparse.Namespace, dataset: Any, *destinations: str) -> dict[str, Any]:
+    """Return what must not change about a dataset when training resumes.
+
+    The fingerprint alone would notice a change. The flags that `destinations` names tell the user which change it was.
+    """
+    flags = {f"--{name}": getattr(args, name) for name in destinations}
+    return flags | {"seed": args.seed, "rows": len(dataset), "fingerprint": dataset.fingerprint}
 
 
 def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
+    """Return an argparse type that accepts a finite `int` or `float` within the bounds."""
+
     def convert(text: str) -> Any:
         try:
             value = kind(text)
@@ -78,12 +88,13 @@ def number(kind: type, least: float, most: float = math.inf) -> Callable[[str], 
             value = math.nan
         if not least <= value <= most or value == math.inf:
             bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-            raise argparse.ArgumentTypeError(f"expected a {'whole ' * (kind is int)}number, {bounds}, not {text!r}")
+            expected = "an integer" if kind is int else "a number"
+            raise argparse.ArgumentTypeError(f"expected {expected}, {bounds}, not {text!r}")
         return value
 
     return convert
 
 
-COUNT, NATURAL = number(int, 1), number(int, 0)
-AMOUNT, SHARE = number(float, 0), number(float, 0, 1)
+POSITIVE_INT, NON_NEGATIVE_INT = number(int, 1), number(int, 0)
+NON_NEGATIVE_FLOAT, FRACTION = number(float, 0), number(float, 0, 1)
 SEED = number(int, 0, (1 << 32) - 1)

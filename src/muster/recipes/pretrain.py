@@ -1,4 +1,4 @@
-"""Pretraining of GPT, Llama and Mixtral shapes, with Megatron's flags, and its samples in its order.
+"""Pretrain a GPT, Llama or Mixtral model, with Megatron's flags and Megatron's samples in its order.
 
     muster data prepare web.jsonl --tokenizer openai-community/gpt2 --append-eod --output-prefix web
     muster run -n 2 -m muster.recipes.pretrain --data-path web_text_document --save out --num-layers 4 \\
@@ -23,99 +23,126 @@ from muster.data.tokenizers import encoders, spec
 from muster.errors import UsageError
 from muster.recipes import megatron_flags, megatron_models
 from muster.training import losses, packing_probe, precision, pretrained
-from muster.training.backend import Adam, TorchEngine
-from muster.training.config import Course, Keeping, Objective, folder_of
+from muster.training.backend import Adam, TorchBackend
+from muster.training.config import CheckpointConfig, Objective, TrainConfig, optional_path
 from muster.training.distributed import World, run
 from muster.training.loop import Training
-from muster.training.resume import batch_on_resuming
+from muster.training.parallel import Layout
+from muster.training.resume import global_batch_on_resume
 
 
 def main(world: World) -> None:
+    """Train the model that the command line describes, and export it."""
     args = megatron_flags.parse(__doc__, world)
-    output = folder_of(args.save)
+    output = optional_path(args.save)
 
     prefixes, shares = builder.read_blend(args.data_path or args.train_data_path)
     corpora = [data.open(each) for each in prefixes]
     tokenizer, vocabulary, eod = find_tokenizer(args, corpora, world)
-    config = megatron_models.configure(args, vocabulary, eod, world)
-    layout = megatron_models.layout(args, config, world.size)
-    ranks, sources = world.size // layout.tensor, [output, None if args.finetune else folder_of(args.load)]
+    model_config = megatron_models.configure(args, vocabulary, eod, world)
+    layout = megatron_models.layout(args, model_config, world.size)
+    ranks, sources = world.size // layout.tensor, [output, None if args.finetune else optional_path(args.load)]
     # The order of the samples depends on how many are asked for, so that must not change with the number of ranks.
-    batch_size = args.global_batch_size or batch_on_resuming(sources, args.micro_batch_size, ranks)
+    batch_size = args.global_batch_size or global_batch_on_resume(sources, args.micro_batch_size, ranks)
     steps = args.train_iters or max(args.train_samples // batch_size, 1)
     train, valid, test = build_datasets(args, corpora, steps, batch_size, eod, world)
 
     world.join()
-    model = megatron_models.empty_model(config)
+    model = megatron_models.empty_model(model_config)
     if args.recompute_activations or args.recompute_granularity:
         pretrained.recompute_activations(model)
+    objective = build_objective(args, model, vocabulary)
+    backend = build_backend(args, model, layout, world)
+    config = TrainConfig(
+        train,
+        micro_batch=args.micro_batch_size,
+        global_batch=args.global_batch_size or args.micro_batch_size * ranks,
+        seed=args.seed,
+        peak_lr=args.lr,
+        schedule=lambda training: learning_rate(args, training.step, steps, batch_size) / (args.lr or 1),
+        steps=steps,
+        shuffle=False,
+        tensor_parallel_size=layout.tensor,
+        batch_follows_ranks=args.global_batch_size is None,
+    )
+    checkpointing = CheckpointConfig(
+        output,
+        {"model": describe(model_config), "data set": describe_data(args, corpora, shares)},
+        args.save_interval,
+        args.keep_checkpoints,
+        source=optional_path(args.load),
+        weights_only=args.finetune,
+        tensorboard=optional_path(args.tensorboard_dir),
+        log_interval=args.log_interval,
+    )
+    training = Training(backend, objective, config, checkpointing, world)
+    if args.no_load_optim and training.step:
+        world.notice("--no-load-optim has no effect when a run resumes; --finetune takes only the weights of --load")
+
+    train_and_evaluate(args, training, valid, test, steps, batch_size)
+    training.reporter.close()
+
+    if output is None:
+        world.notice("nothing was saved, since there is no --save")
+    else:
+        export(backend.gather_weights(), model_config, tokenizer, output, world)
+
+
+def build_objective(args: argparse.Namespace, model: Any, vocabulary: int) -> Objective:
+    """Return the language-modeling loss, with the load-balancing loss of a mixture of experts if it is asked for."""
     head = model.get_output_embeddings()
     balance = args.moe_aux_loss_coeff if args.num_experts and args.moe_router_load_balancing_type != "none" else 0
-
-    routed: list[Any] = []  # each layer's router logits, in the forward pass under way
-    for layer in model.model.layers if balance else ():
-        layer.mlp.gate.register_forward_hook(lambda _, __, result: routed.append(result[0]))
+    router_logits: list[Any] = []  # of each layer, in the current forward pass
+    if balance:
+        for layer in model.model.layers:
+            layer.mlp.gate.register_forward_hook(lambda _, __, result: router_logits.append(result[0]))
 
     def targets(batch: dict[str, Any]) -> Any:
         highest = int(torch.maximum(batch["tokens"].max(), batch["labels"].max()))
-        if highest >= config.vocab_size:
-            hint = "name the tokenizer that it was prepared with"
-            raise UsageError(f"the corpus has the id {highest}, and the vocabulary only {vocabulary}", hint=hint)
+        if highest >= model.config.vocab_size:
+            raise UsageError(
+                f"the corpus has the token id {highest}, but the vocabulary has only {vocabulary} tokens",
+                hint="name the tokenizer that the corpus was prepared with",
+            )
         return batch["labels"].masked_fill(batch["loss_mask"] == 0, losses.IGNORED)  # Megatron's are already shifted
 
     def loss(wrapped: Any, batch: dict[str, Any], wanted: Any) -> tuple[Any, Any]:
         inputs = {"input_ids": batch["tokens"]}
         if args.reset_attention_mask:
             inputs = packing_probe.by_mask(batch["tokens"], batch["position_ids"])
-        routed.clear()
-        summed = losses.summed(wrapped, head, wanted, **inputs)
-        return summed, balance * sum(imbalance(layer, args.moe_router_topk) for layer in routed) if balance else None
+        router_logits.clear()
+        summed = losses.summed_cross_entropy(wrapped, head, wanted, **inputs)
+        if not balance:
+            return summed, None
+        return summed, balance * sum(imbalance(logits, args.moe_router_topk) for logits in router_logits)
 
+    return Objective(targets, loss, tokens=lambda batch: batch["tokens"].numel())
+
+
+def build_backend(args: argparse.Namespace, model: Any, layout: Layout, world: World) -> TorchBackend:
+    """Shard and initialize the model, and create its optimizer."""
     kind = precision.choose("bf16" if args.bf16 else "fp16" if args.fp16 else "fp32", world)
-    engine = TorchEngine(
-        model,
-        Adam(
-            lambda _, parameter: (args.lr, args.weight_decay if parameter.ndim > 1 else 0.0),
-            (args.adam_beta1, args.adam_beta2),
-            args.adam_eps,
-            args.clip_grad,
-        ),
-        layout,
-        world,
-        kind,
-        scale=precision.LossScale(
-            enabled=kind == "fp16", initial=args.initial_loss_scale, window=args.loss_scale_window
-        ),
-        initialise=lambda spread: megatron_models.initialise(spread, args, world.device),
+    adam = Adam(
+        rates=lambda _, parameter: (args.lr, args.weight_decay if parameter.ndim > 1 else 0.0),
+        betas=(args.adam_beta1, args.adam_beta2),
+        epsilon=args.adam_eps,
+        clip=args.clip_grad,
     )
-    course = Course(
-        train,
-        micro_batch=args.micro_batch_size,
-        global_batch=args.global_batch_size or args.micro_batch_size * ranks,
-        seed=args.seed,
-        peak_rate=args.lr,
-        schedule=lambda training: learning_rate(args, training.step, steps, batch_size) / (args.lr or 1),
-        steps=steps,
-        shuffle=False,
-        copies=layout.tensor,
-        batch_follows_ranks=args.global_batch_size is None,
-    )
-    keeping = Keeping(
-        output,
-        {"model": describe(config), "data set": describe_data(args, corpora, shares)},
-        args.save_interval,
-        args.keep_checkpoints,
-        source=folder_of(args.load),
-        weights_only=args.finetune,
-        tensorboard=folder_of(args.tensorboard_dir),
-        log_interval=args.log_interval,
-    )
-    training = Training(engine, Objective(targets, loss, lambda batch: batch["tokens"].numel()), course, keeping, world)
-    if args.no_load_optim and training.step:
-        world.notice("--no-load-optim has no effect when a run resumes; --finetune takes only the weights of --load")
+    scale = precision.LossScale(enabled=kind == "fp16", initial=args.initial_loss_scale, window=args.loss_scale_window)
+
+    def initialize(sharded: Any) -> None:
+        megatron_models.initialize(sharded, args, world.device)
+
+    return TorchBackend(model, adam, layout, world, kind, scale=scale, initialize=initialize)
+
+
+def train_and_evaluate(
+    args: argparse.Namespace, training: Training, valid: Any, test: Any, steps: int, batch_size: int
+) -> None:
+    """Train, evaluating on the valid set at each interval and on the test set at the end."""
 
     def evaluate(name: str, dataset: Any, turn: int) -> None:
-        """Like Megatron, each turn takes the samples that follow those of the turn before."""
+        # As in Megatron, each evaluation takes the samples that follow those of the previous one.
         if dataset and (samples := args.eval_iters * batch_size):
             mean = training.evaluate(
                 dataset, args.micro_batch_size, start=turn * samples, samples=min(samples, len(dataset))
@@ -128,24 +155,23 @@ def main(world: World) -> None:
             evaluate("valid", valid, math.ceil(step / args.eval_interval) - 1)
         if step == steps:
             evaluate("test", test, 0)
-    training.reporter.close()
 
-    if output is None:
-        world.notice("nothing was saved, since there is no --save")
+
+def export(weights: dict[str, Any], model_config: Any, tokenizer: Any, output: Path, world: World) -> None:
+    """Save the trained model and its tokenizer on rank 0, for `from_pretrained`."""
+    if world.rank != 0:
         return
-    weights = engine.whole_weights()
-    if world.rank == 0:
-        result = megatron_models.empty_model(config)
-        megatron_models.materialise(result, torch.device("cpu"))
-        pretrained.put(result, weights)
-        with pretrained.exporting(output, world) as folder:
-            transformers.utils.logging.disable_progress_bar()
-            result.save_pretrained(folder)
-            export_tokenizer(tokenizer, folder)
+    result = megatron_models.empty_model(model_config)
+    megatron_models.materialize(result, torch.device("cpu"))
+    pretrained.set_weights(result, weights)
+    with pretrained.exporting(output, world) as directory:
+        transformers.utils.logging.disable_progress_bar()
+        result.save_pretrained(directory)
+        export_tokenizer(tokenizer, directory)
 
 
 def find_tokenizer(args: argparse.Namespace, corpora: list[Any], world: World) -> tuple[Any, int, int | None]:
-    """The tokenizer, if it is known; the size of the vocabulary; and EOD."""
+    """Return the tokenizer if it is known, the size of the vocabulary, and the id of the EOD token."""
     recorded = corpora[0].manifest or {}
     if args.tokenizer_type == "NullTokenizer" and args.vocab_size:
         return None, args.vocab_size + 1, args.vocab_size
@@ -168,6 +194,7 @@ def find_tokenizer(args: argparse.Namespace, corpora: list[Any], world: World) -
 def build_datasets(
     args: argparse.Namespace, corpora: list[Any], steps: int, batch_size: int, eod: int | None, world: World
 ) -> tuple[Any, Any, Any]:
+    """Return the train, valid and test sets, with as many samples as Megatron would request."""
     evaluated = args.eval_iters * batch_size
     sizes = [args.train_samples or steps * batch_size, (steps // args.eval_interval + 1) * evaluated, evaluated]
     options: dict[str, Any] = {
@@ -179,16 +206,16 @@ def build_datasets(
     }
     found: list[Any]
     if args.data_path:
-        for place, span in enumerate(indices.split_spans(args.split)):
-            if place and span and sizes[place] and not all(indices.sequences_in(span, len(each)) for each in corpora):
-                world.notice(f"there is no {indices.SPLITS[place]} set: --split {args.split} gives it no document")
-                sizes[place] = 0
+        for index, span in enumerate(indices.split_spans(args.split)):
+            if index and span and sizes[index] and not all(indices.sequences_in(span, len(each)) for each in corpora):
+                world.notice(f"there is no {indices.SPLITS[index]} set: --split {args.split} gives it no document")
+                sizes[index] = 0
         found = list(data.gpt_datasets(args.data_path, split=args.split, num_samples=sizes, **options))
     else:
         blends = {"1,0,0": args.train_data_path, "0,1,0": args.valid_data_path, "0,0,1": args.test_data_path}
         found = [
-            blend and data.gpt_datasets(blend, split=split, num_samples=sizes, **options)[place]
-            for place, (split, blend) in enumerate(blends.items())
+            blend and data.gpt_datasets(blend, split=split, num_samples=sizes, **options)[index]
+            for index, (split, blend) in enumerate(blends.items())
         ]
     if found[0] is None:
         raise UsageError(f"--split {args.split} leaves nothing to train on")
@@ -196,7 +223,7 @@ def build_datasets(
 
 
 def learning_rate(args: argparse.Namespace, done: int, steps: int, batch_size: int) -> float:
-    """Megatron's, for the step that follows `done` steps. It counts samples."""
+    """Return Megatron's learning rate for the step that follows `done` steps. Its schedule counts samples."""
     seen = done * batch_size
     decay = args.lr_decay_samples or (args.lr_decay_iters or steps) * batch_size
     warmup = (
@@ -216,23 +243,27 @@ def learning_rate(args: argparse.Namespace, done: int, steps: int, batch_size: i
 
 
 def imbalance(logits: Any, chosen: int) -> Any:
-    """The Switch Transformer's balancing loss for one layer, scaled as in Megatron: 1 where the load is even."""
+    """Return the Switch Transformer's load-balancing loss for one layer. As in Megatron, an even load gives 1."""
     shares = logits.float().softmax(-1)
     load = torch.zeros_like(shares).scatter_(1, shares.topk(chosen).indices, 1 / chosen).mean(0)
     return (load * shares.mean(0)).sum() * shares.shape[1]
 
 
-def describe(config: Any) -> dict[str, Any]:
+def describe(model_config: Any) -> dict[str, Any]:
+    """Return the settings of the model that must not change when training resumes."""
     names = """
         model_type num_hidden_layers hidden_size num_attention_heads num_key_value_heads head_dim intermediate_size
         ffn_dim num_local_experts num_experts_per_tok vocab_size max_position_embeddings tie_word_embeddings
         attention_bias enable_bias use_bias rope_parameters
     """
-    return {name: getattr(config, name) for name in names.split() if hasattr(config, name)}
+    return {name: getattr(model_config, name) for name in names.split() if hasattr(model_config, name)}
 
 
 def describe_data(args: argparse.Namespace, corpora: list[Any], shares: list[float] | None) -> dict[str, Any]:
-    """Not the number of samples, so that a run can be made longer, as in Megatron."""
+    """Return the settings of the data that must not change when training resumes.
+
+    The number of samples is not among them, so that a run can be made longer, as in Megatron.
+    """
     return {
         "corpora": ", ".join(f"{len(each.tokens):,} tokens ({each.fingerprint[:12]})" for each in corpora),
         "weights": shares,
@@ -242,17 +273,18 @@ def describe_data(args: argparse.Namespace, corpora: list[Any], shares: list[flo
     }
 
 
-def export_tokenizer(tokenizer: Any, folder: Path) -> None:
+def export_tokenizer(tokenizer: Any, directory: Path) -> None:
+    """Save the tokenizer beside the model, if it can be found."""
     try:
         found = spec.find(tokenizer) if tokenizer else None
-    except data.DataError:  # the corpus names one that is not here
+    except data.DataError:  # the corpus names a tokenizer that is not on this host
         return
     if found and found.kind == "sentencepiece":
-        shutil.copyfile(found.paths[0], folder / "tokenizer.model")
-    elif found and isinstance(encoder := encoders.load(found), encoders.Tokenizers):
+        shutil.copyfile(found.paths[0], directory / "tokenizer.model")
+    elif found and isinstance(encoder := encoders.load(found), encoders.TokenizersEncoder):
         special = {role: token for role in spec.SPECIAL if (token := found.config.get(role))}
         special["eos_token"] = encoder.eos()
-        transformers.PreTrainedTokenizerFast(tokenizer_object=encoder.backend, **special).save_pretrained(folder)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=encoder.backend, **special).save_pretrained(directory)
 
 
 if __name__ == "__main__":

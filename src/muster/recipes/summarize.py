@@ -1,4 +1,4 @@
-"""Summarisation with T5 under FSDP: PyTorch's T5 example, with its options, from files on disk.
+"""Fine-tune T5 to summarize, with FSDP. This is PyTorch's T5 example, with its options, reading files on disk.
 
     muster run -n 2 -m muster.recipes.summarize --model_name google-t5/t5-small --data_path data/wikihowAll.csv \\
         --output_dir out
@@ -16,10 +16,18 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 import muster
 from muster import data, formatting
 from muster.errors import UsageError
-from muster.recipes.flags import AMOUNT, COUNT, NATURAL, SEED, SHARE, Flags, flags_among
+from muster.recipes.flags import (
+    FRACTION,
+    NON_NEGATIVE_FLOAT,
+    NON_NEGATIVE_INT,
+    POSITIVE_INT,
+    SEED,
+    Flags,
+    describe_dataset,
+)
 from muster.training import losses, precision, pretrained, rouge
-from muster.training.backend import Adam, TorchEngine
-from muster.training.config import Course, Keeping, Objective, folder_of
+from muster.training.backend import Adam, TorchBackend
+from muster.training.config import CheckpointConfig, Objective, TrainConfig, optional_path
 from muster.training.distributed import World, run
 from muster.training.loop import Training
 from muster.training.metrics import peak_memory
@@ -34,56 +42,41 @@ STRATEGIES: dict[str, Sharding] = {
 
 
 def main(world: World) -> None:
+    """Fine-tune the model that the command line names, export it, and score its summaries."""
     args = parse(world)
-    output = folder_of(args.output_dir)
-    pretrained.check_apart(args.model_name, output)
+    output = optional_path(args.output_dir)
+    pretrained.check_output_differs(args.model_name, output)
 
     tokenizer = pretrained.load(AutoTokenizer, args.model_name)
     train, valid = read_pairs(args, tokenizer)
     model = build_model(args)
     identity = pretrained.identity(model)
-    head, shift = model.get_output_embeddings(), model.prepare_decoder_input_ids_from_labels
+    objective = build_objective(model)
     if args.fsdp_activation_checkpointing:
         pretrained.recompute_activations(model)
 
-    def loss(wrapped: Any, batch: dict[str, Any], targets: Any) -> tuple[Any, None]:
-        # Padding has the label -100, and so no part in the loss.
-        targets = targets[:, : max(int((targets != losses.IGNORED).sum(1).max()), 1)]
-        inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
-        return losses.summed(wrapped, head, targets, **inputs, decoder_input_ids=shift(labels=targets)), None
-
     world.join()
-    asked = args.dtype or ("fp16" if args.use_fp16 else "auto" if args.mixed_precision else "fp32")
-    kind = precision.choose(asked, world, overflows_in_fp16="t5" in model.config.model_type)
-    layout = Layout(STRATEGIES[args.sharding_strategy], host_size=int(os.environ.get("LOCAL_WORLD_SIZE", world.size)))
-    engine = TorchEngine(model, Adam(lambda *_: (args.lr, args.weight_decay), clip=args.clip_grad), layout, world, kind)
-    course = Course(
+    backend = build_backend(model, args, world)
+    config = TrainConfig(
         train,
         micro_batch=args.batch_size,
         global_batch=args.batch_size * args.gradient_accumulation_steps * world.size,
         seed=args.seed,
-        peak_rate=args.lr,
+        peak_lr=args.lr,
         schedule=lambda training: float(args.gamma**training.epoch),
         epochs=args.epochs or (None if args.max_steps else 2),
         steps=args.max_steps,
         batch_follows_ranks=True,
     )
-    about_data = flags_among(args, "source_prefix", "max_source_length", "max_target_length")
-    about_data |= {"seed": args.seed, "rows": len(train), "fingerprint": train.fingerprint}
-    keeping = Keeping(
+    about_data = describe_dataset(args, train, "source_prefix", "max_source_length", "max_target_length")
+    checkpointing = CheckpointConfig(
         output,
         {"model": identity, "data set": about_data},
         args.save_interval,
         args.keep_checkpoints,
-        tensorboard=folder_of(args.tensorboard_path),
+        tensorboard=optional_path(args.tensorboard_path),
     )
-    objective = Objective(
-        lambda batch: batch["labels"],
-        loss,
-        lambda batch: int(batch["attention_mask"].sum() + (batch["labels"] != losses.IGNORED).sum()),
-        labels_follow_inputs=False,
-    )
-    training = Training(engine, objective, course, keeping, world)
+    training = Training(backend, objective, config, checkpointing, world)
     validating = args.run_validation and bool(valid)
     if args.run_validation and valid is not None and not validating:
         world.notice("there is no validation, since no row is held out for it")
@@ -96,14 +89,14 @@ def main(world: World) -> None:
         if training.between_epochs and args.track_memory and step:
             world.say(peak_memory(world))
 
-    weights = engine.whole_weights()
+    weights = backend.gather_weights()
     if world.rank == 0:
         result = build_model(args)
-        pretrained.put(result, weights)
+        pretrained.set_weights(result, weights)
         if output:
-            with pretrained.exporting(output, world) as folder:
-                result.save_pretrained(folder)
-                tokenizer.save_pretrained(folder)
+            with pretrained.exporting(output, world) as directory:
+                result.save_pretrained(directory)
+                tokenizer.save_pretrained(directory)
         else:
             world.notice("nothing was saved, since there is no --output_dir")
         if validating and args.rouge_samples:
@@ -111,7 +104,35 @@ def main(world: World) -> None:
     training.reporter.close()
 
 
+def build_objective(model: Any) -> Objective:
+    """Return the loss on the targets, with teacher forcing."""
+    head, shift = model.get_output_embeddings(), model.prepare_decoder_input_ids_from_labels
+
+    def loss(wrapped: Any, batch: dict[str, Any], targets: Any) -> tuple[Any, None]:
+        # Padding has the label -100, so it adds nothing to the loss, and columns of only padding can be dropped.
+        targets = targets[:, : max(int((targets != losses.IGNORED).sum(1).max()), 1)]
+        inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
+        return losses.summed_cross_entropy(
+            wrapped, head, targets, **inputs, decoder_input_ids=shift(labels=targets)
+        ), None
+
+    def tokens(batch: dict[str, Any]) -> int:
+        return int(batch["attention_mask"].sum() + (batch["labels"] != losses.IGNORED).sum())
+
+    return Objective(lambda batch: batch["labels"], loss, tokens, labels_follow_inputs=False)
+
+
+def build_backend(model: Any, args: argparse.Namespace, world: World) -> TorchBackend:
+    """Shard the model, and create its optimizer."""
+    asked = args.dtype or ("fp16" if args.use_fp16 else "auto" if args.mixed_precision else "fp32")
+    kind = precision.choose(asked, world, overflows_in_fp16="t5" in model.config.model_type)
+    layout = Layout(STRATEGIES[args.sharding_strategy], host_size=int(os.environ.get("LOCAL_WORLD_SIZE", world.size)))
+    return TorchBackend(model, Adam(lambda *_: (args.lr, args.weight_decay), clip=args.clip_grad), layout, world, kind)
+
+
 def read_pairs(args: argparse.Namespace, tokenizer: Any) -> tuple[Any, Any]:
+    """Return the train and valid datasets. The valid one is None if `--split` gives it no share."""
+
     def read(paths: list[str], **splitting: Any) -> Any:
         return data.pair_datasets(
             paths,
@@ -134,8 +155,9 @@ def read_pairs(args: argparse.Namespace, tokenizer: Any) -> tuple[Any, Any]:
 
 
 def build_model(args: argparse.Namespace) -> Any:
-    config = pretrained.config(args.model_name, args.dropout)
-    return pretrained.load(AutoModelForSeq2SeqLM, args.model_name, config=config, dtype=torch.float32)
+    """Load the pretrained model in fp32."""
+    model_config = pretrained.load_config(args.model_name, args.dropout)
+    return pretrained.load(AutoModelForSeq2SeqLM, args.model_name, config=model_config, dtype=torch.float32)
 
 
 def compare(
@@ -146,7 +168,10 @@ def compare(
     training: Training,
     world: World,
 ) -> None:
-    """ROUGE before and after, and some summaries. It comes last so that it does not hold up the first step."""
+    """Report ROUGE before and after training, and print a few summaries.
+
+    Even the untrained model is scored at the end, so that generating text does not delay the first step.
+    """
     items = [valid[index] for index in range(min(len(valid), args.rouge_samples))]
     references = tokenizer.batch_decode([item["labels"].tolist() for item in items], skip_special_tokens=True)
     written: list[list[str]] = []
@@ -169,46 +194,64 @@ def compare(
 
 
 def parse(world: World) -> argparse.Namespace:
+    """Parse the command line, and tell the user about flags that override each other."""
     flags = Flags("summarize", __doc__)
     flag, switch = flags.flag, flags.switch
     flag("--model_name", "--model_name_or_path", default="google-t5/t5-base")
     flag("--data_path", "--train_file", nargs="+", default=["data/wikihowAll.csv"], metavar="FILE")
-    flag("--validation_path", "--validation_file", nargs="+", metavar="FILE", help="in place of a share of those")
-    flag("--source_column", help="with --target_column, for a layout other than WikiHow's")
-    flag("--target_column")
+    flag(
+        "--validation_path",
+        "--validation_file",
+        nargs="+",
+        metavar="FILE",
+        help="files to validate on, instead of a share of --data_path",
+    )
+    flag("--source_column", help="the column of text to summarize (default: WikiHow's columns)")
+    flag("--target_column", help="the column of summaries; needed with --source_column")
     flag("--split", default="90,5,5", help="the shares of train, valid and test, by a hash of the title")
-    flag("--titles", nargs="+", metavar="PATH", help="WikiHow's own lists of titles, in place of --split")
-    flag("--source_prefix", default="", help='put before each source; T5 has learnt "summarize: "')
-    flag("--max_source_length", type=COUNT, default=512)
-    flag("--max_target_length", type=COUNT, default=150)
-    switch("--skip_malformed", help="count malformed rows, and go on")
+    flag("--titles", nargs="+", metavar="PATH", help="split by WikiHow's lists of titles instead of --split")
+    flag("--source_prefix", default="", help='text to put before each source; T5 was trained with "summarize: "')
+    flag("--max_source_length", type=POSITIVE_INT, default=512)
+    flag("--max_target_length", type=POSITIVE_INT, default=150)
+    switch("--skip_malformed", help="skip and count malformed rows instead of failing")
 
-    flag("--batch-size", "--batch_size_training", type=COUNT, default=4, help="for each rank")
-    flag("--test-batch-size", type=COUNT, default=4)
-    flag("--gradient_accumulation_steps", type=COUNT, default=1)
-    flag("--epochs", type=COUNT, help="(2, or as many as --max_steps takes)")
-    flag("--max_steps", type=COUNT)
-    flag("--lr", "--learning_rate", type=AMOUNT, default=0.002)
-    flag("--gamma", type=AMOUNT, default=0.85, help="the learning rate is multiplied by this after each epoch")
-    flag("--weight_decay", type=AMOUNT, default=0.01)
-    flag("--clip_grad", type=AMOUNT, default=0.0, help="the most that the gradients' norm may be")
-    flag("--dropout", type=SHARE, help="in place of the model's own")
+    flag(
+        "--batch-size",
+        "--batch_size_training",
+        type=POSITIVE_INT,
+        default=4,
+        help="samples per rank in each forward pass",
+    )
+    flag("--test-batch-size", type=POSITIVE_INT, default=4)
+    flag("--gradient_accumulation_steps", type=POSITIVE_INT, default=1)
+    flag("--epochs", type=POSITIVE_INT, help="(default: 2, or as many as --max_steps needs)")
+    flag("--max_steps", type=POSITIVE_INT)
+    flag("--lr", "--learning_rate", type=NON_NEGATIVE_FLOAT, default=0.002)
+    flag(
+        "--gamma",
+        type=NON_NEGATIVE_FLOAT,
+        default=0.85,
+        help="the learning rate is multiplied by this after each epoch",
+    )
+    flag("--weight_decay", type=NON_NEGATIVE_FLOAT, default=0.01)
+    flag("--clip_grad", type=NON_NEGATIVE_FLOAT, default=0.0, help="the maximum gradient norm; 0 does not clip")
+    flag("--dropout", type=FRACTION, help="the dropout rate (default: the model's own)")
     flag("--seed", type=SEED, default=1)
 
     switch("--run_validation", default=True)
-    flag("--max_eval_samples", type=COUNT, help="validate on no more than this")
-    flag("--rouge_samples", type=NATURAL, default=64, help="how many summaries to write and score")
+    flag("--max_eval_samples", type=POSITIVE_INT, help="validate on at most this many rows")
+    flag("--rouge_samples", type=NON_NEGATIVE_INT, default=64, help="how many summaries to write and score")
     switch("--track_memory", default=True)
     flag("--sharding_strategy", type=str.upper, choices=STRATEGIES, default="FULL_SHARD")
     switch("--fsdp_activation_checkpointing", "--activation_checkpointing")
-    switch("--mixed_precision", default=True, help="bf16 on a GPU that has it")
-    switch("--use_fp16", help="T5 overflows in it, and takes fp32 instead")
-    flag("--dtype", choices=precision.TYPES, help="in place of those two")
+    switch("--mixed_precision", default=True, help="compute in bf16 on a GPU that supports it")
+    switch("--use_fp16", help="compute in fp16; T5 overflows in fp16, and uses fp32 instead")
+    flag("--dtype", choices=precision.TYPES, help="the type to compute in; overrides --mixed_precision and --use_fp16")
 
-    flags.folder("--output_dir", help="for the model, its checkpoints and metrics.jsonl")
-    flag("--save_interval", type=COUNT, default=500, help="steps between checkpoints")
-    flag("--keep_checkpoints", type=COUNT, default=2)
-    flags.folder("--tensorboard_path")
+    flags.directory("--output_dir", help="where to write the model, its checkpoints and metrics.jsonl")
+    flag("--save_interval", type=POSITIVE_INT, default=500, help="steps between checkpoints")
+    flag("--keep_checkpoints", type=POSITIVE_INT, default=2, help="how many checkpoints to keep")
+    flags.directory("--tensorboard_path")
     args = flags.parse()
     ways = [name for name in ("validation_path", "titles", "split") if name in flags.given]
     for unused in ways[1:]:

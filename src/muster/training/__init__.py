@@ -1,1 +1,1 @@
-"""What the recipes share: the ranks' world, sharding, checkpoints and the step loop. It runs inside ranks."""
+"""What the recipes share: process group setup, sharding, checkpoints and the training loop. It runs inside ranks."""

@@ -1,4 +1,4 @@
-"""What turns a loss into new weights: torch here, or DeepSpeed in `deepspeed_engine.py`."""
+"""The `Backend` protocol, which turns a loss into new weights, and its implementation with DDP and FSDP2."""
 
 import collections
 import contextlib
@@ -20,12 +20,15 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Adam(NamedTuple):
-    rates: Callable[[str, Any], tuple[float, float]]  # a parameter's peak learning rate, and its weight decay
+    """The settings of AdamW, and of gradient clipping."""
+
+    rates: Callable[[str, Any], tuple[float, float]]  # returns a parameter's peak learning rate and weight decay
     betas: tuple[float, float] = (0.9, 0.999)
     epsilon: float = 1e-8
-    clip: float = 0.0  # the most that the gradients' norm may be; 0 for no limit
+    clip: float = 0.0  # the maximum gradient norm, or 0 for no clipping
 
-    def over(self, parameters: dict[str, Any], **options: Any) -> Any:
+    def create(self, parameters: dict[str, Any], **options: Any) -> Any:
+        """Create the optimizer, with a parameter group for each combination of learning rate and weight decay."""
         groups = collections.defaultdict(list)
         for name, parameter in parameters.items():
             # One fused call cannot take tensors of different meshes.
@@ -37,40 +40,52 @@ class Adam(NamedTuple):
         return torch.optim.AdamW(settings, betas=self.betas, eps=self.epsilon, **options)
 
 
-class Engine(Protocol):
-    model: Any  # to call
-    description: str
-    needs_rehearsal: bool  # a resumed run must make one throw-away step before it is as the saved one was
+class Backend(Protocol):
+    """Runs the backward pass and the optimizer for the training loop. See also `backend_deepspeed.py`."""
 
-    def micro_step(self, *, last: bool) -> contextlib.AbstractContextManager[Any]: ...
+    model: Any  # the wrapped model, to call for the forward pass
+    description: str  # for the user, as in "FSDP2, bf16"
+    needs_warmup_step: bool  # whether one throw-away step must run before a checkpoint is loaded
 
-    def computing(self) -> contextlib.AbstractContextManager[Any]: ...
+    def micro_step(self, *, last: bool) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for one micro-batch's forward and backward pass. `last` marks a step's last one."""
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        """Return the context for a forward pass, which applies mixed precision."""
 
     def backward(self, loss: Any) -> None:
-        """The gradients of the mean, over the ranks that have different batches, of the sum of these losses."""
+        """Accumulate a loss's gradients. They are summed over micro-batches, and averaged over data-parallel ranks."""
 
     def step(self, number: int, factor: float) -> float | None:
-        """With the learning rates at this share of their peaks. Gives the gradients' norm, or None for a skip."""
+        """Update the weights, with the peak learning rates multiplied by `factor`.
 
-    def settle(self) -> None:
-        """After forward passes that no backward pass follows."""
+        Return the gradient norm, or None if the step was skipped because the gradients overflowed.
+        """
 
-    def tensors(self) -> dict[str, Any]:
-        """The trainable weights and their moments, to save or to load into."""
+    def after_evaluation(self) -> None:
+        """Clean up after forward passes that no backward pass follows, as in evaluation."""
 
-    def values(self) -> dict[str, Any]: ...
+    def state_tensors(self) -> dict[str, Any]:
+        """Return the trainable weights and their Adam moments, to save or to load into."""
 
-    def restore(self, tensors: dict[str, Any], values: dict[str, Any]) -> None: ...
+    def state_values(self) -> dict[str, Any]:
+        """Return the rest of the state, as values that can be written as JSON."""
 
-    def whole_weights(self) -> dict[str, Any]:
-        """The trainable ones, on the first rank's CPU."""
+    def restore(self, tensors: dict[str, Any], values: dict[str, Any]) -> None:
+        """Resume from the results of `state_tensors` and `state_values`, once a checkpoint is loaded into them."""
+
+    def gather_weights(self) -> dict[str, Any]:
+        """Gather the trainable weights on rank 0's CPU. Every rank must call this, and the others get nothing."""
 
 
 def trainable(model: Any) -> dict[str, Any]:
+    """Return a model's trainable parameters, by name."""
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-class TorchEngine:
+class TorchBackend:
+    """A `Backend` that uses torch's DDP or FSDP2, or the plain model on a single rank."""
+
     def __init__(
         self,
         model: Any,
@@ -80,26 +95,29 @@ class TorchEngine:
         precision: str,
         *,
         scale: LossScale | None = None,
-        initialise: Callable[[Any], None] | None = None,
+        initialize: Callable[[Any], None] | None = None,
     ) -> None:
-        """`initialise` fills in a model that was built on the meta device, once it has been spread."""
+        """Wrap the model. `initialize` fills in a model that was built on the meta device, once it is sharded."""
         self._adam, self._layout, self._world, self._precision = adam, layout, world, precision
         self._scale = scale or LossScale(enabled=precision == "fp16", window=100)
-        self.model = parallel.spread(model, layout, world, precision)
-        if initialise:
-            initialise(model)
+        self.model = parallel.parallelize(model, layout, world, precision)
+        if initialize:
+            initialize(model)
         self._parameters = trainable(model)
-        self._optimizer = adam.over(self._parameters, fused=True)
+        self._optimizer = adam.create(self._parameters, fused=True)
         self._updates = 0
-        # DDP sorts its buckets anew after the first step, and that changes the order in which gradients are added.
-        self.needs_rehearsal = isinstance(self.model, DistributedDataParallel)
-        sharded = any(isinstance(each, DTensor) for each in self._parameters.values())
-        self.description = f"{'FSDP2' if sharded else 'DDP' if self.needs_rehearsal else 'one rank'}, {precision}"
+        # DDP rebuilds its buckets after the first step, which changes the order in which gradients are added.
+        self.needs_warmup_step = isinstance(self.model, DistributedDataParallel)
+        self.description = precision
+        if any(isinstance(each, DTensor) for each in self._parameters.values()):
+            self.description = f"FSDP2, {precision}"
+        elif isinstance(self.model, DistributedDataParallel):
+            self.description = f"DDP, {precision}"
 
     def micro_step(self, *, last: bool) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if last else parallel.unsynchronised(self.model)
+        return contextlib.nullcontext() if last else parallel.no_gradient_sync(self.model)
 
-    def computing(self) -> contextlib.AbstractContextManager[Any]:
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
         mixed = self._precision != "fp32"
         return torch.autocast(self._world.device.type, TYPES[self._precision]) if mixed else contextlib.nullcontext()
 
@@ -107,6 +125,7 @@ class TorchEngine:
         (loss * self._scale.value).backward()
 
     def step(self, number: int, factor: float) -> float | None:
+        """Unscale and clip the gradients, and update the weights unless the gradients overflowed."""
         with torch.no_grad():
             gradients = self._gradients()
             norm = self._norm(gradients) / self._scale.value
@@ -123,14 +142,15 @@ class TorchEngine:
         self._optimizer.zero_grad()
         return norm if finite else None
 
-    def settle(self) -> None:
+    def after_evaluation(self) -> None:
+        """Reshard the FSDP modules that a forward pass left unsharded."""
         for module in self.model.modules():
             if isinstance(module, FSDPModule):
-                module.reshard()  # whole weights that it kept would be stale after the next load
+                module.reshard()  # otherwise its unsharded weights would be stale after the next load
 
     def _gradients(self) -> list[Any]:
         for parameter in self._parameters.values():
-            if parameter.grad is None:  # so that every parameter has had as many updates, whatever the layout
+            if parameter.grad is None:  # every parameter must get the same number of updates under any layout
                 parameter.grad = torch.zeros_like(parameter)
             elif parallel.holds_experts(parameter):
                 # An expert has seen the tokens of several ranks, and FSDP has averaged only over its own copies.
@@ -141,33 +161,36 @@ class TorchEngine:
         norms = torch.stack(torch._foreach_norm([local(gradient) for gradient in gradients])).double().cpu()
         if not any(isinstance(gradient, DTensor) for gradient in gradients):
             return float(norms.norm())
-        shares = torch.tensor([parallel.parts_of(gradient) / self._world.size for gradient in gradients])
+        shares = torch.tensor([parallel.shard_count(gradient) / self._world.size for gradient in gradients])
         return math.sqrt(self._world.sum(float((norms.square() * shares).sum()))[0])
 
-    def tensors(self) -> dict[str, Any]:
+    def state_tensors(self) -> dict[str, Any]:
+        """Return the live weights and moments, so that loading into them restores the state."""
         found = {}
         for name, parameter in self._parameters.items():
             state = self._optimizer.state[parameter]
-            if not state:  # an optimizer makes these at its first step, and an empty template would load nothing
+            if not state:  # the optimizer creates these at its first step, but loading needs them before
                 state["step"] = torch.zeros((), device=local(parameter).device)
                 state |= {moment: torch.zeros_like(parameter) for moment in MOMENTS}
             found[f"weight/{name}"] = parameter.detach()
             found |= {f"{moment}/{name}": state[moment] for moment in MOMENTS}
         return found
 
-    def values(self) -> dict[str, Any]:
+    def state_values(self) -> dict[str, Any]:
         return {"updates": self._updates, "loss_scale": self._scale.state()}
 
     def restore(self, tensors: dict[str, Any], values: dict[str, Any]) -> None:
+        """Restore the step count and the loss scale. The tensors were loaded in place."""
         self._updates = values["updates"]
         self._scale.restore(values["loss_scale"])
         for state in self._optimizer.state.values():
             state["step"].fill_(self._updates)
 
-    def whole_weights(self) -> dict[str, Any]:
+    def gather_weights(self) -> dict[str, Any]:
+        """Gather the weights one at a time, so that only rank 0's CPU ever holds them all."""
         weights = {}
         for name, parameter in self._parameters.items():
-            tensor = parallel.whole(parameter.detach())
+            tensor = parallel.full_tensor(parameter.detach())
             if self._world.rank == 0:
                 weights[name] = tensor.cpu()
         return weights

@@ -1,4 +1,4 @@
-"""What a recipe asks of the step loop."""
+"""The settings that a recipe passes to the training loop."""
 
 import os
 from collections.abc import Callable
@@ -9,40 +9,47 @@ Batch = dict[str, Any]
 
 
 class Objective(NamedTuple):
-    targets: Callable[[Batch], Any]  # what each position is to predict, or IGNORED
-    loss: Callable[[Any, Batch, Any], tuple[Any, Any]]  # the summed loss, and any penalty for each token, or None
-    tokens: Callable[[Batch], int]  # how many are not padding
+    """How a recipe computes its loss from a batch."""
+
+    # Returns the token that each position should predict, or IGNORED.
+    targets: Callable[[Batch], Any]
+    # Takes the model, a batch and its targets. Returns the summed loss, and an auxiliary loss per token or None.
+    loss: Callable[[Any, Batch, Any], tuple[Any, Any]]
+    # Counts the tokens that are not padding.
+    tokens: Callable[[Batch], int]
+    # Whether `labels` has a position for each of `input_ids`. It does not for an encoder-decoder model.
     labels_follow_inputs: bool = True
 
 
-class Course(NamedTuple):
-    """How much to train on, and in what order."""
+class TrainConfig(NamedTuple):
+    """What to train on, for how long, and at what learning rate."""
 
     dataset: Any
     micro_batch: int
     global_batch: int
     seed: int
-    peak_rate: float
-    schedule: Callable[[Any], float]  # from the `Training`, the share of the peak rates for its coming step
+    peak_lr: float
+    schedule: Callable[[Any], float]  # takes the `Training`, and returns the multiplier of the peak for its next step
     epochs: int | None = None
-    steps: int | None = None  # whichever of the two ends first
+    steps: int | None = None  # training ends at `epochs` or at `steps`, whichever comes first
     shuffle: bool = True
-    copies: int = 1  # neighbouring ranks that get the same batch
-    batch_follows_ranks: bool = False  # the global batch was not asked for, but follows from the number of ranks
+    tensor_parallel_size: int = 1  # this many adjacent ranks get the same batch
+    batch_follows_ranks: bool = False  # the flags gave a batch size per rank, so `global_batch` depends on their number
 
 
-class Keeping(NamedTuple):
-    """Where the results go, and what to resume from."""
+class CheckpointConfig(NamedTuple):
+    """Where checkpoints and metrics go, and what to resume from."""
 
-    folder: Path | None
-    identity: dict[str, Any]  # a checkpoint is resumed only if all of this is as it was
-    interval: int
-    keep: int
-    source: Path | None = None  # to start from, while `folder` has no checkpoint
-    weights_only: bool = False  # of the source
+    directory: Path | None
+    identity: dict[str, Any]  # describes the model and the data; a checkpoint is resumed only if it matches
+    interval: int  # steps between checkpoints
+    keep: int  # how many checkpoints to keep
+    source: Path | None = None  # another run to start from, while `directory` has no checkpoint
+    weights_only: bool = False  # take only the weights from `source`
     tensorboard: Path | None = None
     log_interval: int | None = None
 
 
-def folder_of(name: str | None) -> Path | None:
+def optional_path(name: str | None) -> Path | None:
+    """Return the value of a flag as an absolute path, or None if the flag was not given."""
     return Path(os.path.abspath(os.path.expanduser(name))) if name else None

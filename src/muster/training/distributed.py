@@ -1,4 +1,4 @@
-"""The ranks of one job, under any launcher or none."""
+"""Set up `torch.distributed` for a recipe, under any launcher or none, and run the recipe's main function."""
 
 import gc
 import os
@@ -14,76 +14,90 @@ import torch.distributed as dist
 from muster.data import distributed
 from muster.errors import MusterError, UsageError
 
-_ECHO_WAIT = 3.0
-_MEETING = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_ERROR_DELAY = 3.0  # seconds that other ranks wait, so that rank 0 reports an error first
+_RENDEZVOUS_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 class Preempted(Exception):
-    """Training has been saved, and is to go no further."""
+    """Raised once training has stopped on request, after saving a checkpoint if it can."""
 
     def __init__(self, exit_code: int) -> None:
         self.exit_code = exit_code
 
 
 class World:
+    """This process's rank and device, the world size, and small collectives over all ranks."""
+
     def __init__(self) -> None:
         self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self.device = torch.device("cpu")
 
     def join(self) -> None:
-        """Call once the data is ready, so that no collective waits for its preparation."""
-        lacking = [name for name in _MEETING if name not in os.environ]
-        if lacking and (ranks := max(distributed.place()[1], self.size)) > 1:
+        """Choose this rank's device, and initialize the process group.
+
+        Call this once the data is ready, so that no collective times out while data is being prepared.
+        """
+        missing = [name for name in _RENDEZVOUS_VARIABLES if name not in os.environ]
+        if missing and (ranks := max(distributed.rank_info().world_size, self.size)) > 1:
             raise UsageError(
-                f"this is one of {ranks} processes that cannot meet, and each would train by itself",
-                evidence=f"not set: {', '.join(lacking)}",
-                hint="start the recipe with `muster run` or torchrun, in place of a bare srun or mpirun",
+                f"{ranks} processes were started, but init_process_group cannot connect them",
+                evidence=f"these environment variables are not set: {', '.join(missing)}",
+                hint="start the recipe with `muster run` or torchrun, not directly with srun or mpirun",
             )
         if torch.cuda.is_available():
             local_rank, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
             if local_rank >= count:
                 hint = "start one rank per GPU, or hide them all with CUDA_VISIBLE_DEVICES= to train on CPU"
-                raise UsageError(f"local rank {local_rank} has no GPU: this host shows {count}", hint=hint)
+                raise UsageError(
+                    f"local rank {local_rank} has no GPU: torch.cuda.device_count() is {count} on this host", hint=hint
+                )
             self.device = torch.device("cuda", local_rank)
             torch.cuda.set_device(self.device)
         backend = "cpu:gloo,cuda:nccl" if self.on_gpu else "gloo"
-        alone = {"store": dist.HashStore()} if lacking else {}
+        alone = {"store": dist.HashStore()} if missing else {}
         if not dist.is_initialized():
             dist.init_process_group(backend, rank=self.rank, world_size=self.size, **alone)
 
     @property
     def on_gpu(self) -> bool:
+        """Whether this rank trains on a GPU."""
         return bool(self.device.type == "cuda")
 
     def say(self, text: str) -> None:
+        """Print a line to stdout on rank 0."""
         if self.rank == 0:
             print(text, flush=True)
 
     def notice(self, text: str) -> None:
+        """Print a notice to stderr on rank 0."""
         if self.rank == 0:
             print(f"muster: {text}", file=sys.stderr, flush=True)
 
     def sum(self, *values: float) -> list[float]:
+        """Return the sum of each value over all ranks."""
         total = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
             dist.all_reduce(total)
         return list(total.tolist())
 
     def gather(self, value: Any, group: Any = None) -> list[Any]:
-        """Every rank's, on every rank."""
-        values: list[Any] = [value] * self.size
+        """Return every rank's value, in rank order, on every rank."""
+        values: list[Any] = [value for _ in range(self.size)]
         if self.size > 1:
             dist.all_gather_object(values, value, group)
         return values
 
 
 def _end_without_traceback(error: MusterError) -> None:
-    """The error is to reach the top, where Muster's launcher finds it for the verdict."""
+    """Arrange for an error to be printed without a traceback, and to set the exit code.
+
+    The error must still be raised to the top level, where Muster's launcher finds it for the verdict.
+    """
     text = error.render()
     error.args = (text.removeprefix("muster: error: "),)
 
     def show(*_: object) -> None:
-        sys.excepthook = sys.__excepthook__  # with any other, the launcher cannot be sure that the rank has failed
+        sys.excepthook = sys.__excepthook__  # with a custom hook, the launcher cannot be sure that the rank failed
         sys.stdout.flush()
         print(text, file=sys.stderr, flush=True)
 
@@ -93,6 +107,7 @@ def _end_without_traceback(error: MusterError) -> None:
 
 
 def run(recipe: Callable[[World], None]) -> NoReturn:
+    """Call a recipe's main function, and exit with the right code."""
     if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
         # Each large tensor on the CPU is fresh memory, and faulting that in by small pages takes a tenth of a step.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
@@ -102,8 +117,9 @@ def run(recipe: Callable[[World], None]) -> NoReturn:
     except Preempted as stop:
         code = stop.exit_code
     except MusterError as error:
-        # Every rank meets most errors. The launcher stops the others once the first has spoken.
-        time.sleep(_ECHO_WAIT * (world.rank != 0))
+        # Most errors occur on every rank. Rank 0 reports first, and the launcher then stops the others.
+        if world.rank != 0:
+            time.sleep(_ERROR_DELAY)
         _end_without_traceback(error)
         raise
     if dist.is_initialized():

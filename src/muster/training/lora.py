@@ -13,7 +13,10 @@ from muster.errors import UsageError
 
 
 def adapt(model: Any, part: str, rank: int, alpha: float, *, only_adapters: bool) -> Any:
-    """Every linear layer whose name contains `part` is frozen, and gets an adapter."""
+    """Freeze each linear layer whose name contains `part`, and give it a LoRA adapter.
+
+    With `only_adapters`, the rest of the model is frozen too.
+    """
     head = model.get_output_embeddings()
     layers = {
         name: module
@@ -27,7 +30,7 @@ def adapt(model: Any, part: str, rank: int, alpha: float, *, only_adapters: bool
         raise UsageError(
             f"--lora_module_name {part!r} matches no layer of this model",
             evidence=(
-                f"for every layer: {formatting.listing(list(stems))}\nfor one kind: "
+                f"to adapt every layer: {formatting.listing(list(stems))}\nto adapt one kind: "
                 f"{formatting.listing(list(kinds), 12)}"
             ),
             hint=f"write --lora_module_name {next(iter(stems), '')}",

@@ -1,4 +1,4 @@
-"""The summed cross entropy of a batch, in as little time and memory as an unchanged model allows.
+"""The summed cross entropy of a batch, in as little time and memory as an unmodified model allows.
 
 The logits are the largest tensor of a step. So they are computed only for positions that have a label, and their
 gradient is written over them.
@@ -14,34 +14,36 @@ import torch.nn.functional as F
 
 from muster.data.loading.collation import IGNORED
 
-__all__ = ["IGNORED", "next_tokens", "perplexity", "summed"]
+__all__ = ["IGNORED", "next_tokens", "perplexity", "summed_cross_entropy"]
 
 _ELEMENTS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 27}
 
 
 def next_tokens(labels: Any) -> Any:
-    """What each position is to predict, from labels as transformers has them."""
+    """Shift labels in transformers' convention, so that each position holds the token that it should predict."""
     return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
 
 
 def perplexity(mean: float) -> float:
+    """Return the perplexity for a mean loss."""
     return math.exp(min(mean, 700))  # more would overflow
 
 
-def summed(model: Any, head: Any, targets: Any, **inputs: Any) -> Any:
-    """`head` is the model's output layer."""
+def summed_cross_entropy(model: Any, head: Any, targets: Any, **inputs: Any) -> Any:
+    """Run a model, and return its cross entropy summed over all labeled positions. `head` is its output layer."""
     wanted = targets.flatten() != IGNORED
     # Some position must pass through the head, or a sharded one would wait for this rank in the backward pass.
     places = wanted.nonzero().flatten() if wanted.any() else targets.new_zeros(1)
-    with _only(head, places):
+    with _only_positions(head, places):
         logits = model(**inputs, use_cache=False).logits.flatten(0, -2)
-    logits = logits if len(logits) == len(places) else logits[places]  # a model that goes round its own head
+    logits = logits if len(logits) == len(places) else logits[places]  # some models bypass the head's hook
     chosen = targets.flatten()[places]
     return (_CrossEntropy.apply(logits, chosen.clamp(min=0)) * (chosen != IGNORED)).sum()
 
 
 @contextlib.contextmanager
-def _only(head: Any, places: Any) -> Iterator[None]:
+def _only_positions(head: Any, places: Any) -> Iterator[None]:
+    """Make the head compute logits only for the flattened positions `places`, during the block."""
     handle = head.register_forward_pre_hook(lambda _, args: (args[0].flatten(0, -2)[places][None], *args[1:]))
     try:
         yield
@@ -55,18 +57,22 @@ def _chunks(logits: Any) -> Iterator[slice]:
 
 
 class _CrossEntropy(torch.autograd.Function):  # type: ignore[misc]
+    """Cross entropy per position, computed in chunks. The backward pass overwrites the logits."""
+
     @staticmethod
     def forward(context: Any, logits: Any, targets: Any) -> Any:
+        """Return each row's loss, converting one chunk of logits to fp32 at a time."""
         totals = torch.cat([logits[rows].float().logsumexp(1) for rows in _chunks(logits)])
         context.save_for_backward(logits, targets, totals)
         return totals - logits.gather(1, targets[:, None])[:, 0].float()
 
     @staticmethod
     def backward(context: Any, weights: Any) -> tuple[Any, None]:
+        """Write the gradient, softmax minus one-hot, over the logits."""
         logits, targets, totals = context.saved_tensors
         gradient = logits.detach()
         for rows in _chunks(gradient):
-            shares = gradient[rows].float().sub_(totals[rows, None]).exp_()
-            shares.scatter_add_(1, targets[rows, None], shares.new_full((len(shares), 1), -1))
-            gradient[rows] = shares.mul_(weights[rows, None])
+            probabilities = gradient[rows].float().sub_(totals[rows, None]).exp_()
+            probabilities.scatter_add_(1, targets[rows, None], probabilities.new_full((len(probabilities), 1), -1))
+            gradient[rows] = probabilities.mul_(weights[rows, None])
         return gradient, None

@@ -1,4 +1,4 @@
-"""Whether a model keeps packed documents apart. Many do not, and none of those raises an error."""
+"""Test whether a model keeps packed documents from attending to each other. Many do not, and none raises an error."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,26 +12,30 @@ Inputs = Callable[[Any, Any], dict[str, Any]]  # a model's arguments, from ids a
 
 
 def by_positions(ids: Any, positions: Any) -> dict[str, Any]:
-    """With no mask and no cache, transformers finds the documents where positions start again."""
+    """Pass only position ids. Without a mask or a cache, transformers separates documents where they restart."""
     return {"input_ids": ids, "position_ids": positions}
 
 
 def by_mask(ids: Any, positions: Any) -> dict[str, Any]:
+    """Pass position ids and an explicit block-diagonal causal mask."""
     documents = (positions == 0).cumsum(1)
     visible = (documents[:, :, None] == documents[:, None, :]).tril()
-    # Added to the scores: a boolean mask is misread by eager attention.
+    # The mask is additive, because eager attention misreads a boolean one.
     mask = torch.zeros(visible.shape, device=ids.device).masked_fill(~visible, torch.finfo(torch.float16).min)
     return {**by_positions(ids, positions), "attention_mask": mask[:, None]}
 
 
-def used(batch: dict[str, Any]) -> int:
-    """How many tokens are not padding. Every document ends with a label, and padding has none."""
-    labelled = batch["labels"] != IGNORED
-    return int((labelled * torch.arange(1, labelled.shape[1] + 1)).amax(1).sum())
+def count_tokens(batch: dict[str, Any]) -> int:
+    """Count the tokens of a packed batch that are not padding.
+
+    Every document ends with a label, and padding has none.
+    """
+    labeled = batch["labels"] != IGNORED
+    return int((labeled * torch.arange(1, labeled.shape[1] + 1)).amax(1).sum())
 
 
 def probe(model: Any) -> Inputs:
-    """The first way of calling it under which a document's logits do not depend on its neighbour, or on its place."""
+    """Return the first way of calling a model under which a packed document gets the logits that it gets alone."""
     ids = torch.randint(model.config.vocab_size, (3, 12), generator=torch.Generator().manual_seed(0))
     ids[1:, 7:] = ids[0, 7:]
     positions = torch.cat([torch.arange(7), torch.arange(5)]).expand(3, -1)
@@ -46,7 +50,8 @@ def probe(model: Any) -> Inputs:
     finally:
         model.train(was_training)
     raise UsageError(
-        f"this {model.config.model_type} model lets packed documents see each other", hint="train it without --pack"
+        f"this {model.config.model_type} model lets packed documents attend to each other",
+        hint="train it without --pack",
     )
 
 

@@ -1,4 +1,4 @@
-"""Spreading a model over the ranks, with torch's and transformers' own tools."""
+"""Parallelize a model with DDP, FSDP2, tensor parallelism or expert parallelism."""
 
 import contextlib
 import logging
@@ -16,7 +16,8 @@ from muster.errors import UsageError
 from muster.training.distributed import World
 from muster.training.precision import TYPES
 
-# replicated: DDP. gradients: FSDP2, keeping whole weights from the forward pass to the backward. full: FSDP2.
+# "replicated" is DDP, and "full" is FSDP2. "gradients" is FSDP2 without resharding after the forward pass.
+# "hybrid" shards within each host, and replicates across hosts.
 Sharding = Literal["replicated", "gradients", "full", "hybrid"]
 
 # transformers has no plan for OPT, whose layers are plain enough for torch's.
@@ -27,20 +28,23 @@ _OPT_PLAN = {
 
 
 class Layout(NamedTuple):
+    """How a model is divided between the ranks."""
+
     sharding: Sharding = "full"
-    tensor: int = 1  # neighbouring ranks that share each layer, and so each batch
-    expert: int = 1  # neighbouring ranks that share out the experts
+    tensor: int = 1  # the tensor-parallel size: adjacent ranks that split each layer, and get the same batch
+    expert: int = 1  # the expert-parallel size: adjacent ranks that divide the experts
     offload: bool = False
-    host_size: int = 1  # for hybrid sharding
+    host_size: int = 1  # ranks per host, for hybrid sharding
 
 
 def blocks_of(model: Any) -> list[Any]:
+    """Return a model's transformer blocks, which are the units that FSDP shards."""
     kinds = set(getattr(model, "_no_split_modules", None) or ())
     return [module for module in model.modules() if type(module).__name__ in kinds]
 
 
-def spread(model: Any, layout: Layout, world: World, precision: str) -> Any:
-    """What to call in place of the model. One on the meta device stays there."""
+def parallelize(model: Any, layout: Layout, world: World, precision: str) -> Any:
+    """Parallelize a model, and return the module to call. A model on the meta device stays there."""
     if world.size == 1 and not layout.offload:
         return model if next(model.parameters()).is_meta else model.to(world.device)
     if layout.sharding == "replicated" and not layout.offload:
@@ -53,7 +57,9 @@ def spread(model: Any, layout: Layout, world: World, precision: str) -> Any:
         return DistributedDataParallel(model, devices, gradient_as_bucket_view=True, init_sync=False)
 
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
-    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)  # of the export's speed
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(
+        logging.ERROR
+    )  # it warns that the export is slow
     blocks, kind = blocks_of(model), world.device.type
     options: dict[str, Any] = {"reshard_after_forward": layout.sharding != "gradients"}
     if precision != "fp32":
@@ -67,16 +73,16 @@ def spread(model: Any, layout: Layout, world: World, precision: str) -> Any:
         mesh = init_device_mesh(kind, (world.size // layout.tensor, layout.tensor), mesh_dim_names=("data", "tensor"))
         data = mesh["data"]
         if layout.tensor > 1:
-            _split_layers(model, blocks, mesh["tensor"])
+            _apply_tensor_parallelism(model, blocks, mesh["tensor"])
         if layout.expert > 1:
-            _share_out_experts(model, layout, world, mesh["tensor"], options)
+            _apply_expert_parallelism(model, layout, world, mesh["tensor"], options)
     for block in blocks:
         fully_shard(block, mesh=data, **options)
     fully_shard(model, mesh=data, **options | {"reshard_after_forward": False})
     return model
 
 
-def _split_layers(model: Any, blocks: list[Any], mesh: Any) -> None:
+def _apply_tensor_parallelism(model: Any, blocks: list[Any], mesh: Any) -> None:
     config = model.config
     own = {name.removeprefix("layers.*."): style for name, style in (config.base_model_tp_plan or {}).items()}
     plan, styles = own or _OPT_PLAN, {"colwise": ColwiseParallel, "rowwise": RowwiseParallel}
@@ -86,7 +92,9 @@ def _split_layers(model: Any, blocks: list[Any], mesh: Any) -> None:
             block.self_attn.num_heads //= mesh.size()
 
 
-def _share_out_experts(model: Any, layout: Layout, world: World, tensor_mesh: Any, options: dict[str, Any]) -> None:
+def _apply_expert_parallelism(
+    model: Any, layout: Layout, world: World, tensor_mesh: Any, options: dict[str, Any]
+) -> None:
     try:
         from transformers.distributed.expert_parallel import apply_expert_parallelism
     except ImportError:
@@ -107,11 +115,12 @@ def _share_out_experts(model: Any, layout: Layout, world: World, tensor_mesh: An
 
 
 def local(tensor: Any) -> Any:
+    """Return this rank's shard of a tensor, which is all of a tensor that is not sharded."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def whole(tensor: Any) -> Any:
-    """All of a tensor that may be sharded, on every rank."""
+def full_tensor(tensor: Any) -> Any:
+    """Gather all of a possibly sharded tensor on every rank."""
     if not isinstance(tensor, DTensor):
         return tensor
     if (kind := tensor.device_mesh.device_type) != "cpu":
@@ -127,8 +136,8 @@ def whole(tensor: Any) -> Any:
     return merged
 
 
-def parts_of(tensor: Any) -> int:
-    """Into how many different pieces it is cut."""
+def shard_count(tensor: Any) -> int:
+    """Count the distinct shards of a tensor."""
     count = 1
     for dimension, placement in enumerate(getattr(tensor, "placements", ())):
         count *= 1 if placement.is_replicate() else tensor.device_mesh.size(dimension)
@@ -136,9 +145,13 @@ def parts_of(tensor: Any) -> int:
 
 
 def holds_experts(tensor: Any) -> bool:
+    """Return whether a tensor is divided by expert parallelism."""
     return isinstance(tensor, DTensor) and "experts" in (tensor.device_mesh.mesh_dim_names or ())
 
 
-def unsynchronised(wrapped: Any) -> contextlib.AbstractContextManager[Any]:
-    """For all but a step's last backward pass. FSDP reduces after each, or it would have to hold whole gradients."""
+def no_gradient_sync(wrapped: Any) -> contextlib.AbstractContextManager[Any]:
+    """Return a context that skips DDP's all-reduce, for every backward pass of a step but the last.
+
+    FSDP still reduces after each pass, since it would otherwise have to hold unsharded gradients.
+    """
     return wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) else contextlib.nullcontext()

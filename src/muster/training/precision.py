@@ -1,4 +1,4 @@
-"""Which floating-point type to compute in. Weights and the optimizer's state are always kept in fp32."""
+"""Choose the floating-point type to compute in, and scale the loss for fp16. Weights and Adam's state stay in fp32."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def choose(asked: str, world: World, *, overflows_in_fp16: bool = False) -> str:
-    """`asked` is one of `TYPES`, or auto."""
+    """Return the type to compute in, given one of `TYPES` or "auto".
+
+    Print a notice if that is not the one asked for.
+    """
     # torch calls bf16 supported on a T4 too, where it is only emulated.
     has_bf16 = not world.on_gpu or bool(torch.version.hip) or torch.cuda.get_device_capability()[0] >= 8
     has_bf16 = all(world.gather(has_bf16))
@@ -21,13 +24,13 @@ def choose(asked: str, world: World, *, overflows_in_fp16: bool = False) -> str:
     if chosen == "fp16" and overflows_in_fp16:
         chosen = "fp32"
     if asked not in ("auto", chosen):
-        why = "this model overflows in fp16" if asked == "fp16" else "this GPU has no bf16"
+        why = "this model overflows in fp16" if asked == "fp16" else "this GPU does not support bf16"
         world.notice(f"computing in {chosen}, since {why}")
     return chosen
 
 
 class LossScale:
-    """Keeps fp16's small gradients from vanishing. A step whose gradients overflow is skipped, and the scale halved."""
+    """Dynamic loss scaling, which keeps small fp16 gradients from underflowing."""
 
     def __init__(self, *, enabled: bool, initial: float = 2.0**16, window: int = 1000) -> None:
         self.enabled, self._window = enabled, window
@@ -35,6 +38,10 @@ class LossScale:
         self._good_steps = 0
 
     def update(self, step: int, *, overflowed: bool) -> None:
+        """Halve the scale after an overflow, and double it after `window` good steps.
+
+        Raise an error for an overflow that a lower scale cannot fix.
+        """
         if overflowed and (not self.enabled or self.value <= 1):
             hint = "lower the learning rate, or look at that step's data; the last checkpoint is from before it"
             raise MusterError(f"the gradients are not finite at step {step}", hint=hint)
@@ -45,8 +52,11 @@ class LossScale:
             self.value *= 2
 
     def state(self) -> list[Any]:
+        """Return the state to store in a checkpoint."""
         return [self.enabled, self.value, self._good_steps]
 
     def restore(self, state: list[Any]) -> None:
-        if state[0] == self.enabled:
-            _, self.value, self._good_steps = state
+        """Restore a saved state, unless it was saved with loss scaling switched the other way."""
+        enabled, value, good_steps = state
+        if enabled == self.enabled:
+            self.value, self._good_steps = value, good_steps

@@ -1,4 +1,4 @@
-"""Models and tokenizers from transformers: loading them, knowing them again, and writing the result."""
+"""Load models and tokenizers with transformers, identify a model by its content, and export the trained model."""
 
 import contextlib
 import hashlib
@@ -14,7 +14,7 @@ import transformers
 
 from muster.data import distributed
 from muster.data.cache import files
-from muster.data.errors import writing
+from muster.data.errors import explain_write_errors
 from muster.errors import UsageError
 from muster.training.distributed import World
 
@@ -25,29 +25,29 @@ _DROPOUTS = (
 
 
 def load(kind: Any, name: str, **options: Any) -> Any:
-    """`kind.from_pretrained`, without asking the hub about what is already cached."""
+    """Call `kind.from_pretrained`, without contacting the Hub if the files are already cached."""
     transformers.utils.logging.disable_progress_bar()
-    transformers.logging.set_verbosity(logging.WARNING if distributed.speaks() else logging.ERROR)
+    transformers.logging.set_verbosity(logging.WARNING if distributed.is_rank_zero() else logging.ERROR)
     name = os.path.expanduser(name)
-    options["trust_remote_code"] = False  # or each rank would wait for an answer from the keyboard
+    options["trust_remote_code"] = False  # otherwise each rank would wait for a confirmation on stdin
     with contextlib.suppress(Exception):
-        if _is_whole(found := kind.from_pretrained(name, local_files_only=True, **options)):
+        if _is_complete(found := kind.from_pretrained(name, local_files_only=True, **options)):
             return found
     try:
-        if _is_whole(found := kind.from_pretrained(name, **options)):
+        if _is_complete(found := kind.from_pretrained(name, **options)):
             return found
         raise ValueError("it has no vocabulary")
-    except Exception as error:  # each library that reads a damaged file has a class of its own
-        remote = "check the name, and HF_TOKEN if it is gated; or download it to a folder, and name that"
+    except Exception as error:  # each library raises its own exception for a damaged file
+        remote = "check the name, and set HF_TOKEN if the model is gated; or download it, and pass its directory"
         raise UsageError(
             f"cannot load the {'tokenizer' if 'Tokenizer' in kind.__name__ else 'model'} {name}",
             evidence=str(error).strip().partition("\n")[0][:300],
-            hint="check that the folder holds all of it, undamaged" if os.path.isdir(name) else remote,
+            hint="check that the directory has all the files, undamaged" if os.path.isdir(name) else remote,
         ) from None
 
 
-def config(name: str, dropout: float | None) -> Any:
-    """With `dropout`, if it is given, in place of each of the model's own."""
+def load_config(name: str, dropout: float | None) -> Any:
+    """Load a model's config, with every dropout rate set to `dropout` if that is given."""
     found = load(transformers.AutoConfig, name)
     for setting in _DROPOUTS if dropout is not None else ():
         if hasattr(found, setting):
@@ -56,24 +56,24 @@ def config(name: str, dropout: float | None) -> Any:
 
 
 def recompute_activations(model: Any) -> None:
-    """transformers 5 began with the second name, and deprecates it."""
+    """Turn on activation checkpointing, under its new name in transformers 5 or its deprecated one."""
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
 
 
-def check_apart(name: str, output: Path | None) -> None:
-    """Resuming and an adapter both need the model as it was."""
+def check_output_differs(name: str, output: Path | None) -> None:
+    """Reject an output directory that is the model's own, since resuming and LoRA need the original model."""
     if output and os.path.realpath(os.path.expanduser(name)) == os.path.realpath(output):
         raise UsageError(f"the result would overwrite the model in {output}", hint="give another --output_dir")
 
 
-def _is_whole(loaded: Any) -> bool:
-    """Where its files are missing, transformers may build a tokenizer of the special tokens alone."""
+def _is_complete(loaded: Any) -> bool:
+    """Return false for a tokenizer of special tokens alone, which transformers may build when files are missing."""
     return not hasattr(loaded, "all_special_ids") or len(loaded) > len(loaded.all_special_ids) + 1
 
 
 def identity(model: Any) -> dict[str, Any]:
-    """By content, so that a model may move, and one that is replaced under its name is noticed."""
+    """Describe a model by its content, so that it may be moved, but a different model of the same name is noticed."""
     digest = hashlib.sha256()
     for name, parameter in model.named_parameters():
         flat = parameter.detach().flatten()
@@ -83,20 +83,23 @@ def identity(model: Any) -> dict[str, Any]:
     return {"kind": f"{model.config.model_type} with {size:,} parameters", "weights": digest.hexdigest()[:16]}
 
 
-def put(model: Any, weights: dict[str, Any]) -> None:
-    """Tied weights stay tied, since each parameter keeps its identity."""
+def set_weights(model: Any, weights: dict[str, Any]) -> None:
+    """Replace a model's weights. Tied weights stay tied, since each `Parameter` object is kept."""
     parameters = dict(model.named_parameters())
     for name, tensor in weights.items():
         parameters[name].data = tensor.to(torch.float32)
 
 
 @contextlib.contextmanager
-def exporting(folder: Path, world: World) -> Iterator[Path]:
-    """A folder to save into. Its files then move to `folder`, the config last, so that half a model never loads."""
-    scratch = files.scratch_name(folder / "export")
+def exporting(directory: Path, world: World) -> Iterator[Path]:
+    """Yield a temporary directory to save a model into, and then move its files to `directory`.
+
+    The config is moved last, so that a half-written model never loads.
+    """
+    scratch = files.temporary_path(directory / "export")
     try:
-        with writing(folder):
-            for stale in folder.glob(".export.*.tmp"):
+        with explain_write_errors(directory):
+            for stale in directory.glob(".export.*.tmp"):
                 shutil.rmtree(stale, ignore_errors=True)
             scratch.mkdir(parents=True)
             try:
@@ -105,11 +108,11 @@ def exporting(folder: Path, world: World) -> Iterator[Path]:
                 if type(error).__name__ != "SafetensorError":
                     raise
                 raise OSError(str(error)) from None
-            for old in (folder / "config.json", *folder.glob("model*.safetensors*")):
+            for old in (directory / "config.json", *directory.glob("model*.safetensors*")):
                 old.unlink(missing_ok=True)
             for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
-                shutil.rmtree(folder / path.name, ignore_errors=True)
-                os.replace(path, folder / path.name)
+                shutil.rmtree(directory / path.name, ignore_errors=True)
+                os.replace(path, directory / path.name)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    world.say(f"the model is in {folder}")
+    world.say(f"saved the model to {directory}")

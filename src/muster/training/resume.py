@@ -1,57 +1,60 @@
-"""Which checkpoint training starts from, whether it may, and with what batch."""
+"""Choose the checkpoint to resume from, check that it matches this run, and keep its global batch size if possible."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from muster.errors import UsageError
-from muster.training.checkpoints import Checkpoints, glimpse
-from muster.training.config import Keeping
+from muster.training.checkpoints import Checkpoint, Checkpoints, peek_manifest
+from muster.training.config import CheckpointConfig
 from muster.training.distributed import World
 
 
 class Start(NamedTuple):
+    """The checkpoint that training starts from."""
+
     path: Path
     manifest: dict[str, Any]
     weights_only: bool
 
 
-def own_checkpoints(keeping: Keeping, world: World) -> Checkpoints | None:
-    """None where there is nowhere to keep them."""
-    if keeping.folder is None:
+def own_checkpoints(checkpointing: CheckpointConfig, world: World) -> Checkpoints | None:
+    """Return the run's own checkpoints, or None if it has no output directory that all hosts share."""
+    if checkpointing.directory is None:
         return None
-    checkpoints = Checkpoints(keeping.folder / "checkpoints", keeping.keep, world)
+    checkpoints = Checkpoints(checkpointing.directory / "checkpoints", checkpointing.keep, world)
     if checkpoints.prepare():
         return checkpoints
     world.notice(
-        f"warning: the hosts do not share {keeping.folder}, so there will be no checkpoints to resume from; "
+        f"warning: the hosts do not share {checkpointing.directory}, so there will be no checkpoints to resume from; "
         "the result is written on the first host"
     )
     return None
 
 
-def find_start(own: Checkpoints | None, keeping: Keeping, world: World) -> Start | None:
+def find_start(own: Checkpoints | None, checkpointing: CheckpointConfig, world: World) -> Start | None:
+    """Return the run's own newest checkpoint, or else that of the run to start from, or else None."""
     if found := own and own.newest():
-        start = Start(*found, weights_only=False)
-    elif found := _of_source(keeping, world):
-        start = Start(*found, weights_only=keeping.weights_only)
+        start = Start(found.path, found.manifest, weights_only=False)
+    elif found := _newest_in_source(checkpointing, world):
+        start = Start(found.path, found.manifest, weights_only=checkpointing.weights_only)
     else:
         return None
-    for part in ["model"] if start.weights_only else keeping.identity:
-        _check_unchanged(start, part, keeping.identity[part])
+    for part in ["model"] if start.weights_only else checkpointing.identity:
+        _check_unchanged(start, part, checkpointing.identity[part])
     return start
 
 
-def _of_source(keeping: Keeping, world: World) -> tuple[Path, dict[str, Any]] | None:
-    source = keeping.source
-    if source is None or (source == keeping.folder and not keeping.weights_only):
+def _newest_in_source(checkpointing: CheckpointConfig, world: World) -> Checkpoint | None:
+    source = checkpointing.source
+    if source is None or (source == checkpointing.directory and not checkpointing.weights_only):
         return None
-    if found := Checkpoints(source / "checkpoints", keeping.keep, world).newest():
+    if found := Checkpoints(source / "checkpoints", checkpointing.keep, world).newest():
         return found
-    # Megatron's scripts name it before it exists. Anything else that is there was meant to be loaded.
-    if keeping.weights_only or world.gather(source.is_file() or any(source.glob("*")))[0]:
+    # Megatron's scripts pass --load before the directory exists. If it has content, the user meant that to be loaded.
+    if checkpointing.weights_only or world.gather(source.is_file() or any(source.glob("*")))[0]:
         raise UsageError(
             f"{source} holds no checkpoint to start from",
-            hint="name the folder that an earlier job saved to: the one that holds checkpoints/",
+            hint="pass the output directory of an earlier job: the one that holds checkpoints/",
         )
     world.notice(f"{source} holds no checkpoint, so training starts from the beginning")
     return None
@@ -65,18 +68,21 @@ def _check_unchanged(start: Start, part: str, facts: dict[str, Any]) -> None:
         raise UsageError(
             f"cannot resume from {start.path}: the {part} has changed",
             evidence="\n".join(f"{name}: was {was.get(name)}, is now {facts.get(name)}" for name in differing[:3]),
-            hint="go back to what it was, or train into another folder",
+            hint="restore the earlier settings, or use another output directory to start a new run",
         )
 
 
-def batch_on_resuming(folders: list[Path | None], each: int, ranks: int) -> int:
-    """The global batch that training will take, where the flags give only that of each rank."""
-    manifests = (glimpse(folder / "checkpoints") for folder in folders if folder)
+def global_batch_on_resume(directories: list[Path | None], per_rank: int, ranks: int) -> int:
+    """Return the global batch size that training will use, when the flags give only each rank's."""
+    manifests = (peek_manifest(directory / "checkpoints") for directory in directories if directory)
     manifest = next(filter(None, manifests), None)
-    return kept_batch(manifest, each, ranks) if manifest else each * ranks
+    return resumed_global_batch(manifest, per_rank, ranks) if manifest else per_rank * ranks
 
 
-def kept_batch(manifest: dict[str, Any], each: int, ranks: int) -> int:
-    """Another number of ranks alone is no reason to change it, if they can share it."""
+def resumed_global_batch(manifest: dict[str, Any], per_rank: int, ranks: int) -> int:
+    """Return a checkpoint's global batch size if only the number of ranks has changed, and still divides it.
+
+    Otherwise return the size that follows from the flags.
+    """
     before: int = manifest["global_batch"]
-    return before if manifest["asked_of_each"] == each and before % ranks == 0 else each * ranks
+    return before if manifest["asked_of_each"] == per_rank and before % ranks == 0 else per_rank * ranks

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def scores(summaries: Sequence[str], references: Sequence[str]) -> dict[str, float]:
-    """Means over the pairs, from 0 to 100."""
+    """Return the mean ROUGE-1, ROUGE-2 and ROUGE-L over all pairs, from 0 to 100."""
     pairs = [(_words(summary), _words(reference)) for summary, reference in zip(summaries, references, strict=True)]
     each = {
         "rouge1": [_overlap(*pair, 1) for pair in pairs],
@@ -17,7 +17,7 @@ def scores(summaries: Sequence[str], references: Sequence[str]) -> dict[str, flo
 
 
 def _words(text: str) -> list[str]:
-    return re.findall(r"[^\W_]+", text.lower())  # in any script, where the original keeps only ASCII
+    return re.findall(r"[^\W_]+", text.lower())  # unlike rouge-score, this keeps non-ASCII letters
 
 
 def _overlap(one: list[str], other: list[str], size: int) -> float:

@@ -16,13 +16,15 @@ import zstandard
 from muster import data
 from muster.data.build import builder
 from muster.data.build.documents import Documents
-from muster.data.build.request import Task
-from muster.data.build.shards import Damaged, Parts
+from muster.data.build.request import BuildRequest
+from muster.data.build.shards import DamagedShards, Shards
 from muster.data.formats import registry
 from muster.data.sources import locate
 from muster.data.tokenizers import spec
 from tests.data.corpora import expected, finish, ids, jsonl, long_texts, pair, texts, tiny
 from tests.support.harness import wait_until
+
+pytestmark = pytest.mark.integration
 
 INPUTS = pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 
@@ -53,7 +55,7 @@ def test_a_malformed_row_is_named_by_its_line_or_counted(site):
 
 def test_input_with_no_tokens_is_an_error_and_leaves_nothing(site):
     jsonl(site.path / "a.jsonl", ["", None])
-    assert "no row of a.jsonl gives any tokens" in site.prepare("a.jsonl", code=2).stderr
+    assert "no row of a.jsonl has any text to tokenize" in site.prepare("a.jsonl", code=2).stderr
     assert not list(site.out.parent.iterdir())
 
 
@@ -63,7 +65,9 @@ def test_long_work_shows_its_rate_and_time_left(site):
     line = process.stderr.readline()
     site.open_gate()
     finish(process)
-    assert re.fullmatch(r"muster: tokenising \d+ [KM]iB: \d+%, [\d.]+ MiB/s, [\d.]+s left\n", line)
+    assert re.fullmatch(
+        r"muster: tokenizing: +\d+%\|.+\| [\d.]+[kM]/[\d.]+M \[\d\d:\d\d<\d\d:\d\d, [\d.]+[kM]?B/s\]\n", line
+    )
 
 
 @INPUTS
@@ -77,7 +81,7 @@ def test_an_interrupted_build_goes_on(site, name, how):
     site.wait_for_no_process()
     assert [path.name for path in site.out.parent.iterdir()] == [".web_text_document.building"]
     site.open_gate()
-    assert "going on with an interrupted build" in site.prepare(name).stderr
+    assert "resuming an interrupted build" in site.prepare(name).stderr
     assert len(site.lines("encoded")) == 5 and ids(site.out) == expected(long_texts(0.99))
     assert len(list(site.out.parent.iterdir())) == 3
 
@@ -88,7 +92,7 @@ def test_a_killed_worker_is_reported_and_damaged_parts_are_made_again(site):
     worker, _ = site.wait_at_gate(saved=4)
     os.kill(worker, signal.SIGKILL)
     assert "was killed by SIGKILL" in finish(process, 2)[1]
-    for number, part in enumerate(site.saved_parts()):
+    for number, part in enumerate(site.saved_shards()):
         content = part.read_bytes()
         part.write_bytes(content[:5000] + b"\xff" * 8 + content[5008:] if number % 2 else b"")
     site.open_gate()
@@ -98,8 +102,8 @@ def test_a_killed_worker_is_reported_and_damaged_parts_are_made_again(site):
 
 def test_a_stream_whose_parts_were_cleared_away_is_not_joined_as_empty(tmp_path):
     (source,) = locate.find([str(jsonl(tmp_path / "a.jsonl.gz", ["a"]))])
-    with pytest.raises(Damaged):
-        list(Parts(tmp_path / "gone", registry.pieces(source, 100)).load(1))
+    with pytest.raises(DamagedShards):
+        list(Shards(tmp_path / "gone", registry.chunks(source, 100)).load(1))
 
 
 MUSTER_RUN = ["muster", "run", "-n", "3"]
@@ -123,7 +127,7 @@ def test_ranks_share_the_work_and_one_speaks(site, launch, name):
     wait_until(lambda: len({worker for worker, _ in site.lines("gated")}) > 1)
     site.open_gate()
     stdout, stderr = finish(process)
-    assert stdout == str(site.out) and stderr.count("passing over") == stderr.count("ready after") == 1
+    assert stdout == str(site.out) and stderr.count("skipping") == stderr.count("ready after") == 1
     assert len({rank for rank, _ in site.lines("encoded")}) > 1
     assert len(site.lines("encoded")) == 5 and ids(site.out) == expected(rows)
     assert len(list(site.out.parent.iterdir())) == 3
@@ -165,14 +169,16 @@ def test_input_that_changes_during_a_build_is_not_published(site):
     assert "a.jsonl.gz changed while it was being read" in finish(process, 2)[1]
     assert not list(site.out.parent.glob("*.idx"))
     site.prepare(path.name)
-    assert ids(site.out) == expected(texts(5)) and not site.saved_parts()
+    assert ids(site.out) == expected(texts(5)) and not site.saved_shards()
 
 
 def test_input_that_grows_after_it_was_found_is_not_cut_short(tmp_path):
     found = locate.find([str(jsonl(tmp_path / "a.jsonl", ["a"]))])
     jsonl(tmp_path / "a.jsonl", ["a", "b"])
     with pytest.raises(data.DataError, match="changed while"):
-        builder.corpora(Task(found, spec.find(tiny()), Documents(("text",), True, False), False, naming=""))
+        builder.open_or_build(
+            BuildRequest(found, spec.find(tiny()), Documents(("text",), True, False), False, column_hint="")
+        )
 
 
 @pytest.mark.parametrize(

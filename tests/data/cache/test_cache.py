@@ -26,6 +26,7 @@ def callers(site, count, env=lambda rank: {}):
     return [site.ws.start(sys.executable, "call.py", env=each) for each in ranks]
 
 
+@pytest.mark.integration
 def test_16_processes_on_a_cold_cache_build_once(site):
     jsonl(site.path / "a.jsonl", long_texts())
     (answer,) = {finish(process)[0] for process in callers(site, 16)}
@@ -34,6 +35,7 @@ def test_16_processes_on_a_cold_cache_build_once(site):
     assert len(list(site.cache.glob("corpora/*/*"))) == 3
 
 
+@pytest.mark.integration
 def test_each_hosts_own_cache_is_built_once(site):
     jsonl(site.path / "a.jsonl", long_texts())
     processes = callers(site, 4, lambda rank: {"MUSTER_CACHE": f"host{rank // 2}"})
@@ -41,9 +43,10 @@ def test_each_hosts_own_cache_is_built_once(site):
     assert (len(set(prefixes)), len(set(sums)), len(site.lines("encoded"))) == (2, 1, 10)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
 def test_a_builder_is_taken_over(site, how):
-    site.at_startup("from muster.data.cache import lease; lease.SILENCE, lease.BEAT = 0.5, 0.1")
+    site.at_startup("from muster.data.cache import lease; lease.TIMEOUT_SECONDS, lease.HEARTBEAT_SECONDS = 0.5, 0.1")
     jsonl(site.path / "a.jsonl", long_texts(0.99))
     (first,) = callers(site, 1)
     site.wait_at_gate(saved=4)
@@ -59,12 +62,13 @@ def test_a_builder_is_taken_over(site, how):
     assert len(list(site.cache.glob("corpora/*/*"))) == 3
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])
 def test_leases_that_do_nothing_cost_only_time(site, name):
     site.at_startup("""
         import contextlib
         from muster.data.cache.lease import Lease
-        Lease.attempt = lambda self: contextlib.nullcontext(True)
+        Lease.try_acquire = lambda self: contextlib.nullcontext(True)
     """)
     rows = [f"{row} GATE" for row in long_texts()]
     jsonl(site.path / name, rows)
@@ -81,24 +85,24 @@ def test_a_holder_on_another_host_lives_while_its_file_changes(tmp_path, monkeyp
     watcher = lease.Lease(tmp_path / "lease")
     for beat in range(3):
         (tmp_path / "lease.0").write_text(f"elsewhere 1 1 {beat}")
-        now[0] += lease.SILENCE + 1
+        now[0] += lease.TIMEOUT_SECONDS + 1
         assert watcher.is_held()
-    now[0] += lease.SILENCE + 1
-    with watcher.attempt() as held:
+    now[0] += lease.TIMEOUT_SECONDS + 1
+    with watcher.try_acquire() as held:
         assert held and lease.Lease(tmp_path / "lease").is_held()
     assert not list(tmp_path.iterdir())
 
 
 def test_what_a_killed_builder_left_goes_when_the_entry_is_made(tmp_path):
     (tmp_path / ".entry.0123.tmp").mkdir()
-    entries.once(tmp_path / "entry", lambda folder: (folder / "file").touch(), "it")
+    entries.build_once(tmp_path / "entry", lambda folder: (folder / "file").touch(), "it")
     assert [path.name for path in tmp_path.iterdir()] == ["entry"]
 
 
 def test_a_cache_behind_a_broken_link_is_an_error_and_no_endless_wait(tmp_path, cache_folder):
     cache_folder.symlink_to(tmp_path / "unmounted")
     with pytest.raises(data.DataError, match="cannot write to"):
-        entries.once(cache_folder / "entry", lambda folder: None, "it")
+        entries.build_once(cache_folder / "entry", lambda folder: None, "it")
 
 
 def test_reopening_reads_no_input_yet_a_disguised_edit_is_noticed(tmp_path, monkeypatch, capsys):
@@ -106,8 +110,8 @@ def test_reopening_reads_no_input_yet_a_disguised_edit_is_noticed(tmp_path, monk
     path = jsonl(tmp_path / "a.jsonl", rows)
     first = data.prepare(path, tiny())
     with monkeypatch.context() as patch:
-        patch.delattr(checksums, "compute")
-        patch.delattr(pool, "tokenise")
+        patch.delattr(checksums, "sha256")
+        patch.delattr(pool, "run_workers")
         assert data.prepare(path, tiny()).prefix == first.prefix
     before = path.stat()
     rows[1000] = rows[1000].replace("1000", "9999")
@@ -141,7 +145,7 @@ def test_a_rebuild_says_what_changed(tmp_path, monkeypatch, capsys, output_prefi
     (tmp_path / "in/b.jsonl").unlink()
     saved(tmp_path / "tokenizer.json", tiny(300))
     assert said(append_eod=False) == (
-        "in/b.jsonl is gone; the tokenizer or its special tokens changed; append_eod is False, not True"
+        "in/b.jsonl was removed; the tokenizer or its special tokens changed; append_eod is False, not True"
     )
     max(tmp_path.rglob("*.bin"), key=os.path.getmtime).write_bytes(b"")
     assert said(append_eod=False) == "its files are damaged or missing"

@@ -11,7 +11,7 @@ import pytest
 from muster import data
 from muster.data.corpus import merge
 from muster.data.corpus.reader import HEADER, MAGIC
-from muster.data.corpus.writer import Batch, Writer
+from muster.data.corpus.writer import DocumentBlock, Writer
 from muster.data.tokenizers import spec
 from tests.data.corpora import GPT2, from_hub, ids, jsonl, megatron, pair
 
@@ -19,10 +19,12 @@ from tests.data.corpora import GPT2, from_hub, ids, jsonl, megatron, pair
 def write(prefix, documents, dtype="<u2", modes=()):
     sequences = [sequence for document in documents for sequence in document]
     tokens = np.array([token for sequence in sequences for token in sequence], np.int64)
-    batch = Batch(tokens, np.array([*map(len, sequences)]), np.array([*map(len, documents)]), np.array(modes, int))
+    batch = DocumentBlock(
+        tokens, np.array([*map(len, sequences)]), np.array([*map(len, documents)]), np.array(modes, int)
+    )
     with Writer(str(prefix), np.dtype(dtype), prefix.parent) as writer:
         writer.add(batch)
-        writer.seal({})
+        writer.finish({})
         writer.publish()
     return prefix
 
@@ -33,6 +35,7 @@ def patch(path, offset, content):
         file.write(content)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["a", "b", "c", "edge", "edge_noeod"])
 def test_golden_bytes(golden, name):
     source = golden / f"{name.removesuffix('_noeod')}.jsonl"
@@ -57,7 +60,17 @@ def test_megatron_reads_ours_and_we_read_its(tmp_path, dtype):
     builder.finalize(str(tmp_path / "its.idx"))
     ours = megatron().IndexedDataset(str(write(tmp_path / "ours", documents, dtype)))
     assert [each.tolist() for each in ours[0:3]] == ids(tmp_path / "its") == [[1, 2, 3], [4], [60000, 0]]
+    assert pair(tmp_path / "ours") == pair(tmp_path / "its")
     assert ours.document_indices.tolist() == data.open(tmp_path / "its").documents.tolist() == [0, 2, 2, 3]
+
+
+def test_multimodal_bytes_are_megatrons_and_merging_keeps_the_modes(tmp_path):
+    builder = megatron().IndexedDatasetBuilder(str(tmp_path / "its.bin"), np.int32, multimodal=True)
+    builder.add_document([1, 70000, 3], [2, 1], [0, 1])
+    builder.finalize(str(tmp_path / "its.idx"))
+    assert pair(write(tmp_path / "ours", [[[1, 70000], [3]]], "<i4", [0, 1])) == pair(tmp_path / "its")
+    theirs = data.open(tmp_path / "its")
+    assert merge.merge([theirs, theirs], str(tmp_path / "twice")).modes.tolist() == [0, 1, 0, 1]
 
 
 def test_sequences_are_read_only_views_that_pickle_by_name(tmp_path):
@@ -87,8 +100,10 @@ def test_an_id_that_would_wrap_is_not_written(tmp_path):
 def test_offsets_pass_32_bits(tmp_path):
     lengths = np.array([(1 << 30) + 1, 1 << 30, 2], "<i4")
     with Writer(str(tmp_path / "c"), np.dtype("<u2"), tmp_path) as writer:
-        writer.add(Batch(lengths[:0], lengths, np.ones(3, int), lengths[:0]))  # the tokens are a sparse file, below
-        writer.seal({})
+        writer.add(
+            DocumentBlock(lengths[:0], lengths, np.ones(3, int), lengths[:0])
+        )  # the tokens are a sparse file, below
+        writer.finish({})
         writer.publish()
     (tmp_path / "c.manifest.json").unlink()
     patch(tmp_path / "c.bin", (1 << 32) + 2, np.array([7, 8], "<u2").tobytes())
@@ -106,12 +121,12 @@ def cut(path, size):
     [
         (lambda idx, bin: cut(bin, -2), r"c\.bin and .*c\.idx do not belong together"),
         (lambda idx, bin: cut(bin, -1), "do not belong together"),
-        (lambda idx, bin: cut(idx, -8), r"c\.idx is damaged: its header promises"),
+        (lambda idx, bin: cut(idx, -8), r"c\.idx is damaged: its header implies"),
         (lambda idx, bin: cut(idx, 0), r"c\.idx is damaged"),
         (lambda idx, bin: bin.unlink(), r"cannot read .*c\.bin"),
-        (lambda idx, bin: patch(idx, 0, b"TNTIDX"), "does not begin as a Megatron index"),
+        (lambda idx, bin: patch(idx, 0, b"TNTIDX"), "does not begin with the header of a Megatron index"),
         (lambda idx, bin: patch(idx, 17, b"\x09"), "type 9"),
-        (lambda idx, bin: patch(idx, 0, HEADER.pack(MAGIC, 1, 8, 1 << 62, 4)), "promises"),
+        (lambda idx, bin: patch(idx, 0, HEADER.pack(MAGIC, 1, 8, 1 << 62, 4)), "implies"),
         (lambda idx, bin: patch(idx, HEADER.size, b"\x09"), "lengths and offsets disagree"),
         (lambda idx, bin: patch(idx, HEADER.size + 36 + 8, b"\x03"), "out of order"),
     ],
@@ -132,7 +147,8 @@ def test_another_bin_of_the_same_size_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({"version": 2}, "later Muster"), ({"files": {}}, "damaged"), ({"inputs": 3}, "damaged")]
+    ("change", "message"),
+    [({"version": 2}, "newer version of Muster"), ({"files": {}}, "damaged"), ({"inputs": 3}, "damaged")],
 )
 def test_a_manifest_that_cannot_be_used_is_named(tmp_path, change, message):
     path = Path(f"{write(tmp_path / 'c', [[[1]]])}.manifest.json")

@@ -29,6 +29,7 @@ def strings(value):
     return value if isinstance(value, str) else " ".join(map(strings, value))
 
 
+@pytest.mark.integration
 def test_the_real_samples_fill_their_rows(real):
     tok = small.from_hub("openai-community/gpt2")
     paths = [*real.glob("*.jsonl"), *real.glob("*.csv")]

@@ -17,7 +17,7 @@ from muster.data.errors import DataError
 from muster.data.formats import csv_parsing, streams
 from muster.data.formats import json as json_format
 from muster.data.formats import text as text_format
-from muster.data.formats.registry import columns, open_reader, pieces
+from muster.data.formats.registry import chunks, columns, open_reader
 from muster.data.sources.locate import find
 
 TEXTS = ["plain", 'a, b; "c" | d\te', "two\nlines", "", "007", "nan", "café \u2028 😀"]
@@ -38,13 +38,13 @@ def save(name, content):
 
 def placed(name, required=("title", "text"), optional=(), skip=None, target=1 << 20, format=None):
     (source,) = find([name], format=format)
-    cut = pickle.loads(pickle.dumps(pieces(source, target)))
-    assert sum(piece.size for piece in cut) == source.size
+    cut = pickle.loads(pickle.dumps(chunks(source, target)))
+    assert sum(chunk.size for chunk in cut) == source.size
     found = []
-    for piece in cut:
-        rows = open_reader(piece, required, optional, skip)
+    for chunk in cut:
+        rows = open_reader(chunk, required, optional, skip)
         found += [(rows.where(mark), row) for mark, row in rows]
-        assert rows.done == piece.size
+        assert rows.bytes_read == chunk.size
     return found
 
 
@@ -235,7 +235,7 @@ def test_a_malformed_line(line, reason):
     name = save("a.jsonl", good * 30 + b"\n" + line + b"\n" + good)
     error = refusal(name, ["text"], target=500)
     assert error.message == f"a.jsonl:32: {reason}"
-    assert "--skip-malformed (skip_malformed=True)" in error.hint
+    assert "--skip-malformed (skip_malformed=True in Python)" in error.hint
     reasons = []
     assert texts(name, skip=reasons.append) == ["a"] * 31
     assert reasons == [reason]
@@ -280,7 +280,7 @@ def test_compressed_files_may_be_joined_but_not_cut(ending):
     assert read(save("a.jsonl" + ending, packed * 3)) == ROWS * 3
     assert read(save("unmarked.jsonl", packed)) == ROWS
     for content in [b"", packed + b"garbage", *(packed + packed[:size] for size in range(2, len(packed), 5))]:
-        assert "cut short, damaged" in refusal(save("a.jsonl" + ending, content), skip=[].append).message
+        assert "truncated, damaged" in refusal(save("a.jsonl" + ending, content), skip=[].append).message
 
 
 def test_a_document_is_a_file():
@@ -306,11 +306,11 @@ def test_memory_does_not_grow_with_the_file(name):
         "a.csv": as_csv,
         "a.jsonl.gz": lambda rows: gzip.compress(as_lines(rows).encode(), 1),
     }
-    (piece,) = pieces(find([save(name, spell[name](rows))])[0], 1 << 20)
-    assert not piece.bounded
+    (chunk,) = chunks(find([save(name, spell[name](rows))])[0], 1 << 20)
+    assert not chunk.bounded
     tracemalloc.start()
     try:
-        assert sum(1 for _ in open_reader(piece, ["text"])) == 1000
+        assert sum(1 for _ in open_reader(chunk, ["text"])) == 1000
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()
@@ -333,7 +333,7 @@ def test_tables(kind):
     name = save_table(kind, pa.Table.from_pylist(values))
     (source,) = find([name])
     assert columns(source) == ["Text", "a.b"]
-    assert len(pieces(source, 1)) == (1 if kind == "dictionary" else 10)
+    assert len(chunks(source, 1)) == (1 if kind == "dictionary" else 10)
     expected = [
         (f"{name}, row {number}", {"text": row["Text"], "a.b": row["a.b"], "absent": None})
         for number, row in enumerate(values, 1)
@@ -344,7 +344,7 @@ def test_tables(kind):
     assert refusal(name, ["body"]).evidence == "its columns: 'Text', 'a.b'"
     with open(name, "r+b") as file:
         file.truncate(source.size // 2 + 1)
-    assert "cut short, damaged" in refusal(name, ["text"]).message
+    assert "truncated, damaged" in refusal(name, ["text"]).message
     assert texts(save_table(kind, pa.Table.from_pylist(values).slice(0, 0))) == []
 
 

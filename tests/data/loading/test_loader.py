@@ -80,6 +80,13 @@ def test_megatrons_order(golden):
             assert [batch["id"].tolist() for batch in loader] == want
 
 
+def test_without_shuffling_each_rank_gets_a_contiguous_slice_from_the_saved_position():
+    loaders = job(11, 4, 2, shuffle=False)
+    for loader in loaders:
+        loader.load_state_dict(saved(loader) | {"position": 2})
+    assert [[batch["id"].tolist() for batch in loader] for loader in loaders] == [[[2, 3], [6, 7]], [[4, 5], [8, 9]]]
+
+
 @pytest.mark.parametrize("drop_last", [True, False])
 def test_resume_from_every_position_on_another_world_size(drop_last):
     loaders = job(27, 6, 2, drop_last=drop_last)
@@ -100,7 +107,7 @@ def test_a_pass_that_is_left_goes_on_and_a_stale_one_is_refused():
     assert [next(iter(loader))["id"].tolist() for _ in range(6)] == want
     stale = iter(loader)
     loader.load_state_dict(saved(loader))
-    with pytest.raises(data.DataError, match="stale"):
+    with pytest.raises(data.DataError, match="no longer valid"):
         next(stale)
 
 
@@ -165,7 +172,7 @@ def noise(seed, *shape):
 )
 def test_other_data_of_the_same_length_is_refused(before, after):
     resume(before, before)
-    with pytest.raises(data.DataError, match=r"(?s)belongs to other data.*saved .* now "):
+    with pytest.raises(data.DataError, match=r"(?s)saved with a different dataset.*saved .* now "):
         resume(before, after)
 
 
@@ -193,7 +200,7 @@ def test_other_states_are_refused():
 
 
 def test_bad_arguments():
-    with pytest.raises(data.DataError, match="cannot be shared equally by 3 ranks"):
+    with pytest.raises(data.DataError, match="not divisible by the world size, 3"):
         job(50, 8, 3)
     with pytest.raises(data.DataError, match="too few for one batch"):
         job(5, 8, 1)
@@ -274,6 +281,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.integration
 def test_real_ranks_share_the_batches_and_exit_with_a_read_stuck(tmp_path, monkeypatch):
     monkeypatch.setenv("MUSTER_HOME", str(tmp_path))
     (tmp_path / "train.py").write_text(REAL_RANKS)
@@ -311,6 +319,7 @@ def kinds(root):
     return names["kinds"] | {"drop-in": padded}
 
 
+@pytest.mark.integration
 def test_only_the_loader_needs_torch(root, tmp_path):
     (tmp_path / "blocked").mkdir()
     (tmp_path / "blocked" / "torch.py").write_text("raise ModuleNotFoundError(name='torch')")
@@ -328,10 +337,11 @@ def test_each_kind_has_its_own_state(kinds):
         loader = data.Loader(dataset, 2)
         assert all(isinstance(value, torch.Tensor) and len(value) == 2 for value in next(iter(loader)).values())
         data.Loader(torch.utils.data.ConcatDataset([dataset]), 2).load_state_dict(saved(loader))
-        with pytest.raises(data.DataError, match="other data"):
+        with pytest.raises(data.DataError, match="a different dataset"):
             loader.load_state_dict(saved(loader) | {"data": "0" * 32})
 
 
+@pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 @pytest.mark.parametrize("start", ["fork", "spawn"])
 def test_a_plain_dataloader_with_workers(start, kinds):
@@ -345,6 +355,7 @@ def as_causal(items):
     return {"input_ids": tokens, "labels": tokens}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("kind", ["prompts", "packed", "drop-in", "pairs", "blend"])
 @mock.patch.dict(os.environ)  # accelerate writes to it
 def test_trainer(kind, kinds, tmp_path):

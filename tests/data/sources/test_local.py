@@ -10,7 +10,7 @@ import pytest
 
 from muster.data.errors import DataError
 from muster.data.formats.base import Source
-from muster.data.formats.registry import open_reader, pieces
+from muster.data.formats.registry import chunks, open_reader
 from muster.data.sources.locate import find, find_splits
 
 ROW = '{"text": "a"}\n'
@@ -52,7 +52,7 @@ def test_a_folder_gives_only_its_data(capsys):
     os.symlink("..", "set/.up")
     os.symlink(".", "set/loop")
     assert names("set") == ["set/a.jsonl"]
-    assert "passing over 1 file of no known format, such as b.jsonl.bz2" in capsys.readouterr().err
+    assert "skipping 1 file of unknown format, such as b.jsonl.bz2" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -79,8 +79,7 @@ def test_the_choice_of_split_is_said(capsys):
     make("set/train.json", "set/eval.json")
     find(["set"])
     assert capsys.readouterr().err == (
-        "muster: set: reading the train split and not eval; "
-        "set:eval names another, and a pattern such as 'set/**' takes all\n"
+        "muster: set: reading the train split and not eval; pass set:eval for that split, or 'set/**' for all files\n"
     )
     assert names("set/**") == ["set/eval.json", "set/train.json"]
     assert list(find_splits("set/eval.json")) == ["train"]
@@ -97,21 +96,21 @@ def test_a_set_saved_by_datasets():
 
     def texts(location):
         return [
-            row["text"] for s in find([location]) for piece in pieces(s, 99) for _, row in open_reader(piece, ["text"])
+            row["text"] for s in find([location]) for chunk in chunks(s, 99) for _, row in open_reader(chunk, ["text"])
         ]
 
     assert texts("set") == parts["train"]
     assert texts("set:held") == texts("set/Held") == parts["Held"]
     os.remove("set/train/data-00001-of-00002.arrow")
-    with pytest.raises(DataError, match="has 1 shard where it should have 2"):
+    with pytest.raises(DataError, match="has 1 shard, but should have 2"):
         find(["set"])
 
 
 @pytest.mark.parametrize(
     ("typed", "message"),
     [
-        ("absent/a.jsonl", "there is no file or folder absent/a.jsonl"),
-        ("empty/absent", "there is no file or folder empty/absent"),
+        ("absent/a.jsonl", "there is no file or directory absent/a.jsonl"),
+        ("empty/absent", "there is no file or directory empty/absent"),
         ("*.csv", r"no file matches \*.csv"),
         ("empty", "there is no data file in empty"),
         ("a.xlsx", "cannot tell the format of a.xlsx"),
@@ -136,9 +135,9 @@ def test_local_input_imports_no_heavy_library():
     make("set/a.jsonl")
     program = """
 import json, sys
-from muster.data.formats.registry import open_reader, pieces
+from muster.data.formats.registry import chunks, open_reader
 from muster.data.sources.locate import find
-list(open_reader(pieces(find(["set"])[0], 99)[0], ["text"]))
+list(open_reader(chunks(find(["set"])[0], 99)[0], ["text"]))
 print(json.dumps(list(sys.modules)))
 """
     loaded = json.loads(subprocess.check_output([sys.executable, "-c", program]))

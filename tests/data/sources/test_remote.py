@@ -3,7 +3,6 @@
 import gzip
 import json
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
@@ -13,8 +12,8 @@ import pytest
 from huggingface_hub import constants
 
 from muster.data.errors import DataError
-from muster.data.formats.registry import open_reader, pieces
-from muster.data.sources import downloads
+from muster.data.formats.registry import chunks, open_reader
+from muster.data.sources import downloads, urls
 from muster.data.sources.locate import find, find_splits
 
 pytestmark = pytest.mark.usefixtures("server")
@@ -32,7 +31,7 @@ def parquet(text):
 
 def texts_of(sources):
     return [
-        row["text"] for source in sources for piece in pieces(source, 999) for _, row in open_reader(piece, ["text"])
+        row["text"] for source in sources for chunk in chunks(source, 999) for _, row in open_reader(chunk, ["text"])
     ]
 
 
@@ -60,7 +59,7 @@ def test_a_file_system(tmp_path):
     system.pipe(f"{root}/test.jsonl", row("u"))
     assert texts(f"{root}/test.jsonl") == ["u"]
     assert "it does not exist" in refusal(f"{root}/absent.jsonl")
-    assert "does not know this kind of address" in refusal("nosuchscheme://a/b.jsonl")
+    assert "does not know this kind of URL" in refusal("nosuchscheme://a/b.jsonl")
 
 
 def test_each_version_is_downloaded_once_and_outlives_the_server(server, capsys):
@@ -110,7 +109,7 @@ def test_secrets_are_never_shown_or_kept(server, cache_folder, capsys):
     ],
 )
 def test_addresses_as_shown(address, shown):
-    assert downloads.public(address) == shown
+    assert downloads.redact(address) == shown
 
 
 def test_half_a_download_is_not_kept(server):
@@ -125,14 +124,14 @@ def test_a_page_is_not_taken_for_the_file(server):
     assert "gives a web page, not the file" in refusal(f"{server.url}/a.csv")
 
 
-def test_a_silent_server_fails_in_time(monkeypatch):
-    monkeypatch.setattr(downloads, "ANSWER_SECONDS", 0.2)
+def test_a_silent_server_times_out(monkeypatch):
+    monkeypatch.setattr(downloads, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(urls, "_STALL_SECONDS", 3600)  # so that only the timeout above can end the wait
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        url, started = f"http://127.0.0.1:{silent.getsockname()[1]}", time.monotonic()
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
-        assert "no answer in time" in refusal(f"{url}/a.jsonl")
-        assert "no answer in time" in refusal("owner/name")
-    assert time.monotonic() - started < 5
+        assert "timed out" in refusal(f"{url}/a.jsonl")
+        assert "timed out" in refusal("owner/name")
 
 
 def test_a_hub_set_downloads_only_the_split_in_use(server, capsys):
@@ -169,7 +168,7 @@ def test_configurations(server):
 
 def test_a_set_with_only_a_script_comes_from_the_parquet_copy(server):
     server.publish({"name.py": b"raise SystemExit", "dataset_infos.json": b"{}"})
-    assert "it has only a script" in refusal("owner/name")
+    assert "it has only a loading script" in refusal("owner/name")
     server.publish({"default/train/0000.parquet": parquet("a")}, revision="refs/convert/parquet")
     assert split_texts("owner/name") == {"train": ["a"]}
     assert not any(path.endswith(".py") for path in server.gets)
@@ -179,7 +178,7 @@ def test_a_local_folder_comes_before_the_hub(server, tmp_path, monkeypatch):
     assert "no local path has this name either" in refusal("owner/name")
     server.publish({"train.jsonl": row("a")})
     (tmp_path / "owner").mkdir()
-    assert "there is no file or folder owner/name" in refusal("owner/name")
+    assert "there is no file or directory owner/name" in refusal("owner/name")
     assert texts("hf://datasets/owner/name") == ["a"]
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE is set" in refusal("hf://datasets/owner/other")

@@ -48,6 +48,7 @@ def answers(ending):
     return sorted("".join(m["content"] + ending for m in each if m["role"] == "assistant") for each in CHATS)
 
 
+@pytest.mark.integration
 def test_smollm2(tmp_path):
     tok = small.from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
     train = prepared(tmp_path, tok.name_or_path, answers_only=True)

@@ -58,6 +58,7 @@ def test_a_folder_like_opts(tmp_path, rows):
     assert ids(corpus) == [[len(known), *theirs.encode(row, add_special_tokens=False), len(known)] for row in ROWS]
 
 
+@pytest.mark.integration
 def test_sentencepiece_and_megatrons_flags_for_it(site):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
@@ -73,6 +74,7 @@ def test_sentencepiece_and_megatrons_flags_for_it(site):
         assert ids(prefix) == [[*before, *row] for row in bare]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "name",
     [
@@ -91,6 +93,7 @@ def test_eod_is_the_eos_of_transformers_and_ids_follow_the_file(name, rows):
     assert ids(data.prepare(rows, name)) == [[*each.ids, eos] for each in theirs]
 
 
+@pytest.mark.integration
 def test_bert_has_no_eod_unless_one_is_named(rows):
     name = from_hub("google-bert/bert-base-uncased")
     with pytest.raises(data.DataError, match=r"(?s)no end-of-text token.*--eod-token"):
@@ -111,7 +114,7 @@ def test_few_tokens_with_high_ids_and_no_unknown(tmp_path):
     [
         ("tokenizer.json", "version https://git-lfs", "cannot load the tokenizer"),
         ("tokenizer_config.json", "{", r"cannot read .*tokenizer_config\.json"),
-        ("tokenizer_config.json", '{"chat_template": [1]}', "is not as transformers writes it"),
+        ("tokenizer_config.json", '{"chat_template": [1]}', "is not in the format that transformers writes"),
         ("tokenizer_config.json", '{"eos_token": "<end>"}', "has no token '<end>'"),
     ],
 )
@@ -129,6 +132,7 @@ def test_the_real_fastokens_is_used_and_agrees(tmp_path):
     assert ids(data.prepare(jsonl(tmp_path / "a.jsonl", long_texts()), tiny())) == expected(long_texts())
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     "lie",
     ["True", "len(text) > 1500", "'☃' in text", "1 / 0", "'late' in text"],
@@ -188,6 +192,7 @@ def prepare_from_hub(site, **options):
     return site.ws.muster("data", "prepare", "a.jsonl", "--tokenizer", "some/model", "--append-eod", **options)
 
 
+@pytest.mark.integration
 def test_a_file_that_failed_is_not_taken_for_absent_and_the_clients_copy_serves(site, hub):
     hub["special_tokens_map.json"] = 403
     assert "403" in prepare_from_hub(site, code=2).stderr
@@ -198,14 +203,16 @@ def test_a_file_that_failed_is_not_taken_for_absent_and_the_clients_copy_serves(
     assert data.open(prepare_from_hub(site, env=elsewhere).stdout.strip()).eod_id == tiny().token_to_id("b")
 
 
-@pytest.mark.parametrize(("silent", "reason"), [(False, "refused"), (True, "no answer in time")])
+@pytest.mark.integration
+@pytest.mark.parametrize(("silent", "reason"), [(False, "refused"), (True, "timed out")])
 def test_an_unreachable_hub_is_given_up_on(site, silent, reason):
-    site.at_startup("from muster.data.sources import downloads; downloads.ANSWER_SECONDS = 0.5" * silent)
+    if silent:
+        site.at_startup("from muster.data.sources import downloads; downloads.TIMEOUT_SECONDS = 0.5")
     with socket.socket() as server:
         server.bind(("127.0.0.1", 0))
         if silent:
             server.listen()
         point_at(site, server.getsockname()[1])
         said = prepare_from_hub(site, code=2, timeout=60).stderr
-    assert "is no file or folder here" in said and "127.0.0.1" in said and "copy its tokenizer files" in said
+    assert "is not a local path" in said and "127.0.0.1" in said and "copy its tokenizer files" in said
     assert reason in said and "Traceback" not in said

@@ -1,4 +1,4 @@
-"""`muster data`"""
+"""`muster data`: dispatch to the commands that prepare, inspect and clean up corpora."""
 
 import importlib
 import sys
@@ -7,12 +7,12 @@ from muster import formatting
 from muster.errors import UsageError
 
 _COMMANDS = {
-    "prepare": "tokenise files into a corpus",
+    "prepare": "tokenize files into a corpus",
     "info": "describe a corpus, or list those in the cache",
-    "show": "print documents, decoded",
-    "verify": "read a whole corpus, and test its checksums",
-    "merge": "join corpora into one",
-    "clean": "free the space of the cache, or of a corpus",
+    "show": "print documents as text",
+    "verify": "read a whole corpus, and check its checksums",
+    "merge": "concatenate corpora into one",
+    "clean": "delete cached data, or a corpus",
 }
 
 _EXAMPLES = """\
@@ -21,12 +21,15 @@ _EXAMPLES = """\
 
 
 def main(argv: list[str]) -> int:
+    """Run the subcommand that `argv` names, and return its exit code."""
     command = argv[0] if argv else ""
     if command in _COMMANDS:
         try:
             code: int = importlib.import_module(f"{__name__}.{command}").main(argv[1:])
         except ModuleNotFoundError as error:
-            raise UsageError(f"muster data needs {error.name}", hint=formatting.install("data")) from None
+            raise UsageError(
+                f"muster data needs the package {error.name}, which is not installed", hint=formatting.install("data")
+            ) from None
         return code
     if command not in ("", "-h", "--help"):
         raise UsageError(f"unknown command 'data {command}'", hint=f"the commands are: {', '.join(_COMMANDS)}")

@@ -1,4 +1,4 @@
-"""`muster data info`"""
+"""`muster data info`: describe a corpus, or list the corpora in the cache."""
 
 import json
 from typing import Any
@@ -13,26 +13,32 @@ from muster.data.errors import DataError
 
 
 def main(argv: list[str]) -> int:
+    """Print the description, and return the exit code."""
     parser = Parser("data info", "Describe a corpus.", examples="  muster data info web_text_document")
-    parser.add_argument("prefix", nargs="?", metavar="PREFIX", help="without one, list the corpora in the cache")
+    parser.add_argument(
+        "prefix",
+        nargs="?",
+        metavar="PREFIX",
+        help="a corpus: its path without .bin or .idx (default: list the corpora in the cache)",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     options = parser.parse_args(argv)
     if options.prefix:
-        facts = _facts(Corpus(options.prefix))
-        print(json.dumps(facts) if options.json else formatting.printable(_described(facts)))
+        summary = _summary(Corpus(options.prefix))
+        print(json.dumps(summary) if options.json else formatting.printable(_as_text(summary)))
         return 0
     cached = []
-    for index in sorted(entries.root().glob("corpora/*/*.idx")):
+    for index in sorted(entries.cache_dir().glob("corpora/*/*.idx")):
         try:
-            cached.append(_facts(Corpus(index)))
+            cached.append(_summary(Corpus(index)))
         except DataError as error:
             notice(error.message)
     lines = [f"{each['prefix']}  {each['tokens']:,} tokens  {formatting.listing(each['inputs'], 2)}" for each in cached]
-    print(json.dumps(cached) if options.json else "\n".join(lines) or f"no corpus is in {entries.root()}")
+    print(json.dumps(cached) if options.json else "\n".join(lines) or f"there are no corpora in {entries.cache_dir()}")
     return 0
 
 
-def _facts(corpus: Corpus) -> dict[str, Any]:
+def _summary(corpus: Corpus) -> dict[str, Any]:
     record, lengths = corpus.manifest or {}, corpus.lengths if len(corpus) else np.zeros(1, np.int32)
     return {
         "prefix": corpus.prefix,
@@ -53,18 +59,18 @@ def _facts(corpus: Corpus) -> dict[str, Any]:
     }
 
 
-def _described(facts: dict[str, Any]) -> str:
-    settings = [name if value is True else f"{name}={value}" for name, value in facts["settings"].items() if value]
+def _as_text(summary: dict[str, Any]) -> str:
+    settings = [name if value is True else f"{name}={value}" for name, value in summary["settings"].items() if value]
     lines = {
-        "documents": f"{facts['documents']:,}",
-        "sequences": f"{facts['sequences']:,}, of {facts['shortest']:,} to {facts['longest']:,} tokens",
-        "tokens": f"{facts['tokens']:,}, as {facts['dtype']} ({formatting.size(facts['bytes'])})",
-        "modes": "one for each sequence" * facts["multimodal"],
-        "tokenizer": facts["tokenizer"] or "not recorded",
-        "EOD": "" if facts["eod_id"] is None else str(facts["eod_id"]),
-        "inputs": formatting.listing(facts["inputs"]),
+        "documents": f"{summary['documents']:,}",
+        "sequences": f"{summary['sequences']:,}, of {summary['shortest']:,} to {summary['longest']:,} tokens",
+        "tokens": f"{summary['tokens']:,}, as {summary['dtype']} ({formatting.size(summary['bytes'])})",
+        "modes": "one for each sequence" if summary["multimodal"] else "",
+        "tokenizer": summary["tokenizer"] or "not recorded",
+        "EOD": "" if summary["eod_id"] is None else str(summary["eod_id"]),
+        "inputs": formatting.listing(summary["inputs"]),
         "settings": ", ".join(formatting.shorten(" ".join(each.split()), 60) for each in settings),
-        "left out": ", ".join(f"{reason}: {count:,}" for reason, count in facts["dropped"].items()),
-        "checksums": "SHA-256, in the manifest" if facts["checksums"] else "none: there is no manifest",
+        "left out": ", ".join(f"{reason}: {count:,}" for reason, count in summary["dropped"].items()),
+        "checksums": "SHA-256, in the manifest" if summary["checksums"] else "none: there is no manifest",
     }
-    return "\n".join([facts["prefix"], *(f"  {name:<11}{text}" for name, text in lines.items() if text)])
+    return "\n".join([summary["prefix"], *(f"  {name:<11}{text}" for name, text in lines.items() if text)])

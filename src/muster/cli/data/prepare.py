@@ -1,4 +1,4 @@
-"""`muster data prepare`, which also takes the command line of Megatron's `preprocess_data.py`."""
+"""`muster data prepare`: tokenize files into a corpus. It also accepts the flags of Megatron's `preprocess_data.py`."""
 
 import argparse
 import time
@@ -15,6 +15,7 @@ _EXAMPLES = """\
   muster data prepare web/*.jsonl --tokenizer openai-community/gpt2 --output-prefix web --append-eod
   muster run --hosts a,b -n 1 -m muster data prepare /shared/web --tokenizer gpt2 --output-prefix /shared/web"""
 
+# Each value of Megatron's --tokenizer-type, and the flags that it requires.
 _TYPES = {
     "HuggingFaceTokenizer": ("tokenizer",),
     "SentencePieceTokenizer": ("tokenizer",),
@@ -28,18 +29,19 @@ _TYPES = {
 
 
 def main(argv: list[str]) -> int:
+    """Prepare the corpora, print their prefixes on rank 0, and return the exit code."""
     options = _parser().parse_intermixed_args(argv)
     if not (inputs := [*options.inputs, *options.input]):
-        hint = "put them first: --json-keys takes every word that follows it" if len(options.json_keys) > 1 else ""
-        raise UsageError("name the files to prepare", hint=hint or "see `muster data prepare --help`")
-    # Not before: --help should need no NumPy, nor the time to import it.
+        hint = "put the files first: --json-keys takes every word that follows it" if len(options.json_keys) > 1 else ""
+        raise UsageError("no input files were given", hint=hint or "see `muster data prepare --help`")
+    # Imported here so that --help works without NumPy, and without the time to import it.
     from muster.data import distributed
     from muster.data.build.documents import Documents
-    from muster.data.build.pool import Share
+    from muster.data.build.pool import Parallelism
     from muster.data.sources import locate
 
     if options.partitions > 1 and not options.keep_sequential_samples:
-        distributed.announce(
+        distributed.notice_on_rank_zero(
             "--partitions has no effect: documents keep their order, as with --keep-sequential-samples"
         )
     started = time.monotonic()
@@ -49,11 +51,12 @@ def main(argv: list[str]) -> int:
         keys, options.append_eod, _adds_special_tokens(options), language, options.keep_newlines and bool(language)
     )
     found = locate.find(inputs, format=options.format)
-    share = Share(options.workers, *distributed.place())
+    info = distributed.rank_info()
+    parallelism = Parallelism(options.workers, info.rank, info.world_size, info.local_world_size)
     corpora = documents.prepare(
-        found, _tokenizer(options), options.eod_token, options.skip_malformed, options.output_prefix, share
+        found, _tokenizer(options), options.eod_token, options.skip_malformed, options.output_prefix, parallelism
     )
-    if distributed.speaks():
+    if distributed.is_rank_zero():
         for corpus in corpora:
             amount = f"{len(corpus.documents) - 1:,} documents, {len(corpus.tokens):,} tokens"
             notice(f"ready after {formatting.duration(time.monotonic() - started)}: {amount}")
@@ -64,21 +67,36 @@ def main(argv: list[str]) -> int:
 def _parser() -> Parser:
     parser = Parser(
         "data prepare",
-        "Tokenise files into a corpus, and print its prefix. As the ranks of a job, they share the work.",
+        "Tokenize files into a corpus, and print its prefix.\nIf several ranks run this, they divide the work.",
         "INPUT... --tokenizer NAME_OR_PATH [FLAGS]",
         _EXAMPLES,
     )
     flag = parser.add_argument
-    flag("inputs", nargs="*", metavar="INPUT", help="a file, glob, folder, URL, or set on the hub")
-    flag("--tokenizer", "--tokenizer-model", metavar="NAME_OR_PATH", help="a model on the hub, a folder or a file")
+    flag("inputs", nargs="*", metavar="INPUT", help="a file, glob, directory, URL, or dataset on the Hugging Face Hub")
+    flag(
+        "--tokenizer",
+        "--tokenizer-model",
+        metavar="NAME_OR_PATH",
+        help="a model on the Hub, or a tokenizer's directory or file",
+    )
     flag("--output-prefix", metavar="P", help="write P_KEY_document.bin and .idx (default: in the cache)")
-    flag("--json-keys", nargs="+", default=["text"], metavar="KEY", help="the columns; each gives a corpus (text)")
-    flag("--append-eod", action="store_true", help="end each document with the tokenizer's EOS")
-    flag("--eod-token", metavar="TOKEN", help="the token that ends a document, in place of that")
+    flag(
+        "--json-keys",
+        nargs="+",
+        default=["text"],
+        metavar="KEY",
+        help="the columns to tokenize, each into its own corpus (default: text)",
+    )
+    flag("--append-eod", action="store_true", help="end each document with the end-of-document (EOD) token")
+    flag("--eod-token", metavar="TOKEN", help="the EOD token (default: the tokenizer's EOS)")
     flag("--add-special-tokens", action="store_true", help="add the tokenizer's own BOS and EOS")
-    flag("--format", help="jsonl, json, csv, tsv, parquet, arrow, text or document (by the extension)")
-    flag("--skip-malformed", action="store_true", help="count malformed rows, and go on")
-    flag("--workers", type=whole(1, 4096), default=0, metavar="N", help="cores to use (all)")
+    flag(
+        "--format",
+        help="the files' format, such as jsonl, csv, parquet, text (a document on each line) or document "
+        "(one in each file) (default: by file extension)",
+    )
+    flag("--skip-malformed", action="store_true", help="skip and count malformed rows instead of failing")
+    flag("--workers", type=whole(1, 4096), default=0, metavar="N", help="how many CPU cores to use (default: all)")
 
     flag = parser.add_argument_group("as in Megatron's preprocess_data.py").add_argument
     flag("--input", action="append", default=[], metavar="INPUT")
@@ -93,7 +111,7 @@ def _parser() -> Parser:
     flag("--keep-newlines", action="store_true")
     flag("--lang", default="english")
 
-    flag = parser.add_argument_group("taken from Megatron, with no effect").add_argument
+    flag = parser.add_argument_group("accepted for compatibility with Megatron, and ignored").add_argument
     flag("--partitions", type=whole(1), default=1, metavar="N")
     for name in ("log-interval", "padded-vocab-size", "vocab-extra-ids"):
         flag(f"--{name}", type=whole(0), metavar="N")
@@ -107,7 +125,7 @@ def _type(options: argparse.Namespace) -> str:
 
 
 def _adds_special_tokens(options: argparse.Namespace) -> bool:
-    """Each of Megatron's two flags holds for some of its tokenizers only."""
+    """Return whether BOS and EOS are added. Each of Megatron's two flags applies to only some tokenizers."""
     if options.add_special_tokens:
         return True
     if options.legacy_tokenizer:
@@ -120,7 +138,9 @@ def _tokenizer(options: argparse.Namespace) -> "Spec":
 
     kind = _type(options)
     if kind not in _TYPES:
-        raise UsageError(f"--tokenizer-type {kind} is not supported", hint=f"these are: {', '.join(_TYPES)}")
+        raise UsageError(
+            f"--tokenizer-type {kind} is not supported", hint=f"the supported types are: {', '.join(_TYPES)}"
+        )
     values = [getattr(options, name) for name in _TYPES[kind]]
     if not all(values):
         flags = " and ".join(f"--{name.replace('_', '-')}" for name in _TYPES[kind])

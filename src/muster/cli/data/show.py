@@ -1,4 +1,4 @@
-"""`muster data show`"""
+"""`muster data show`: print documents of a corpus as text."""
 
 import sys
 
@@ -10,11 +10,24 @@ from muster.errors import UsageError
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("data show", "Print documents, decoded.", examples="  muster data show web_text_document 7 8")
-    parser.add_argument("prefix", metavar="PREFIX")
-    parser.add_argument("numbers", nargs="*", type=whole(0, 1 << 62), metavar="N", help="from 0 (the first three)")
-    parser.add_argument("--tokenizer", metavar="NAME_OR_PATH", help="in place of the one in the manifest")
-    parser.add_argument("--ids", action="store_true", help="print the ids")
+    """Print the documents, and return the exit code."""
+    parser = Parser(
+        "data show", "Print documents of a corpus as text.", examples="  muster data show web_text_document 7 8"
+    )
+    parser.add_argument("prefix", metavar="PREFIX", help="a corpus: its path without .bin or .idx")
+    parser.add_argument(
+        "numbers",
+        nargs="*",
+        type=whole(0, 1 << 62),
+        metavar="N",
+        help="the documents to print, counted from 0 (default: the first three)",
+    )
+    parser.add_argument(
+        "--tokenizer",
+        metavar="NAME_OR_PATH",
+        help="the tokenizer to decode with (default: the one that the corpus was prepared with)",
+    )
+    parser.add_argument("--ids", action="store_true", help="print token ids instead of text")
     options = parser.parse_intermixed_args(argv)
     corpus = Corpus(options.prefix)
     count = len(corpus.documents) - 1
@@ -24,7 +37,10 @@ def main(argv: list[str]) -> int:
     for number in options.numbers or range(min(count, 3)):
         ids = corpus.document(number).tolist()
         if encoder and (corpus.dtype.kind == "f" or not all(0 <= each < encoder.size for each in ids)):
-            raise UsageError(f"document {number} has ids that {encoder.spec.name} lacks", hint="see them with --ids")
+            raise UsageError(
+                f"document {number} has ids that are not in the vocabulary of {encoder.spec.name}",
+                hint="see them with --ids",
+            )
         notice(f"document {number}: {formatting.count(len(ids), 'token')}")
         text = encoder.decode(ids) if encoder else " ".join(map(str, ids))
         sys.stdout.buffer.write(f"{formatting.printable(text) if sys.stdout.isatty() else text}\n".encode())

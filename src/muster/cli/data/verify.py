@@ -1,4 +1,4 @@
-"""`muster data verify`"""
+"""`muster data verify`: check corpora for damage."""
 
 import sys
 
@@ -9,9 +9,10 @@ from muster.data.errors import DataError
 
 
 def main(argv: list[str]) -> int:
-    description = "Read whole corpora, and test their checksums. Exits with 1 if any is damaged."
+    """Verify each corpus, and return 1 if any is damaged."""
+    description = "Read whole corpora, and check their checksums. Exits with 1 if any is damaged."
     parser = Parser("data verify", description, examples="  muster data verify web_text_document")
-    parser.add_argument("prefixes", nargs="+", metavar="PREFIX")
+    parser.add_argument("prefixes", nargs="+", metavar="PREFIX", help="a corpus: its path without .bin or .idx")
     code = 0
     for prefix in parser.parse_args(argv).prefixes:
         try:
@@ -21,7 +22,9 @@ def main(argv: list[str]) -> int:
             code = 1
             continue
         outcome = (
-            "checksums match" if corpus.manifest else "the index is sound; there are no checksums to test the tokens"
+            "checksums match"
+            if corpus.manifest
+            else "the index is valid; there are no checksums to check the tokens against"
         )
         print(f"{corpus.prefix}: {outcome}", flush=True)
     return code

@@ -1,4 +1,4 @@
-"""Opens the corpora of a task, having built them if they are not there."""
+"""Open the corpora that a `BuildRequest` describes, building them first if they are missing or out of date."""
 
 import collections
 import contextlib
@@ -15,68 +15,76 @@ import numpy as np
 from muster import formatting
 from muster.data import distributed
 from muster.data.build import pool
-from muster.data.build.request import Task
-from muster.data.build.shards import Damaged, Parts
+from muster.data.build.request import BuildRequest
+from muster.data.build.shards import DamagedShards, Shards
 from muster.data.cache import checksums, entries, files
 from muster.data.cache.lease import Lease
 from muster.data.corpus import manifest
-from muster.data.corpus.reader import Corpus, workshop_of
+from muster.data.corpus.reader import Corpus, build_dir_of
 from muster.data.corpus.writer import Writer
-from muster.data.errors import DataError, notice, writing
+from muster.data.errors import DataError, explain_write_errors, notice
 from muster.data.formats import registry
 from muster.data.progress import Progress
 
-_ROUNDS = 4  # one is enough, unless parts were damaged or set aside
+_ROUNDS = 4  # of tokenizing and joining; one is enough unless shards were damaged or discarded
 
 
-def corpora(task: Task, prefixes: Sequence[str] = (), share: pool.Share = pool.ALONE) -> list[Corpus]:
-    """One for each stream, at `prefixes` or else in the cache."""
-    built = _Build(task, prefixes, share).run()
-    distributed.report_dropped(task.name(), built[0].dropped)
+def open_or_build(
+    request: BuildRequest, prefixes: Sequence[str] = (), parallelism: pool.Parallelism = pool.SINGLE_PROCESS
+) -> list[Corpus]:
+    """Return one corpus for each output of the request, stored at `prefixes` or else in the cache."""
+    built = _Build(request, prefixes, parallelism).run()
+    distributed.report_dropped(request.name(), built[0].dropped)
     return built
 
 
-def nothing_found(task: Task, dropped: Mapping[str, int]) -> DataError:
+def no_tokens_error(request: BuildRequest, dropped: Mapping[str, int]) -> DataError:
+    """Return the error for an input in which every row was left out."""
     evidence = [f"{reason}: {formatting.count(count, 'row')}" for reason, count in dropped.items()]
     with contextlib.suppress(DataError):
-        evidence.append(f"its columns are: {', '.join(registry.columns(task.inputs[0])) or 'none'}")
+        evidence.append(f"its columns are: {', '.join(registry.columns(request.inputs[0])) or 'none'}")
     return DataError(
-        f"no row of {task.name()} gives any tokens",
+        f"no row of {request.name()} has any text to tokenize",
         evidence="\n".join(evidence),
-        hint=f"check that this is the right file, and {task.naming}",
+        hint=f"check that this is the right file, and {request.column_hint}",
     )
 
 
 class _Build:
-    def __init__(self, task: Task, prefixes: Sequence[str], share: pool.Share) -> None:
-        self._task, self._share = task, share
-        paths = [source.path for source in task.inputs]
-        self._stamps = {path: checksums.stamp(path) for path in (*paths, *task.tokenizer.paths)}
-        for source in task.inputs:
-            if self._stamps[source.path][0] != source.size:  # it would be cut into pieces by its old size
-                raise checksums.changed(source.name)
-        self._record = _record_of(task, checksums.of_all(paths))
+    """One process's part in a build: it reuses the corpora, builds them, or waits for another process to."""
+
+    def __init__(self, request: BuildRequest, prefixes: Sequence[str], parallelism: pool.Parallelism) -> None:
+        self._request, self._parallelism = request, parallelism
+        paths = [source.path for source in request.inputs]
+        self._file_states = {path: checksums.file_state(path) for path in (*paths, *request.tokenizer.paths)}
+        for source in request.inputs:
+            if self._file_states[source.path].size != source.size:  # its chunks would be based on the old size
+                raise checksums.changed_error(source.name)
+        self._record = _record_of(request, checksums.cached_sha256s(paths))
         contents = [(each["format"], each["sha256"]) for each in self._record["inputs"]]
-        self._key = entries.key_of([contents, self._record["tokenizer"]["digest"], self._record["settings"]])
-        self._entry = None if prefixes else entries.folder("corpora", self._key)
-        streams = [re.sub(r"\W", "_", stream) for stream in task.converter.streams]
-        self._prefixes = [os.path.abspath(each) for each in prefixes] or [f"{self._entry}/{each}" for each in streams]
-        if len(set(self._prefixes)) < len(streams):
+        self._key = entries.cache_key([contents, self._record["tokenizer"]["digest"], self._record["settings"]])
+        self._entry = None if prefixes else entries.entry_path("corpora", self._key)
+        outputs = [re.sub(r"\W", "_", output) for output in request.converter.outputs]
+        self._prefixes = [os.path.abspath(each) for each in prefixes] or [f"{self._entry}/{each}" for each in outputs]
+        if len(set(self._prefixes)) < len(outputs):
             raise DataError(
-                f"{formatting.listing(task.converter.streams)} would share a file", hint="prepare each by itself"
+                f"{formatting.listing(request.converter.outputs)} would be written to the same file",
+                hint="prepare each column separately",
             )
-        self._workshop = workshop_of(self._prefixes[0])
+        self._build_dir = build_dir_of(self._prefixes[0])
         self._opened: list[Corpus] = []
 
     def run(self) -> list[Corpus]:
+        """Return the corpora, once they exist."""
         if not self._done():
-            with writing(self._workshop.parent):
+            with explain_write_errors(self._build_dir.parent):
                 self._build()
         if self._entry:
             entries.mark_used(self._entry)
         return self._opened
 
     def _done(self) -> bool:
+        """Return whether up-to-date corpora exist, and open them if so."""
         if not self._opened:
             with contextlib.suppress(DataError):
                 if all((manifest.read(prefix) or {}).get("key") == self._key for prefix in self._prefixes):
@@ -84,87 +92,92 @@ class _Build:
         return bool(self._opened)
 
     def _build(self) -> None:
-        size = self._task.part_size()
-        pieces = [piece for source in self._task.inputs for piece in registry.pieces(source, size)]
-        parts = Parts(self._workshop / self._key, pieces)
+        size = self._request.shard_size()
+        chunks = [chunk for source in self._request.inputs for chunk in registry.chunks(source, size)]
+        shards = Shards(self._build_dir / self._key, chunks)
         try:
-            if self._share.ranks > 1:
-                if self._share.rank == 0:
-                    self._begin(parts)
-                self._tokenise(parts)
-            waiting = entries.waiting_for(self._task.name())
-            Lease(self._workshop / "join.lease").see_to(self._done, lambda: self._lead(parts), waiting)
+            if self._parallelism.world_size > 1:
+                if self._parallelism.rank == 0:
+                    self._begin(shards)
+                self._tokenize(shards)
+            waiting = entries.waiting_notice(self._request.name())
+            Lease(self._build_dir / "join.lease").run_once(self._done, lambda: self._build_and_join(shards), waiting)
         except (DataError, OSError):
-            if not self._done():  # or else another builder finished first, and cleared the folder under us
+            if not self._done():  # if it is done, another process finished first and removed the build directory
                 raise
         finally:
             if self._opened:
-                parts.remove()
-            for folder in (parts.folder, self._workshop, self._entry or self._workshop):
+                shards.remove()
+            for directory in (shards.directory, self._build_dir, self._entry or self._build_dir):
                 with contextlib.suppress(OSError):
-                    folder.rmdir()
+                    directory.rmdir()
 
-    def _begin(self, parts: Parts) -> None:
-        self._say_what_changed()
-        for other in self._workshop.glob("*"):
-            if other.is_dir() and other != parts.folder:
-                shutil.rmtree(other, ignore_errors=True)  # an interrupted build of what the input used to be
+    def _begin(self, shards: Shards) -> None:
+        self._explain_rebuild()
+        for other in self._build_dir.glob("*"):
+            if other.is_dir() and other != shards.directory:
+                shutil.rmtree(other, ignore_errors=True)  # an interrupted build of an earlier version of the input
 
-    def _lead(self, parts: Parts) -> None:
-        if self._share.ranks == 1:
-            self._begin(parts)
+    def _build_and_join(self, shards: Shards) -> None:
+        """Tokenize whatever is missing, and join the shards. Only the holder of the join lease does this."""
+        if self._parallelism.world_size == 1:
+            self._begin(shards)
         for _ in range(_ROUNDS):
-            self._tokenise(parts)
+            self._tokenize(shards)
             if not self._done():
-                with contextlib.suppress(Damaged, FileNotFoundError):
-                    self._join(parts)
+                with contextlib.suppress(DamagedShards, FileNotFoundError):
+                    self._join(shards)
             if self._done():
                 return
         raise DataError(
             f"{self._prefixes[0]} keeps being changed or damaged while it is prepared",
-            hint="check that no other job writes a different corpus there, and that the disk is sound",
+            hint="check that no other job writes a different corpus there, and that the disk is healthy",
         )
 
-    def _tokenise(self, parts: Parts) -> None:
-        parts.start()
-        if not parts.complete():
-            pool.tokenise(self._task, parts, self._stamps, self._share, lambda: not self._done())
+    def _tokenize(self, shards: Shards) -> None:
+        shards.start()
+        if not shards.complete():
+            pool.run_workers(self._request, shards, self._file_states, self._parallelism, lambda: not self._done())
 
-    def _join(self, parts: Parts) -> None:
+    def _join(self, shards: Shards) -> None:
+        """Concatenate the shards into corpora, and publish them."""
         dropped: collections.Counter[str] = collections.Counter()
         writers: list[Writer] = []
-        facts: dict[str, Any] = {}
+        tokenizer_info: dict[str, Any] = {}
         with contextlib.ExitStack() as stack:
-            progress = stack.enter_context(Progress("writing the tokens of", self._task.size()))
-            for batches, about in parts.load(len(self._prefixes)):
+            progress = stack.enter_context(Progress("writing the corpus", self._request.size()))
+            for blocks, metadata in shards.load(len(self._prefixes)):
                 if not writers:
-                    facts = about["tokenizer"]
-                    dtype = np.dtype(facts.pop("dtype"))
-                    writers = [stack.enter_context(Writer(prefix, dtype, parts.folder)) for prefix in self._prefixes]
-                dropped.update(about["dropped"])
-                for writer, batch in zip(writers, batches, strict=True):
-                    writer.add(batch)
-                progress.advance(about["bytes"])
-            if not (self._task.allow_empty or any(writer.tokens for writer in writers)):
-                parts.remove()
-                raise nothing_found(self._task, dropped)
+                    tokenizer_info = metadata["tokenizer"]
+                    dtype = np.dtype(tokenizer_info.pop("dtype"))
+                    writers = [
+                        stack.enter_context(Writer(prefix, dtype, shards.directory)) for prefix in self._prefixes
+                    ]
+                dropped.update(metadata["dropped"])
+                for writer, block in zip(writers, blocks, strict=True):
+                    writer.add(block)
+                progress.advance(metadata["bytes"])
+            if not (self._request.allow_empty or any(writer.tokens for writer in writers)):
+                shards.remove()
+                raise no_tokens_error(self._request, dropped)
             for writer in writers:
-                writer.seal({"key": self._key, **facts, **self._record, "dropped": dict(dropped)})
+                writer.finish({"key": self._key, **tokenizer_info, **self._record, "dropped": dict(dropped)})
             for writer in writers:
                 writer.publish()
 
-    def _say_what_changed(self) -> None:
+    def _explain_rebuild(self) -> None:
+        """Tell the user why an existing corpus cannot be reused."""
         prefix = self._prefixes[0]
-        if old := _manifest_of(prefix) or self._predecessor():
+        if old := _manifest_of(prefix) or self._previous_manifest():
             same = old.get("key") == self._key
             otherwise = "its files are damaged or missing" if same else "another version of Muster prepared it"
             reasons = manifest.changes(old, self._record) or [otherwise]
-            notice(f"preparing {self._task.name()} again: {'; '.join(reasons)}")
+            notice(f"preparing {self._request.name()} again: {'; '.join(reasons)}")
         elif os.path.exists(f"{prefix}.idx"):
             notice(f"replacing {prefix}, which has no manifest to say what it was made from")
 
-    def _predecessor(self) -> dict[str, Any] | None:
-        """Of the cache's corpora of this kind, the one used last that shares an input."""
+    def _previous_manifest(self) -> dict[str, Any] | None:
+        """Return the manifest of the most recently used cached corpus of this kind that shares an input file."""
         if not self._entry:
             return None
         places = {each["place"] for each in self._record["inputs"]}
@@ -182,12 +195,12 @@ def _manifest_of(prefix: str) -> dict[str, Any] | None:
         return None
 
 
-def _record_of(task: Task, sums: Sequence[str]) -> dict[str, Any]:
-    """In the types that it will have when it is read back from a manifest."""
-    downloads = f"{entries.root()}/downloads/"  # where each version of a remote file has another path
+def _record_of(request: BuildRequest, digests: Sequence[str]) -> dict[str, Any]:
+    """Return the manifest's description of a request, in the types that it has when read back from JSON."""
+    downloads = f"{entries.cache_dir()}/downloads/"  # each version of a remote file has its own path there
     record = {
-        "tokenizer": task.tokenizer.record(),
-        "settings": task.converter.settings() | {"skip_malformed": task.skip_malformed},
+        "tokenizer": request.tokenizer.record(),
+        "settings": request.converter.settings() | {"skip_malformed": request.skip_malformed},
         "inputs": [
             {
                 "name": source.name,
@@ -196,7 +209,7 @@ def _record_of(task: Task, sums: Sequence[str]) -> dict[str, Any]:
                 "size": source.size,
                 "sha256": digest,
             }
-            for source, digest in zip(task.inputs, sums, strict=True)
+            for source, digest in zip(request.inputs, digests, strict=True)
         ],
     }
     return dict(json.loads(json.dumps(record, default=lambda number: number.item())))

@@ -1,4 +1,4 @@
-"""Plain documents, as Megatron's `preprocess_data.py` stores them."""
+"""`data.prepare`: tokenize plain documents, as Megatron's `preprocess_data.py` does."""
 
 import functools
 import os
@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from muster.data.build import builder, pool
-from muster.data.build.request import Task, not_text
+from muster.data.build.request import BuildRequest, not_text_error
 from muster.data.corpus.reader import Corpus, as_output_prefix
-from muster.data.corpus.writer import Batch
-from muster.data.errors import DataError, need
+from muster.data.corpus.writer import DocumentBlock
+from muster.data.errors import DataError, require
 from muster.data.formats import base
 from muster.data.sources import locate
 from muster.data.tokenizers import spec
 from muster.data.tokenizers.encoders import Encoder, with_affixes
 
-_NAMING = "name the column of text with --json-keys (key=)"
+_COLUMN_HINT = "choose the text column with --json-keys (key= in Python)"
 
 
 def prepare(
@@ -32,9 +32,44 @@ def prepare(
     skip_malformed: bool = False,
     output_prefix: str | os.PathLike[str] | None = None,
 ) -> Corpus:
-    """Tokenise the column `key` of `inputs`, unless that has been done. Call it on every rank: one does the work."""
+    """Tokenize files into a corpus, or reuse the corpus if that has already been done.
+
+    Call this on every rank. One process does the work while the others wait, without a barrier that could time out. An
+    interrupted call resumes where it stopped. The corpus is rebuilt when the content of an input file, the tokenizer or
+    an option changes.
+
+    Args:
+        inputs: One input or a list of them. Each is a file, a glob pattern, a directory, a URL or a dataset on the
+            Hugging Face Hub. Add `:SPLIT` to choose a split other than `train`.
+        tokenizer: The name of a model on the Hub, the path of a tokenizer's directory or file, or a tokenizer object
+            from `transformers` or `tokenizers`.
+        key: The column that holds the text.
+        append_eod: Whether to end each document with the end-of-document (EOD) token.
+        eod_token: The text of the EOD token. By default it is the tokenizer's EOS token.
+        add_special_tokens: Whether to add the tokenizer's own special tokens, such as BOS and EOS, to each text.
+        format: The format of the files: `jsonl`, `json`, `csv`, `tsv`, `parquet`, `arrow`, `text` (a document on each
+            line) or `document` (a document in each file). By default, each file's extension decides.
+        skip_malformed: Whether to skip and count malformed rows instead of raising an error.
+        output_prefix: Write the corpus to `{output_prefix}_{key}_document.bin` and `.idx`, as Megatron names them. By
+            default it goes into the cache directory, `$MUSTER_CACHE`.
+
+    Returns:
+        The corpus, as `data.open` returns it. `corpus.dropped` counts the rows that were left out, by reason.
+
+    Raises:
+        DataError: An input or the tokenizer cannot be read, a row is malformed, no row has any text, or the output
+            cannot be written.
+
+    Example:
+        ```python
+        from muster import data
+
+        corpus = data.prepare(["web/*.jsonl"], tokenizer="openai-community/gpt2")
+        print(len(corpus), corpus[0])
+        ```
+    """
     if not isinstance(key, str):
-        raise DataError(f"key is the name of one column, not {key!r}", hint="call prepare once for each")
+        raise DataError(f"key must be the name of one column, not {key!r}", hint="call prepare once for each column")
     found = locate.find(inputs, format=format)
     documents = Documents((key,), bool(append_eod), bool(add_special_tokens))
     (corpus,) = documents.prepare(found, spec.find(tokenizer), eod_token, bool(skip_malformed), output_prefix)
@@ -42,10 +77,12 @@ def prepare(
 
 
 class Documents(NamedTuple):
-    streams: tuple[str, ...]  # the columns
+    """The `Converter` for plain documents. Its field names are part of the cache key."""
+
+    outputs: tuple[str, ...]  # the columns to tokenize, each into its own corpus
     append_eod: bool
     add_special_tokens: bool
-    sentences: str = ""  # the language, if documents are to be split into them
+    sentences: str = ""  # the language, if documents are to be split into sentences
     keep_newlines: bool = False
 
     def prepare(
@@ -55,38 +92,46 @@ class Documents(NamedTuple):
         eod_token: str | None,
         skip_malformed: bool,
         output_prefix: str | os.PathLike[str] | None,
-        share: pool.Share = pool.ALONE,
+        parallelism: pool.Parallelism = pool.SINGLE_PROCESS,
     ) -> list[Corpus]:
+        """Return a corpus for each column, named as Megatron names it, building those that are missing."""
         level = "sentence" if self.sentences else "document"
-        base = output_prefix and as_output_prefix(output_prefix)
-        prefixes = [f"{base}_{key.replace(os.sep, '_')}_{level}" for key in self.streams] if base else []
+        stem = output_prefix and as_output_prefix(output_prefix)
+        prefixes = [f"{stem}_{key.replace(os.sep, '_')}_{level}" for key in self.outputs] if stem else []
         tokenizer = tokenizer.configured(eos_token=eod_token) if eod_token else tokenizer
-        return builder.corpora(Task(inputs, tokenizer, self, skip_malformed, _NAMING), prefixes, share)
+        return builder.open_or_build(
+            BuildRequest(inputs, tokenizer, self, skip_malformed, _COLUMN_HINT), prefixes, parallelism
+        )
 
     @property
     def columns(self) -> tuple[Sequence[str], Sequence[str]]:
-        return self.streams, ()
+        return self.outputs, ()
 
     def settings(self) -> dict[str, Any]:
         settings = self._asdict()
-        return {"keys": list(settings.pop("streams")), **settings}
+        return {"keys": list(settings.pop("outputs")), **settings}
 
     def read(self, row: dict[str, Any]) -> tuple[Any, str]:
-        documents = [self._sequences(key, row[key]) for key in self.streams]
-        empty = [key for key, document in zip(self.streams, documents, strict=True) if not document]
+        """Return the texts of each column's document, and the reason if a column is empty."""
+        documents = [self._sequences(key, row[key]) for key in self.outputs]
+        empty = [key for key, document in zip(self.outputs, documents, strict=True) if not document]
         return documents, f"empty {empty[0]}" if empty else ""
 
     def _sequences(self, key: str, value: Any) -> list[str]:
         if isinstance(value, str):
-            return _sentences(value, self.sentences, self.keep_newlines) if self.sentences else [value] * bool(value)
+            if self.sentences:
+                return _sentences(value, self.sentences, self.keep_newlines)
+            return [value] if value else []
         if value is None or (isinstance(value, list) and all(isinstance(each, str) for each in value)):
             return [each for each in value or () if each]
-        raise not_text(key, value)
+        raise not_text_error(key, value)
 
-    def encode(self, items: list[Any], encoder: Encoder) -> Sequence[Batch]:
-        return [self._batch([item[stream] for item in items], encoder) for stream in range(len(self.streams))]
+    def encode(self, items: list[Any], encoder: Encoder) -> Sequence[DocumentBlock]:
+        return [
+            self._encode_documents([item[output] for item in items], encoder) for output in range(len(self.outputs))
+        ]
 
-    def _batch(self, documents: list[list[str]], encoder: Encoder) -> Batch:
+    def _encode_documents(self, documents: list[list[str]], encoder: Encoder) -> DocumentBlock:
         tokens, lengths = encoder.encode([text for document in documents for text in document])
         owners = np.repeat(np.arange(len(documents)), [len(document) for document in documents])[lengths > 0]
         lengths = lengths[lengths > 0]
@@ -97,7 +142,7 @@ class Documents(NamedTuple):
             last = np.cumsum(sizes)[sizes > 0] - 1
             tokens = np.insert(tokens, np.cumsum(lengths)[last], _eod(encoder))
             lengths[last] += 1
-        return Batch(tokens, lengths, sizes, lengths[:0])
+        return DocumentBlock(tokens, lengths, sizes, lengths[:0])
 
 
 def _eod(encoder: Encoder) -> int:
@@ -105,7 +150,7 @@ def _eod(encoder: Encoder) -> int:
         named = encoder.spec.config.get("eos_token")
         raise DataError(
             f"the tokenizer {encoder.spec.name} has no " + (f"token {named!r}" if named else "end-of-text token"),
-            hint="name the token that ends a document with --eod-token (eod_token=), or append none",
+            hint="name the token that ends a document with --eod-token (eod_token= in Python), or do not append one",
         )
     return eod
 
@@ -121,7 +166,7 @@ def _sentences(text: str, language: str, keep_newlines: bool) -> list[str]:
 @functools.cache
 def _splitter(language: str) -> Any:
     try:
-        return need("nltk.tokenize").PunktTokenizer(language)
+        return require("nltk.tokenize").PunktTokenizer(language)
     except (DataError, LookupError, AttributeError):
         raise DataError(
             f"--split-sentences needs NLTK 3.9 or later, with its model for {language}",

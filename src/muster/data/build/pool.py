@@ -1,7 +1,7 @@
-"""Starts this host's workers, and waits for them.
+"""Start this host's tokenizing workers, and wait for them.
 
-They are processes of their own, so that a rank's thread limits and core binding do not hold for them, and the rank is
-left with neither their memory nor a thread pool that its own forks would trip over.
+Workers are separate processes for two reasons. A rank's thread limits and CPU affinity do not apply to them. And the
+rank is left without their memory, and without a thread pool that would break its own later forks.
 """
 
 import contextlib
@@ -15,64 +15,74 @@ from pathlib import Path
 from typing import NamedTuple
 
 from muster import formatting
-from muster.data.build.request import Task
-from muster.data.build.shards import Parts
-from muster.data.build.worker import Order
+from muster.data.build.request import BuildRequest
+from muster.data.build.shards import Shards
+from muster.data.build.worker import WorkerArgs
+from muster.data.cache.checksums import FileState
 from muster.data.errors import DataError, notice
 from muster.data.progress import Progress
 
-_THREADS_EACH = 8  # about as many as one interpreter can keep fed
-_BYTES_EACH = 1 << 24
-# glibc would hand each part's memory back to the kernel, and then fault it in again page by page.
+_THREADS_PER_WORKER = 8  # about as many tokenizer threads as one Python process can keep busy
+_BYTES_PER_WORKER = 1 << 24  # less input than this is not worth starting another worker for
+# glibc would hand each shard's memory back to the kernel, and then fault it in again page by page.
 _ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 28), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
-_START = (
-    "import sys; sys.path[:] = filter(None, sys.path); "  # or a signal.py in the user's folder would be found
+_WORKER_PROGRAM = (
+    "import sys; sys.path[:] = filter(None, sys.path); "  # otherwise a user's own signal.py would be imported
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); import pickle, sys; "
     "sys.path[:] = pickle.load(sys.stdin.buffer); from muster.data.build.worker import main; main()"
 )
 
 
-class Share(NamedTuple):
-    """This process among those that build together."""
+class Parallelism(NamedTuple):
+    """How a build's work is divided, and this process's position in it."""
 
-    cores: int = 0  # 0: its share of the host's
+    cores: int = 0  # 0 divides the host's cores evenly between its ranks
     rank: int = 0
-    ranks: int = 1
-    ranks_here: int = 1
+    world_size: int = 1
+    local_world_size: int = 1
 
 
-ALONE = Share()
+SINGLE_PROCESS = Parallelism()
 
 
-def tokenise(task: Task, parts: Parts, stamps: dict[str, list[int]], share: Share, needed: Callable[[], bool]) -> None:
-    """Returns when every part is there, or none is `needed` because others have finished the corpus."""
-    cores = share.cores or -(-min(_host_cores(), _quota()) // share.ranks_here)
-    count = min(-(-cores // _THREADS_EACH), task.size() // _BYTES_EACH + 1)
+def run_workers(
+    request: BuildRequest,
+    shards: Shards,
+    file_states: dict[str, FileState],
+    parallelism: Parallelism,
+    needed: Callable[[], bool],
+) -> None:
+    """Run workers until every shard exists, or until `needed()` is false because another process has finished."""
+    cores = parallelism.cores or -(-min(_host_cores(), _quota()) // parallelism.local_world_size)
+    count = min(-(-cores // _THREADS_PER_WORKER), request.size() // _BYTES_PER_WORKER + 1)
     threads = -(-cores // count)
     env = _ALLOCATOR | os.environ | {"RAYON_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "true"}
     env |= {"OPENBLAS_NUM_THREADS": "1", "TRANSFORMERS_VERBOSITY": "error"}
-    done = parts.bytes_done()
-    if done and share.ranks == 1:
-        notice(f"going on with an interrupted build, {min(done / max(task.size(), 1), 1):.0%} done")
+    done = shards.bytes_done()
+    if done and parallelism.world_size == 1:
+        notice(f"resuming an interrupted build, {min(done / max(request.size(), 1), 1):.0%} done")
     with contextlib.ExitStack() as stack:
         workers = []
         for number in range(count):
             pipe = subprocess.PIPE
-            argv = [sys.executable, "-c", _START]
+            argv = [sys.executable, "-c", _WORKER_PROGRAM]
             worker = stack.enter_context(subprocess.Popen(argv, stdin=pipe, stdout=pipe, env=env, bufsize=0))
             stack.callback(worker.kill)
             workers.append(worker)
-            order = Order(task, parts, stamps, threads, (share.rank + number / count) / share.ranks)
+            args = WorkerArgs(
+                request, shards, file_states, threads, (parallelism.rank + number / count) / parallelism.world_size
+            )
             assert worker.stdin
             with contextlib.suppress(BrokenPipeError), open(worker.stdin.fileno(), "wb", closefd=False) as stream:
-                stream.write(pickle.dumps(sys.path) + pickle.dumps(order))
-        progress = stack.enter_context(Progress("tokenising", task.size()))
+                stream.write(pickle.dumps(sys.path) + pickle.dumps(args))
+        progress = stack.enter_context(Progress("tokenizing", request.size()))
         while (workers := _still_working(workers)) and needed():
-            if share.rank == 0 and (now := parts.bytes_done()) > done:
+            if parallelism.rank == 0 and (now := shards.bytes_done()) > done:
                 progress.reach(now)
 
 
 def _still_working(workers: "list[subprocess.Popen[bytes]]") -> "list[subprocess.Popen[bytes]]":
+    """Wait briefly, and return the workers that are still running. Raise the error of any that failed."""
     with selectors.DefaultSelector() as selector:
         for worker in workers:
             assert worker.stdout
@@ -84,12 +94,12 @@ def _still_working(workers: "list[subprocess.Popen[bytes]]") -> "list[subprocess
             raise DataError(message, evidence=evidence, hint=hint)
         if status := worker.wait():
             hint = "if memory ran out, use fewer --workers, or split the longest documents; finished work is kept"
-            raise DataError(f"the process that tokenises {formatting.ending(status)}", hint=hint)
+            raise DataError(f"a tokenizer worker process {formatting.ending(status)}", hint=hint)
     return [worker for worker in workers if worker not in ended]
 
 
 def _host_cores() -> int:
-    """Those that this process could be bound to: a container's or an allocation's limit still holds."""
+    """Count the cores that this process could be bound to. A cpuset, as in a container, still limits them."""
     if not hasattr(os, "sched_setaffinity"):
         return os.cpu_count() or 1
     bound = os.sched_getaffinity(0)
@@ -104,7 +114,7 @@ def _host_cores() -> int:
 
 
 def _quota() -> int:
-    """A container that sees all of a large host's cores may be allowed the time of only a few."""
+    """Return the cgroup's CPU quota in cores. A container may see many cores, yet get the time of only a few."""
     try:
         allowed, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
     except (OSError, ValueError):

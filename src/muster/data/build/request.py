@@ -1,69 +1,81 @@
-"""What a build is asked to do."""
+"""`BuildRequest`, which describes a build, and `Converter`, which turns one kind of row into tokens."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 from muster import formatting
-from muster.data.corpus.writer import Batch
+from muster.data.corpus.writer import DocumentBlock
 from muster.data.formats import base
 from muster.data.tokenizers.encoders import Encoder
 from muster.data.tokenizers.spec import Spec
 
 
-class Malformed(Exception):
-    """A row that is an error, unless the user asks to skip those. The reason must not quote the row: it is counted."""
+class MalformedRow(Exception):
+    """Raised by a converter for a bad row, which is an error unless the user asks to skip malformed rows.
+
+    Skipped rows are counted by `reason`, so the reason must not quote the row. Put that in `evidence`.
+    """
 
     def __init__(self, reason: str, evidence: str = "") -> None:
         self.reason, self.evidence = reason, evidence
 
 
 class Converter(Protocol):
-    """One kind of data. It is pickled for the workers."""
+    """Turns rows of one kind, such as documents or chats, into tokens. It is pickled and sent to the workers."""
 
     @property
     def columns(self) -> tuple[Sequence[str], Sequence[str]]:
-        """The required ones, and the optional."""
+        """The names of the required columns, and those of the optional columns."""
 
     @property
-    def streams(self) -> Sequence[str]:
-        """A corpus is made for each."""
+    def outputs(self) -> Sequence[str]:
+        """The names of the corpora to build, such as "chosen" and "rejected"."""
 
     def settings(self) -> dict[str, Any]:
-        """All that decides the result, besides the input and the tokenizer."""
+        """Return everything that affects the result, besides the input and the tokenizer, for the cache key."""
 
     def read(self, row: dict[str, Any]) -> tuple[Any, str]:
-        """An item for `encode`, and the reason if the row gives no tokens."""
+        """Return the item to pass to `encode` for a row, and the reason if the row yields no tokens."""
 
-    def encode(self, items: list[Any], encoder: Encoder) -> Sequence[Batch]:
-        """One batch for each stream."""
+    def encode(self, items: list[Any], encoder: Encoder) -> Sequence[DocumentBlock]:
+        """Tokenize items, and return one block of documents for each output."""
 
 
-class Task(NamedTuple):
+class BuildRequest(NamedTuple):
+    """The input files, tokenizer and converter that determine a set of corpora."""
+
     inputs: list[base.Source]
     tokenizer: Spec
     converter: Converter
     skip_malformed: bool
-    naming: str  # a hint at how to ask for other columns
+    column_hint: str  # tells the user how to choose other columns
     allow_empty: bool = False  # otherwise an input that gives no token at all is an error
-    largest_part: int = 1 << 23
+    max_shard_size: int = 1 << 23
 
     def size(self) -> int:
+        """Return the size of all input files, in bytes."""
         return sum(source.size for source in self.inputs)
 
     def name(self) -> str:
+        """Return the input files' names, shortened for a message."""
         return formatting.listing([source.name for source in self.inputs], 2)
 
-    def part_size(self) -> int:
-        """Small enough to share a small input out, and to bound a worker's memory on a large one."""
-        return min(max(self.size() // 32, 1 << 18), self.largest_part)
+    def shard_size(self) -> int:
+        """Return how many bytes of input go into one shard.
+
+        Shards are small enough to spread a small input over the workers, and to bound a worker's memory on a large one.
+        """
+        return min(max(self.size() // 32, 1 << 18), self.max_shard_size)
 
 
 def text_of(row: dict[str, Any], column: str) -> str | None:
+    """Return a column's value, which must be a string or None."""
     value = row[column]
     if value is not None and not isinstance(value, str):
-        raise not_text(column, value)
+        raise not_text_error(column, value)
     return value
 
 
-def not_text(column: str, value: Any) -> Malformed:
-    return Malformed(f"{column} is not text", f"it is {repr(value)[:60]}")
+def not_text_error(column: str, value: Any) -> MalformedRow:
+    """Return the error for a value that should have been a string."""
+    return MalformedRow(f"{column} is not text", f"it is {repr(value)[:60]}")

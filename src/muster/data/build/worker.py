@@ -1,4 +1,4 @@
-"""The process that tokenises. It takes parts until none is left."""
+"""The worker process of a build, which tokenizes shards until none is left."""
 
 import collections
 import contextlib
@@ -11,58 +11,65 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-from muster.data.build.request import Malformed, Task
-from muster.data.build.shards import Parts
+from muster.data.build.request import BuildRequest, MalformedRow
+from muster.data.build.shards import Shards
 from muster.data.cache import checksums
 from muster.data.corpus import writer
-from muster.data.errors import DataError, writing
+from muster.data.errors import DataError, explain_write_errors
 from muster.data.formats import base, registry
 from muster.data.tokenizers import encoders, fastokens
 
-_WORTH_HASTE = 1 << 20  # bytes of input: less is done before fastokens has loaded
-_IN_FLIGHT = 2  # so that the next part is read while one is encoded
+_FASTOKENS_MIN_BYTES = 1 << 20  # a smaller input is finished before fastokens would have loaded
+_IN_FLIGHT = 2  # shards being encoded at once, so that reading overlaps with encoding
 
 
-class Order(NamedTuple):
-    task: Task
-    parts: Parts
-    stamps: dict[str, list[int]]  # of the inputs and the tokenizer's files, when they were given their digests
+class WorkerArgs(NamedTuple):
+    """What a worker receives on stdin."""
+
+    request: BuildRequest
+    shards: Shards
+    file_states: dict[str, checksums.FileState]  # of the input and tokenizer files, when they were hashed
     threads: int
-    start: float  # how far into the input to begin, so that workers seldom meet
+    start: float  # the fraction of the input to start at, so that workers seldom compete for a chunk
 
 
-class _Read(NamedTuple):
+class _ShardRows(NamedTuple):
+    """The rows of one shard, read but not yet tokenized."""
+
     items: list[Any]
     dropped: collections.Counter[str]
-    empty: int  # how many of the items are among the dropped
+    empty: int  # how many of the items are also counted in `dropped`
     size: int
 
 
 def main() -> None:
-    order: Order = pickle.load(sys.stdin.buffer)
+    """Read `WorkerArgs` from stdin and do the work. A `DataError` is pickled to stdout for the parent to raise."""
+    args: WorkerArgs = pickle.load(sys.stdin.buffer)
     answer = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()  # end with whoever started us
+    # Stdin closes when the parent dies, and the worker must not outlive it.
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
     with contextlib.suppress(OSError, AttributeError):
-        os.sched_setaffinity(0, range(os.cpu_count() or 1))  # a rank may be bound to a core
+        os.sched_setaffinity(0, range(os.cpu_count() or 1))  # the parent may be pinned to one core
     try:
-        with writing(order.parts.folder):
-            _work(order)
-    except base.NoColumn as error:
-        pickle.dump((error.message, error.evidence, error.hint or order.task.naming), answer)
+        with explain_write_errors(args.shards.directory):
+            _work(args)
+    except base.MissingColumn as error:
+        pickle.dump((error.message, error.evidence, error.hint or args.request.column_hint), answer)
     except DataError as error:
         pickle.dump((error.message, error.evidence, error.hint), answer)
     answer.close()
     sys.stderr.flush()
-    os._exit(0)  # taking a tokenizer apart is slow
+    os._exit(0)  # a normal exit would free the tokenizer, which is slow
 
 
-def _work(order: Order) -> None:
-    spec, hasty = order.task.tokenizer, order.task.size() >= _WORTH_HASTE and not order.parts.is_exact()
-    exact, quick = fastokens.load(spec, order.threads) if hasty else (encoders.load(spec, order.threads), None)
+def _work(args: WorkerArgs) -> None:
+    spec = args.request.tokenizer
+    try_fastokens = args.request.size() >= _FASTOKENS_MIN_BYTES and not args.shards.is_fastokens_disabled()
+    exact, fast = fastokens.load(spec, args.threads) if try_fastokens else (encoders.load(spec, args.threads), None)
     for path in spec.paths:
-        _check_unchanged(order, path, path)
-    about = {
+        _check_unchanged(args, path, path)
+    tokenizer_info = {
         "dtype": writer.dtype_for(exact.size).str,
         "vocabulary": exact.vocabulary_digest(),
         "vocab_size": exact.size,
@@ -70,113 +77,127 @@ def _work(order: Order) -> None:
         "pad_id": exact.special_id("pad_token"),
         "suffix_length": len(exact.affixes[1]),
     }
-    if quick:
+    if fast:
         with contextlib.suppress(fastokens.Disagreement):
-            return _Worker(order, quick, about).run()
-    return _Worker(order, exact, about).run()
+            return _Worker(args, fast, tokenizer_info).run()
+    return _Worker(args, exact, tokenizer_info).run()
 
 
-def _check_unchanged(order: Order, path: str, name: str) -> None:
-    if checksums.stamp(path) != order.stamps[path]:
-        raise checksums.changed(name)
+def _check_unchanged(args: WorkerArgs, path: str, name: str) -> None:
+    if checksums.file_state(path) != args.file_states[path]:
+        raise checksums.changed_error(name)
 
 
 class _Worker:
-    def __init__(self, order: Order, encoder: encoders.Encoder, about: dict[str, Any]) -> None:
-        self._order, self._encoder, self._about = order, encoder, about
-        self._task, self._parts = order.task, order.parts
+    """Claims and tokenizes shards with one encoder."""
+
+    def __init__(self, args: WorkerArgs, encoder: encoders.Encoder, tokenizer_info: dict[str, Any]) -> None:
+        self._args, self._encoder, self._tokenizer_info = args, encoder, tokenizer_info
+        self._request, self._shards = args.request, args.shards
         self._pending: collections.deque[Future[None]] = collections.deque()
         self._pool = ThreadPoolExecutor(_IN_FLIGHT)
 
     def run(self) -> None:
-        parts, count = self._parts, len(self._parts.pieces)
-        first = int(self._order.start * count)
+        """Work through all chunks, then wait for other workers' shards and take over any that are abandoned."""
+        shards, count = self._shards, len(self._shards.chunks)
+        first = int(self._args.start * count)
         left = [*range(first, count), *range(first)]
         with self._pool:
-            # A stream has to be read from its start, so helping with another's pays only when nothing else is left.
+            # A stream has to be read from its start, so help with another worker's stream only at the end.
             for helping in (False, True):
-                for piece in left:
-                    self._visit(piece, helping=helping and not parts.pieces[piece].bounded)
-                self._settle(0)
-            while parts.is_wanted() and (left := [each for each in left if parts.first_missing(each) is not None]):
+                for chunk in left:
+                    self._process_chunk(chunk, helping=helping and not shards.chunks[chunk].bounded)
+                self._wait_for_pending(0)
+            while shards.is_in_progress() and (
+                left := [each for each in left if shards.first_missing(each) is not None]
+            ):
                 time.sleep(0.05)
-                for piece in left:
-                    self._visit(piece, helping=False)
-                self._settle(0)
+                for chunk in left:
+                    self._process_chunk(chunk, helping=False)
+                self._wait_for_pending(0)
 
-    def _visit(self, piece: int, *, helping: bool) -> None:
-        missing = self._parts.first_missing(piece)
-        if missing is None or (not helping and self._parts.lease(piece, missing).is_held()):
+    def _process_chunk(self, chunk: int, *, helping: bool) -> None:
+        """Tokenize those shards of a chunk that are missing and not leased.
+
+        Unless `helping` is set, skip the chunk if another worker is on it.
+        """
+        missing = self._shards.first_missing(chunk)
+        if missing is None or (not helping and self._shards.lease(chunk, missing).is_held()):
             return
-        source, reads = self._parts.pieces[piece].source, self._read(self._parts.pieces[piece])
-        part = 0
-        while part != self._parts.count(piece):
-            lease = self._parts.lease(piece, part)
+        source, reads = self._shards.chunks[chunk].source, self._read(self._shards.chunks[chunk])
+        shard = 0
+        while shard != self._shards.count(chunk):
+            lease = self._shards.lease(chunk, shard)
             with contextlib.ExitStack() as claim:
-                held = not self._parts.has(piece, part) and claim.enter_context(lease.attempt())
-                mine = held and not self._parts.has(piece, part)
-                if not self._parts.is_wanted() or (not mine and self._parts.pieces[piece].bounded):
+                held = not self._shards.has(chunk, shard) and claim.enter_context(lease.try_acquire())
+                mine = held and not self._shards.has(chunk, shard)
+                if not self._shards.is_in_progress() or (not mine and self._shards.chunks[chunk].bounded):
                     return
                 try:
                     read = next(reads, None)
-                finally:  # also on a malformed row, which may only be one that is half written
-                    _check_unchanged(self._order, source.path, source.name)
+                finally:  # also after a malformed row, which may just be half written
+                    _check_unchanged(self._args, source.path, source.name)
                 if read is None:
-                    self._parts.set_count(piece, part)
+                    self._shards.set_count(chunk, shard)
                     return
                 if mine:
-                    self._settle(_IN_FLIGHT - 1)
-                    self._pending.append(self._pool.submit(self._encode, piece, part, read, claim.pop_all()))
-            part += 1
+                    self._wait_for_pending(_IN_FLIGHT - 1)
+                    self._pending.append(self._pool.submit(self._encode, chunk, shard, read, claim.pop_all()))
+            shard += 1
 
-    def _settle(self, most: int) -> None:
+    def _wait_for_pending(self, most: int) -> None:
+        """Wait until at most `most` shards are still being encoded."""
         while len(self._pending) > most:
             self._pending.popleft().result()
 
-    def _read(self, piece: base.Piece) -> Iterator[_Read]:
-        converter, limit = self._task.converter, self._task.part_size()
+    def _read(self, chunk: base.Chunk) -> Iterator[_ShardRows]:
+        """Read a chunk, and yield the rows of each of its shards."""
+        converter, limit = self._request.converter, self._request.shard_size()
         dropped: collections.Counter[str] = collections.Counter()
-        skip = (lambda reason: dropped.update([reason])) if self._task.skip_malformed else None
-        rows = registry.open_reader(piece, *converter.columns, skip=skip)
+        skip = (lambda reason: dropped.update([reason])) if self._request.skip_malformed else None
+        required, optional = converter.columns
+        rows = registry.open_reader(chunk, required, optional, skip)
         items: list[Any] = []
         weight = counted = empty = 0
-        for mark, row in rows:
+        for line, row in rows:
             try:
                 item, reason = converter.read(row)
-            except Malformed as error:
-                rows.malformed(mark, error.reason, error.evidence)
+            except MalformedRow as error:
+                rows.malformed(line, error.reason, error.evidence)
                 continue
             items.append(item)
             if reason:
                 dropped[reason] += 1
                 empty += 1
-            if not piece.bounded and (weight := weight + _weigh(row)) >= limit:
-                yield _Read(items, dropped.copy(), empty, rows.done - counted)
-                items, weight, empty, counted = [], 0, 0, rows.done
+            if not chunk.bounded and (weight := weight + _estimate_size(row)) >= limit:
+                yield _ShardRows(items, dropped.copy(), empty, rows.bytes_read - counted)
+                items, weight, empty, counted = [], 0, 0, rows.bytes_read
                 dropped.clear()
-        yield _Read(items, dropped, empty, max(piece.size - counted, 0))
+        yield _ShardRows(items, dropped, empty, max(chunk.size - counted, 0))
 
-    def _encode(self, piece: int, part: int, read: _Read, claim: contextlib.ExitStack) -> None:
+    def _encode(self, chunk: int, shard: int, read: _ShardRows, claim: contextlib.ExitStack) -> None:
         with claim:
-            shelf = self._parts.shelf()
-            if isinstance(self._encoder, fastokens.Fast) and self._parts.is_exact():
+            output_dir = self._shards.output_dir()
+            if isinstance(self._encoder, fastokens.FastEncoder) and self._shards.is_fastokens_disabled():
                 raise fastokens.Disagreement
             try:
-                batches = self._task.converter.encode(read.items, self._encoder)
+                blocks = self._request.converter.encode(read.items, self._encoder)
             except fastokens.Disagreement:
-                self._parts.distrust()  # while the part is still ours, or the build might be finished without us
+                self._shards.disable_fastokens()  # while still holding the lease, so that the build cannot finish first
                 raise
-            batches = [batch._replace(tokens=writer.narrowed(batch.tokens, self._about["dtype"])) for batch in batches]
-            # Text can be there and still give nothing, as spaces do with some tokenizers.
-            if (more := min(int((batch.sizes == 0).sum()) for batch in batches) - read.empty) > 0:
+            dtype = self._tokenizer_info["dtype"]
+            blocks = [block._replace(tokens=writer.checked_cast(block.tokens, dtype)) for block in blocks]
+            # Text that is not empty can still yield no tokens, as whitespace does with some tokenizers.
+            if (more := min(int((block.sizes == 0).sum()) for block in blocks) - read.empty) > 0:
                 read.dropped["no tokens"] += more
-            facts = {"bytes": read.size, "dropped": read.dropped, "tokenizer": self._about}
-            self._parts.save(shelf, piece, part, batches, facts)
+            metadata = {"bytes": read.size, "dropped": read.dropped, "tokenizer": self._tokenizer_info}
+            self._shards.save(output_dir, chunk, shard, blocks, metadata)
 
 
-def _weigh(value: Any) -> int:
+def _estimate_size(value: Any) -> int:
+    """Estimate the size of a row in bytes."""
     if isinstance(value, str):
         return len(value)
     if isinstance(value, dict | list):
-        return 64 + sum(map(_weigh, value.values() if isinstance(value, dict) else value))
+        return 64 + sum(map(_estimate_size, value.values() if isinstance(value, dict) else value))
     return 8

@@ -1,7 +1,7 @@
-"""The SHA-256 of files, without reading an unchanged one twice.
+"""SHA-256 checksums of files, cached so that an unchanged file is never read twice.
 
-A digest is remembered with the file's inode and change time as well as its size and modification time. No program can
-set the change time back, so an edit is noticed whatever else it preserves.
+A checksum is cached with the file's inode and ctime as well as its size and mtime. No program can set the ctime back,
+so an edit is noticed even if it preserves the size and the mtime.
 """
 
 import hashlib
@@ -10,25 +10,37 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from muster.data.cache import entries, files
 from muster.data.cache.lease import Lease
 from muster.data.errors import DataError
 from muster.data.progress import Progress
 
-_SMALL = 1 << 16  # as quick to read as a note about it
-_LARGE = 1 << 24  # worth waiting for another rank's answer
+_SMALL = 1 << 16  # a file this small is as quick to hash as to look up in the cache
+_LARGE = 1 << 24  # for a file this large, it pays to wait for the rank that is already hashing it
 
 
-def stamp(path: str) -> list[int]:
+class FileState(NamedTuple):
+    """The parts of `os.stat` that show whether a file has changed."""
+
+    size: int
+    inode: int
+    mtime_ns: int
+    ctime_ns: int
+
+
+def file_state(path: str) -> FileState:
+    """Return a file's current state, or raise a `DataError` if the file cannot be read."""
     try:
         status = os.stat(path)
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
-    return [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+    return FileState(status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
 
-def compute(path: str | Path, advance: Callable[[int], None] = lambda _: None) -> str:
+def sha256(path: str | Path, advance: Callable[[int], None] = lambda _: None) -> str:
+    """Read a file and return its SHA-256, calling `advance` with the size of each block."""
     digest = hashlib.sha256()
     try:
         with open(path, "rb", buffering=0) as file:
@@ -40,68 +52,79 @@ def compute(path: str | Path, advance: Callable[[int], None] = lambda _: None) -
     return digest.hexdigest()
 
 
-def of(path: str) -> str:
-    return of_all([path])[0]
+def cached_sha256(path: str) -> str:
+    """Return the SHA-256 of a file, from the cache if the file is unchanged."""
+    return cached_sha256s([path])[0]
 
 
-def of_all(paths: Sequence[str]) -> list[str]:
-    known = {path: _recall(path) for path in paths}
+def cached_sha256s(paths: Sequence[str]) -> list[str]:
+    """Return the SHA-256 of each file, from the cache where possible. Ranks share the reading of large files."""
+    known = {path: _look_up(path) for path in paths}
     if unread := [path for path, digest in known.items() if not digest]:
-        with Progress("reading", sum(stamp(path)[0] for path in unread)) as progress, ThreadPoolExecutor(4) as pool:
+        with (
+            Progress("computing checksums", sum(file_state(path).size for path in unread)) as progress,
+            ThreadPoolExecutor(4) as pool,
+        ):
             try:
-                # First what no other rank is reading, so that ranks share the files out among them.
-                known.update(zip(unread, pool.map(lambda path: _learn(path, progress), unread), strict=True))
+                # Start with the files that no other rank is reading, so that the ranks divide the work.
+                known.update(
+                    zip(unread, pool.map(lambda path: _compute_under_lease(path, progress), unread), strict=True)
+                )
             except BaseException:
                 progress.abandon()
                 raise
             for path in unread:
                 while not known[path]:
                     time.sleep(0.02)
-                    known[path] = _recall(path) or _learn(path, progress)
+                    known[path] = _look_up(path) or _compute_under_lease(path, progress)
     return [known[path] for path in paths]
 
 
-def _note(path: str) -> Path:
-    return entries.folder("digests", entries.key_of([os.path.realpath(path), stamp(path)[1]]))
+def _record_path(path: str) -> Path:
+    return entries.entry_path("digests", entries.cache_key([os.path.realpath(path), file_state(path).inode]))
 
 
-def _recall(path: str) -> str:
-    now = stamp(path)
-    if now[0] <= _SMALL:
-        return compute(path)
-    place = _note(path)
-    if not isinstance(note := files.recall(place), list) or note[:-1] != [now]:
+def _look_up(path: str) -> str:
+    """Return a file's checksum if it is cached or cheap to compute, or else ""."""
+    now = file_state(path)
+    if now.size <= _SMALL:
+        return sha256(path)
+    record_path = _record_path(path)
+    if not isinstance(record := files.try_read_json(record_path), list) or record[:-1] != [list(now)]:
         return ""
-    entries.mark_used(place)
-    return str(note[-1])
+    entries.mark_used(record_path)
+    return str(record[-1])
 
 
-_leases: dict[Path, Lease] = {}  # each has to watch its holder over several calls
+_leases: dict[Path, Lease] = {}  # kept between calls, since a lease has to watch its holder over time
 
 
-def _learn(path: str, progress: Progress) -> str:
-    """Empty while another process is at it."""
-    if stamp(path)[0] < _LARGE:
-        return _read(path, progress)
-    note = _note(path)
+def _compute_under_lease(path: str, progress: Progress) -> str:
+    """Compute a file's checksum, or return "" while another process is computing it."""
+    if file_state(path).size < _LARGE:
+        return _compute_and_cache(path, progress)
+    record = _record_path(path)
     try:
-        with _leases.setdefault(note, Lease(note.with_name(f".{note.name}.lease"))).attempt() as held:
-            return (_recall(path) or _read(path, progress)) if held else ""
-    except OSError:  # a cache that cannot be written
-        return _read(path, progress)
+        with _leases.setdefault(record, Lease(record.with_name(f".{record.name}.lease"))).try_acquire() as held:
+            return (_look_up(path) or _compute_and_cache(path, progress)) if held else ""
+    except OSError:  # the cache is not writable
+        return _compute_and_cache(path, progress)
 
 
-def _read(path: str, progress: Progress) -> str:
-    before = stamp(path)
-    # An edit within the same tick of the file system's clock would leave the change time as it is. So let the tick end.
-    tick = 0.02 if before[3] % 10**9 else 2.0
-    time.sleep(max(0.0, min(tick, tick - (time.time() - before[3] / 1e9))))
-    digest = compute(path, progress.advance)
-    if stamp(path) != before:
-        raise changed(path)
-    files.remember(_note(path), [before, digest])
+def _compute_and_cache(path: str, progress: Progress) -> str:
+    before = file_state(path)
+    # An edit within the same tick of the file system's clock would not change the ctime, so wait for the tick to end.
+    tick = 0.02 if before.ctime_ns % 10**9 else 2.0
+    time.sleep(max(0.0, min(tick, tick - (time.time() - before.ctime_ns / 1e9))))
+    digest = sha256(path, progress.advance)
+    if file_state(path) != before:
+        raise changed_error(path)
+    files.try_write_json(_record_path(path), [before, digest])
     return digest
 
 
-def changed(name: str) -> DataError:
-    return DataError(f"{name} changed while it was being read", hint="let whatever writes it finish, and run again")
+def changed_error(name: str) -> DataError:
+    """Return the error for an input that was modified during a read."""
+    return DataError(
+        f"{name} changed while it was being read", hint="wait until the file is completely written, and run again"
+    )

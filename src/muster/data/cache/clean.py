@@ -1,4 +1,7 @@
-"""What may be deleted: only what can be told, by its name or its content, to be ours or Megatron's."""
+"""Find and remove the files that `muster data clean` may delete.
+
+A path is listed only if its name or its content shows that Muster or Megatron wrote it.
+"""
 
 import contextlib
 import os
@@ -9,52 +12,61 @@ from typing import NamedTuple
 
 from muster.data.cache import entries, files, lease
 from muster.data.corpus import manifest
-from muster.data.corpus.reader import MAGIC, naming_hint, prefix_of, workshop_of
-from muster.data.errors import DataError, writing
+from muster.data.corpus.reader import MAGIC, build_dir_of, prefix_hint, prefix_of
+from muster.data.errors import DataError, explain_write_errors
 
 _KINDS = ("corpora", "orders", "downloads", "tokenizers", "digests")
-# $MUSTER_CACHE may name a folder where the user keeps a `corpora` or `downloads` of their own.
+# $MUSTER_CACHE may name a directory where the user keeps a `corpora` or `downloads` of their own.
 _ENTRY = re.compile(r"\.*([0-9a-f]{32})(\.lease\.\d+|\..*\.tmp)?")
 
 
 class Removable(NamedTuple):
+    """A file or directory that can be deleted."""
+
     path: Path
     size: int
-    busy: bool
+    busy: bool  # a build is using it
 
 
 def in_cache(unused_for: float) -> list[Removable]:
-    paths = [path for kind in _KINDS for path in sorted((entries.root() / kind).glob("*"))]
+    """List the cache entries that have not been used for `unused_for` seconds."""
+    paths = [path for kind in _KINDS for path in sorted((entries.cache_dir() / kind).glob("*"))]
     found = [(match[1], _removable(path)) for path in paths if (match := _ENTRY.fullmatch(path.name))]
     busy = {key for key, entry in found if entry.busy}
     return [entry._replace(busy=key in busy) for key, entry in found if files.age(entry.path) >= unused_for]
 
 
-def of_corpus(name: str, *, itself: bool) -> list[Removable]:
-    """What interrupted builds left, the indices that Megatron cached beside it and, if asked, the corpus."""
+def of_corpus(name: str, *, include_corpus: bool) -> list[Removable]:
+    """List a corpus's interrupted builds and the indices that Megatron cached for it.
+
+    With `include_corpus`, also list the corpus's own files.
+    """
     prefix = prefix_of(name)
-    workshop = workshop_of(prefix) if Path(prefix).name else None
+    build_dir = build_dir_of(prefix) if Path(prefix).name else None
     is_corpus = _is_corpus(prefix)
-    if not workshop or not (is_corpus or workshop.exists()):
-        raise DataError(f"there is no corpus {prefix}", hint=naming_hint(prefix))
-    paths = [workshop, *Path(prefix).glob("cache/*_indices")]
-    if itself and is_corpus:
+    if not build_dir or not (is_corpus or build_dir.exists()):
+        raise DataError(f"there is no corpus {prefix}", hint=prefix_hint(prefix))
+    paths = [build_dir, *Path(prefix).glob("cache/*_indices")]
+    if include_corpus and is_corpus:
         paths += [Path(f"{prefix}.idx"), Path(f"{prefix}.bin"), manifest.path(prefix)]
-    busy = _removable(workshop).busy
+    busy = _removable(build_dir).busy
     return [_removable(path)._replace(busy=busy) for path in paths if os.path.lexists(path)]
 
 
 def remove(path: Path) -> None:
-    """A folder is renamed first, so that nobody opens half of it."""
-    with writing(path.parent), contextlib.suppress(FileNotFoundError):
+    """Delete a file or a directory. A directory is renamed first, so that no process opens half of it."""
+    with explain_write_errors(path.parent), contextlib.suppress(FileNotFoundError):
         if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path.rename(files.scratch_name(path)))
+            shutil.rmtree(path.rename(files.temporary_path(path)))
         else:
             path.unlink()
 
 
 def _is_corpus(prefix: str) -> bool:
-    """Damaged or not. A `.bin` alone could be anything, such as a model's weights."""
+    """Return whether a prefix names a corpus, even a damaged one.
+
+    A `.bin` file alone does not count: it could be anything, such as a model's weights.
+    """
     with contextlib.suppress(OSError), open(f"{prefix}.idx", "rb") as index:
         if index.read(len(MAGIC)) == MAGIC:
             return True
@@ -64,9 +76,10 @@ def _is_corpus(prefix: str) -> bool:
 
 
 def _removable(path: Path) -> Removable:
-    inside = [path, *(Path(folder, name) for folder, _, names in os.walk(path) for name in names)]
+    inside = [path, *(Path(directory, name) for directory, _, names in os.walk(path) for name in names)]
     size = 0
     for each in inside:
         with contextlib.suppress(OSError):
-            size += each.lstat().st_size * each.is_file()
+            if each.is_file():
+                size += each.lstat().st_size
     return Removable(path, size, any(".lease." in each.name and lease.in_use(each) for each in inside))

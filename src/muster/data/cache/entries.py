@@ -1,4 +1,4 @@
-"""The cache: entries named by their content, each built by one process and then shared by all."""
+"""Cache entries: directories named by a hash of their description, each built by one process and shared by all."""
 
 import contextlib
 import hashlib
@@ -15,29 +15,34 @@ from numpy.typing import NDArray
 from muster import paths
 from muster.data.cache import files
 from muster.data.cache.lease import Lease
-from muster.data.errors import DataError, notice, writing
+from muster.data.errors import DataError, explain_write_errors, notice
 
-# Part of every key. Raise it when the same description would now give other bytes.
+# Part of every cache key. Increase it when the same description would now produce different bytes.
 VERSION = 2
 
 
-def root() -> Path:
+def cache_dir() -> Path:
+    """Return the cache directory: `$MUSTER_CACHE`, or else `muster` in the XDG cache directory."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "muster")
     chosen = paths.for_output(os.environ.get("MUSTER_CACHE", ""), "MUSTER_CACHE", DataError)
     return Path(chosen or paths.in_home(str(default))).absolute()
 
 
-def folder(kind: str, key: str) -> Path:
-    return root() / kind / key
+def entry_path(kind: str, key: str) -> Path:
+    """Return the path of a cache entry, which may not exist yet."""
+    return cache_dir() / kind / key
 
 
-def key_of(description: object) -> str:
-    """Names an entry of the cache."""
+def cache_key(description: object) -> str:
+    """Return the name of the cache entry for a description that can be written as JSON."""
     return _digest([VERSION, description])
 
 
 def fingerprint_of(description: object) -> str:
-    """Names data in users' loader states and checkpoints, so it must never change, whatever becomes of `VERSION`."""
+    """Return a hash that identifies data in users' loader states and checkpoints.
+
+    Saved states depend on the result, so it must never change, even when `VERSION` does.
+    """
     return _digest([1, description])
 
 
@@ -47,49 +52,54 @@ def _digest(value: object) -> str:
 
 
 def mark_used(entry: Path) -> None:
-    """For `muster data clean --older-than`."""
+    """Record that an entry was used now, for `muster data clean --older-than`."""
     with contextlib.suppress(OSError):
         os.utime(entry)
 
 
-def waiting_for(what: str) -> Callable[[], None]:
+def waiting_notice(what: str) -> Callable[[], None]:
+    """Return a function that prints that this process is waiting for another to prepare `what`."""
     return lambda: notice(f"waiting for another process to prepare {what}")
 
 
-def once(target: Path, build: Callable[[Path], None], what: str) -> Path:
-    """Have one of all who call this fill a folder, which then appears as `target`."""
+def build_once(target: Path, build: Callable[[Path], None], what: str) -> Path:
+    """Create the directory `target` unless it exists, and return it.
+
+    Of all the processes that call this, one runs `build` on a temporary directory and renames that to `target`. The
+    others wait. `what` names the entry in the notice about waiting.
+    """
 
     def work() -> None:
-        scratch = files.scratch_name(target)
+        scratch = files.temporary_path(target)
         scratch.mkdir()
         try:
             build(scratch)
             for path in filter(Path.is_file, scratch.rglob("*")):
-                files.sync(path)
+                files.fsync(path)
             os.rename(scratch, target)
         except (OSError, DataError):
-            if not target.is_dir():  # or else another builder finished first
+            if not target.is_dir():  # if the entry exists, another process finished first
                 raise
         finally:
-            # Once the entry is there, no other builder's folder is of use, whether that one was killed or is slow.
-            for unused in files.scratches_of(target) if target.is_dir() else [scratch]:
+            # Once the entry exists, the temporary directories of killed or slower processes are useless too.
+            for unused in files.temporary_paths_of(target) if target.is_dir() else [scratch]:
                 shutil.rmtree(unused, ignore_errors=True)
 
-    with writing(target.parent):
-        Lease(target.with_name(f".{target.name}.lease")).see_to(target.is_dir, work, waiting_for(what))
+    with explain_write_errors(target.parent):
+        Lease(target.with_name(f".{target.name}.lease")).run_once(target.is_dir, work, waiting_notice(what))
     mark_used(target)
     return target
 
 
 class Arrays(Mapping[str, NDArray[Any]]):
-    """Mapped arrays, which pickle as their path."""
+    """The memory-mapped NumPy arrays of a cache entry, by name. Only the entry's path is pickled."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         try:
             self._arrays = {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in path.glob("*.npy")}
         except (OSError, ValueError, EOFError) as error:
-            raise DataError(f"the cached arrays in {path} are damaged: {error}", hint="delete that folder") from None
+            raise DataError(f"the cached arrays in {path} are damaged: {error}", hint="delete that directory") from None
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self._arrays[name]
@@ -104,9 +114,11 @@ class Arrays(Mapping[str, NDArray[Any]]):
         return Arrays, (self._path,)
 
 
-def arrays(description: Mapping[str, Any], build: Callable[[], Mapping[str, NDArray[Any]]], what: str) -> Arrays:
+def cached_arrays(description: Mapping[str, Any], build: Callable[[], Mapping[str, NDArray[Any]]], what: str) -> Arrays:
+    """Return the cached arrays for a description, calling `build` in one process if they are not cached yet."""
+
     def save(scratch: Path) -> None:
         for name, array in build().items():
             np.save(scratch / f"{name}.npy", array)
 
-    return Arrays(once(folder("orders", key_of(description)), save, what))
+    return Arrays(build_once(entry_path("orders", cache_key(description)), save, what))

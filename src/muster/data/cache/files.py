@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all, and that are read by mapping them."""
+"""File helpers: atomic writes, small JSON records and memory mapping."""
 
 import contextlib
 import glob
@@ -15,17 +15,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-def scratch_name(target: Path) -> Path:
+def temporary_path(target: Path) -> Path:
+    """Return a unique hidden path beside `target`, to write to before renaming."""
     return target.with_name(f".{target.name}.{os.urandom(6).hex()}.tmp")
 
 
-def scratches_of(target: Path) -> list[Path]:
+def temporary_paths_of(target: Path) -> list[Path]:
+    """Return the temporary paths that any process has created for `target`."""
     return list(target.parent.glob(f".{glob.escape(target.name)}.*.tmp"))
 
 
 @contextlib.contextmanager
-def atomic(target: Path) -> Iterator[IO[bytes]]:
-    scratch = scratch_name(target)
+def atomic_write(target: Path) -> Iterator[IO[bytes]]:
+    """Open a temporary file for writing, and rename it to `target` if the block succeeds."""
+    scratch = temporary_path(target)
     try:
         with scratch.open("wb") as file:
             yield file
@@ -34,35 +37,40 @@ def atomic(target: Path) -> Iterator[IO[bytes]]:
         scratch.unlink(missing_ok=True)
 
 
-def sync(path: Path) -> None:
+def fsync(path: Path) -> None:
+    """Flush a file's content to the disk."""
     with path.open("rb") as file:
         os.fsync(file.fileno())
 
 
-def remember(target: Path, value: object) -> None:
-    """For notes that only save time: where they cannot be written, we do without."""
+def try_write_json(target: Path, value: object) -> None:
+    """Write a value as JSON, ignoring errors. Use this only for records that merely save time."""
     with contextlib.suppress(OSError):
         target.parent.mkdir(parents=True, exist_ok=True)
-        with atomic(target) as file:
+        with atomic_write(target) as file:
             file.write(json.dumps(value).encode())
 
 
-def recall(path: Path) -> Any:
+def try_read_json(path: Path) -> Any:
+    """Return the content of a JSON file, or None if the file is missing or damaged."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
         return None
 
 
-def mapped(path: str | Path) -> NDArray[np.uint8]:
-    """A plain read-only array: slicing a `numpy.memmap` costs several times as much."""
+def memory_map(path: str | Path) -> NDArray[np.uint8]:
+    """Map a file as a read-only array of bytes.
+
+    The result is a plain array, because slicing a `numpy.memmap` costs several times as much.
+    """
     with open(path, "rb") as file:
         empty = not os.fstat(file.fileno()).st_size
         return np.frombuffer(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
 def age(path: Path) -> float:
-    """Seconds since it changed."""
+    """Return the seconds since a path was modified, or infinity if it is gone."""
     try:
         return max(time.time() - path.lstat().st_mtime, 0)
     except OSError:

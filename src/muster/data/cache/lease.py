@@ -1,11 +1,12 @@
-"""Who does a piece of work, among processes that share nothing but a folder.
+"""Leases decide which process does a piece of work, among processes that share only a directory.
 
-A lease only saves effort. Whatever is made under one is published by rename, and is the same whoever makes it, so two
-holders at once do no harm. That is why no file lock is used: on network file systems they may fail, or do nothing.
+A lease only saves effort. Whatever is made under a lease is published by a rename, and is the same whichever process
+makes it, so two holders at once do no harm. That is why no file lock is used: on network file systems, locks may fail
+or do nothing.
 
-The holder is whoever created the highest of `NAME.0`, `NAME.1`, ... To take over is to create the next, which only one
-process can do. A holder on this host is dead when its process is. Any other is dead when its file has stopped changing
-for a while by the watcher's own clock, so hosts need not agree on the time.
+The holder is the process that created the highest of the files `NAME.0`, `NAME.1`, ... Taking over means creating the
+next file, which only one process can do. A holder on this host is dead when its process is gone. Any other holder is
+dead when its file has not changed for `TIMEOUT_SECONDS` by the waiter's own clock, so hosts need not agree on the time.
 """
 
 import contextlib
@@ -16,49 +17,55 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal
 
-BEAT = 0.5
-SILENCE = 5.0
+HEARTBEAT_SECONDS = 0.5
+TIMEOUT_SECONDS = 5.0
 
 
 class Lease:
+    """One named lease. Reuse the object while waiting: it remembers when the holder's file last changed."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._seen = (b"", time.monotonic())
+        self._last_change = (b"", time.monotonic())
 
     def is_held(self) -> bool:
-        return self._next() is None
+        """Return whether a live process holds the lease."""
+        return self._next_number() is None
 
     @contextlib.contextmanager
-    def attempt(self) -> Iterator[bool]:
-        """Holds the lease for the block if it is free, and says whether it was."""
-        number = self._next()
+    def try_acquire(self) -> Iterator[bool]:
+        """Hold the lease during the block if it is free, and yield whether it was acquired."""
+        number = self._next_number()
         fd = None if number is None else self._create(number)
         if number is None or fd is None:
             yield False
             return
         finished = threading.Event()
-        heart = threading.Thread(target=_beat, args=(fd, finished), name="muster lease", daemon=True)
-        heart.start()
+        heartbeat = threading.Thread(target=_send_heartbeats, args=(fd, finished), name="muster lease", daemon=True)
+        heartbeat.start()
         try:
             yield True
         finally:
             finished.set()
-            heart.join()
+            heartbeat.join()
             os.close(fd)
             if not self._file(number + 1).exists():
                 for earlier in range(number, -1, -1):
                     self._file(earlier).unlink(missing_ok=True)
 
-    def see_to(self, done: Callable[[], bool], work: Callable[[], None], waiting: Callable[[], None]) -> None:
-        """Returns once `done`, having done the work if nobody else is at it. `waiting` is called after a while."""
-        started, pause, told = time.monotonic(), 0.005, False
+    def run_once(self, done: Callable[[], bool], work: Callable[[], None], on_long_wait: Callable[[], None]) -> None:
+        """Return once `done()` is true, or after running `work` under the lease.
+
+        `on_long_wait` is called once, after 10 seconds of waiting for another holder.
+        """
+        started, pause, reported = time.monotonic(), 0.005, False
         while not done():
-            with self.attempt() as held:
+            with self.try_acquire() as held:
                 if held:
                     return None if done() else work()
-            if not told and time.monotonic() - started > 10:
-                told = True
-                waiting()
+            if not reported and time.monotonic() - started > 10:
+                reported = True
+                on_long_wait()
             time.sleep(pause := min(pause * 1.5, 0.2))
         return None
 
@@ -66,68 +73,73 @@ class Lease:
         return self._path.with_name(f"{self._path.name}.{number}")
 
     def _create(self, number: int) -> int | None:
-        with contextlib.suppress(FileExistsError):  # made and cleared away just now, or a file, as `open` will say
+        """Create a lease file and return its descriptor, or None if another process got there first."""
+        with contextlib.suppress(FileExistsError):  # it was just removed, or is a file, which `open` reports
             self._path.parent.mkdir(parents=True, exist_ok=True)
         try:
             return os.open(self._file(number), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         except FileExistsError:
             return None
         except FileNotFoundError:
-            if any(folder.is_symlink() and not folder.exists() for folder in self._path.parents):
+            if any(directory.is_symlink() and not directory.exists() for directory in self._path.parents):
                 raise
-            return None  # the work has just been finished, and its folder cleared away
+            return None  # another process has just finished the work, and removed its directory
 
-    def _next(self) -> int | None:
-        """The number to create, unless the present holder lives."""
+    def _next_number(self) -> int | None:
+        """Return the number of the lease file to create, or None while the current holder is alive."""
         number, content = 0, b""
         with contextlib.suppress(FileNotFoundError):
             while True:
                 content = self._file(number).read_bytes()
                 number += 1
-        return None if number and self._lives(content, number) else number
+        return None if number and self._holder_is_alive(content, number) else number
 
-    def _lives(self, content: bytes, number: int) -> bool:
+    def _holder_is_alive(self, content: bytes, number: int) -> bool:
         if (state := _state_of_holder(content)) in ("dead", "running"):
             return state == "running"
-        if (mark := b"%d %b" % (number, content)) != self._seen[0]:
-            self._seen = (mark, time.monotonic())
-        return time.monotonic() - self._seen[1] < SILENCE
+        if (observed := b"%d %b" % (number, content)) != self._last_change[0]:
+            self._last_change = (observed, time.monotonic())
+        return time.monotonic() - self._last_change[1] < TIMEOUT_SECONDS
 
 
 def in_use(file: Path) -> bool:
-    """For one who cannot stay to watch, and so has to trust the clocks."""
+    """Return whether a lease file has a live holder, at one look.
+
+    This is for callers that cannot wait for a heartbeat, and so have to trust that the hosts' clocks agree.
+    """
     try:
         state = _state_of_holder(file.read_bytes())
-        return time.time() - file.stat().st_mtime < 12 * SILENCE if state == "elsewhere" else state != "dead"
+        return time.time() - file.stat().st_mtime < 12 * TIMEOUT_SECONDS if state == "elsewhere" else state != "dead"
     except OSError:
         return False
 
 
 def _state_of_holder(content: bytes) -> Literal["dead", "running", "stopped", "elsewhere"]:
     fields = content.decode(errors="replace").split()
-    if len(fields) != 4 or fields[0] != _host():
+    if len(fields) != 4 or fields[0] != _host_id():
         return "elsewhere"
-    state, born = _process(fields[1])
-    if state in "ZX" or born != fields[2]:
+    state, start_time = _process_status(fields[1])
+    if state in "ZX" or start_time != fields[2]:
         return "dead"
     return "stopped" if state in "Tt" else "running"
 
 
-def _beat(fd: int, finished: threading.Event) -> None:
-    holder = f"{_host()} {os.getpid()} {_process('self')[1]}"
+def _send_heartbeats(fd: int, finished: threading.Event) -> None:
+    """Rewrite the lease file regularly until `finished` is set, to show that this process is alive."""
+    holder = f"{_host_id()} {os.getpid()} {_process_status('self')[1]}"
     beats = 0
     while True:
         with contextlib.suppress(OSError):
             os.pwrite(fd, f"{holder} {beats}\n".encode(), 0)
             if beats:
-                os.fsync(fd)  # or a network file system may keep it from other hosts
-        if finished.wait(BEAT):
+                os.fsync(fd)  # otherwise a network file system may not show the write to other hosts
+        if finished.wait(HEARTBEAT_SECONDS):
             return
         beats += 1
 
 
-def _host() -> str:
-    """Equal for two processes only if a process id means the same to both."""
+def _host_id() -> str:
+    """Return an id that two processes share only if a process id means the same to both."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot}/{os.stat('/proc/self/ns/pid').st_ino}/{os.geteuid()}"
@@ -135,8 +147,8 @@ def _host() -> str:
         return os.urandom(8).hex()
 
 
-def _process(pid: str) -> tuple[str, str]:
-    """Its state, and when it started."""
+def _process_status(pid: str) -> tuple[str, str]:
+    """Return a process's state letter and start time from /proc. The state is "X" if the process is gone."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
         return fields[0], fields[19]

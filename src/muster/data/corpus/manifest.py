@@ -1,4 +1,4 @@
-"""What Megatron's files do not say: how a corpus was made, and its checksums."""
+"""The manifest beside a corpus, which records what Megatron's files do not: how it was made, and its checksums."""
 
 import json
 from pathlib import Path
@@ -13,15 +13,17 @@ _SECTIONS: dict[str, type] = {"tokenizer": dict, "settings": dict, "inputs": lis
 
 
 def path(prefix: str) -> Path:
+    """Return the path of a corpus's manifest."""
     return Path(prefix + SUFFIX)
 
 
 def read(prefix: str) -> dict[str, Any] | None:
+    """Return a corpus's manifest, or None if it has none. Raise a `DataError` if the manifest is unusable."""
     hint = "prepare the corpus again, or delete that file to use it without checksums"
     try:
         record: dict[str, Any] = json.loads(path(prefix).read_bytes())
         if record["version"] > VERSION:
-            raise DataError(f"{path(prefix)} was written by a later Muster", hint="upgrade Muster")
+            raise DataError(f"{path(prefix)} was written by a newer version of Muster", hint="upgrade Muster")
         if not all({"size", "sha256", "glance"} <= record["files"][kind].keys() for kind in ("bin", "idx")):
             raise KeyError
         if not all(isinstance(record.get(name, kind()), kind) for name, kind in _SECTIONS.items()):
@@ -36,7 +38,7 @@ def read(prefix: str) -> dict[str, Any] | None:
 
 
 def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """Why what was made as `old` will not do for `new`."""
+    """List, for the user, the differences between an existing corpus's manifest and the one now wanted."""
     found = _changed_inputs(old.get("inputs", []), new["inputs"])
     was, now = old.get("tokenizer", {}), new["tokenizer"]
     if was.get("digest") != now["digest"]:
@@ -62,7 +64,7 @@ def _changed_inputs(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> lis
         "changed": [now for was, now in both if was["sha256"] != now["sha256"]],
         "is read in another format": [now for was, now in both if was["format"] != now["format"]],
         "was added": [entry for place, entry in after.items() if place not in before],
-        "is gone": [entry for place, entry in before.items() if place not in after],
+        "was removed": [entry for place, entry in before.items() if place not in after],
     }
     found = [
         f"{formatting.listing([each['name'] for each in group], 3)} {what}" for what, group in groups.items() if group

@@ -1,4 +1,4 @@
-"""Verifying and merging corpora, whoever wrote them."""
+"""Concatenate corpora, whether Muster or Megatron wrote them, for `muster data merge`."""
 
 import contextlib
 import os
@@ -9,68 +9,74 @@ import numpy as np
 
 from muster.data.cache import entries
 from muster.data.cache.lease import Lease
-from muster.data.corpus.reader import Corpus, prefix_of, workshop_of
+from muster.data.corpus.reader import Corpus, build_dir_of, prefix_of
 from muster.data.corpus.verify import verify
-from muster.data.corpus.writer import Batch, Writer
-from muster.data.errors import DataError, writing
+from muster.data.corpus.writer import DocumentBlock, Writer
+from muster.data.errors import DataError, explain_write_errors
 from muster.data.progress import Progress
 
-_FACTS = ("vocabulary", "vocab_size", "eod_id", "pad_id")
+_TOKENIZER_KEYS = ("vocabulary", "vocab_size", "eod_id", "pad_id")
 _DOCUMENTS_AT_ONCE = 1 << 14
 
 
 def merge(corpora: Sequence[Corpus], prefix: str) -> Corpus:
+    """Write the documents of all `corpora`, in order, as a new corpus at `prefix`, and open it."""
     prefix = prefix_of(prefix)
-    facts = _common_facts(corpora)
+    metadata = _common_metadata(corpora)
     if any(os.path.realpath(f"{each.prefix}.bin") == os.path.realpath(f"{prefix}.bin") for each in corpora):
         raise DataError(f"{prefix} is both an input and the output", hint="choose another --output-prefix")
     for corpus in corpora:
-        verify(corpus)  # or the new checksums would vouch for old damage
+        verify(corpus)  # otherwise the new checksums would hide existing damage
     inputs = [{"name": corpus.prefix, "format": "corpus", "sha256": corpus.fingerprint} for corpus in corpora]
     dtype = np.result_type(*(corpus.dtype for corpus in corpora))
-    workshop = workshop_of(prefix)
+    build_dir = build_dir_of(prefix)
 
     def write() -> None:
         total = sum(corpus.tokens.nbytes for corpus in corpora)
-        with Writer(prefix, dtype, workshop) as writer, Progress("merging", total) as progress:
+        with Writer(prefix, dtype, build_dir) as writer, Progress("merging", total) as progress:
             for corpus in corpora:
-                for batch in _batches(corpus):
-                    writer.add(batch)
-                    progress.advance(batch.tokens.nbytes)
-            writer.seal(facts | {"inputs": inputs})
+                for block in _blocks(corpus):
+                    writer.add(block)
+                    progress.advance(block.tokens.nbytes)
+            writer.finish(metadata | {"inputs": inputs})
             writer.publish()
 
-    with writing(workshop.parent):
+    with explain_write_errors(build_dir.parent):
         try:
-            Lease(workshop / "join.lease").see_to(lambda: False, write, entries.waiting_for(prefix))
+            Lease(build_dir / "join.lease").run_once(lambda: False, write, entries.waiting_notice(prefix))
         finally:
             with contextlib.suppress(OSError):
-                workshop.rmdir()
+                build_dir.rmdir()
     return Corpus(prefix)
 
 
-def _common_facts(corpora: Sequence[Corpus]) -> dict[str, Any]:
+def _common_metadata(corpora: Sequence[Corpus]) -> dict[str, Any]:
+    """Return the tokenizer metadata that all corpora share, or raise a `DataError` if they cannot be merged."""
     known = [corpus for corpus in corpora if corpus.tokenizer_digest]
-    if odd := [corpus for corpus in known if corpus.tokenizer_digest != known[0].tokenizer_digest]:
+    if different := [corpus for corpus in known if corpus.tokenizer_digest != known[0].tokenizer_digest]:
         raise DataError(
             "these corpora were made with different tokenizers, so their ids mean different things",
             evidence="\n".join(
-                f"{each.prefix}: {(each.manifest or {})['tokenizer']['name']}" for each in (known[0], odd[0])
+                f"{each.prefix}: {(each.manifest or {})['tokenizer']['name']}" for each in (known[0], different[0])
             ),
-            hint="prepare them with the same one",
+            hint="prepare them with the same tokenizer",
         )
     if len({corpus.modes is None for corpus in corpora if len(corpus)}) > 1:
         raise DataError("a multimodal corpus cannot be merged with a plain one")
     first, *rest = (corpus.manifest or {} for corpus in corpora)
-    facts = {name: first[name] for name in _FACTS if name in first and all(first[name] == r.get(name) for r in rest)}
-    return facts | ({"tokenizer": first["tokenizer"]} if "vocabulary" in facts else {})
+    metadata = {
+        name: first[name] for name in _TOKENIZER_KEYS if name in first and all(first[name] == r.get(name) for r in rest)
+    }
+    return metadata | ({"tokenizer": first["tokenizer"]} if "vocabulary" in metadata else {})
 
 
-def _batches(corpus: Corpus) -> Iterator[Batch]:
+def _blocks(corpus: Corpus) -> Iterator[DocumentBlock]:
     taken = 0
     for start in range(0, len(corpus.documents) - 1, _DOCUMENTS_AT_ONCE):
         edges = corpus.documents[start : start + _DOCUMENTS_AT_ONCE + 1]
         sequences = slice(edges[0], edges[-1])
         lengths = corpus.lengths[sequences]
         tokens = corpus.tokens[taken : (taken := taken + int(lengths.sum(dtype=np.int64)))]
-        yield Batch(tokens, lengths, np.diff(edges), lengths[:0] if corpus.modes is None else corpus.modes[sequences])
+        yield DocumentBlock(
+            tokens, lengths, np.diff(edges), lengths[:0] if corpus.modes is None else corpus.modes[sequences]
+        )

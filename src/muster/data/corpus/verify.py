@@ -10,16 +10,19 @@ from muster.data.progress import Progress
 
 
 def verify(corpus: Corpus) -> None:
-    """Reads all of it. Without a manifest, only the index and the signs of the ids can be checked."""
+    """Read a whole corpus, and raise a `DataError` if it is damaged.
+
+    Without a manifest there are no checksums, so only the index and the signs of the ids are checked.
+    """
     corpus.check_index()
     paths = {kind: f"{corpus.prefix}.{kind}" for kind in ("idx", "bin")}
     with Progress("verifying", sum(map(os.path.getsize, paths.values()))) as progress:
         if corpus.manifest:
             for kind, path in paths.items():
-                expected, found = corpus.manifest["files"][kind]["sha256"], checksums.compute(path, progress.advance)
+                expected, found = corpus.manifest["files"][kind]["sha256"], checksums.sha256(path, progress.advance)
                 if found != expected:
                     evidence = f"SHA-256 when prepared: {expected}\nSHA-256 now:           {found}"
-                    # `prepare` alone would not do: it looks at too little of a corpus to see this.
+                    # Running `prepare` again is not enough: it only samples a corpus, and would reuse this one.
                     delete = f"muster data clean --delete {shlex.quote(corpus.prefix)}"
                     hint = f"copy it again; or run `{delete}`, and prepare it again"
                     raise DataError(f"{path} is damaged", evidence=evidence, hint=hint)

@@ -1,4 +1,4 @@
-"""What the datasets of ragged rows have in common: indexing, a row within a length, and the shares of a split."""
+"""The base class of datasets whose rows vary in length, and helpers that they share."""
 
 import math
 import operator
@@ -14,11 +14,11 @@ from muster.data.loading import collation
 
 
 class Dataset:
-    """Map-style. It pickles as paths, so workers map the same files."""
+    """A map-style dataset whose rows vary in length. It is pickled as paths, so workers map the same files."""
 
-    fingerprint: str
+    fingerprint: str  # a hash of the content and the settings
     pad_id: int
-    dropped: dict[str, int]
+    dropped: dict[str, int]  # how many rows were left out, by reason
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -35,32 +35,49 @@ class Dataset:
         return map(self._item, range(len(self)))
 
     def collate(self, items: Sequence[Any]) -> Any:
-        """For a `DataLoader`'s `collate_fn`, or a `Trainer`'s `data_collator`."""
+        """Pad items on the right and stack them.
+
+        Pass this as a `DataLoader`'s `collate_fn` or a `Trainer`'s `data_collator`.
+
+        Args:
+            items: Items of this dataset.
+
+        Returns:
+            A dict of tensors. `input_ids` is padded with the pad token and `labels` with -100. An `attention_mask` is
+            added, unless the rows are packed.
+
+        Example:
+            ```python
+            loader = torch.utils.data.DataLoader(train, batch_size=8, collate_fn=train.collate)
+            ```
+        """
         return collation.collate(items, self.pad_id, masks=True)
 
 
-def fact(corpus: Corpus, name: str) -> Any:
+def manifest_value(corpus: Corpus, name: str) -> Any:
+    """Return a value from the manifest of a corpus that Muster built."""
     return (corpus.manifest or {})[name]
 
 
 def pad_id_of(corpus: Corpus) -> int:
-    facts = corpus.manifest or {}
-    return next((int(facts[name]) for name in ("pad_id", "eod_id") if facts.get(name) is not None), 0)
+    """Return the id to pad a corpus's rows with: its pad token, or else its EOD token, or else 0."""
+    manifest = corpus.manifest or {}
+    return next((int(manifest[name]) for name in ("pad_id", "eod_id") if manifest.get(name) is not None), 0)
 
 
-def within(row: NDArray[Any], most: int, suffix: int) -> NDArray[Any]:
-    """Cut as a tokenizer cuts: the `suffix` tokens that it adds at the end stay."""
-    if len(row) <= most:
+def truncate(row: NDArray[Any], max_length: int, suffix: int) -> NDArray[Any]:
+    """Truncate a row as a tokenizer does, keeping the `suffix` special tokens at its end."""
+    if len(row) <= max_length:
         return row
-    return np.concatenate([row[: max(most - suffix, 0)], row[len(row) - min(suffix, most) :]])
+    return np.concatenate([row[: max(max_length - suffix, 0)], row[len(row) - min(suffix, max_length) :]])
 
 
-def shares_of(split: str | Sequence[float], least: int, hint: str) -> tuple[float, ...]:
-    """Three shares, of which the user gives `least` or more."""
+def parse_shares(split: str | Sequence[float], least: int, hint: str) -> tuple[float, ...]:
+    """Parse a split such as "2,4,4" into three shares. The user must give at least `least` of them."""
     try:
         shares = tuple(map(float, split.split(",") if isinstance(split, str) else split))
     except (TypeError, ValueError):
         shares = ()
     if not least <= len(shares) <= 3 or min(shares) < 0 or not 0 < sum(shares) < math.inf:
-        raise DataError(f"cannot read the split {split!r}", hint=hint)
+        raise DataError(f"cannot parse the split {split!r}", hint=hint)
     return (*shares, 0.0, 0.0)[:3]

@@ -1,4 +1,4 @@
-"""Parquet and Arrow. Marks count rows from the start of the piece."""
+"""Parquet and Arrow, read through pyarrow."""
 
 import contextlib
 import itertools
@@ -6,47 +6,54 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from muster.data.errors import DataError, need
+from muster.data.errors import DataError, require
 from muster.data.formats import streams
-from muster.data.formats.base import Piece, Reader, Row, Source, whole
+from muster.data.formats.base import Chunk, Reader, Row, Source, whole_file
 
-# How much becomes Python objects at a time.
+# Limits on how much of a table is converted to Python objects at a time.
 _BATCH_BYTES = 2 << 20
 _BATCH_ROWS = 2048
-# A row group cannot be cut, so a piece may be this many times its target and still count as bounded.
+# A row group cannot be cut, so a chunk may be this many times its target and still count as bounded.
 _SLACK = 4
 
 
-class Table(Reader):
+class TableReader(Reader):
+    """The base of both columnar formats. Rows are numbered from the start of the chunk."""
+
     allows_compression = False
 
     @classmethod
-    def pieces(cls, source: Source, target: int) -> list[Piece]:
-        reader = cls(whole(source))
+    def chunks(cls, source: Source, target: int) -> list[Chunk]:
+        """Cut a file into chunks of whole row groups or record batches."""
+        reader = cls(whole_file(source))
         with reader.opened() as file:
-            parts = list(reader.parts(file))
-        return _gather(source, parts, target) or [Piece(source, 0, 0, True, source.size)]
+            ranges = list(reader.ranges(file))
+        return _group_into_chunks(source, ranges, target) or [Chunk(source, 0, 0, True, source.size)]
 
     @abstractmethod
-    def open(self, stack: contextlib.ExitStack) -> Any: ...
+    def open(self, stack: contextlib.ExitStack) -> Any:
+        """Open the file, and register its cleanup with `stack`."""
 
     @abstractmethod
-    def schema(self, file: Any) -> Any: ...
+    def schema(self, file: Any) -> Any:
+        """Return the Arrow schema of an opened file."""
 
     @abstractmethod
-    def parts(self, file: Any) -> Iterable[tuple[int, int, int]]:
-        """The start, stop and decoded size of each stretch that can be read alone."""
+    def ranges(self, file: Any) -> Iterable[tuple[int, int, int]]:
+        """List the start, stop and decoded size of each range that can be read independently."""
 
     @abstractmethod
     def batches(self, file: Any, columns: list[str]) -> Iterator[tuple[Any, float]]:
-        """The piece's record batches, each with the share of the piece that is then done."""
+        """Yield the chunk's record batches, each with the fraction of the chunk that is then read."""
 
     @abstractmethod
-    def rows_before(self, file: Any) -> int: ...
+    def rows_before(self, file: Any) -> int:
+        """Count the rows before this chunk."""
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[Any]:
-        arrow = need("pyarrow")
+        """Open the file for the block, turning pyarrow's errors into `DataError`."""
+        arrow = require("pyarrow")
         try:
             with contextlib.ExitStack() as stack:
                 yield self.open(stack)
@@ -59,24 +66,25 @@ class Table(Reader):
         with self.opened() as file:
             return list(self.schema(file).names)
 
-    def where(self, mark: int) -> str:
+    def where(self, number: int) -> str:
         with self.opened() as file:
-            return f"{self.source.name}, row {self.rows_before(file) + mark}"
+            return f"{self.source.name}, row {self.rows_before(file) + number}"
 
     def rows(self) -> Iterator[Row]:
+        """Yield the requested columns of each row, converting a bounded number of rows at a time."""
         with self.opened() as file:
             present = self.schema(file).names
             columns = {name: present[at] for name, at in self.positions(present).items() if at is not None}
-            absent, mark = dict.fromkeys(self.names), 0
-            for batch, share in self.batches(file, list(dict.fromkeys(columns.values()))):
+            absent, number = dict.fromkeys(self.names), 0
+            for batch, fraction in self.batches(file, list(dict.fromkeys(columns.values()))):
                 step = _rows_at_a_time(batch.num_rows, batch.get_total_buffer_size())
                 for start in range(0, batch.num_rows, step):
                     part = batch.slice(start, step)
                     cells = [self._values(part, column) for column in columns.values()]
-                    for values in zip(*cells, strict=True) if cells else [()] * part.num_rows:
-                        mark += 1
-                        yield mark, absent | dict(zip(columns, values, strict=True))
-                self.done = int(self.piece.size * share)
+                    for values in zip(*cells, strict=True) if cells else itertools.repeat((), part.num_rows):
+                        number += 1
+                        yield number, absent | dict(zip(columns, values, strict=True))
+                self.bytes_read = int(self.chunk.size * fraction)
 
     def _values(self, batch: Any, column: str) -> list[Any]:
         array = batch.column(column)
@@ -94,37 +102,42 @@ def _rows_at_a_time(rows: int, size: int) -> int:
     return max(1, min(_BATCH_ROWS, rows * _BATCH_BYTES // max(size, 1)))
 
 
-def _gather(source: Source, parts: list[tuple[int, int, int]], target: int) -> list[Piece]:
+def _group_into_chunks(source: Source, ranges: list[tuple[int, int, int]], target: int) -> list[Chunk]:
+    """Group adjacent ranges into chunks of up to `target` decoded bytes."""
     runs: list[tuple[int, int, int]] = []
-    for start, stop, size in parts:
-        if runs and runs[-1][2] + size <= target:
-            runs[-1] = runs[-1][0], stop, runs[-1][2] + size
-        else:
-            runs.append((start, stop, size))
+    for start, stop, size in ranges:
+        if runs:
+            run_start, _, run_size = runs[-1]
+            if run_size + size <= target:
+                runs[-1] = run_start, stop, run_size + size
+                continue
+        runs.append((start, stop, size))
     ends = list(itertools.accumulate(max(size, 1) for _, _, size in runs))
     cuts = [0, *(source.size * end // ends[-1] for end in ends)]
     return [
-        Piece(source, start, stop, size <= _SLACK * target, cuts[index + 1] - cuts[index])
+        Chunk(source, start, stop, size <= _SLACK * target, cuts[index + 1] - cuts[index])
         for index, (start, stop, size) in enumerate(runs)
     ]
 
 
-class Parquet(Table):
-    """A piece is a range of row groups."""
+class ParquetReader(TableReader):
+    """A Parquet file. A chunk is a range of row groups."""
 
     def open(self, stack: contextlib.ExitStack) -> Any:
+        """Open the file for reading in small buffers."""
         # Without these settings, a whole row group is read into memory at once.
-        file = need("pyarrow.parquet").ParquetFile(self.source.path, buffer_size=streams.BLOCK, pre_buffer=False)
+        file = require("pyarrow.parquet").ParquetFile(self.source.path, buffer_size=streams.BLOCK, pre_buffer=False)
         return stack.enter_context(file)
 
     def schema(self, file: Any) -> Any:
         return file.schema_arrow
 
-    def parts(self, file: Any) -> Iterable[tuple[int, int, int]]:
+    def ranges(self, file: Any) -> Iterable[tuple[int, int, int]]:
         return [(i, i + 1, file.metadata.row_group(i).total_byte_size) for i in range(file.num_row_groups)]
 
     def batches(self, file: Any, columns: list[str]) -> Iterator[tuple[Any, float]]:
-        indices = range(self.piece.start, min(self.piece.stop, file.num_row_groups))
+        """Yield the record batches of the chunk's row groups."""
+        indices = range(self.chunk.start, min(self.chunk.stop, file.num_row_groups))
         groups = {index: file.metadata.row_group(index) for index in indices}
         total, done = sum(group.num_rows for group in groups.values()), 0
         for index, group in groups.items():
@@ -134,40 +147,44 @@ class Parquet(Table):
                 yield batch, done / max(total, 1)
 
     def rows_before(self, file: Any) -> int:
-        return sum(file.metadata.row_group(index).num_rows for index in range(self.piece.start))
+        return sum(file.metadata.row_group(index).num_rows for index in range(self.chunk.start))
 
 
-class Arrow(Table):
-    """A piece is a range of batches in the file format, and of bytes in the stream format that `datasets` writes."""
+class ArrowReader(TableReader):
+    """An Arrow file. A chunk is a range of batches, or of bytes in the stream format that `datasets` writes."""
 
     def open(self, stack: contextlib.ExitStack) -> Any:
-        arrow = need("pyarrow")
+        """Return a reader of the file, and for the stream format also the mapped file, to seek in."""
+        arrow = require("pyarrow")
         mapped = stack.enter_context(arrow.memory_map(self.source.path))
         indexed = mapped.read(6) == b"ARROW1"
         mapped.seek(0)
         return (arrow.ipc.open_file(mapped), None) if indexed else (arrow.ipc.open_stream(mapped), mapped)
 
     def schema(self, file: Any) -> Any:
-        return file[0].schema
+        reader, _ = file
+        return reader.schema
 
-    def parts(self, file: Any) -> Iterable[tuple[int, int, int]]:
+    def ranges(self, file: Any) -> Iterable[tuple[int, int, int]]:
+        """List each record batch as a range, unless the stream cannot be cut."""
         reader, stream = file
         if stream is None:
             count = reader.num_record_batches
             return [(index, index + 1, self.source.size // count) for index in range(count)]
-        # A stream's batches rest on the dictionaries before them.
+        # In a stream, batches depend on the dictionaries that come before them.
         if any("dictionary<" in str(field.type) for field in reader.schema):
             return [(0, self.source.size, self.source.size)]
         cuts = [0, *(stream.tell() for _ in reader)]
         return [(start, stop, stop - start) for start, stop in itertools.pairwise(cuts)]
 
     def batches(self, file: Any, columns: list[str]) -> Iterator[tuple[Any, float]]:
-        start, stop = self.piece.start, self.piece.stop
+        """Yield the record batches between the chunk's start and stop."""
+        start, stop = self.chunk.start, self.chunk.stop
         for batch, reached in self._between(file, start, stop):
             yield batch, min(1.0, (reached - start) / (stop - start))
 
     def rows_before(self, file: Any) -> int:
-        return sum(batch.num_rows for batch, _ in self._between(file, 0, self.piece.start))
+        return sum(batch.num_rows for batch, _ in self._between(file, 0, self.chunk.start))
 
     def _between(self, file: Any, start: int, stop: int) -> Iterator[tuple[Any, int]]:
         reader, stream = file

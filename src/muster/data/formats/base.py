@@ -1,4 +1,4 @@
-"""What the finders and the readers pass to each other."""
+"""`Reader`, the base class of every file format, and the types that describe a file and a chunk of one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +11,8 @@ MAX_ROW_BYTES = 256 << 20
 
 
 class Source(NamedTuple):
+    """One input file on the local disk."""
+
     name: str  # as messages show it
     path: str  # absolute and local
     format: str
@@ -18,98 +20,123 @@ class Source(NamedTuple):
     size: int
 
 
-class Piece(NamedTuple):
-    """A stretch of a source that can be read without the rest. The unit of `start` and `stop` is the format's own."""
+class Chunk(NamedTuple):
+    """A range of a file that can be read without the rest. Each format chooses the unit of `start` and `stop`."""
 
     source: Source
     start: int
     stop: int
-    bounded: bool  # near the size that was asked for, and not a stream of any length
-    size: int  # its share of source.size
+    bounded: bool  # whether its size is near the target; otherwise it is a stream of any length
+    size: int  # its share of source.size, in bytes
 
 
+# A row's line or row number, which `Reader.where` turns into text, and its values by column name.
 Row = tuple[int, dict[str, Any]]
 
 
-class NoColumn(DataError):
-    """It may have no hint, since only the caller knows how its users name columns."""
+class MissingColumn(DataError):
+    """A file lacks a required column. The hint may be empty, since only the caller knows which flag chooses columns."""
 
 
-def whole(source: Source) -> Piece:
-    return Piece(source, 0, source.size, False, source.size)
+def whole_file(source: Source) -> Chunk:
+    """Return a whole file as one chunk."""
+    return Chunk(source, 0, source.size, False, source.size)
 
 
-def fold(name: str) -> str:
+def normalize_name(name: str) -> str:
+    """Normalize a column name, so that case and surrounding spaces do not matter."""
     return name.strip().casefold()
 
 
-def quoted(columns: Sequence[str]) -> str:
+def format_columns(columns: Sequence[str]) -> str:
+    """Format column names for a message."""
     return formatting.listing([repr(formatting.shorten(column, 40)) for column in columns], 40) or "none"
 
 
 class Reader(ABC):
+    """Reads the rows of one chunk. Iterating yields `(number, {column: value})`, with exactly the requested columns.
+
+    A format implements `columns` and `rows`, and also `chunks` if its files can be read in parallel.
+
+    Args:
+        chunk: The range of the file to read.
+        required: The columns that the file must have.
+        optional: The columns that are None where the file lacks them.
+        skip: Called with a short, fixed reason for each malformed row. Without it, a malformed row is an error.
+    """
+
     allows_compression = True  # whether the whole file may be compressed with gzip or zstd
 
     def __init__(
         self,
-        piece: Piece,
+        chunk: Chunk,
         required: Sequence[str] = (),
         optional: Sequence[str] = (),
         skip: Callable[[str], None] | None = None,
     ) -> None:
-        self.piece, self.source = piece, piece.source
+        self.chunk, self.source = chunk, chunk.source
         self.required = tuple(required)
         self.names = tuple(dict.fromkeys([*required, *optional]))
         self.skip = skip
-        self.done = 0
+        self.bytes_read = 0  # roughly how much of `chunk.size` has been read
 
     def __iter__(self) -> Iterator[Row]:
         yield from self.rows()
-        self.done = self.piece.size
+        self.bytes_read = self.chunk.size
 
     @classmethod
-    def pieces(cls, source: Source, target: int) -> list[Piece]:
-        return [whole(source)]
+    def chunks(cls, source: Source, target: int) -> list[Chunk]:
+        """Cut a file into chunks of about `target` bytes. By default a file cannot be cut."""
+        return [whole_file(source)]
 
     @abstractmethod
-    def columns(self) -> list[str]: ...
+    def columns(self) -> list[str]:
+        """Return the names of the file's columns."""
 
     @abstractmethod
-    def rows(self) -> Iterator[Row]: ...
+    def rows(self) -> Iterator[Row]:
+        """Yield the chunk's rows, and keep `bytes_read` up to date."""
 
-    def where(self, mark: int) -> str:
-        return f"{self.source.name}:{mark}"
+    def where(self, number: int) -> str:
+        """Return a row's location, such as `web/a.jsonl:1412`. This may read the file, so use it only for errors."""
+        return f"{self.source.name}:{number}"
 
-    def malformed(self, mark: int, reason: str, evidence: str = "", mend: str = "mend the row") -> None:
+    def malformed(self, number: int, reason: str, evidence: str = "", fix: str = "fix the row") -> None:
+        """Count a malformed row if such rows are being skipped, or else raise a `DataError` that suggests `fix`."""
         if self.skip is None:
             raise DataError(
-                f"{self.where(mark)}: {reason}",
+                f"{self.where(number)}: {reason}",
                 evidence=formatting.printable(evidence),
-                hint=f"{mend}, or leave out such rows with --skip-malformed (skip_malformed=True)",
+                hint=f"{fix}, or skip such rows with --skip-malformed (skip_malformed=True in Python)",
             ) from None
         self.skip(reason)
 
     def position(self, name: str, columns: Sequence[str]) -> int | None:
+        """Return the index of the column `name`, or None. An exact match wins over one that ignores case."""
         found = [index for index, column in enumerate(columns) if column == name]
-        found = found or [index for index, column in enumerate(columns) if fold(column) == fold(name)]
+        found = found or [
+            index for index, column in enumerate(columns) if normalize_name(column) == normalize_name(name)
+        ]
         if len(found) > 1:
             raise DataError(
                 f"{self.source.name} has more than one column that could be {name!r}",
-                evidence=quoted([columns[index] for index in found]),
+                evidence=format_columns([columns[index] for index in found]),
                 hint="rename all but one, or ask for one by its exact name",
             )
         return found[0] if found else None
 
     def positions(self, columns: Sequence[str]) -> dict[str, int | None]:
+        """Return the index of each requested column, or raise `MissingColumn` for a required one that is absent."""
         found = {name: self.position(name, columns) for name in self.names}
         for name in self.required:
             if found[name] is None:
                 raise self.no_column(name, columns)
         return found
 
-    def no_column(self, name: str, columns: Sequence[str], hint: str = "") -> NoColumn:
-        return NoColumn(
+    def no_column(self, name: str, columns: Sequence[str], hint: str = "") -> MissingColumn:
+        """Return the error for a missing column, listing the columns that the file has."""
+        return MissingColumn(
             f"{self.source.name} has no column {name!r}",
-            evidence=f"its columns: {quoted([column for column in columns if column])}",
+            evidence=f"its columns: {format_columns([column for column in columns if column])}",
             hint=hint,
         )

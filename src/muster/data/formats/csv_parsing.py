@@ -1,4 +1,9 @@
-"""Lines of CSV as records, in such a way that a bad quote costs one record and not those after it."""
+"""Parse CSV lines into records, and detect a file's delimiter, header row and quoting.
+
+Each candidate delimiter is tried on the first lines. Its header is the first row that most later rows fit. The
+delimiter whose header looks like column names and explains the most lines wins. `csv.Sniffer` cannot do this job: it
+assumes that the header is the first line, and is misled by titles above it and by prose in the cells.
+"""
 
 import csv
 import itertools
@@ -8,28 +13,37 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from muster.data.formats import streams
-from muster.data.formats.base import MAX_ROW_BYTES, fold
+from muster.data.formats.base import MAX_ROW_BYTES, normalize_name
 
 
 class Dialect(NamedTuple):
+    """How the cells of a file are separated and quoted."""
+
     delimiter: str
     quoted: bool = True
     padded: bool = False  # a space follows each delimiter
 
 
 class Record(NamedTuple):
+    """One parsed row, which may span several lines."""
+
     line: int
     last_line: int
     cells: list[str]
-    fault: str = ""
+    fault: str = ""  # the parser's error, if the row could not be parsed
 
     @property
     def blank(self) -> bool:
+        """Whether the row has only empty cells."""
         return not self.fault and not any(cell and not cell.isspace() for cell in self.cells)
 
 
 def records(lines: Iterable[str], dialect: Dialect, name: str, first: int = 1) -> Iterator[Record]:
-    # The limit belongs to the process, so it is only ever raised.
+    """Parse lines into records, numbering them from `first`.
+
+    After a bad quote, parsing starts again on the next line, so the error costs one record and not all that follow.
+    """
+    # The limit is global to the process, so never lower it.
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     fresh = iter(lines)
     again: deque[str] = deque()
@@ -71,7 +85,7 @@ def _parser(lines: Iterator[str], dialect: Dialect) -> Iterator[list[str]]:
 
 
 def width(cells: list[str]) -> int:
-    """The number of cells, less the empty ones at the end that spreadsheets add."""
+    """Count a row's cells, without the empty ones that spreadsheets add at the end."""
     count = len(cells)
     while count and not cells[count - 1].strip():
         count -= 1
@@ -79,6 +93,7 @@ def width(cells: list[str]) -> int:
 
 
 def fits(cells: list[str], header: list[str]) -> bool:
+    """Return whether a row has as many cells as the header, ignoring empty cells at the end of either."""
     return len(cells) == len(header) or width(cells) <= width(header) <= len(cells)
 
 
@@ -95,11 +110,14 @@ _QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
 
 
 class Layout(NamedTuple):
+    """A file's dialect and header row."""
+
     dialect: Dialect
     header: Record
 
 
 def sample(lines: Iterable[str]) -> list[str]:
+    """Return the first `SAMPLE_SIZE` characters of a file, as whole lines."""
     taken, size = [], 0
     for line in lines:
         taken.append(line)
@@ -110,7 +128,10 @@ def sample(lines: Iterable[str]) -> list[str]:
 
 
 def guess(lines: list[str], usual: str, wanted: Sequence[str], name: str) -> Layout | None:
-    """None for a file with no rows. `usual` is the delimiter that the file's name suggests."""
+    """Detect the layout of a file from its first lines, or return None if it has no rows.
+
+    `usual` is the delimiter that the file's extension suggests, and `wanted` are the columns that the caller needs.
+    """
     declared = _SEP_LINE.fullmatch(lines[0]) if lines else None
     tables = {}
     for delimiter in declared[1] if declared else dict.fromkeys(usual + DELIMITERS):
@@ -121,13 +142,14 @@ def guess(lines: list[str], usual: str, wanted: Sequence[str], name: str) -> Lay
     if next(iter(tables), None) != Dialect(declared[1] if declared else usual):
         return None
     layouts = [Layout(dialect, _header(rows)) for dialect, rows in tables.items()]
-    layout = max(layouts, key=lambda layout: _merit(layout.header, tables[layout.dialect]))
+    layout = max(layouts, key=lambda layout: _score(layout.header, tables[layout.dialect]))
     if not _has(layout.header, wanted):
         layout = _by_names(tables, layout, wanted) or layout
     return _with_padding(layout, lines, name)
 
 
 def _header(rows: list[Record]) -> Record:
+    """Choose the header among a file's first rows, skipping title rows."""
     wide = [row for row in rows[: MAX_TITLE_ROWS + 1] if width(row.cells) > 1]
     heads = [row for row in wide if _heads_a_table(row, rows)]
     if not heads:
@@ -145,11 +167,12 @@ def _heads_a_table(header: Record, rows: list[Record]) -> bool:
 
 
 def _lies_under(row: Record, header: Record) -> bool:
-    """Stricter than `fits`, since a spreadsheet pads its title rows to the width of the table."""
+    """Return whether a row belongs under a header. Stricter than `fits`, since spreadsheets pad title rows."""
     return fits(row.cells, header.cells) and (width(row.cells) <= width(header.cells) or _all(_IDENTIFIER, header))
 
 
-def _merit(header: Record, rows: list[Record]) -> tuple[bool, float, int]:
+def _score(header: Record, rows: list[Record]) -> tuple[bool, float, int]:
+    """Score a candidate header for comparison between delimiters. Higher is better."""
     explained = [row for row in rows if row.line >= header.line and fits(row.cells, header.cells)]
     share = sum(row.last_line - row.line + 1 for row in explained) / max(row.last_line for row in rows)
     if width(header.cells) < 2:
@@ -171,11 +194,14 @@ def _is_title(row: Record) -> bool:
 
 
 def _has(row: Record, wanted: Sequence[str]) -> bool:
-    return set(map(fold, wanted)) <= {fold(cell).strip('"') for cell in row.cells}
+    return set(map(normalize_name, wanted)) <= {normalize_name(cell).strip('"') for cell in row.cells}
 
 
 def _by_names(tables: dict[Dialect, list[Record]], guessed: Layout, wanted: Sequence[str]) -> Layout | None:
-    """Under the guessed header, a cell that reads "text" is more likely data, unless a gap sets its row apart."""
+    """Look for a header that has the wanted columns, where the guessed header lacks them.
+
+    Below the guessed header, a cell that reads "text" is more likely data, unless a blank line sets its row apart.
+    """
     for dialect, rows in tables.items():
         end = 0
         for row in rows[: MAX_TITLE_ROWS + 1]:
@@ -188,6 +214,7 @@ def _by_names(tables: dict[Dialect, list[Record]], guessed: Layout, wanted: Sequ
 
 
 def _with_padding(layout: Layout, lines: list[str], name: str) -> Layout:
+    """Switch to a dialect that skips the space after each delimiter, if the header is written that way."""
     later = layout.header.cells[1 : width(layout.header.cells)]
     if not later or layout.header.cells[0].startswith(" ") or not all(cell.startswith(" ") for cell in later):
         return layout
@@ -196,7 +223,10 @@ def _with_padding(layout: Layout, lines: list[str], name: str) -> Layout:
 
 
 def uses_quotes(lines: Iterable[str], layout: Layout, name: str) -> bool:
-    """Spreadsheets quote TSV cells, while most programs write them as they are. The reading with fewer faults wins."""
+    """Return whether quotes in a TSV file enclose cells, or are ordinary characters.
+
+    Spreadsheets quote TSV cells, while most programs do not. The interpretation with fewer malformed rows wins.
+    """
     lines = sample(itertools.dropwhile(lambda line: '"' not in line, lines))
     quoted = list(records(lines, layout.dialect, name))
     plain = list(records(lines, layout.dialect._replace(quoted=False), name))
@@ -210,6 +240,6 @@ def uses_quotes(lines: Iterable[str], layout: Layout, name: str) -> bool:
 
 
 def _faults(rows: list[Record], header: Record) -> tuple[int, int]:
-    """The rows that do not fit, then those that fit only with empty cells added or dropped."""
+    """Count the rows that do not fit the header, and those whose number of cells differs from it at all."""
     filled = [row.cells for row in rows if not row.blank]
     return sum(not fits(row, header.cells) for row in filled), sum(len(row) != len(header.cells) for row in filled)

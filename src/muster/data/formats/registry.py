@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from muster.data.errors import DataError
 from muster.data.formats import arrow, csv, json, streams, text
-from muster.data.formats.base import Piece, Reader, Source, whole
+from muster.data.formats.base import Chunk, Reader, Source, whole_file
 
 
 class Format(NamedTuple):
@@ -22,46 +22,46 @@ class Format(NamedTuple):
 
 # The keys are the values of `--format`. They are also part of each corpus's cache key, so never rename one.
 FORMATS = {
-    "jsonl": Format(json.JsonLines, (".jsonl", ".ndjson", ".jsonlines")),
-    "json": Format(json.JsonArray, (".json",)),
-    "csv": Format(csv.Delimited, (".csv",)),
-    "tsv": Format(csv.Delimited, (".tsv", ".tab")),
-    "parquet": Format(arrow.Parquet, (".parquet", ".pq")),
-    "arrow": Format(arrow.Arrow, (".arrow", ".feather")),
-    "text": Format(text.Text, (".txt", ".text")),
-    "document": Format(text.Document, ()),
+    "jsonl": Format(json.JsonLinesReader, (".jsonl", ".ndjson", ".jsonlines")),
+    "json": Format(json.JsonArrayReader, (".json",)),
+    "csv": Format(csv.CsvReader, (".csv",)),
+    "tsv": Format(csv.CsvReader, (".tsv", ".tab")),
+    "parquet": Format(arrow.ParquetReader, (".parquet", ".pq")),
+    "arrow": Format(arrow.ArrowReader, (".arrow", ".feather")),
+    "text": Format(text.TextReader, (".txt", ".text")),
+    "document": Format(text.DocumentReader, ()),
 }
 
 _BY_EXTENSION = {extension: name for name, format in FORMATS.items() for extension in format.extensions}
 _USUAL_EXTENSIONS = [format.extensions[0] for format in FORMATS.values() if format.extensions]
-KNOWN = f"the known extensions are {', '.join(_USUAL_EXTENSIONS)}, with or without .gz or .zst"
+KNOWN_EXTENSIONS = f"the known extensions are {', '.join(_USUAL_EXTENSIONS)}, with or without .gz or .zst"
 
 _COMPRESSIONS = {".gz": "gzip", ".gzip": "gzip", ".zst": "zstd", ".zstd": "zstd"}
 _HEAD = 4096
-# The last is a skippable frame, with which pzstd begins.
+# The last entry is a skippable zstd frame, which pzstd writes at the start of a file.
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
-# An array of objects, or an object that goes on past its first line.
+# Matches JSON that is not JSON Lines: an array of objects, or an object that continues past its first line.
 _NOT_LINES = re.compile(rb'\[\s*([{\]]|$)|\{[ \t]*[\r\n]|\{"[^"\n]*":\s*\[[ \t]*[\r\n]')
 
 
-def pieces(source: Source, target: int) -> list[Piece]:
+def chunks(source: Source, target: int) -> list[Chunk]:
     """Cut a file into one or more chunks, of about `target` bytes where the format allows.
 
     The sizes of the chunks add up to the size of the file.
     """
-    return FORMATS[source.format].reader.pieces(source, max(target, 1))
+    return FORMATS[source.format].reader.chunks(source, max(target, 1))
 
 
 def columns(source: Source) -> list[str]:
     """Return the column names in a file's header, schema or first row. An empty file has none."""
-    return open_reader(whole(source)).columns()
+    return open_reader(whole_file(source)).columns()
 
 
 def open_reader(
-    piece: Piece, required: Sequence[str] = (), optional: Sequence[str] = (), skip: Callable[[str], None] | None = None
+    chunk: Chunk, required: Sequence[str] = (), optional: Sequence[str] = (), skip: Callable[[str], None] | None = None
 ) -> Reader:
     """Return a reader of a chunk's rows. `Reader` describes the arguments."""
-    return FORMATS[piece.source.format].reader(piece, required, optional, skip)
+    return FORMATS[chunk.source.format].reader(chunk, required, optional, skip)
 
 
 def compression_of(name: str) -> str:
@@ -76,12 +76,13 @@ def format_of(name: str) -> str | None:
 
 
 def identify(name: str, path: str, format: str | None) -> Source:
+    """Inspect a local file, and return its `Source`. A given `format` overrides the file's extension."""
     size, head = _head(name, path)
     format = format or format_of(name)
     if not format:
         raise DataError(
             f"cannot tell the format of {name}",
-            hint=f"{KNOWN}; unpack or rename it, or name the format with --format (format=)",
+            hint=f"{KNOWN_EXTENSIONS}; unpack or rename it, or name the format with --format (format= in Python)",
         )
     if head.startswith(b"version https://git-lfs"):
         raise DataError(f"{name} is a Git LFS pointer, not the data", hint="run `git lfs pull` in its repository")
@@ -90,14 +91,16 @@ def identify(name: str, path: str, format: str | None) -> Source:
     if source.compression and not size:
         raise streams.damaged(source, "it is empty")
     if source.compression and not FORMATS[format].reader.allows_compression:
-        raise DataError(f"{name} cannot be read while it is compressed as a whole", hint="decompress it first")
+        raise DataError(
+            f"{name} is compressed, but a {format} file can only be read uncompressed", hint="decompress it first"
+        )
     return source._replace(format=_kind_of_json(source, head)) if format in ("json", "jsonl") else source
 
 
 def _head(name: str, path: str) -> tuple[int, bytes]:
     try:
         status = os.stat(path)
-        # Redirected from a file, these look regular, but mean something else in a worker process.
+        # When redirected from a file, /dev/stdin looks like a regular file, but is something else in a worker.
         if not stat.S_ISREG(status.st_mode) or path.startswith(("/dev/stdin", "/dev/fd/", "/proc/self/fd/")):
             raise streams.not_a_file(name)
         with open(path, "rb") as file:
@@ -107,8 +110,9 @@ def _head(name: str, path: str) -> tuple[int, bytes]:
 
 
 def _kind_of_json(source: Source, head: bytes) -> str:
+    """Return "json" or "jsonl" according to a file's content, since either extension is used for both."""
     if source.compression:
-        with streams.binary(source) as (stream, _):
+        with streams.open_binary(source) as (stream, _):
             head = stream.read(_HEAD)
     start = head.removeprefix(codecs.BOM_UTF8).lstrip()
     if source.format == "json" and (not start or start.startswith(b"[")):

@@ -1,4 +1,4 @@
-"""A source as bytes or as text, with the errors that any format can meet on the way."""
+"""Open a file as decompressed bytes or text, and build the errors that any format can run into."""
 
 import codecs
 import contextlib
@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import IO, Any
 
-from muster.data.errors import DataError, need
+from muster.data.errors import DataError, require
 from muster.data.formats.base import MAX_ROW_BYTES, Source
 
 BLOCK = 1 << 20
@@ -18,11 +18,11 @@ _ZSTD_WINDOW = 1 << 31
 
 
 class _Zstd(io.RawIOBase):
-    """zstandard's own reader takes a truncated frame for the end of the file."""
+    """A zstd stream that reports truncation. zstandard's own reader takes a truncated frame for the end of the file."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
-        self._library = need("zstandard")
+        self._library = require("zstandard")
         self._decompressor = self._library.ZstdDecompressor(max_window_size=_ZSTD_WINDOW)
         self._frame: Any = None
         self._unused = b""
@@ -32,6 +32,7 @@ class _Zstd(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
+        """Fill the buffer from the current frame, and raise `EOFError` if the file ends inside a frame."""
         while not self._ready:
             data, self._unused = self._unused or self._file.read(_ZSTD_STEP), b""
             if not data:
@@ -55,8 +56,8 @@ class _Zstd(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def binary(source: Source) -> Iterator[tuple[IO[bytes], Callable[[], int]]]:
-    """The decompressed bytes, and a function that tells the position in the file on disk."""
+def open_binary(source: Source) -> Iterator[tuple[IO[bytes], Callable[[], int]]]:
+    """Yield a file's decompressed stream, and a function that returns the position in the file on disk."""
     try:
         with open(source.path, "rb") as file:
             stream: Any = file
@@ -70,10 +71,10 @@ def binary(source: Source) -> Iterator[tuple[IO[bytes], Callable[[], int]]]:
 
 
 @contextlib.contextmanager
-def text(source: Source) -> Iterator[tuple[IO[str], Callable[[], int]]]:
-    """As `binary`, with no BOM, and every line ending as "\\n"."""
+def open_text(source: Source) -> Iterator[tuple[IO[str], Callable[[], int]]]:
+    """Yield the same as `binary`, but decoded as UTF-8, without a BOM, and with all line endings normalized."""
     try:
-        with binary(source) as (stream, tell), io.TextIOWrapper(stream, encoding="utf-8-sig") as decoded:
+        with open_binary(source) as (stream, tell), io.TextIOWrapper(stream, encoding="utf-8-sig") as decoded:
             yield decoded, tell
     except UnicodeDecodeError:
         raise not_utf8(f"{source.name}:{_undecodable_line(source)}") from None
@@ -81,7 +82,7 @@ def text(source: Source) -> Iterator[tuple[IO[str], Callable[[], int]]]:
 
 def _undecodable_line(source: Source) -> int:
     decoder, line = codecs.getincrementaldecoder("utf-8")(), 1
-    with binary(source) as (stream, _):
+    with open_binary(source) as (stream, _):
         while block := stream.read(BLOCK):
             try:
                 line += decoder.decode(block).count("\n")
@@ -91,29 +92,35 @@ def _undecodable_line(source: Source) -> int:
 
 
 def not_utf8(where: str) -> DataError:
+    """Return the error for text in another encoding."""
     return DataError(f"{where}: this is not UTF-8 text", hint="save the file as UTF-8, or convert it with iconv")
 
 
 def too_long(where: str) -> DataError:
+    """Return the error for a row that exceeds `MAX_ROW_BYTES`."""
     return DataError(
         f"{where}: this row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB",
-        hint="check the file's format, and look for a quote that is never closed; else cut the row into several",
+        hint="check the file's format, and look for a quote that is never closed; otherwise split the row",
     )
 
 
 def damaged(source: Source, detail: str) -> DataError:
+    """Return the error for a file that cannot be decompressed or decoded."""
     return DataError(
-        f"{source.name} is cut short, damaged, or not a {source.compression or source.format} file",
+        f"{source.name} is truncated, damaged, or not a {source.compression or source.format} file",
         evidence=detail,
         hint="copy or download it again",
     )
 
 
 def unreadable(name: str, error: OSError) -> DataError:
+    """Return the error for a file that the operating system will not open or read."""
     return DataError(f"cannot read {name}: {error.strerror or error}", hint="check the path and its permissions")
 
 
 def not_a_file(name: str) -> DataError:
+    """Return the error for an input that cannot be read twice."""
     return DataError(
-        f"{name} is a pipe or a device, and input is read more than once", hint="save it to a file, and name that"
+        f"{name} is a pipe or a device, but Muster has to read its input more than once",
+        hint="save the data to a file, and pass that file",
     )

@@ -1,4 +1,4 @@
-"""Items in, a batch of tensors out."""
+"""The default collate function: pad a list of items, and stack them into a batch of tensors."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,17 +6,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from muster.data.errors import DataError, need
+from muster.data.errors import DataError, require
 
-IGNORED = -100  # the label that torch's cross entropy passes over
+IGNORED = -100  # the label that torch's cross entropy ignores
 
 
 def collate(items: Sequence[Any], pad_id: int = 0, *, masks: bool = False) -> Any:
-    """Fields of unequal length are padded on the right. Padded `input_ids` get an `attention_mask`."""
+    """Stack items into a batch, padding fields of unequal length on the right.
+
+    Padded `input_ids` get an `attention_mask`. With `masks`, they get one even if no padding was needed.
+    """
     first = items[0]
     if not isinstance(first, Mapping):
         if isinstance(first, tuple) or (arrays := _arrays(items)) is None:
-            return need("torch.utils.data").default_collate(list(items))
+            return require("torch.utils.data").default_collate(list(items))
         return _tensor(arrays, None, "these items")
     batch: dict[Any, Any] = {}
     for name in first:
@@ -27,25 +30,27 @@ def collate(items: Sequence[Any], pad_id: int = 0, *, masks: bool = False) -> An
             continue
         batch[name] = _tensor(arrays, pad_id if ids else IGNORED if str(name).endswith("labels") else 0, repr(name))
         mask = str(name).removesuffix("input_ids") + "attention_mask"
-        # Beside position ids, a mask of ones would let packed documents see each other.
+        # Rows with position ids are packed, and a mask of ones would let their documents attend to each other.
         if ids and batch[name].ndim == 2 and mask not in first and "position_ids" not in first:
             lengths = np.array([len(array) for array in arrays])
             if masks or lengths.min() < lengths.max():
-                batch[mask] = need("torch").from_numpy((np.arange(lengths.max()) < lengths[:, None]).astype(np.int64))
+                batch[mask] = require("torch").from_numpy(
+                    (np.arange(lengths.max()) < lengths[:, None]).astype(np.int64)
+                )
     return batch
 
 
-def uncounted(batch: Any) -> Any:
-    """From a batch of one, a batch for a rank that has no sample.
+def placeholder_batch(batch: Any) -> Any:
+    """Turn a batch of one sample into a batch that adds nothing to the loss, for a rank that has no sample.
 
-    A sharded model needs every rank in each forward pass, and few models take zero rows. So the row stays if it can be
-    kept out of the loss. If it cannot, it goes: an error is better than a sample that counts twice.
+    A sharded model needs every rank in each forward pass, and few models accept zero rows. So the row stays if it can
+    be masked out of the loss. Otherwise it is removed: an error is better than a sample that counts twice.
     """
     if isinstance(batch, Mapping):
         if "loss_mask" in batch:
             return {**batch, "loss_mask": batch["loss_mask"] * 0}
         labels: Any = batch.get("labels")
-        if "input_ids" in batch and getattr(labels, "ndim", 0) == 2 and labels.dtype == need("torch").int64:
+        if "input_ids" in batch and getattr(labels, "ndim", 0) == 2 and labels.dtype == require("torch").int64:
             return {**batch, "labels": labels * 0 + IGNORED}
     return _without_rows(batch)
 
@@ -63,8 +68,8 @@ def _has_rows(value: Any) -> bool:
 
 
 def _arrays(values: Sequence[Any]) -> Sequence[Any] | None:
-    """Tensors or NumPy arrays, unless the values are not all numbers."""
-    tensor = need("torch").Tensor
+    """Return the values as tensors or NumPy arrays, or None if they are not all numeric."""
+    tensor = require("torch").Tensor
     if all(isinstance(value, tensor) for value in values):
         return values
     if not all(isinstance(value, np.ndarray | np.generic | list | tuple | int | float) for value in values):
@@ -77,12 +82,12 @@ def _arrays(values: Sequence[Any]) -> Sequence[Any] | None:
 
 
 def _tensor(arrays: Sequence[Any], fill: int | None, what: str) -> Any:
-    torch, shapes = need("torch"), {tuple(array.shape) for array in arrays}
+    torch, shapes = require("torch"), {tuple(array.shape) for array in arrays}
     if len(shapes) > 1 and (fill is None or () in shapes or len({shape[1:] for shape in shapes}) > 1):
         raise DataError(
-            f"cannot make a batch of {what}: the shapes differ",
+            f"cannot stack {what} into a batch: the shapes differ",
             evidence=", ".join(map(str, sorted(shapes)[:4])),
-            hint="give the Loader a collate=",
+            hint="pass your own collate= function to the Loader",
         )
     if isinstance(arrays[0], np.ndarray):
         return torch.from_numpy(_stacked(arrays, max(shapes), fill))

@@ -1,4 +1,4 @@
-"""Work done ahead on a thread that never holds up the exit."""
+"""Prefetch on a background thread that never delays the process's exit."""
 
 import atexit
 import queue
@@ -6,18 +6,21 @@ import threading
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
-_PATIENCE = 2.0  # seconds to wait for a call that is under way
+_JOIN_TIMEOUT = 2.0  # seconds to wait for a call in progress when stopping
 
 
-def ahead(function: Callable[[Any], Any], arguments: Iterable[Any], depth: int) -> Generator[Any, None, None]:
-    """As `map`, with up to `depth` results made before they are asked for. An error is raised in its turn."""
+def prefetched(function: Callable[[Any], Any], arguments: Iterable[Any], depth: int) -> Generator[Any, None, None]:
+    """Do as `map` does, but compute up to `depth` results before they are needed.
+
+    An exception is raised at the position of the result that it replaces.
+    """
     results: queue.SimpleQueue[tuple[Any, BaseException | None] | None] = queue.SimpleQueue()
-    room, stopping = threading.Semaphore(depth), threading.Event()
+    free_slots, stopping = threading.Semaphore(depth), threading.Event()
 
     def work() -> None:
         try:
             for argument in arguments:
-                room.acquire()
+                free_slots.acquire()
                 if stopping.is_set():
                     return
                 results.put((function(argument), None))
@@ -27,20 +30,21 @@ def ahead(function: Callable[[Any], Any], arguments: Iterable[Any], depth: int) 
 
     def stop() -> None:
         stopping.set()
-        room.release()
-        if thread is not threading.current_thread():  # the garbage collector may run on any
-            thread.join(_PATIENCE)
+        free_slots.release()
+        if thread is not threading.current_thread():  # the garbage collector may call this on that very thread
+            thread.join(_JOIN_TIMEOUT)
 
     thread = threading.Thread(target=work, name="muster loader", daemon=True)
     thread.start()
-    # A daemon thread that is inside torch when the interpreter ends aborts the process, so it is stopped before.
+    # A daemon thread that is inside torch when the interpreter ends aborts the process, so stop it first.
     atexit.register(stop)
     try:
         while (result := results.get()) is not None:
-            if result[1] is not None:
-                raise result[1]
-            room.release()
-            yield result[0]
+            value, error = result
+            if error is not None:
+                raise error
+            free_slots.release()
+            yield value
     finally:
         atexit.unregister(stop)
         if not stopping.is_set():

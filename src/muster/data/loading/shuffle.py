@@ -1,7 +1,8 @@
-"""A shuffle that can be entered anywhere: a keyed permutation, computed for just the positions that are asked for.
+"""A stateless shuffle: a keyed permutation that is computed for just the positions that are needed.
 
-It is a Feistel network on the smallest even number of bits that holds the size. A result beyond the size is fed through
-again, which ends, since the walk is a cycle that began within it. Saved loader states depend on every constant here.
+The permutation is a Feistel network on the smallest even number of bits that holds the size. A result beyond the size
+is fed through again (cycle walking), which ends because the cycle began within the size. Saved loader states depend on
+every constant here.
 """
 
 import hashlib
@@ -13,6 +14,7 @@ _ROUNDS = 8
 
 
 def permute(positions: NDArray[np.int64], size: int, seed: int, epoch: int) -> NDArray[np.int64]:
+    """Return the sample at each of `positions` in one epoch's shuffle of `range(size)`."""
     keys = np.frombuffer(hashlib.shake_128(b"%d %d" % (seed, epoch)).digest(8 * _ROUNDS), "<u8")
     half = max(((size - 1).bit_length() + 1) // 2, 3)  # on fewer bits, some orders are much likelier than others
     values = _encipher(positions.astype(np.uint64), keys, half)

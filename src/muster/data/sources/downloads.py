@@ -1,7 +1,7 @@
-"""Remote files in the cache: each version is downloaded once, and serves when its source cannot be reached.
+"""Cache remote files: each version is downloaded once, and is used again when its server cannot be reached.
 
-An address may hold a password or a token, so it goes into keys only as a hash, and elsewhere only through `public`.
-Libraries repeat addresses in their errors, so their texts are never shown.
+A URL may hold a password or a token. So it enters cache keys only as a hash, and messages only through `redact`.
+Libraries repeat URLs in their exceptions, so the text of those is never shown.
 """
 
 import contextlib
@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from muster.data.cache import entries, files
-from muster.data.distributed import announce
+from muster.data.distributed import notice_on_rank_zero
 from muster.data.errors import DataError
-from muster.data.sources.names import Entry, Splits
+from muster.data.sources.names import LazyFile, Splits
 
-ANSWER_SECONDS = 8.0
-BY_HAND = "download it by other means, and give the path of the file or folder in place of the address"
+TIMEOUT_SECONDS = 8.0
+MANUAL_DOWNLOAD_HINT = "download it by other means, and pass its local path instead of the URL"
 
 # People paste passwords without escaping them, so after a colon that starts no port, anything goes up to the @.
 _CREDENTIALS = re.compile(r"://(?:[^/?#:\[]*:(?!\d*(?:[/?]|$))[^@]*@)?(?:[^/?#]*@)?")
@@ -30,6 +30,8 @@ _Result = TypeVar("_Result")
 
 
 class File(NamedTuple):
+    """One version of a remote file."""
+
     name: str  # as messages show it
     path: str  # as the remote's `download` takes it
     version: str
@@ -39,6 +41,8 @@ Listing = dict[str, list[File]]
 
 
 class RemoteError(DataError):
+    """A failure to list or download. `refused` is true if the server answered, as with a 404."""
+
     def __init__(self, name: str, error: BaseException, hint: str) -> None:
         reason, self.refused = _diagnose(error)
         super().__init__(f"cannot fetch {name}: {reason}", hint=hint)
@@ -47,14 +51,14 @@ class RemoteError(DataError):
         return partial(DataError, evidence=self.evidence, hint=self.hint), (self.message,)
 
 
-def public(address: str) -> str:
-    """Without user, password, query or fragment."""
+def redact(address: str) -> str:
+    """Return a URL without its user name, password, query and fragment."""
     links = re.split(r"::(?=\w+://)", address)
     return "::".join(re.split(r"[?#]", _CREDENTIALS.sub("://", link, count=1))[0] for link in links)
 
 
 def _diagnose(error: BaseException) -> tuple[str, bool]:
-    """The reason, and whether it is the remote's own answer."""
+    """Return the reason for a failure, and whether the reason is a definite answer from the server."""
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
         chain.append(cause)
@@ -67,15 +71,18 @@ def _diagnose(error: BaseException) -> tuple[str, bool]:
         if isinstance(link, FileNotFoundError | PermissionError):
             return "it does not exist" if isinstance(link, FileNotFoundError) else "no access", True
         if "Timeout" in type(link).__name__:
-            return "no answer in time", False
+            return "the request timed out", False
         if isinstance(link, OSError) and link.strerror and "://" not in link.strerror:
             return os.strerror(link.errno) if link.errno == errno.ECONNREFUSED else link.strerror, False
     return f"the transfer failed ({type(error).__name__})", False
 
 
 @contextlib.contextmanager
-def reaching(name: str, hint: str = BY_HAND) -> Iterator[None]:
-    """Each backend has exceptions of its own, with no common root."""
+def remote_errors(name: str, hint: str = MANUAL_DOWNLOAD_HINT) -> Iterator[None]:
+    """Turn any exception in the block, except a full disk, into a `RemoteError`.
+
+    Each fsspec backend has its own exceptions, with no common base class.
+    """
     try:
         yield
     except DataError:
@@ -86,19 +93,22 @@ def reaching(name: str, hint: str = BY_HAND) -> Iterator[None]:
         raise RemoteError(name, error, hint) from None
 
 
-def promptly(ask: Callable[[], _Result]) -> _Result:
-    """Backends retry for minutes, and share no setting that would stop them."""
+def call_with_timeout(function: Callable[[], _Result]) -> _Result:
+    """Call a function, and raise `TimeoutError` if it takes longer than `TIMEOUT_SECONDS`.
+
+    The backends retry for minutes, and have no common setting that would stop them.
+    """
     answers: queue.SimpleQueue[tuple[_Result] | Exception] = queue.SimpleQueue()
 
     def run() -> None:
         try:
-            answers.put((ask(),))
+            answers.put((function(),))
         except Exception as error:
             answers.put(error)
 
     threading.Thread(target=run, daemon=True).start()
     try:
-        answer = answers.get(timeout=ANSWER_SECONDS)
+        answer = answers.get(timeout=TIMEOUT_SECONDS)
     except queue.Empty:
         raise TimeoutError from None
     if isinstance(answer, Exception):
@@ -106,49 +116,55 @@ def promptly(ask: Callable[[], _Result]) -> _Result:
     return answer[0]
 
 
-def offer(
-    address: str, any_ending: bool, look: Callable[[], Listing], download: Callable[[File, Path], None]
+def list_or_use_cached(
+    address: str, any_extension: bool, list_files: Callable[[], Listing], download: Callable[[File, Path], None]
 ) -> Splits:
-    """What is at an address now, or else what was there when it last answered."""
-    record = entries.folder("downloads", entries.key_of(["listing", address, any_ending])) / "listing.json"
+    """Return the files at a URL, or the files that were cached from it if the server cannot be reached."""
+    record = entries.entry_path("downloads", entries.cache_key(["listing", address, any_extension])) / "listing.json"
     try:
-        listing = look()
+        listing = list_files()
     except RemoteError as failure:
-        recalled = {} if failure.refused else _recall(record)
-        if not any(all(_copy(address, file).is_file() for file in split) for split in recalled.values()):
+        cached = {} if failure.refused else _read_listing(record)
+        if not any(all(_copy_path(address, file).is_file() for file in split) for split in cached.values()):
             raise
-        announce(f"{failure.message}; using the copy in the cache")
-        return _entries(recalled, partial(_kept, address, failure))
-    files.remember(record, listing)
-    return _entries(listing, partial(_fetch, address, download))
+        notice_on_rank_zero(f"{failure.message}; using the copy in the cache")
+        return _lazy_files(cached, partial(_cached_copy, address, failure))
+    files.try_write_json(record, listing)
+    return _lazy_files(listing, partial(_fetch, address, download))
 
 
-def _entries(listing: Listing, fetch: Callable[[File], str]) -> Splits:
-    return {split: [Entry(file.name, partial(fetch, file)) for file in found] for split, found in listing.items()}
+def _lazy_files(listing: Listing, fetch: Callable[[File], str]) -> Splits:
+    return {split: [LazyFile(file.name, partial(fetch, file)) for file in found] for split, found in listing.items()}
 
 
-def _copy(address: str, file: File) -> Path:
-    """A file is the same however it was reached, unless by a login or a query that its name leaves out."""
-    private = "" if address == public(address) else address
-    return entries.folder("downloads", entries.key_of([private, file.name, file.version])) / "file"
+def _copy_path(address: str, file: File) -> Path:
+    """Return the path of a remote file's copy in the cache.
+
+    URLs that lead to the same file share a copy, unless they have credentials or a query, which the name omits.
+    """
+    private = "" if address == redact(address) else address
+    return entries.entry_path("downloads", entries.cache_key([private, file.name, file.version])) / "file"
 
 
 def _fetch(address: str, download: Callable[[File, Path], None], file: File) -> str:
-    copy = _copy(address, file)
-    entries.once(copy.parent, lambda scratch: download(file, scratch / copy.name), file.name)
+    copy = _copy_path(address, file)
+    entries.build_once(copy.parent, lambda scratch: download(file, scratch / copy.name), file.name)
     return str(copy)
 
 
-def _kept(address: str, failure: RemoteError, file: File) -> str:
-    copy = _copy(address, file)
+def _cached_copy(address: str, failure: RemoteError, file: File) -> str:
+    copy = _copy_path(address, file)
     if not copy.is_file():
         raise failure
     entries.mark_used(copy.parent)
     return str(copy)
 
 
-def _recall(record: Path) -> Listing:
+def _read_listing(record: Path) -> Listing:
     try:
-        return {split: [File(*file) for file in found] for split, found in files.recall(record).items()}
+        return {
+            split: [File(name, path, version) for name, path, version in found]
+            for split, found in files.try_read_json(record).items()
+        }
     except (TypeError, AttributeError):
         return {}

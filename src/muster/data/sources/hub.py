@@ -1,4 +1,4 @@
-"""Sets on the Hugging Face hub, read from their data files. No loading script is ever run."""
+"""List and download the data files of a dataset on the Hugging Face Hub. No loading script is ever run."""
 
 import re
 import shutil
@@ -7,46 +7,52 @@ from pathlib import Path
 from typing import Any
 
 from muster import formatting
-from muster.data.distributed import announce
-from muster.data.errors import DataError, need
+from muster.data.distributed import notice_on_rank_zero
+from muster.data.errors import DataError, require
 from muster.data.formats import registry
 from muster.data.sources import downloads, names
 from muster.data.sources.downloads import File, Listing
 from muster.data.sources.names import Splits
 
 PREFIX = "hf://datasets/"
-# Where the hub keeps its own Parquet copy of a set, as CONFIGURATION/SPLIT/0000.parquet.
+# Where the Hub keeps its own Parquet copy of a dataset, as CONFIGURATION/SPLIT/0000.parquet.
 _CONVERTED = "refs/convert/parquet"
 _ADDRESS = re.compile(rf"(\w[\w.-]*/\w[\w.-]*)(?:@({_CONVERTED}|refs/pr/\d+|[^/]+))?(?:/(.*))?")
 
 Paths = dict[str, list[str]]
 
 
-def splits(location: str, any_ending: bool) -> Splits:
-    found = _Set(downloads.public(location), any_ending)
-    return downloads.offer(found.address, any_ending, found.look, found.download)
+def splits(location: str, any_extension: bool) -> Splits:
+    """Return the files of a dataset on the Hub, by split."""
+    found = _HubDataset(downloads.redact(location), any_extension)
+    return downloads.list_or_use_cached(found.address, any_extension, found.list_files, found.download)
 
 
-class _Set:
-    def __init__(self, location: str, any_ending: bool) -> None:
+class _HubDataset:
+    """A dataset on the Hub, or the part of one that an address selects."""
+
+    def __init__(self, location: str, any_extension: bool) -> None:
         match = _ADDRESS.fullmatch(location.removeprefix(PREFIX).rstrip("/"))
         if not match:
-            raise DataError(f"{location} does not name a set on the hub", hint=f"write {PREFIX}OWNER/NAME[/FOLDER]")
+            raise DataError(
+                f"{location} does not name a dataset on the Hugging Face Hub", hint=f"write {PREFIX}OWNER/NAME[/DIR]"
+            )
         self.address = PREFIX + match[0]
         self._repo, self._revision, self._inside = match[1], match[2], match[3] or ""
-        self._any_ending = any_ending
+        self._any_extension = any_extension
         self._commit = ""
         self._hint = (
             f"{'' if location.startswith(PREFIX) else 'no local path has this name either; '}"
-            "check the name, and set HF_TOKEN for a private or gated set; or run "
-            f"`hf download {self._repo} --repo-type dataset --local-dir FOLDER` elsewhere, and give that folder"
+            "check the name, and set the environment variable HF_TOKEN for a private or gated dataset; or run "
+            f"`hf download {self._repo} --repo-type dataset --local-dir DIR` elsewhere, and give that directory"
         )
 
-    def look(self) -> Listing:
-        info = self._ask(self._revision)
+    def list_files(self) -> Listing:
+        """Ask the Hub for the dataset's files, and group the selected ones by split."""
+        info = self._dataset_info(self._revision)
         converted = self._revision == _CONVERTED
         if not self._revision and _has_only_a_script(_versions(info)):
-            info, converted = self._ask(_CONVERTED), True
+            info, converted = self._dataset_info(_CONVERTED), True
         self._commit, versions = info.sha, _versions(info)
         paths = list(versions)
         found = self._select(paths, _converted_configs(paths) if converted else _card_configs(info))
@@ -56,29 +62,30 @@ class _Set:
         }
 
     def download(self, file: File, target: Path) -> None:
+        """Download one file, at the commit that was listed."""
         scratch = target.with_name("hub")
-        with downloads.reaching(file.name, self._hint):
-            path = need("huggingface_hub").hf_hub_download(
+        with downloads.remote_errors(file.name, self._hint):
+            path = require("huggingface_hub").hf_hub_download(
                 self._repo, file.path, repo_type="dataset", revision=self._commit, local_dir=scratch
             )
         Path(path).rename(target)
         shutil.rmtree(scratch)
 
-    def _ask(self, revision: str | None) -> Any:
-        api = need("huggingface_hub").HfApi()
-        name = f"{self.address} (it has only a script, so from {revision})" if revision != self._revision else None
-        with downloads.reaching(name or self.address, self._hint):
-            if need("huggingface_hub.constants").HF_HUB_OFFLINE:
+    def _dataset_info(self, revision: str | None) -> Any:
+        api = require("huggingface_hub").HfApi()
+        name = f"{self.address} at {revision} (it has only a loading script)" if revision != self._revision else None
+        with downloads.remote_errors(name or self.address, self._hint):
+            if require("huggingface_hub.constants").HF_HUB_OFFLINE:
                 raise ConnectionError(0, "HF_HUB_OFFLINE is set")
             return api.dataset_info(
-                self._repo, revision=revision, files_metadata=True, timeout=downloads.ANSWER_SECONDS
+                self._repo, revision=revision, files_metadata=True, timeout=downloads.TIMEOUT_SECONDS
             )
 
     def _select(self, paths: list[str], configs: dict[str, dict[str, Any]]) -> Paths:
         if self._inside in paths:
             return {"train": [self._inside]}
         if "*" in self._inside:
-            return {"train": names.data_files(_matching(paths, [self._inside]), self.address, self._any_ending)}
+            return {"train": names.data_files(_matching(paths, [self._inside]), self.address, self._any_extension)}
         if self._inside in configs:
             return self._configured(paths, configs[self._inside])
         if self._inside or not configs:
@@ -93,21 +100,21 @@ class _Set:
         return self._configured(paths, (defaults or list(configs.values()))[0])
 
     def _configured(self, paths: list[str], config: dict[str, Any]) -> Paths:
-        folder = str(config.get("data_dir") or "").removeprefix(".").strip("/")
+        directory = str(config.get("data_dir") or "").removeprefix(".").strip("/")
         if not config.get("data_files"):
-            return self._by_names(paths, folder)
+            return self._by_names(paths, directory)
         found = {}
         for split, patterns in _patterns(config["data_files"]).items():
-            matches = _matching(paths, [f"{folder}/{pattern}".lstrip("/") for pattern in patterns])
-            found[split] = names.data_files(matches, f"{self.address}:{split}", self._any_ending)
+            matches = _matching(paths, [f"{directory}/{pattern}".lstrip("/") for pattern in patterns])
+            found[split] = names.data_files(matches, f"{self.address}:{split}", self._any_extension)
         return found
 
-    def _by_names(self, paths: list[str], folder: str) -> Paths:
-        prefix = f"{folder}/" if folder else ""
+    def _by_names(self, paths: list[str], directory: str) -> Paths:
+        prefix = f"{directory}/" if directory else ""
         inside = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
         if any(path.startswith("partial-") for path in inside):
-            announce(f"{self.address}: the hub's Parquet copy holds only the first part of this set")
-        found = names.by_split(inside, self.address, self._any_ending)
+            notice_on_rank_zero(f"{self.address}: the Hub's Parquet copy holds only the first part of this dataset")
+        found = names.by_split(inside, self.address, self._any_extension)
         # As in `datasets`: beside named splits other files are not data, and a second format repeats the first.
         if "train" in found:
             found.pop("", None)
@@ -144,7 +151,10 @@ def _converted_configs(paths: list[str]) -> dict[str, dict[str, Any]]:
 
 
 def _patterns(data_files: Any) -> Paths:
-    """A card gives one pattern, a list of them, or a list of splits that each have one or a list."""
+    """Return each split's patterns from a dataset card's `data_files`.
+
+    A card gives one pattern, a list of patterns, or a list of splits that each have one pattern or a list.
+    """
     found: Paths = {}
     for item in data_files if isinstance(data_files, list) else [data_files]:
         split, path = (item.get("split", "train"), item.get("path")) if isinstance(item, dict) else ("train", item)

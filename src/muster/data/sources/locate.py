@@ -1,17 +1,17 @@
-"""From the inputs as typed to files on disk."""
+"""Resolve the inputs that a user names to files on the local disk, downloading remote ones."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from muster import formatting
-from muster.data.distributed import announce
+from muster.data.distributed import notice_on_rank_zero
 from muster.data.errors import DataError
 from muster.data.formats import registry, streams
 from muster.data.formats.base import Source
 from muster.data.formats.registry import FORMATS, identify
 from muster.data.sources import local
-from muster.data.sources.names import Entry, Splits
+from muster.data.sources.names import LazyFile, Splits
 
 _URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]*://")
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(?:/\*\*)?")
@@ -20,35 +20,42 @@ _WITH_SPLIT = re.compile(r"([^?]+):([A-Za-z][\w.-]*)")
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
-def listed(inputs: Paths) -> list[str]:
+def as_list(inputs: Paths) -> list[str]:
+    """Return one path or a list of paths as a list of strings."""
     paths = list(inputs) if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs]
     if not paths or not all(isinstance(each, str | os.PathLike) for each in paths):
         raise DataError(
             f"expected a path or a list of paths, not {repr(inputs)[:80]}",
-            hint="name a file, a folder, a URL or a set on the hub",
+            hint="name a file, a directory, a URL or a dataset on the Hugging Face Hub",
         )
     return [os.fspath(each) for each in paths]
 
 
 def find(inputs: Paths, *, format: str | None = None) -> list[Source]:
-    """The files of all inputs, in order. A set with splits gives its train split, and `LOCATION:split` another."""
+    """Return the files of all inputs, in order.
+
+    A dataset with several splits gives its train split, unless the input is written `LOCATION:split`.
+    """
     if format is not None and format not in FORMATS:
-        raise DataError(f"there is no format {format!r}", hint=f"choose from {', '.join(FORMATS)}")
+        raise DataError(f"unknown format {format!r}", hint=f"choose from {', '.join(FORMATS)}")
     sources = []
-    for typed in listed(inputs):
-        location, split = _parse(typed)
-        shown, splits = _look(location, any_ending=format is not None)
+    for argument in as_list(inputs):
+        location, split = _parse(argument)
+        shown, splits = _list_location(location, any_extension=format is not None)
         sources += [identify(entry.name, entry.fetch(), format) for entry in _choose(splits, split, shown)]
     return sources
 
 
 def find_splits(location: str) -> Mapping[str, list[Source]]:
-    """Every split of a folder or a set, by its name in lower case. Files that name none are "train"."""
-    return _OnDemand(_look(os.fspath(location), any_ending=False)[1])
+    """Return the files of each split of a dataset, by the split's lower-case name.
+
+    Files whose names show no split belong to "train".
+    """
+    return _OnDemand(_list_location(os.fspath(location), any_extension=False)[1])
 
 
 class _OnDemand(Mapping[str, list[Source]]):
-    """A split is downloaded and opened only when it is asked for."""
+    """A mapping of splits that downloads and inspects a split's files only when the split is looked up."""
 
     def __init__(self, splits: Splits) -> None:
         self._splits = splits
@@ -66,25 +73,28 @@ class _OnDemand(Mapping[str, list[Source]]):
         return len(self._splits)
 
 
-def _parse(typed: str) -> tuple[str, str]:
-    match = _WITH_SPLIT.fullmatch(typed)
-    return (match[1], match[2].lower()) if match and not local.exists(typed) else (typed, "")
+def _parse(argument: str) -> tuple[str, str]:
+    """Split `LOCATION:split` into its two parts. The split is "" if none is named."""
+    match = _WITH_SPLIT.fullmatch(argument)
+    return (match[1], match[2].lower()) if match and not local.exists(argument) else (argument, "")
 
 
-def _look(location: str, any_ending: bool) -> tuple[str, Splits]:
-    """The location as messages may show it, and what is there."""
+def _list_location(location: str, any_extension: bool) -> tuple[str, Splits]:
+    """Return a location as messages may show it, without credentials, and the files that it holds."""
     if location == "-":
         raise streams.not_a_file("standard input")
     if not location or "\0" in location:
-        raise DataError(f"{location!r} is not the name of an input", hint="check for a variable that is not set")
+        raise DataError(
+            f"{location!r} is not the name of an input", hint="check for an unset shell variable in the command"
+        )
     location = location.removeprefix("file://")
     if local.exists(location) or not (_URL.match(location) or _is_hub_name(location)):
-        return location, local.splits(location, any_ending)
+        return location, local.splits(location, any_extension)
 
     from muster.data.sources import downloads, hub, urls
 
     is_hub = location.startswith(hub.PREFIX) or not _URL.match(location)
-    return downloads.public(location), (hub if is_hub else urls).splits(location, any_ending)
+    return downloads.redact(location), (hub if is_hub else urls).splits(location, any_extension)
 
 
 def _is_hub_name(location: str) -> bool:
@@ -94,7 +104,8 @@ def _is_hub_name(location: str) -> bool:
     return not os.path.lexists(match[1])
 
 
-def _choose(splits: Splits, wanted: str, location: str) -> list[Entry]:
+def _choose(splits: Splits, wanted: str, location: str) -> list[LazyFile]:
+    """Return the files of the wanted split, or of the train split if none is named."""
     if not wanted and len(splits) == 1:
         return next(iter(splits.values()))
     split = wanted or ("training" if "training" in splits and "train" not in splits else "train")
@@ -106,8 +117,8 @@ def _choose(splits: Splits, wanted: str, location: str) -> list[Entry]:
             hint=f"name one, as in {location}:{others[0]}",
         )
     if not wanted:
-        announce(
+        notice_on_rank_zero(
             f"{location}: reading the {split} split and not {formatting.listing(others)}; "
-            f"{location}:{others[0]} names another, and a pattern such as '{location.rstrip('/')}/**' takes all"
+            f"pass {location}:{others[0]} for that split, or '{location.rstrip('/')}/**' for all files"
         )
     return splits[split]

@@ -1,4 +1,4 @@
-"""What a file's name says: its format, whether it is data at all, and its split."""
+"""What the names of a dataset's files say: which are data, and which split each belongs to."""
 
 import posixpath
 import re
@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from muster import formatting
-from muster.data.distributed import announce
+from muster.data.distributed import notice_on_rank_zero
 from muster.data.errors import DataError
-from muster.data.formats.registry import KNOWN, format_of
+from muster.data.formats.registry import KNOWN_EXTENSIONS, format_of
 
 _SIDE_FILE = re.compile(
     r"(readme|licen[cs]e|copying)([._-]\w+)?\.(md|txt|rst)|readme|licen[cs]e|copying|_success|_(common_)?metadata"
@@ -21,73 +21,77 @@ _SPLIT = re.compile(rf"(?<![a-z])({_KEYWORD})(?![a-z])")
 _SHARD = re.compile(r"(\w+)-\d{5}-of-(\d{5})\b")
 
 
-class Entry(NamedTuple):
-    """A file that may still be remote, so that only the splits in use are downloaded."""
+class LazyFile(NamedTuple):
+    """A file that may still be remote. `fetch` returns its local path, so only the splits in use are downloaded."""
 
     name: str
     fetch: Callable[[], str]
 
 
-Splits = dict[str, list[Entry]]
+Splits = dict[str, list[LazyFile]]
 
 
 def is_hidden(name: str) -> bool:
+    """Return whether a file or directory is hidden, or was left by an operating system or by Python."""
     return name.startswith(".") or name in ("__MACOSX", "__pycache__")
 
 
 def is_side_file(path: str) -> bool:
+    """Return whether a file only accompanies data, as a README, a license or a lock file does."""
     return bool(_SIDE_FILE.fullmatch(posixpath.basename(path)))
 
 
-def data_files(paths: Iterable[str], location: str, any_ending: bool) -> list[str]:
-    """The data among the files of a folder or a pattern, sorted."""
+def data_files(paths: Iterable[str], location: str, any_extension: bool) -> list[str]:
+    """Return the data files among `paths`, sorted, or raise a `DataError` if there are none."""
     files = [path for path in _without_leftovers(sorted(set(paths)), location) if not is_side_file(path)]
-    unknown = [] if any_ending else [path for path in files if not format_of(path)]
+    unknown = [] if any_extension else [path for path in files if not format_of(path)]
     if len(unknown) == len(files):
         raise DataError(
             f"there is no data file in {location}",
-            evidence=f"of no known format: {formatting.listing(unknown)}" if unknown else "",
-            hint=f"{KNOWN}; for another, name the format with --format (format=)",
+            evidence=f"these have no known extension: {formatting.listing(unknown)}" if unknown else "",
+            hint=f"{KNOWN_EXTENSIONS}; for any other, name the format with --format (format= in Python)",
         )
     if unknown:
-        announce(
-            f"{location}: passing over {formatting.count(len(unknown), 'file')} of no known format, "
-            f"such as {unknown[0]}"
+        notice_on_rank_zero(
+            f"{location}: skipping {formatting.count(len(unknown), 'file')} of unknown format, such as {unknown[0]}"
         )
         return [path for path in files if format_of(path)]
     return files
 
 
 def _without_leftovers(paths: list[str], location: str) -> list[str]:
-    """`datasets` leaves the results of `map` beside the shards of a saved set, and they would repeat its rows."""
+    """Remove the `map` caches that `datasets` leaves in a saved dataset, since they repeat its rows.
+
+    Also check that the saved dataset has all its shards.
+    """
     present = set(paths)
     saved = {
-        folder
-        for folder, name in map(posixpath.split, paths)
-        if name == "state.json" and posixpath.join(folder, "dataset_info.json") in present
+        directory
+        for directory, name in map(posixpath.split, paths)
+        if name == "state.json" and posixpath.join(directory, "dataset_info.json") in present
     }
     kept = []
     for path in paths:
-        folder, name = posixpath.split(path)
-        if folder in saved and name.startswith("cache-"):
+        directory, name = posixpath.split(path)
+        if directory in saved and name.startswith("cache-"):
             continue
         kept.append(path)
-    for folder in saved:
-        shards = [_SHARD.match(name) for parent, name in map(posixpath.split, kept) if parent == folder]
+    for directory in saved:
+        shards = [_SHARD.match(name) for parent, name in map(posixpath.split, kept) if parent == directory]
         totals = [int(shard[2]) for shard in shards if shard]
         if totals and set(totals) != {len(totals)}:
             raise DataError(
-                f"the saved set in {location} has {formatting.count(len(totals), 'shard')} where it "
-                f"should have {totals[0]}",
-                evidence=f"in {folder}" if folder else "",
-                hint="copy it again, or save it again to an empty folder",
+                f"the saved dataset {location} has {formatting.count(len(totals), 'shard')}, "
+                f"but should have {totals[0]}",
+                evidence=f"in {directory}" if directory else "",
+                hint="copy it again, or save it again to an empty directory",
             )
     return kept
 
 
-def by_split(paths: Sequence[str], location: str, any_ending: bool) -> dict[str, list[str]]:
-    """The data files of a folder, from paths relative to it. Those that name no split are under ""."""
-    files = data_files((path for path in paths if not any(map(is_hidden, path.split("/")))), location, any_ending)
+def by_split(paths: Sequence[str], location: str, any_extension: bool) -> dict[str, list[str]]:
+    """Group a directory's data files by split, given their relative paths. Files that name none are under ""."""
+    files = data_files((path for path in paths if not any(map(is_hidden, path.split("/")))), location, any_extension)
     saved = "dataset_dict.json" in paths
     shards = [_SHARD.match(posixpath.basename(path).lower()) for path in files]
     # The hub's exports put any split's name before the shard number, where other tools put "data" or "part".
@@ -105,15 +109,19 @@ def by_split(paths: Sequence[str], location: str, any_ending: bool) -> dict[str,
 
 
 def _split_of(path: str) -> str:
-    """A folder named only for a split has the first word, then the file: training_data/test.csv is a test file."""
-    *folders, name = path.lower().split("/")
-    for part in [*filter(_SPLIT.fullmatch, folders), name, *reversed(folders)]:
+    """Return the split that a path names, or "".
+
+    A directory named exactly for a split decides first, then the file's name: training_data/test.csv is a test file.
+    """
+    *directories, name = path.lower().split("/")
+    for part in [*filter(_SPLIT.fullmatch, directories), name, *reversed(directories)]:
         if found := _SPLIT.findall(part):
             return str(found[-1])
     return ""
 
 
 def unnamed_as_train(splits: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Add the files that name no split to the train split."""
     named = {split: paths for split, paths in splits.items() if split}
     if "" in splits:
         train = "training" if "training" in named and "train" not in named else "train"

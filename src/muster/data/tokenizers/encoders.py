@@ -1,5 +1,9 @@
-"""Text to ids and back, for each kind of tokenizer. No encoder adds a token of its own: callers use `affixes`."""
+"""Encoders, which turn text into ids and back: one class for each kind of tokenizer.
 
+No encoder adds special tokens by itself. Callers that want them add the encoder's `affixes`.
+"""
+
+import contextlib
 import functools
 import hashlib
 import itertools
@@ -13,7 +17,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from muster.data.errors import DataError, need
+from muster.data.errors import DataError, require
 from muster.data.tokenizers.spec import SPECIAL, Spec
 
 # All ids back to back, and how many each text has.
@@ -23,30 +27,28 @@ _USUAL_EOS = ("<|endoftext|>", "</s>")
 
 
 class Encoder:
+    """A loaded tokenizer, behind the interface that builds use."""
+
     size: int  # one more than the highest id
-    affixes: tuple[list[int], list[int]]  # what the tokenizer puts before and after a text, when asked to
+    affixes: tuple[list[int], list[int]]  # the special tokens that go before and after a text, such as BOS and EOS
 
     def __init__(self, spec: Spec, threads: int) -> None:
         self.spec, self.threads = spec, threads
 
     def encode(self, texts: Sequence[str]) -> Encoded:
-        # A library's record of a batch is a hundred times the size of its text.
-        try:
+        """Return the ids of all texts, concatenated, and the number of ids in each text."""
+        hint = "use a tokenizer that has a token for unknown text"
+        with _library_errors(f"the tokenizer {self.spec.name} cannot encode this input", hint):
+            # Batches are limited, since a library's result takes a hundred times the memory of its text.
             rows = [_flat(self._encode(batch)) for batch in _batches(texts, self.threads << 17)] or [_flat([])]
-        except (DataError, MemoryError):
-            raise
-        except Exception as error:  # `tokenizers` raises this very class
-            raise DataError(
-                f"the tokenizer {self.spec.name} cannot encode this input",
-                evidence=str(error)[:300],
-                hint="use one that has a token for unknown text",
-            ) from None
         return np.concatenate([ids for ids, _ in rows]), np.concatenate([lengths for _, lengths in rows])
 
     def decode(self, ids: list[int]) -> str:
+        """Return the text of some ids, special tokens included."""
         raise NotImplementedError
 
     def id_of(self, token: str) -> int | None:
+        """Return a token's id, or None if the vocabulary lacks the token."""
         raise NotImplementedError
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
@@ -56,30 +58,37 @@ class Encoder:
         raise NotImplementedError
 
     def vocabulary_digest(self) -> str:
-        """Names what the ids mean, in whichever files the tokenizer came."""
+        """Return a hash of what each id means, which does not depend on the tokenizer's file format."""
         vocabulary = self._vocabulary()
         tokens = sorted(vocabulary, key=vocabulary.__getitem__)
         return hashlib.sha256("\0".join([str(self.size), *tokens]).encode()).hexdigest()[:32]
 
     def eos(self) -> str | None:
-        """What transformers would report."""
+        """Return the EOS token that transformers would report, or None."""
         return (self.spec.config["eos_token"] or None) if "eos_token" in self.spec.config else self._default_eos
 
     @functools.cached_property
     def _default_eos(self) -> str | None:
-        """Where no file names it, it is a default of the tokenizer's class. To ask for that takes seconds."""
+        """The EOS token where no file names one, which is a default of the tokenizer's class in transformers.
+
+        Importing transformers takes seconds, so the usual cases are recognized without it.
+        """
         if len(usual := [token for token in _USUAL_EOS if self.id_of(token) is not None]) == 1:
             return usual[0]
-        folder = Path(self.spec.paths[0]).parent if self.spec.paths else None
+        directory = Path(self.spec.paths[0]).parent if self.spec.paths else None
         like_bert = self.id_of("[CLS]") is not None and self.id_of("##s") is not None
-        if not folder or like_bert or not any(folder.glob("*config.json")):
+        if not directory or like_bert or not any(directory.glob("*config.json")):
             return None
         try:
-            return need("transformers").AutoTokenizer.from_pretrained(folder, trust_remote_code=False).eos_token or None
+            return (
+                require("transformers").AutoTokenizer.from_pretrained(directory, trust_remote_code=False).eos_token
+                or None
+            )
         except Exception:
             return None
 
     def special_id(self, role: str) -> int | None:
+        """Return the id of a special token such as "pad_token", or None if the tokenizer has none."""
         token = self.eos() if role == "eos_token" else self.spec.config.get(role)
         return self.id_of(token) if token else None
 
@@ -89,16 +98,16 @@ class Encoder:
         self.affixes = ([bos or 0] if before else [], [eos or 0] if after else [])
 
 
-class Tokenizers(Encoder):
-    """The `tokenizers` library, which is the authority on a `tokenizer.json`."""
+class TokenizersEncoder(Encoder):
+    """An encoder that uses the `tokenizers` library, which defines what a `tokenizer.json` means."""
 
     def __init__(self, spec: Spec, threads: int) -> None:
         super().__init__(spec, threads)
-        library = need("tokenizers")
+        library = require("tokenizers")
         self.backend = backend = {"json": _from_json, "bpe": _from_bpe, "wordpiece": _from_wordpiece}[spec.kind](
             library, spec
         )
-        # A file may be saved with these on. They would cut every document short, or make its ids a matter of chance.
+        # A file may be saved with truncation, padding or dropout on, which would cut documents or randomize their ids.
         backend.no_truncation()
         backend.no_padding()
         if getattr(backend.model, "dropout", None):
@@ -128,12 +137,15 @@ class Tokenizers(Encoder):
 
 
 def _affixes_added_by(library: Any, processor: Any) -> tuple[list[int], list[int]]:
-    """Tried on a stand-in, since there is no text that every tokenizer has a token for."""
+    """Return the ids that a post-processor adds before and after a text.
+
+    The processor is tried on a dummy tokenizer, since there is no text that every tokenizer can encode.
+    """
     unused = (1 << 32) - 1
-    stand_in = library.Tokenizer(library.models.WordLevel({"a": unused}, "a"))
+    dummy = library.Tokenizer(library.models.WordLevel({"a": unused}, "a"))
     if processor:
-        stand_in.post_processor = processor
-    return _affixes_of(stand_in.encode("a").ids, [unused])
+        dummy.post_processor = processor
+    return _affixes_of(dummy.encode("a").ids, [unused])
 
 
 def _from_json(library: Any, spec: Spec) -> Any:
@@ -157,12 +169,16 @@ def _from_wordpiece(library: Any, spec: Spec) -> Any:
     return library.Tokenizer.from_str(library.BertWordPieceTokenizer(spec.paths[0], lowercase=lower).to_str())
 
 
-class SentencePiece(Encoder):
-    """As in Megatron, `</s>` in a text is only text, unless the config has `spelled`."""
+class SentencePieceEncoder(Encoder):
+    """An encoder for a sentencepiece `.model` file.
+
+    As in Megatron, `</s>` in a text is ordinary text, unless the config sets `spelled`, which makes it the special
+    token.
+    """
 
     def __init__(self, spec: Spec, threads: int) -> None:
         super().__init__(spec, threads)
-        self._model = model = need("sentencepiece").SentencePieceProcessor(model_file=spec.paths[0])
+        self._model = model = require("sentencepiece").SentencePieceProcessor(model_file=spec.paths[0])
         self._special = {model.id_to_piece(n): n for n in range(model.get_piece_size()) if model.is_control(n)}
         self._special |= spec.config["added"]
         self.size = max(model.get_piece_size(), max(self._special.values(), default=0) + 1)
@@ -184,6 +200,7 @@ class SentencePiece(Encoder):
         ]
 
     def decode(self, ids: list[int]) -> str:
+        """Return the text of some ids, spelling out the special tokens that sentencepiece would drop."""
         names = {number: token for token, number in self._special.items()}
         return "".join(
             "".join(names[n] for n in run) if special else self._model.decode(list(run))
@@ -199,8 +216,8 @@ class SentencePiece(Encoder):
         return self.spec.config.get("eos_token") or own
 
 
-class Null(Encoder):
-    """Megatron's: the text is ids with spaces between, and the id after the last is EOD."""
+class NullEncoder(Encoder):
+    """Megatron's NullTokenizer: the text is ids separated by spaces, and EOD is the id after the vocabulary."""
 
     def __init__(self, spec: Spec, threads: int) -> None:
         super().__init__(spec, threads)
@@ -226,8 +243,8 @@ class Null(Encoder):
         return str(self.spec.config.get("eos_token", self.size - 1))
 
 
-class Transformers(Encoder):
-    """One that is written in Python, and has no `tokenizer.json` to follow."""
+class TransformersEncoder(Encoder):
+    """An encoder for a transformers tokenizer that is written in Python, and so has no `tokenizer.json`."""
 
     def __init__(self, spec: Spec, threads: int) -> None:
         super().__init__(spec, threads)
@@ -250,23 +267,33 @@ class Transformers(Encoder):
 
 
 def load(spec: Spec, threads: int = 0) -> Encoder:
-    kind = {"sentencepiece": SentencePiece, "null": Null, "object": Transformers}.get(spec.kind, Tokenizers)
-    try:
+    """Load a tokenizer that encodes on `threads` threads, or on all cores if that is 0."""
+    kind = {"sentencepiece": SentencePieceEncoder, "null": NullEncoder, "object": TransformersEncoder}.get(
+        spec.kind, TokenizersEncoder
+    )
+    hint = "check that the file is complete, and is the tokenizer itself and not its config or a Git LFS pointer"
+    with _library_errors(f"cannot load the tokenizer {spec.name}", hint):
         encoder = kind(spec, threads or os.cpu_count() or 1)
-    except DataError:
-        raise
-    except Exception as error:  # `tokenizers` raises this very class
-        raise DataError(
-            f"cannot load the tokenizer {spec.name}",
-            evidence=str(error)[:300],
-            hint="check that the file is whole, and is the tokenizer itself: not its config, or a Git LFS pointer",
-        ) from None
     if encoder.size > 1 << 31:
-        raise DataError(f"the tokenizer {spec.name} has ids up to {encoder.size - 1:,}, and a corpus holds 31 bits")
+        raise DataError(
+            f"the tokenizer {spec.name} has ids up to {encoder.size - 1:,}, but a corpus stores ids as int32"
+        )
     return encoder
 
 
+@contextlib.contextmanager
+def _library_errors(message: str, hint: str) -> Iterator[None]:
+    """Turn a tokenizer library's exception into a `DataError`."""
+    try:
+        yield
+    except (DataError, MemoryError):
+        raise
+    except Exception as error:  # `tokenizers` raises plain `Exception`
+        raise DataError(message, evidence=str(error)[:300], hint=hint) from None
+
+
 def with_affixes(encoded: Encoded, affixes: tuple[list[int], list[int]]) -> Encoded:
+    """Add special tokens before and after each encoded text."""
     (tokens, lengths), (before, after) = encoded, affixes
     if not before + after:
         return encoded

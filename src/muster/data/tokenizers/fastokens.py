@@ -1,4 +1,4 @@
-"""fastokens, for as long as it agrees with `tokenizers` on the user's own text."""
+"""Encode with the fastokens library, for as long as it agrees with `tokenizers` on the user's own text."""
 
 import importlib
 import random
@@ -9,44 +9,47 @@ from typing import Any
 
 import numpy as np
 
-from muster.data.errors import need
+from muster.data.errors import require
 from muster.data.tokenizers import encoders
-from muster.data.tokenizers.encoders import Encoded, Encoder, Tokenizers
+from muster.data.tokenizers.encoders import Encoded, Encoder, TokenizersEncoder
 from muster.data.tokenizers.spec import Spec
 
-# Characters of whole texts that are checked: this many at first, and then this share.
-_FIRST = 1 << 16
-_SHARE = 1 / 500
+# How many characters of whole texts are checked against `tokenizers`: this many at first, and then this fraction.
+_CHECKED_AT_FIRST = 1 << 16
+_CHECKED_FRACTION = 1 / 500
 _EXCERPT = 1000
 _CONTEXT = 12
 
 
 class Disagreement(Exception):
-    """Nothing that fastokens made of this input can be trusted."""
+    """fastokens failed, or gave different ids than `tokenizers`, so none of its output for this input is trusted."""
 
 
-class Fast(Encoder):
+class FastEncoder(Encoder):
+    """An encoder that uses fastokens, and checks samples of its output against the `exact` encoder."""
+
     def __init__(self, exact: Encoder, backend: Any) -> None:
         super().__init__(exact.spec, exact.threads)
         self._exact, self._backend = exact, backend
         self.size, self.affixes = exact.size, exact.affixes
-        self._owed: float = _FIRST
-        self._met = np.zeros(0x110000, bool)
+        self._characters_to_check: float = _CHECKED_AT_FIRST
+        self._seen = np.zeros(0x110000, bool)
 
     def encode(self, texts: Sequence[str]) -> Encoded:
+        """Encode texts with fastokens, or raise `Disagreement` if a checked sample differs."""
         if not any(texts):
             return self._exact.encode(texts)
-        chance = random.Random(len(texts))
-        chosen = self._whole_texts(texts, chance)
-        text = chance.choice([text for text in texts if text])
-        start = chance.randrange(len(text)) // _EXCERPT * _EXCERPT
+        rng = random.Random(len(texts))
+        chosen = self._whole_texts(texts, rng)
+        text = rng.choice([text for text in texts if text])
+        start = rng.randrange(len(text)) // _EXCERPT * _EXCERPT
         # Whole texts may be so long that most batches have none checked, so each gives an excerpt too.
         excerpts = [text[start : start + _EXCERPT], *self._around_new_characters(texts)]
         ids, offsets = self._unchecked([*texts, *excerpts])
         checked = [*chosen, *range(len(texts), len(offsets) - 1)]
-        right, lengths = self._exact.encode([*(texts[number] for number in chosen), *excerpts])
+        expected, lengths = self._exact.encode([*(texts[number] for number in chosen), *excerpts])
         found = [ids[offsets[number] : offsets[number + 1]] for number in checked]
-        if [*map(len, found)] != lengths.tolist() or not np.array_equal(np.concatenate(found), right):
+        if [*map(len, found)] != lengths.tolist() or not np.array_equal(np.concatenate(found), expected):
             raise Disagreement
         return ids[: offsets[len(texts)]], np.diff(offsets[: len(texts) + 1])
 
@@ -61,49 +64,53 @@ class Fast(Encoder):
             ids, offsets = self._backend.encode_batch_flat(texts)
         except (KeyboardInterrupt, MemoryError):
             raise
-        except BaseException as error:  # a panic in Rust is no Exception
+        except BaseException as error:  # a Rust panic is not an Exception
             raise Disagreement from error
         return np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
 
-    def _whole_texts(self, texts: Sequence[str], chance: random.Random) -> list[int]:
-        self._owed += sum(map(len, texts)) * _SHARE
+    def _whole_texts(self, texts: Sequence[str], rng: random.Random) -> list[int]:
+        """Choose the texts to check in full, and return their indices."""
+        self._characters_to_check += sum(map(len, texts)) * _CHECKED_FRACTION
         chosen: list[int] = []
-        for number in chance.sample(range(len(texts)), min(len(texts), 1000)):
-            if self._owed <= 0:
+        for number in rng.sample(range(len(texts)), min(len(texts), 1000)):
+            if self._characters_to_check <= 0:
                 break
             chosen.append(number)
-            self._owed -= len(texts[number])
+            self._characters_to_check -= len(texts[number])
         return chosen
 
     def _around_new_characters(self, texts: Sequence[str]) -> list[str]:
-        """Implementations differ on rare characters, which a random sample would miss."""
+        """Return an excerpt around each non-ASCII character that has not been seen before.
+
+        Implementations differ on rare characters, which a random sample would miss.
+        """
         excerpts = []
         for text in texts:
             if not text.isascii():
                 codes = np.frombuffer(text.encode("utf-32-le"), "<u4")
                 beyond = codes[codes > 127]
-                if not (met := self._met[beyond]).all():
-                    self._met[beyond] = True
-                    places = [text.index(chr(code)) for code in set(beyond[~met].tolist())]
+                if not (seen := self._seen[beyond]).all():
+                    self._seen[beyond] = True
+                    places = [text.index(chr(code)) for code in set(beyond[~seen].tolist())]
                     excerpts += [text[max(place - _CONTEXT, 0) : place + _CONTEXT] for place in places]
         return excerpts
 
 
 def load(spec: Spec, threads: int) -> tuple[Encoder, Encoder | None]:
-    """The exact encoder, and a fast one if fastokens is installed and takes this tokenizer."""
+    """Return the exact encoder, and a fast one if fastokens is installed and supports this tokenizer."""
     with ThreadPoolExecutor(1) as pool:
-        # fastokens takes the longer to load, and lets other threads run meanwhile.
+        # Both load at once: fastokens is the slower, and releases the GIL while it loads.
         loading = pool.submit(_parse, _definition(spec)) if spec.kind == "json" else None
         exact = encoders.load(spec, threads)
         backend = loading and loading.result()
-    if spec.kind == "bpe" and isinstance(exact, Tokenizers):
+    if spec.kind == "bpe" and isinstance(exact, TokenizersEncoder):
         backend = _parse(exact.backend.to_str())
-    return exact, Fast(exact, backend) if backend else None
+    return exact, FastEncoder(exact, backend) if backend else None
 
 
 def _definition(spec: Spec) -> str:
-    """Empty for a model that fastokens would only refuse."""
-    msgspec = need("msgspec")
+    """Return the `tokenizer.json` to give to fastokens, or "" for a model that fastokens does not support."""
+    msgspec = require("msgspec")
     # The vocabulary is only copied, never parsed.
     fields = msgspec.json.Decoder(types.GenericAlias(dict, (str, msgspec.Raw))).decode
     try:
@@ -118,5 +125,5 @@ def _definition(spec: Spec) -> str:
 def _parse(definition: str) -> Any:
     try:
         return definition and importlib.import_module("fastokens").Tokenizer.from_json_str(definition)
-    except BaseException:  # as above
+    except BaseException:  # a Rust panic is not an Exception
         return None

@@ -1,7 +1,8 @@
-"""A tokenizer's files from the Hugging Face hub.
+"""Download a tokenizer's files from the Hugging Face Hub.
 
-They are fetched once per cache. The hub is not asked again, so a corpus reopens without the network, and keeps its
-tokens when the repository changes. Hence a file may be left out only if the hub says that there is none.
+The files are downloaded once per cache, and the Hub is not asked again. So a corpus reopens without the network, and
+keeps its tokens when the repository changes. For the same reason, a file is left out only if the Hub says that it does
+not exist, and never because a request failed.
 """
 
 import shutil
@@ -9,47 +10,49 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from muster.data.cache import entries
-from muster.data.errors import DataError, need
+from muster.data.errors import DataError, require
 from muster.data.sources import downloads
 
-_HINT = "check the name, and HF_TOKEN if it is gated; or copy its tokenizer files to a folder, and name that"
+_HINT = (
+    "check the name, and set HF_TOKEN if the model is gated; or copy its tokenizer files to a directory, and pass that"
+)
 
 
 def fetch(name: str, layouts: Sequence[Sequence[str]], configs: Sequence[str]) -> Path:
-    """A folder with the first of `layouts` that the repository has, and those of `configs`."""
-    target = entries.folder("tokenizers", entries.key_of(name))
+    """Return a cached directory with the first of `layouts` that the repository has, and any of `configs`."""
+    target = entries.entry_path("tokenizers", entries.cache_key(name))
     if target.is_dir():
         entries.mark_used(target)
         return target
-    # Asked before taking the lease, or each rank in turn would wait for a hub that is down.
+    # Contact the Hub before taking the lease. Otherwise, if the Hub is down, each rank would wait for it in turn.
     repository = _Repository(name, configs[0])
 
-    def fill(folder: Path) -> None:
+    def fill(directory: Path) -> None:
         layout = next((files for files in layouts if all(map(repository.file, files))), None)
         if layout is None:
             raise repository.failure or DataError(
-                f"{name} is no file or folder here, and {repository.address} has no tokenizer", hint=_HINT
+                f"{name} is not a local path, and {repository.address} has no tokenizer", hint=_HINT
             )
         for file in (*layout, *configs):
             if source := repository.file(file):
-                shutil.copyfile(source, folder / file)
+                shutil.copyfile(source, directory / file)
 
-    return entries.once(target, fill, f"the tokenizer {name}")
+    return entries.build_once(target, fill, f"the tokenizer {name}")
 
 
 class _Repository:
-    """Where the hub does not answer, the copies that transformers left in its own cache serve."""
+    """A model's repository. If the Hub cannot be reached, files come from the Hugging Face cache on this host."""
 
     def __init__(self, name: str, config: str) -> None:
-        self._hub = hub = need("huggingface_hub")
+        self._hub = hub = require("huggingface_hub")
         self._name, _, revision = name.partition("@")
         self._revision = revision or None
         self._found: dict[str, str | None] = {}
-        self.address = downloads.public(f"{need('huggingface_hub.constants').ENDPOINT}/{self._name}")
+        self.address = downloads.redact(f"{require('huggingface_hub.constants').ENDPOINT}/{self._name}")
         self.failure: DataError | None = None
         try:
             url = hub.hf_hub_url(self._name, config, revision=self._revision)
-            downloads.promptly(lambda: hub.get_hf_file_metadata(url))
+            downloads.call_with_timeout(lambda: hub.get_hf_file_metadata(url))
         except Exception as error:  # its errors come from whichever HTTP library this version uses
             if not _is_absent(error):
                 self.failure = self._not_fetched(error)
@@ -57,6 +60,7 @@ class _Repository:
                     raise self.failure from None
 
     def file(self, name: str) -> str | None:
+        """Return the local path of one of the repository's files, or None if there is no such file."""
         if name not in self._found:
             try:
                 self._found[name] = self._hub.hf_hub_download(
@@ -70,7 +74,7 @@ class _Repository:
 
     def _not_fetched(self, error: Exception) -> DataError:
         return DataError(
-            f"the tokenizer {self._name} is no file or folder here, and cannot be fetched from the hub",
+            f"the tokenizer {self._name} is not a local path, and cannot be downloaded from the Hub",
             evidence=downloads.RemoteError(self.address, error.__cause__ or error, _HINT).message,
             hint=_HINT,
         )

@@ -1,4 +1,4 @@
-"""Which tokenizer is meant. Nothing is loaded here, so that reopening a corpus stays quick."""
+"""Find a tokenizer's files and settings. No tokenizer is loaded here, so that reopening a corpus stays quick."""
 
 import hashlib
 import json
@@ -30,33 +30,49 @@ _CONFIGS = (
     "config.json",
 )
 _SWITCHES = ("add_bos_token", "add_eos_token", "add_prefix_space", "do_lower_case")
-_KINDS = "name a model on the hub, a folder, a tokenizer.json, GPT-2's vocab.json or a sentencepiece .model"
+_HINT = "pass a model on the Hub, a directory, a tokenizer.json, GPT-2's vocab.json or a sentencepiece .model"
 
 
 class Spec(NamedTuple):
+    """Everything needed to load a tokenizer in another process."""
+
     name: str
-    kind: str  # one of `_LAYOUTS`, or null (the text is ids), or object (a pickled transformers tokenizer)
+    kind: str  # a kind in `_LAYOUTS`, "null" (the text is ids) or "object" (a pickled transformers tokenizer)
     paths: tuple[str, ...]
-    config: dict[str, Any]  # the special tokens, `_SWITCHES`, and what else decides ids
+    config: dict[str, Any]  # the special tokens, `_SWITCHES`, and any other setting that affects ids
     chat_template: str = ""
-    content: bytes = b""  # in place of `paths`
+    content: bytes = b""  # a serialized tokenizer object, which has no `paths`
 
     def record(self) -> dict[str, Any]:
-        """`digest` covers all that decides a corpus's ids, and `source` is what `find` takes to load it again."""
-        content = [self.kind, checksums.of_all(self.paths), hashlib.sha256(self.content).hexdigest(), self.config]
+        """Return the manifest's entry for this tokenizer.
+
+        Its `digest` covers everything that affects ids, and its `source` is the argument with which `find` locates it
+        again.
+        """
+        content = [
+            self.kind,
+            checksums.cached_sha256s(self.paths),
+            hashlib.sha256(self.content).hexdigest(),
+            self.config,
+        ]
         source = list(self.paths) if self.kind == "bpe" and os.path.isfile(self.name) else self.name
         return {"name": self.name, "source": source if self.paths else None, "digest": entries.fingerprint_of(content)}
 
     def definition(self) -> str:
-        """The text of a `tokenizer.json`."""
+        """Return the text of the tokenizer's `tokenizer.json`."""
         return (self.content or Path(self.paths[0]).read_bytes()).decode("utf-8-sig")
 
     def configured(self, **changes: Any) -> "Spec":
+        """Return a copy with some settings changed."""
         return self._replace(config=self.config | changes)
 
 
 def find(tokenizer: Any) -> Spec:
-    """From a name, a path, a pair of vocabulary and merges, or a tokenizer of `transformers` or `tokenizers`."""
+    """Return the spec of a tokenizer, downloading its files if it is on the Hub.
+
+    `tokenizer` is a name, a path, a pair of vocabulary and merges files, or an object from `transformers` or
+    `tokenizers`.
+    """
     if isinstance(tokenizer, Spec):
         return tokenizer
     if isinstance(tokenizer, tuple | list) and len(tokenizer) == 2 and all(tokenizer):
@@ -67,16 +83,17 @@ def find(tokenizer: Any) -> Spec:
     name = os.fspath(tokenizer)
     path = Path(os.path.abspath(os.path.expanduser(name)))
     if name and path.is_dir():
-        return _from_folder(str(path), path)
+        return _from_directory(str(path), path)
     if path.is_file():
         return _from_file(path)
     local = name.endswith((".json", ".model", ".txt")) or os.path.lexists(path)
     if local or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", name):
-        raise DataError(f"no such tokenizer: {name}", hint=_KINDS)
-    return _from_folder(name, hub.fetch(name, [names for _, names in _LAYOUTS], _CONFIGS))
+        raise DataError(f"no such tokenizer: {name}", hint=_HINT)
+    return _from_directory(name, hub.fetch(name, [names for _, names in _LAYOUTS], _CONFIGS))
 
 
 def null(vocabulary_size: int) -> Spec:
+    """Return the spec of Megatron's NullTokenizer."""
     return Spec("NullTokenizer", "null", (), {"size": vocabulary_size})
 
 
@@ -91,43 +108,43 @@ def _from_file(path: Path) -> Spec:
     return _from_files(str(path), "json", [path])
 
 
-def _from_folder(name: str, folder: Path) -> Spec:
+def _from_directory(name: str, directory: Path) -> Spec:
     for kind, names in _LAYOUTS:
-        if all((folder / each).is_file() for each in names):
-            return _from_files(name, kind, [folder / each for each in names])
-    if len(models := list(folder.glob("*.model"))) == 1:
+        if all((directory / each).is_file() for each in names):
+            return _from_files(name, kind, [directory / each for each in names])
+    if len(models := list(directory.glob("*.model"))) == 1:
         return _from_files(name, "sentencepiece", models)
-    raise DataError(f"{name} holds no tokenizer", hint=_KINDS)
+    raise DataError(f"{name} holds no tokenizer", hint=_HINT)
 
 
 def _from_files(name: str, kind: str, paths: list[Path]) -> Spec:
     for path in paths:
         if not path.is_file():
-            raise DataError(f"no such tokenizer file: {path}", hint=_KINDS)
-    folder = paths[0].parent
-    main = _read_json(folder / "tokenizer_config.json")
-    # As in transformers, the older file has the last word only beside a config of its own age.
-    older = {} if "added_tokens_decoder" in main else _read_json(folder / "special_tokens_map.json")
+            raise DataError(f"no such tokenizer file: {path}", hint=_HINT)
+    directory = paths[0].parent
+    main = _read_json(directory / "tokenizer_config.json")
+    # As in transformers, special_tokens_map.json overrides the config only if the config is in the older format.
+    older = {} if "added_tokens_decoder" in main else _read_json(directory / "special_tokens_map.json")
     merged = main | older
     try:
-        return _configured(Spec(name, kind, tuple(map(str, paths)), {}), merged, folder)
+        return _configured(Spec(name, kind, tuple(map(str, paths)), {}), merged, directory)
     except (AttributeError, KeyError, TypeError, ValueError):
         raise DataError(
-            f"{folder / 'tokenizer_config.json'} is not as transformers writes it",
-            hint="mend it, or fetch the tokenizer again",
+            f"{directory / 'tokenizer_config.json'} is not in the format that transformers writes",
+            hint="fix it, or fetch the tokenizer again",
         ) from None
 
 
-def _configured(spec: Spec, merged: dict[str, Any], folder: Path) -> Spec:
+def _configured(spec: Spec, merged: dict[str, Any], directory: Path) -> Spec:
     config = {key: _content(merged[key]) for key in (*SPECIAL, *_SWITCHES) if key in merged}
     if spec.kind != "json":
         added = {_content(token): int(number) for number, token in merged.get("added_tokens_decoder", {}).items()}
-        config["added"] = _read_json(folder / "added_tokens.json") | added
+        config["added"] = _read_json(directory / "added_tokens.json") | added
     template = merged.get("chat_template") or ""
     if isinstance(template, list):
         template = next((each["template"] for each in template if each["name"] == "default"), "")
-    if (folder / "chat_template.jinja").is_file():
-        template = (folder / "chat_template.jinja").read_text("utf-8-sig", "replace")
+    if (directory / "chat_template.jinja").is_file():
+        template = (directory / "chat_template.jinja").read_text("utf-8-sig", "replace")
     return spec._replace(config=config, chat_template=template)
 
 
@@ -138,12 +155,12 @@ def _from_object(tokenizer: Any) -> Spec:
     template = template.get("default", "") if isinstance(template, dict) else template
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if hasattr(backend, "to_str"):
-        # transformers leaves the settings of its last call there, and they must not make it another tokenizer.
+        # transformers leaves its last call's truncation and padding in the backend. They must not change the digest.
         text = re.sub(r'"truncation":.*?,"added_tokens":', '"added_tokens":', backend.to_str(), count=1)
         return Spec(name, "json", (), config, template, text.encode())
     if hasattr(tokenizer, "convert_tokens_to_ids"):
         return Spec(name, "object", (), config, template, pickle.dumps(tokenizer))
-    raise DataError(f"{tokenizer!r} is not a tokenizer", hint=_KINDS)
+    raise DataError(f"{tokenizer!r} is not a tokenizer", hint=_HINT)
 
 
 def _content(token: Any) -> Any:
@@ -156,4 +173,4 @@ def _read_json(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, TypeError) as error:
-        raise DataError(f"cannot read {path}: {error}", hint="mend it, or fetch the tokenizer again") from None
+        raise DataError(f"cannot read {path}: {error}", hint="fix it, or fetch the tokenizer again") from None

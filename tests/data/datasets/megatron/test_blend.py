@@ -86,6 +86,7 @@ def test_hard_weights_are_not_left_to_the_slow_walk(name, monkeypatch):
     assert sum(walked) < 100_000
 
 
+@pytest.mark.integration
 def test_temporary_memory_is_bounded():
     arrays = outputs(15_000_000)
     tracemalloc.start()

@@ -174,6 +174,7 @@ def test_items_share_no_memory(train):
     assert_same_item(train[0], before)
 
 
+@pytest.mark.integration
 def test_a_pickle_holds_paths_and_another_process_reads_it_without_torch(train):
     pickled = pickle.dumps(train)
     assert len(pickled) < 2000
@@ -217,7 +218,7 @@ def test_notices(a, b, monkeypatch, capsys):
     assert len(data.gpt_datasets(a, seq_len=1000)[0]) == 0
     assert "the train set is empty" in capsys.readouterr().err
     data.gpt_datasets([a, b], seq_len=8, num_samples=[1000])
-    assert "165 samples, and not 1,000" in capsys.readouterr().err
+    assert "165 samples, not the 1,000 requested" in capsys.readouterr().err
     monkeypatch.setattr(Corpus, "tokenizer_digest", property(lambda corpus: corpus.prefix))
     data.gpt_datasets([a, b], seq_len=8)
     assert f"{a} and {b} were prepared with different tokenizers" in capsys.readouterr().err
@@ -231,6 +232,7 @@ def test_a_partial_sample_that_ends_in_an_empty_sequence(tmp_path):
     assert valid[0]["loss_mask"].tolist() == [1] * 5 + [0] * 3
 
 
+@pytest.mark.integration
 def test_a_large_blend_under_a_low_limit_on_open_files(a):
     code = f"""if True:
         import resource
@@ -244,8 +246,11 @@ def test_a_large_blend_under_a_low_limit_on_open_files(a):
 @pytest.mark.parametrize(
     ("blend", "options", "said"),
     [
-        *[("A", {"split": split}, "cannot read the split") for split in ("", "0,0", "1,1,1,1", "1.2.3", "9,-1", "1e3")],
-        ("A", {"split": (9, 1)}, "must be text"),
+        *[
+            ("A", {"split": split}, "cannot parse the split")
+            for split in ("", "0,0", "1,1,1,1", "1.2.3", "9,-1", "1e3")
+        ],
+        ("A", {"split": (9, 1)}, "must be a string"),
         ("A", {"split": "999,1", "num_samples": (5, 5)}, "the valid split of .*a has no tokens"),
         ("A", {"seq_len": 0}, "seq_len must be"),
         ("A", {"seed": -1}, "seed must be"),
@@ -278,5 +283,5 @@ def test_a_blend_that_overdraws_a_part_is_refused_as_in_megatron(tmp_path):
     options = {"seq_len": 2, "seed": 1, "split": "1", "num_samples": (50, 0, 0), "eod_id": EOD}
     with pytest.raises(IndexError, match="oversamples"):
         peer.datasets(blend, tmp_path / "theirs", **options)
-    with pytest.raises(DataError, match="draws more from"):
+    with pytest.raises(DataError, match="draws more samples from"):
         data.gpt_datasets(blend, **options)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from muster import data
+from muster.data.datasets.prompts.known_datasets import KNOWN_DATASETS
 from muster.data.datasets.prompts.selection import phase_rows
 from tests.data import small
 from tests.data.small import END, cache_folder, preferences, prompt_folder, texts, write  # noqa: F401
@@ -48,6 +49,7 @@ def drop_in(paths, tok, phase, length, split="2,4,4", **options):
     return data.create_prompt_dataset(0, list(map(str, paths)), split, "unused", phase, 1234, tok, length, **options)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", ["step1_all", "step1_single", "step1_sft_only", "step2_all"])
 def test_golden_cases(name, golden, sets):
     case = next(each for each in json.loads((golden / "dschat_cases.json").read_text()) if each["name"] == name)
@@ -80,8 +82,64 @@ def test_golden_splits(golden):
         assert found == case["rows_per_phase"]
 
 
+def test_the_phases_divide_numpys_legacy_shuffle_and_the_first_absorbs_the_rounding():
+    order = np.random.RandomState(1234).permutation(11).tolist()
+    assert [phase_rows(11, [2, 4, 4], phase, 1234).tolist() for phase in range(3)] == [order[:3], order[3:7], order[7:]]
+
+
+ASKED = " Human: Q Assistant:"
+PLAIN = {"prompt": "Q", "chosen": "A", "rejected": "B"}
+PASSAGES = {"query": "Q", "positive_passages": [{"text": "A"}], "negative_passages": [{"text": "B"}]}
+WEBGPT = {"question": {"full_text": "Q"}, "answer_0": "B", "answer_1": "A [1]", "score_0": -1, "score_1": 1}
+# A row of each dataset, and its prompt, the text before an answer, and its chosen and rejected answers.
+KNOWN_ROWS = {
+    "Dahoas/rm-static": (PLAIN, ("Q", "Q", "A", "B")),
+    "Dahoas/full-hh-rlhf": (PLAIN, ("Q", "Q", "A", "B")),
+    "Dahoas/synthetic-instruct-gptj-pairwise": (PLAIN, (ASKED, ASKED, " A", " B")),
+    "yitingxie/rlhf-reward-datasets": (PLAIN, ("QAssistant:", "Q", "A", "B")),
+    "openai/webgpt_comparisons": (WEBGPT, (ASKED, ASKED, " A", " B")),
+    "stanfordnlp/SHP": (
+        {"history": "Q", "human_ref_A": "B", "human_ref_B": "A", "labels": 0},
+        (ASKED, ASKED, " A", " B"),
+    ),
+    "pvduy/sharegpt_alpaca_oa_vicuna_format": (
+        {"prompt": " USER: Q ASSISTANT:", "label": "A"},
+        (ASKED, ASKED, " A", None),
+    ),
+    "wangrui6/Zhihu-KOL": ({"INSTRUCTION": "Q", "RESPONSE": "A"}, (ASKED, ASKED, " A", None)),
+    "Cohere/miracl-zh-queries-22-12": (PASSAGES, (ASKED, ASKED, " A", " B")),
+    "Cohere/miracl-ja-queries-22-12": (PASSAGES, (ASKED, ASKED, " A", " B")),
+    "Hello-SimpleAI/HC3-Chinese": ({"question": "Q", "human_answers": ["A", "B"]}, (ASKED, ASKED, " A", None)),
+    "mkqa-Chinese": ({"queries": {"zh_cn": "Q"}, "answers": {"zh_cn": [{"text": "A"}]}}, (ASKED, ASKED, " A", None)),
+    "mkqa-Japanese": ({"queries": {"ja": "Q"}, "answers": {"ja": [{"text": "A"}]}}, (ASKED, ASKED, " A", None)),
+    "lmqg/qg_jaquad": ({"question": "Q", "sentence": "A"}, (ASKED, ASKED, " A", None)),
+    "lmqg/qag_jaquad": ({"questions": ["Q", "R"], "paragraph": "A"}, (ASKED, ASKED, " A", None)),
+}
+
+
+@pytest.mark.parametrize("name", KNOWN_DATASETS)
+def test_a_row_of_each_known_dataset(name):
+    row, expected = KNOWN_ROWS[name]
+    assert set(KNOWN_DATASETS[name].columns) == set(row)
+    assert KNOWN_DATASETS[name].read(row) == expected
+
+
+def test_phase_2_gives_both_answers_unpadded_or_in_deepspeed_chats_layout(tmp_path):
+    tok = small.tokenizer()
+    tok.pad_token = END
+    rows = [preferences()[n] for n in phase_rows(30, [2, 4, 4], 1, 1234)]
+    train, _ = data.prompt_datasets(prompt_folder(tmp_path), tok, phase=2)
+    for side in ("chosen", "rejected"):
+        assert texts(tok, train, f"{side}_input_ids") == [f" {row['prompt']} {row[side]}{END}" for row in rows]
+    padded, _ = drop_in([tmp_path], tok, 2, 64, end_of_conversation_token=END)
+    chosen, chosen_mask, rejected, rejected_mask = padded[0]
+    assert chosen.shape == rejected.shape == (1, 64)
+    assert chosen[chosen_mask == 1].tolist() == train[0]["chosen_input_ids"].tolist()
+    assert rejected[rejected_mask == 1].tolist() == train[0]["rejected_input_ids"].tolist()
+
+
 def test_local_jsonfile_in_a_checkout(tmp_path, monkeypatch):
-    with pytest.raises(data.DataError, match="name the folder that holds them"):
+    with pytest.raises(data.DataError, match="pass the directory that holds them"):
         data.prompt_datasets("local/jsonfile", small.tokenizer())
     folder = prompt_folder(tmp_path / "chat" / "data")
     write(folder / "train_old.json", [{"prompt": "not", "chosen": "this"}])
@@ -130,7 +188,7 @@ def test_answers_only(tmp_path, capsys):
     assert short.dropped == {"no answer within 8 tokens": sum(prompt >= 8 for prompt, _ in sizes)}
     assert short.cut_off == sum(prompt < 8 < whole for prompt, whole in sizes)
     assert all((item["labels"] >= 0).any() for item in short)
-    assert f"cut off at 8 tokens in {short.cut_off} of {len(short)} rows" in capsys.readouterr().err
+    assert f"truncated at 8 tokens in {short.cut_off} of {len(short)} rows" in capsys.readouterr().err
 
 
 def test_rows_that_lack_a_field_keep_their_place_in_the_split_and_eval_may_be_empty(tmp_path):
@@ -173,9 +231,9 @@ def test_a_malformed_row_is_named_or_skipped(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"split": "2;4;4"}, "cannot read the split"),
-        ({"split": "1,nan,1"}, "cannot read the split"),
-        ({"split": "1", "phase": 2}, "cannot read the split"),
+        ({"split": "2;4;4"}, "cannot parse the split"),
+        ({"split": "1,nan,1"}, "cannot parse the split"),
+        ({"split": "1", "phase": 2}, "cannot parse the split"),
         ({"phase": 4}, "phase must be"),
         ({"columns": "prompt"}, "needs a column for each of: prompt, chosen"),
     ],

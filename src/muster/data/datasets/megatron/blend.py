@@ -1,15 +1,18 @@
-"""Megatron's blend of several datasets, exactly, and without a loop over its positions.
+"""Compute Megatron's blend of several datasets exactly, with vectorized NumPy in place of its C++ loop.
 
-The rule: position i goes to the part that is furthest behind, the one with the largest `weight * max(i, 1) - count`,
-and ties go to the first. Rounding in float64 settles near-ties, so the order has no period and no closed form.
+Megatron's rule: position i goes to the part (the dataset) that is furthest behind, which is the one with the largest
+`weight * max(i, 1) - count`. Ties go to the first. Rounding in float64 decides near-ties, so the order has no period
+and no closed form.
 
-But the rule forgets: two runs whose counts differ a little soon agree. So a window of positions is cut into stretches,
-which all advance together, one to a lane of each NumPy operation, from guessed counts. A stretch is right if the one
-before it is right and ends with the counts that it began with. Those that fail this test are run again.
+But the rule converges: two runs whose counts differ a little soon agree. So a window of positions is cut into
+segments, which start from guessed counts and all advance together, each in one *lane* (column) of a NumPy operation. A
+segment is correct if the previous one is correct and ends with the counts that this one began with. Segments that fail
+this test are run again.
 
-A part with a tiny weight is forgotten slowly, as it is drawn once in many stretches. So a new guess takes each part's
-count from the last stretch that drew it, which mends all the stretches between at once. Whatever is still wrong after
-a few rounds is walked one position at a time. Guesses therefore decide only the speed, and that has a floor.
+The count of a part with a tiny weight converges slowly, since that part is drawn once in many segments. So each new
+guess takes a part's count from the last segment that drew it, which corrects all the segments between at once. Whatever
+is still wrong after a few rounds is computed one position at a time. So guesses affect only the speed, never the
+result, and the worst case is the plain loop.
 """
 
 from collections.abc import Sequence
@@ -20,31 +23,32 @@ from numpy.typing import NDArray
 
 MAX_PARTS = 32766
 
-Floats = NDArray[np.float64]  # counts too: they are exact, and need no conversion at each step
+Floats = NDArray[np.float64]  # counts are floats too: they stay exact, and need no conversion at each step
 Column = NDArray[Any]
 
 _CELLS = 1 << 16  # values that one operation works on, so that they stay in the processor's cache
 _MOST_LANES = 12_000
-_FEWEST_LANES = 12  # with fewer, walking is quicker
-_FEW_PARTS = 5  # up to here, a pass for each part is quicker than going by index
-_MOST_PARTS_IN_LANES = 255  # a part's number fits a byte; with more, one position is work enough for an operation
+_FEWEST_LANES = 12  # with fewer, the plain loop is quicker
+_FEW_PARTS = 5  # up to here, a pass for each part is quicker than fancy indexing
+_MOST_PARTS_IN_LANES = 255  # a part's number fits a byte; with more, one position alone fills a NumPy operation
 _ROUNDS = 10
 _TILE = 96  # steps that are gathered before they are written out, since lanes lie far apart in the output
 
 
 def normalized(weights: Sequence[float]) -> list[float]:
+    """Scale weights so that they add up to 1."""
     values = np.array(weights, np.float64)
     return list(map(float, values / values.sum()))
 
 
 def fill(parts: Column, samples: Column, weights: Sequence[float]) -> NDArray[np.int64]:
-    """Write each position's part, and its sample in that part. Returns how many each part gave."""
+    """Write each position's part to `parts`, and its sample in that part to `samples`. Return each part's count."""
     _choose(parts, np.array(weights, np.float64))
-    return _number(parts, samples, len(weights))
+    return _number_samples(parts, samples, len(weights))
 
 
 def fill_exhaustive(parts: Column, samples: Column, sizes: Sequence[int]) -> NDArray[np.int64]:
-    """As `fill`, with every sample of every part drawn once: a part that is used up leaves the contest."""
+    """Do as `fill` does, but draw every sample of every part exactly once: a used-up part is not drawn again."""
     total, limits = sum(sizes), np.array(sizes, np.float64)
     shares = limits / total
     # With r positions left, a part that is used up is at least r / total ahead, so it loses anyway. Only close to the
@@ -54,7 +58,7 @@ def fill_exhaustive(parts: Column, samples: Column, sizes: Sequence[int]) -> NDA
     for position in range(bulk, total):
         parts[position] = part = np.where(counts < limits, shares * max(position, 1) - counts, -np.inf).argmax()
         counts[part] += 1
-    return _number(parts[:total], samples[:total], len(sizes))
+    return _number_samples(parts[:total], samples[:total], len(sizes))
 
 
 def _choose(parts: Column, shares: Floats) -> Floats:
@@ -71,8 +75,8 @@ def _choose(parts: Column, shares: Floats) -> Floats:
     return _walk(parts[done:], shares, counts, done)
 
 
-def _number(parts: Column, samples: Column, part_count: int) -> NDArray[np.int64]:
-    """Write how often each position's part came before it."""
+def _number_samples(parts: Column, samples: Column, part_count: int) -> NDArray[np.int64]:
+    """Write to `samples` how often each position's part was drawn before, and return each part's total."""
     counts = np.zeros(part_count, np.int64)
     for start in range(0, len(parts), _CELLS):
         chunk, numbers = parts[start : start + _CELLS], samples[start : start + _CELLS]
@@ -89,7 +93,7 @@ def _number(parts: Column, samples: Column, part_count: int) -> NDArray[np.int64
 
 
 def _walk(parts: Column, shares: Floats, counts: Floats, first: int) -> Floats:
-    """The rule as it is stated, from position `first`."""
+    """Apply the rule one position at a time from position `first`, and return the counts at the end."""
     counts = counts.copy()
     cells: Any = counts.data  # a single value is quicker to reach without NumPy
     block = _CELLS // len(shares)
@@ -105,7 +109,7 @@ def _walk(parts: Column, shares: Floats, counts: Floats, first: int) -> Floats:
 
 
 class _Window:
-    """Stretches that follow each other, one to a row of `parts` and to a column of any table of counts."""
+    """Consecutive segments, one in each row of `parts` and in each column of any table of counts."""
 
     def __init__(self, parts: Column, shares: Floats, first: int) -> None:
         self._parts, self._shares = parts, shares
@@ -113,7 +117,7 @@ class _Window:
         self._firsts = first + self._length * np.arange(len(parts), dtype=np.float64)
 
     def solve(self, counts: Floats) -> Floats:
-        """From the true counts at the window's start to those at its end."""
+        """Fill the window, given the true counts at its start, and return the counts at its end."""
         starts = self._first_guess()
         starts[:, 0] = counts
         ends = self._run(np.arange(len(self._parts)), starts)
@@ -130,7 +134,10 @@ class _Window:
         return ends[:, -1]
 
     def _first_guess(self) -> Floats:
-        """Deal out the positions by largest remainder a little before each stretch, and let the rule settle that."""
+        """Guess each segment's starting counts.
+
+        Positions are apportioned by largest remainder a little before each segment, and the rule is run from there.
+        """
         lead = self._length // 16
         positions = np.maximum(self._firsts - lead, 0)
         due = self._shares[:, None] * positions
@@ -143,10 +150,13 @@ class _Window:
         return lanes.counts
 
     def _next_guess(self, starts: Floats, ends: Floats) -> Floats:
-        """It is true as far as the stretches are right, and for one more. So if it changes nothing, all are right."""
+        """Improve the guess, which becomes correct for one segment past the last correct one.
+
+        So if the new guess equals the old one, all segments are correct.
+        """
         drawn = np.where(ends > starts, ends, 0)
         guess = np.maximum.accumulate(np.hstack([starts[:, :1], drawn[:, :-1]]), axis=1)
-        guess[self._shares.argmax()] += self._firsts - guess.sum(axis=0)  # the heaviest part forgets soonest
+        guess[self._shares.argmax()] += self._firsts - guess.sum(axis=0)  # the heaviest part converges soonest
         return guess
 
     def _run(self, rows: NDArray[np.intp], starts: Floats) -> Floats:
@@ -165,7 +175,7 @@ class _Window:
 
 
 class _Lanes:
-    """Many runs of the rule, a column each."""
+    """Many independent runs of the rule, one in each column."""
 
     def __init__(self, shares: Floats, counts: Floats, positions: Floats) -> None:
         self.counts = np.array(counts, order="C")
@@ -177,7 +187,7 @@ class _Lanes:
         self._priorities = np.arange(len(shares), 0, -1, dtype=np.uint8)[:, None].repeat(len(positions), axis=1)
 
     def step(self) -> Column:
-        """Each lane's part."""
+        """Advance every lane by one position, and return the part that each lane drew."""
         behind = np.multiply(self._shares, self._factors, out=self._behind)
         behind -= self.counts
         # argmax down a short axis takes several times as long as this.

@@ -1,4 +1,4 @@
-"""`gpt_datasets`: Megatron's train, valid and test sets, from its arguments."""
+"""`data.gpt_datasets`: build Megatron's train, valid and test sets from Megatron's arguments."""
 
 import contextlib
 import math
@@ -18,9 +18,9 @@ from muster.data.datasets.megatron import blend as blending
 from muster.data.datasets.megatron import indices
 from muster.data.datasets.megatron.dataset import NO_PAD, BlendedDataset, GPTDataset, Masking
 from muster.data.datasets.megatron.indices import SPLITS, Order, Span
-from muster.data.errors import DataError, notice, whole
+from muster.data.errors import DataError, check_integer, notice
 
-Source = str | os.PathLike[str] | Corpus
+CorpusOrPrefix = str | os.PathLike[str] | Corpus
 Dataset = GPTDataset | BlendedDataset
 
 _SURPLUS = 0.005  # a weighted part is built this much larger than its share, since the blend may draw a little more
@@ -29,7 +29,7 @@ _BLEND_HINT = 'list prefixes alone, or a weight before each, as in ["30", "a_tex
 
 
 def gpt_datasets(
-    blend: Source | Sequence[Source | float],
+    blend: CorpusOrPrefix | Sequence[CorpusOrPrefix | float],
     *,
     seq_len: int,
     seed: int = 1234,
@@ -42,15 +42,47 @@ def gpt_datasets(
     add_extra_token: bool = True,
     drop_last_valid: bool = True,
 ) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
-    """Train, valid and test sets with Megatron's samples in Megatron's order; None for a split that has no share.
+    """Return train, valid and test datasets that yield Megatron's samples in Megatron's order.
 
-    `blend` is a corpus, or a list as for `--data-path`. `num_samples` has the least length of each set, or None for
-    one epoch. `eod_id` defaults to the one that the corpus was prepared with. Call it on every rank: one does the work.
+    Call this on every rank: one process builds the indices, and the others map them from the cache. No compiler is
+    needed. The datasets are already shuffled, so read them with `Loader(..., shuffle=False)`.
+
+    Args:
+        blend: One corpus or its prefix, or a list as for Megatron's `--data-path`: corpora alone, or a weight before
+            each, as in `["30", "a_text_document", "70", "b_text_document"]`.
+        seq_len: The number of tokens in a sample.
+        seed: The seed for the order of documents and samples.
+        split: The relative sizes of train, valid and test, as for Megatron's `--split`.
+        num_samples: The minimum lengths of train, valid and test. None, for all or for one of them, means one epoch. A
+            blend with weights has no epoch, so it needs a number for each split that has a share.
+        eod_id: The id of the end-of-document (EOD) token. By default it is the one that the corpus was prepared with.
+        pad_id: The id of a padding token to keep out of the loss. As in Megatron, it is ignored if it equals EOD.
+        eod_mask_loss: Whether to set `loss_mask` to 0 at EOD tokens.
+        reset_position_ids: Whether `position_ids` restart after each EOD token.
+        add_extra_token: Whether a sample reads one more token, as the label of its last position. This is Megatron's
+            `add_extra_token_to_sequence`.
+        drop_last_valid: Whether to drop the valid set's last sample if it is incomplete, instead of padding it. This
+            is Megatron's `drop_last_partial_validation_sequence`.
+
+    Returns:
+        `(train, valid, test)`, with None for a split whose share is 0. Each item is a dict of the NumPy arrays
+        `tokens`, `labels`, `loss_mask` and `position_ids`. The labels are already shifted.
+
+    Raises:
+        DataError: An argument is invalid, a corpus cannot be opened, a split has no tokens, or the indices would not
+            fit in memory.
+
+    Example:
+        ```python
+        blend = ["30", "a_text_document", "70", "b_text_document"]
+        train, valid, test = data.gpt_datasets(blend, seq_len=2048, split="98,2,0", num_samples=(10_000, 100, 0))
+        loader = data.Loader(train, global_batch=64, shuffle=False)
+        ```
     """
-    seq_len, seed = whole("seq_len", seq_len, 1), whole("seed", seed, 0, (1 << 32) - 1)
+    seq_len, seed = check_integer("seq_len", seq_len, 1), check_integer("seed", seed, 0, (1 << 32) - 1)
     if not isinstance(split, str):
-        raise DataError(f"split must be text, not {split!r}", hint='write it as in "98,2,0"')
-    spans, requests = indices.split_spans(split), _requests(num_samples)
+        raise DataError(f"split must be a string, not {split!r}", hint='write it as in "98,2,0"')
+    spans, requests = indices.split_spans(split), _parse_num_samples(num_samples)
     sources, weights = read_blend(blend)
     corpora = _open(sources)
     parts = [(corpus, _masking(corpus, eod_id, pad_id, eod_mask_loss, reset_position_ids)) for corpus in corpora]
@@ -58,21 +90,30 @@ def gpt_datasets(
     def dataset(name: str, span: Span | None, requested: int | None) -> Dataset | None:
         if span is None or (requested == 0 and not all(indices.sequences_in(span, len(each)) for each in corpora)):
             return None
-        order = Order(0, 0, seq_len, int(bool(add_extra_token)), seed, None, bool(name != "valid" or drop_last_valid))
-        builder = _Split(name, span, order, parts)
+        order = Order(
+            first=0,
+            stop=0,
+            seq_len=seq_len,
+            extra=int(bool(add_extra_token)),
+            seed=seed,
+            requested=None,
+            drop_last=bool(name != "valid" or drop_last_valid),
+        )
+        builder = _SplitBuilder(name, span, order, parts)
         return builder.weighted(weights, requested) if weights else builder.unweighted(requested)
 
     train, valid, test = map(dataset, SPLITS, spans, requests)
     return train, valid, test
 
 
-class _Split:
-    """Builds one of the three sets. `order` has what its parts have in common."""
+class _SplitBuilder:
+    """Builds the train, valid or test set. `order` holds the settings that all its corpora have in common."""
 
     def __init__(self, name: str, span: Span, order: Order, parts: list[tuple[Corpus, Masking]]) -> None:
         self._name, self._span, self._order, self._parts = name, span, order, parts
 
     def weighted(self, weights: list[float], requested: int | None) -> Dataset:
+        """Return a blend of `requested` samples, drawn from the corpora in proportion to their weights."""
         if requested is None:
             raise DataError(
                 f"a blend with weights has no epoch, so num_samples must give the length of the {self._name} set",
@@ -80,15 +121,16 @@ class _Split:
             )
         shares = blending.normalized(weights)
         sizes = [math.ceil(requested * share) for share in shares]
-        self._refuse_if_absurd(10 * sum(sizes))
+        self._check_fits_in_memory(10 * sum(sizes))
         datasets = [
             self._dataset(*part, math.ceil(size * (1 + _SURPLUS)))
             for part, size in zip(self._parts, sizes, strict=True)
         ]
-        # Normalising again can change a share's last bit, and with it the order. Megatron does it.
+        # Megatron normalizes twice. The second time can change a share's last bit, and with it the order.
         return self._blend(datasets, blending.normalized(shares), sum(sizes))
 
     def unweighted(self, requested: int | None) -> Dataset:
+        """Return the samples of a single corpus, or a blend that reads each of several corpora at most once."""
         if len(self._parts) == 1:
             dataset = self._dataset(*self._parts[0], requested)
             if not len(dataset) and requested is None:
@@ -104,7 +146,7 @@ class _Split:
             return self._blend(datasets, None, sum(sizes))
         if requested > sum(sizes):
             notice(
-                f"the {self._name} set has {sum(sizes):,} samples, and not {requested:,}: "
+                f"the {self._name} set has {sum(sizes):,} samples, not the {requested:,} requested: "
                 "a blend without weights reads each corpus once"
             )
         return self._blend(datasets, blending.normalized(sizes), min(requested, sum(sizes)))
@@ -116,11 +158,11 @@ class _Split:
         if not tokens:
             raise DataError(
                 f"the {self._name} split of {corpus.prefix} has no tokens",
-                evidence=f"its share is {len(sequences):,} of {len(corpus):,} sequences",
+                evidence=f"the split gets {len(sequences):,} of {len(corpus):,} sequences",
                 hint="give it a larger share in `split`, or a share of 0",
             )
-        self._refuse_if_absurd(order.bytes_needed(tokens))
-        arrays = entries.arrays(
+        self._check_fits_in_memory(order.bytes_needed(tokens))
+        arrays = entries.cached_arrays(
             {"gpt": order._asdict(), "corpus": corpus.fingerprint},
             lambda: indices.build(order, corpus.lengths, tokens),
             f"the {self._name} order of {corpus.prefix}",
@@ -128,7 +170,7 @@ class _Split:
         return GPTDataset(corpus, order, masking, arrays)
 
     def _blend(self, datasets: list[GPTDataset], shares: list[float] | None, size: int) -> BlendedDataset:
-        """Without shares, every sample is drawn once."""
+        """Blend datasets in proportion to `shares`, or draw every sample exactly once if there are no shares."""
         sizes = list(map(len, datasets))
 
         def build() -> dict[str, NDArray[Any]]:
@@ -137,20 +179,20 @@ class _Split:
             return {"dataset_index": parts, "dataset_sample_index": samples, "drawn": drawn}
 
         description = {"blend": shares, "size": size} if shares else {"exhaustive blend": sizes}
-        arrays = entries.arrays(description, build, f"the {self._name} blend")
+        arrays = entries.cached_arrays(description, build, f"the {self._name} blend")
         for dataset, drawn in zip(datasets, arrays["drawn"].tolist(), strict=True):
             if drawn > len(dataset):
                 raise DataError(
-                    f"the {self._name} blend draws more from {dataset.corpus.prefix} than was built for it",
-                    evidence=f"it draws {drawn:,} samples, and that part has {len(dataset):,}",
-                    hint="Megatron's rule rounds that way for these numbers: change num_samples or a weight a little",
+                    f"the {self._name} blend draws more samples from {dataset.corpus.prefix} than were indexed",
+                    evidence=f"it draws {drawn:,} samples, but the index has {len(dataset):,}",
+                    hint="Megatron's rounding fails for these numbers too: change num_samples or a weight a little",
                 )
         return BlendedDataset(datasets, entries.fingerprint_of(description), arrays)
 
     def _too_short(self, dataset: GPTDataset) -> str:
         return f"its share of {dataset.corpus.prefix} is too short for one sample of {self._order.seq_len:,} tokens"
 
-    def _refuse_if_absurd(self, needed: int) -> None:
+    def _check_fits_in_memory(self, needed: int) -> None:
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         if needed > memory:
             raise DataError(
@@ -161,26 +203,31 @@ class _Split:
 
 
 def _tokens_in(corpus: Corpus, sequences: range) -> int:
-    """From the offsets, so that a rank which finds its indices built need not read every length."""
+    """Count the tokens in a range of sequences.
+
+    The count comes from the offsets, so that a rank which finds its indices cached need not read every length.
+    """
     if not sequences:
         return 0
     between = corpus.pointers.item(sequences[-1]) - corpus.pointers.item(sequences[0])
     return int(between // corpus.dtype.itemsize + corpus.lengths.item(sequences[-1]))
 
 
-def _requests(num_samples: Any) -> list[int | None]:
+def _parse_num_samples(num_samples: Any) -> list[int | None]:
     if num_samples is None:
         num_samples = ()
     if not isinstance(num_samples, list | tuple | np.ndarray) or len(num_samples) > len(SPLITS):
         raise DataError(
             f"num_samples must be (train, valid, test), not {num_samples!r}", hint="write it as in (10_000, 100, 0)"
         )
-    counts = [None if count is None else whole("each of num_samples", count, 0, 1 << 53) for count in num_samples]
+    counts = [
+        None if count is None else check_integer("each of num_samples", count, 0, 1 << 53) for count in num_samples
+    ]
     return counts + [None] * (len(SPLITS) - len(counts))
 
 
-def read_blend(blend: Any) -> tuple[list[Source], list[float] | None]:
-    """The corpora, and their weights if they have any."""
+def read_blend(blend: Any) -> tuple[list[CorpusOrPrefix], list[float] | None]:
+    """Parse a blend, and return its corpora and their weights. The weights are None if there are none."""
     items = list(blend) if isinstance(blend, list | tuple) else [blend]
     weights = [_number(item) for item in items[::2]] if len(items) % 2 == 0 else []
     weighted = any(weight is not None for weight in weights)
@@ -205,7 +252,7 @@ def _number(item: object) -> float | None:
     return None
 
 
-def _open(sources: list[Source]) -> list[Corpus]:
+def _open(sources: list[CorpusOrPrefix]) -> list[Corpus]:
     _allow_open_files(_MAPS_PER_CORPUS * len(sources))
     corpora = [
         source if isinstance(source, Corpus) else Corpus(source.strip() if isinstance(source, str) else source)
@@ -222,20 +269,23 @@ def _open(sources: list[Source]) -> list[Corpus]:
 
 
 def _allow_open_files(count: int) -> None:
-    """Python keeps a descriptor for every mapped file, and a blend of a hundred corpora passes the usual 1,024."""
+    """Raise the soft limit on open files if `count` more would come close to it.
+
+    Python keeps a descriptor for every mapped file, so a blend of a hundred corpora exceeds the usual limit of 1,024.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 < soft < 2 * count:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft + count if hard < 0 else min(soft + count, hard), hard))
 
 
 def _masking(corpus: Corpus, eod_id: int | None, pad_id: int | None, mask_loss: bool, reset: bool) -> Masking:
-    eod = corpus.eod_id if eod_id is None else whole("eod_id", eod_id, 0)
+    eod = corpus.eod_id if eod_id is None else check_integer("eod_id", eod_id, 0)
     if eod is None and (mask_loss or reset):
         raise DataError(
             f"{'eod_mask_loss' if mask_loss else 'reset_position_ids'} needs the id that ends a document",
-            evidence=f"{corpus.prefix} has no manifest that names it",
+            evidence=f"{corpus.prefix} has no manifest that records that id",
             hint="pass eod_id (GPT-2's is 50256)",
         )
     # As in Megatron, a pad that is also EOD is not used: it would mask the end of every document.
-    pad = NO_PAD if pad_id is None or pad_id == eod else whole("pad_id", pad_id, NO_PAD)
+    pad = NO_PAD if pad_id is None or pad_id == eod else check_integer("pad_id", pad_id, NO_PAD)
     return Masking(eod if mask_loss or reset else None, pad, bool(mask_loss), bool(reset))

@@ -1,4 +1,7 @@
-"""The functions of Megatron's compiled dataset helper, for `--megatron-helpers`. They need only NumPy."""
+"""Replacements for the functions of Megatron's compiled `helpers_cpp`, for `--megatron-helpers`.
+
+They need only NumPy.
+"""
 
 import functools
 import importlib.util
@@ -16,7 +19,10 @@ from muster.data.errors import DataError
 
 
 def helpers(compiled: ModuleSpec | None) -> dict[str, Callable[..., Any]]:
-    """The module's contents, under the names of all releases. `compiled` is Megatron's own, if it has been built."""
+    """Return the module's functions, under the names that any release of Megatron uses.
+
+    `compiled` is Megatron's own extension, if it has been built. The functions for BERT and T5 are passed on to it.
+    """
     return {
         "build_sample_idx": functools.partial(_sample_index, None),
         "build_sample_idx_int32": functools.partial(_sample_index, np.int32),
@@ -57,7 +63,7 @@ def _delegate(compiled: ModuleSpec | None, name: str, *args: Any) -> Any:
     if compiled is None:
         raise DataError(
             f"--megatron-helpers serves GPT and blended datasets, but not {name}, which BERT, T5 and ICT datasets need",
-            hint="build Megatron's own helper once, with make and g++ in its datasets folder: Muster then calls that",
+            hint="build Megatron's own helper by running make in its datasets directory; Muster then calls it",
         )
     return getattr(_load(compiled.name, compiled.origin), name)(*args)
 

@@ -1,4 +1,4 @@
-"""The datasets that `gpt_datasets` returns: indices and a corpus in, Megatron's items out."""
+"""The datasets that `gpt_datasets` returns, which read Megatron's items through precomputed indices."""
 
 import operator
 from collections.abc import Sequence
@@ -17,6 +17,8 @@ NO_PAD = -1
 
 
 class Masking(NamedTuple):
+    """How an item's loss mask and position ids are made. The fields are part of the fingerprint, in this order."""
+
     eod_id: int | None  # None unless an option below uses it
     pad_id: int
     eod_mask_loss: bool
@@ -24,7 +26,7 @@ class Masking(NamedTuple):
 
 
 class GPTDataset:
-    """One split of one corpus. It pickles as paths and settings."""
+    """The samples of one split of one corpus. It is pickled as paths and settings."""
 
     def __init__(self, corpus: Corpus, order: Order, masking: Masking, indices: entries.Arrays) -> None:
         self.corpus, self.order = corpus, order
@@ -37,7 +39,7 @@ class GPTDataset:
 
     @property
     def fingerprint(self) -> str:
-        """Names the content and the settings, wherever the files lie."""
+        """A hash of the content and the settings, which does not depend on where the files are."""
         return entries.fingerprint_of(["gpt", self.corpus.fingerprint, self.order, self._masking])
 
     def __len__(self) -> int:
@@ -70,7 +72,7 @@ class GPTDataset:
         return {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": position_ids}
 
     def _read(self, sample: int) -> tuple[NDArray[np.int64], int]:
-        """`seq_len + 1` tokens, and how many of them come before the padding."""
+        """Return a sample's `seq_len + 1` tokens, and how many of them come before the padding."""
         corpus, wanted = self.corpus, self.order.seq_len + self.order.extra
         (first, offset), (last, _) = self.sample_index[sample : sample + 2].tolist()
         tokens, pointer, length = corpus.tokens, corpus.pointers.item, corpus.lengths.item
@@ -97,6 +99,7 @@ class BlendedDataset:
 
     @property
     def fingerprint(self) -> str:
+        """A hash of the blend and of the datasets in it."""
         return entries.fingerprint_of([self._blend_key, [dataset.fingerprint for dataset in self.datasets]])
 
     def __len__(self) -> int:

@@ -24,9 +24,9 @@ _CHUNK = 1 << 15  # the temporary arrays of one chunk stay in the processor's ca
 
 
 def split_spans(split: str) -> list[Span | None]:
-    """Where each split begins and ends, as fractions of a corpus. None for one that has no share."""
+    """Return where each split begins and ends, as fractions of a corpus, or None for a split with no share."""
     words = re.findall(r"[0-9.]+", split)
-    # Megatron would read these as other numbers than were meant.
+    # Megatron would silently misread a minus sign or an exponent.
     misread = re.search(r"(^|[^0-9.])-[0-9.]|[0-9.][eE][-+]?[0-9]", split)
     try:
         shares = [float(word) for word in words]
@@ -34,7 +34,7 @@ def split_spans(split: str) -> list[Span | None]:
         shares = []
     if misread or len(shares) > len(SPLITS) or not 0 < sum(shares) < np.inf:
         raise DataError(
-            f"cannot read the split {split!r}",
+            f"cannot parse the split {split!r}",
             hint='give up to three plain shares, for train, valid and test, as in "98,2,0"; one must be above zero',
         )
     bounds = [0.0, *itertools.accumulate(normalized(shares + [0.0] * (len(SPLITS) - len(shares))))]
@@ -42,13 +42,17 @@ def split_spans(split: str) -> list[Span | None]:
 
 
 def sequences_in(span: Span, count: int) -> range:
+    """Return the sequences that a span covers in a corpus of `count` sequences."""
     return range(round(span[0] * count), round(span[1] * count))
 
 
 class Order(NamedTuple):
-    """All that decides a split's indices, besides the lengths of its sequences."""
+    """Everything that determines a split's indices, besides the lengths of its sequences.
 
-    first: int  # its sequences, as a range
+    The fields' names are part of the cache key, and their order is part of the fingerprint.
+    """
+
+    first: int  # the split's sequences are range(first, stop)
     stop: int
     seq_len: int
     extra: int  # 1 if a sample holds the token after its last too, as that token's label
@@ -57,10 +61,14 @@ class Order(NamedTuple):
     drop_last: bool
 
     def epochs(self, tokens: int) -> int:
+        """Return how many passes over a split of `tokens` tokens yield the requested samples."""
         return max(-(-((self.requested or 0) * self.seq_len + self.extra) // tokens), 1)
 
     def samples_before_last_epoch(self, tokens: int) -> int | None:
-        """None unless so little of the last epoch is needed that it is shuffled apart from the others."""
+        """Count the samples before the last epoch, if Megatron shuffles that epoch separately.
+
+        Megatron does so when less than 80% of the last epoch is needed. Otherwise the result is None.
+        """
         epochs = self.epochs(tokens)
         if epochs == 1 or self.requested is None:
             return None
@@ -68,12 +76,13 @@ class Order(NamedTuple):
         return before if self.requested - before < int(0.8 * ((tokens - self.extra) // self.seq_len)) else None
 
     def bytes_needed(self, tokens: int) -> int:
+        """Estimate the size of the three indices."""
         epochs = self.epochs(tokens)
         return 4 * epochs * (self.stop - self.first) + 12 * (epochs * tokens // self.seq_len)
 
 
 def build(order: Order, lengths: NDArray[np.int32], tokens: int) -> dict[str, NDArray[Any]]:
-    """The three indices. `lengths` are the whole corpus's, and `tokens` is their sum over the split."""
+    """Build the three indices. `lengths` covers the whole corpus, and `tokens` is their sum over the split."""
     epochs, before = order.epochs(tokens), order.samples_before_last_epoch(tokens)
     random = np.random.RandomState(order.seed)
     documents = np.tile(np.arange(order.first, order.stop, dtype=np.int32), epochs)
@@ -92,16 +101,17 @@ def _shuffle(random: np.random.RandomState, array: NDArray[Any], cut: int | None
 
 
 def sample_count(tokens: int, seq_len: int, extra: int, drop_last: bool) -> int:
+    """Return the number of samples in a stream of `tokens` tokens."""
     if drop_last:
         return max((tokens - extra) // seq_len, 0)
-    # In float32, as Megatron has it: beyond 2**24 tokens this may be a few more or fewer than the true ceiling.
+    # Megatron divides in float32: beyond 2**24 tokens this may be a few more or fewer than the true ceiling.
     return max(int(np.ceil(np.int64(tokens - extra).astype(np.float32) / np.float32(seq_len))), 0)
 
 
 def sample_index(
     lengths: NDArray[np.int32], documents: NDArray[Any], seq_len: int, extra: int, count: int, dtype: DTypeLike
 ) -> NDArray[Any]:
-    """Row k names the first position at which the stream has `k * seq_len + extra` tokens."""
+    """Build the sample index. Row k is the first position at which the stream has `k * seq_len + extra` tokens."""
     index = np.empty((count + 1, 2), dtype)
     index[0] = 0
     row = 1
@@ -120,8 +130,8 @@ def sample_index(
 
 
 def _running_totals(lengths: NDArray[np.int32], documents: NDArray[Any]) -> Iterator[tuple[int, NDArray[np.int64]]]:
-    """For each chunk of `documents`: its position, and the tokens in the stream before each sequence and after all."""
-    # In an .idx they are not aligned, and then every `take` would copy them all.
+    """Yield each chunk's position in `documents`, and the stream's token count at each of its boundaries."""
+    # The lengths in an .idx file are unaligned, which would make every `take` copy all of them.
     lengths = np.require(lengths, requirements=["ALIGNED", "C_CONTIGUOUS"])
     total = 0
     for position in range(0, len(documents), _CHUNK):
@@ -133,7 +143,7 @@ def _running_totals(lengths: NDArray[np.int32], documents: NDArray[Any]) -> Iter
 
 
 def _count_below(ascending: NDArray[np.int64], first: int, count: int) -> NDArray[np.intp]:
-    """As `searchsorted` for `count` whole numbers from `first`, in linear time."""
+    """Do what `searchsorted` does for the `count` integers from `first`, but in linear time."""
     low, high = ascending.searchsorted([first, first + count - 1])
     steps = np.bincount(ascending[low:high] - (first - 1), minlength=count)
     steps[0] = low

@@ -1,4 +1,4 @@
-"""Prompts and answers, chosen and ordered as DeepSpeed-Chat does, and read from mapped files."""
+"""`data.prompt_datasets`: prompts and answers, selected and ordered as DeepSpeed-Chat does, read from mapped files."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,23 +8,23 @@ from numpy.typing import NDArray
 
 from muster.data import distributed
 from muster.data.build import builder
-from muster.data.build.request import Task
+from muster.data.build.request import BuildRequest
 from muster.data.cache import entries
 from muster.data.datasets import base
 from muster.data.datasets.prompts import inputs, selection
 from muster.data.datasets.prompts.converters import Chats
 from muster.data.datasets.prompts.selection import Part, Rules
-from muster.data.errors import whole
+from muster.data.errors import check_integer
 from muster.data.loading import collation
 from muster.data.sources import locate
 from muster.data.sources.locate import Paths
 from muster.data.tokenizers import spec
 
-_NAMING = 'name the prompt and the answer, as in --columns question answer (columns=("question", "answer"))'
-_HELD_OUT = (9.0, 1.0)
+_COLUMN_HINT = "choose the prompt and answer columns, as in --columns question answer (columns= in Python)"
+_HELD_OUT = (9.0, 1.0)  # the shares of train and valid, for a dataset with no valid split
 _ALL = (10.0, 0.0, 0.0)
-# A short row takes many times its size while it is encoded, and the builder shares its host with the ranks.
-_PART = 1 << 19
+# Shards are small: a short row takes many times its size while it is encoded, and workers share a host with the ranks.
+_MAX_SHARD_SIZE = 1 << 19
 
 
 def prompt_datasets(
@@ -41,69 +41,122 @@ def prompt_datasets(
     end_token: str | None = None,
     skip_malformed: bool = False,
 ) -> tuple["PromptDataset", "PromptDataset"]:
-    """The train and valid rows of one of DeepSpeed-Chat's three phases. Call it on every rank."""
+    """Return train and valid datasets of prompts and answers, or of chats, for fine-tuning.
+
+    Call this on every rank: one process tokenizes, and the others map its files. The rows, their order and their tokens
+    are DeepSpeed-Chat's, but unpadded. Changing the seed, the split or the length does not tokenize again. Rows with
+    `messages` go through the tokenizer's chat template.
+
+    **The default split gives phase 1 only a fifth of the rows.** Pass `split="1,0,0"` to fine-tune on all of them.
+
+    Args:
+        paths: One dataset or a list of them. Each is a directory with `train.json` and `eval.json`, any input that
+            `prepare` takes, or one of DeepSpeed-Chat's names, such as `Dahoas/rm-static`. If a dataset has no
+            validation split, a tenth of it is held out.
+        tokenizer: A tokenizer's name, path or object, as for `prepare`.
+        split: The shares of the rows that go to phases 1, 2 and 3, as for DeepSpeed-Chat's `--data_split`.
+        phase: 1 for supervised fine-tuning, 2 for training a reward model, or 3 for the prompts of RLHF.
+        seed: The seed for splitting and ordering the rows.
+        max_seq_len: Truncate rows on the right to this many tokens. Phase 3 leaves out longer prompts instead.
+        sft_only: More datasets, which are used whole in phase 1 and not at all in the other phases.
+        answers_only: Whether to give prompts the label -100, so that only answers count in the loss. Rows with no
+            answer within `max_seq_len` are then left out.
+        columns: The columns to use instead of `prompt`, `chosen` and `rejected`, as in `("question", "answer")`. Pass
+            `["messages"]` to read chats from a file that also has `chosen`.
+        end_token: The text to append to each answer. By default it is the tokenizer's EOS token.
+        skip_malformed: Whether to skip and count malformed rows instead of raising an error.
+
+    Returns:
+        `(train, valid)`. Each item is a dict of unpadded NumPy arrays: `input_ids` and unshifted `labels` in phase 1,
+        `chosen_input_ids` and `rejected_input_ids` in phase 2, and `input_ids` in phase 3. A dataset's `collate` pads
+        them, its `dropped` counts the rows that were left out, and its `cut_off` counts the truncated answers.
+
+    Raises:
+        DataError: An argument is invalid, a file cannot be read, a column is missing, a row is malformed, or the rows
+            are chats and the tokenizer has no chat template.
+
+    Example:
+        ```python
+        train, valid = data.prompt_datasets("chats/", "openai-community/gpt2", split="1,0,0", answers_only=True)
+        loader = data.Loader(train, global_batch=32)
+        ```
+    """
     rules = Rules(
-        whole("phase", phase, 1, 3),
-        whole("seed", seed, 0, (1 << 32) - 1),
-        whole("max_seq_len", max_seq_len, 1),
+        check_integer("phase", phase, 1, 3),
+        check_integer("seed", seed, 0, (1 << 32) - 1),
+        check_integer("max_seq_len", max_seq_len, 1),
         bool(answers_only),
     )
-    shares = base.shares_of(split, phase, 'give each of the three phases its share: "2,4,4"')
+    shares = base.parse_shares(split, phase, 'give the share of each of the three phases, as in "2,4,4"')
     found = spec.find(tokenizer)
     found = found.configured(spelled=True) if found.kind == "sentencepiece" else found
 
     def parts(path: str, extra: bool) -> tuple[Part, Part]:
+        """Tokenize one dataset, and return its contributions to train and to valid."""
         files = inputs.find_files(path)
         converter = inputs.converter(files, columns, found, phase, end_token)
 
-        # An eval file may be empty, and many sets have no rejected answers.
-        task = Task(files.train, found, converter, skip_malformed, _NAMING, allow_empty=True, largest_part=_PART)
-        train = builder.corpora(task)
+        # An eval file may be empty, and many datasets have no rejected answers.
+        request = BuildRequest(
+            files.train,
+            found,
+            converter,
+            skip_malformed,
+            _COLUMN_HINT,
+            allow_empty=True,
+            max_shard_size=_MAX_SHARD_SIZE,
+        )
+        train = builder.open_or_build(request)
         if not (len(train[0]) or files.named):
-            raise builder.nothing_found(task, train[0].dropped)
-        suffix = 0 if isinstance(converter, Chats) else base.fact(train[0], "suffix_length")
+            raise builder.no_tokens_error(request, train[0].dropped)
+        suffix = 0 if isinstance(converter, Chats) else base.manifest_value(train[0], "suffix_length")
         cut = (_ALL, 0) if extra else (shares, phase - 1)
         if files.valid:
-            valid = builder.corpora(task._replace(inputs=files.valid))
+            valid = builder.open_or_build(request._replace(inputs=files.valid))
             return Part(train, [cut], suffix, extra), Part(valid, [cut], suffix, extra)
         return Part(train, [(_HELD_OUT, 0), cut], suffix, extra), Part(train, [(_HELD_OUT, 1), cut], suffix, extra)
 
-    extras = locate.listed(sft_only) if sft_only and phase == 1 else []
+    extras = locate.as_list(sft_only) if sft_only and phase == 1 else []
     train, valid = zip(
-        *(parts(path, False) for path in locate.listed(paths)), *(parts(path, True) for path in extras), strict=True
+        *(parts(path, False) for path in locate.as_list(paths)), *(parts(path, True) for path in extras), strict=True
     )
     return PromptDataset("train", train, rules), PromptDataset("valid", valid, rules)
 
 
 class PromptDataset(base.Dataset):
+    """The train or valid rows of `prompt_datasets`, which may come from several datasets."""
+
     def __init__(self, name: str, parts: Sequence[Part], rules: Rules) -> None:
         self._parts, self._rules = parts, rules
-        contents = [([corpus.fingerprint for corpus in part.corpora], *part[1:]) for part in parts]
+        contents = [
+            ([corpus.fingerprint for corpus in part.corpora], part.cuts, part.suffix, part.extra) for part in parts
+        ]
         self.fingerprint = entries.fingerprint_of(["prompts", contents, rules])
-        self._order = entries.arrays(
+        self._order = entries.cached_arrays(
             {"prompts": self.fingerprint}, lambda: selection.select(parts, rules), "the order of rows"
         )
         self.pad_id = base.pad_id_of(parts[0].corpora[0])
-        lacking, too_long, self.cut_off = self._order["counts"].tolist()
+        incomplete, too_long, self.cut_off = self._order["counts"].tolist()
         reason = f"{'prompt longer than' if rules.phase == 3 else 'no answer within'} {rules.max_seq_len} tokens"
         left_out = {reason: too_long} if too_long else {}
-        self.dropped = ({"a field is missing": lacking} if lacking else {}) | left_out
+        self.dropped = ({"a field is missing": incomplete} if incomplete else {}) | left_out
         distributed.report_dropped(name, left_out)
         if self.cut_off:
             share = f"{self.cut_off:,} of {len(self):,} rows"
-            distributed.announce(f"{name}: the answer is cut off at {rules.max_seq_len} tokens in {share}")
+            distributed.notice_on_rank_zero(f"{name}: the answer is truncated at {rules.max_seq_len} tokens in {share}")
 
     def __len__(self) -> int:
         return len(self._order["row"])
 
     @property
     def lengths(self) -> NDArray[Any]:
+        """The number of tokens in each row, after truncation."""
         return self._order["length"]
 
     def _item(self, index: int) -> dict[str, NDArray[np.int64]]:
         part, row = self._parts[self._order["part"].item(index)], self._order["row"].item(index)
-        most = self._rules.max_seq_len
-        ids = [base.within(corpus.document(row), most, part.suffix).astype(np.int64) for corpus in part.corpora]
+        max_length = self._rules.max_seq_len
+        ids = [base.truncate(corpus.document(row), max_length, part.suffix).astype(np.int64) for corpus in part.corpora]
         if self._rules.phase == 3:
             return {"input_ids": ids[0]}
         if self._rules.phase == 2:
@@ -111,7 +164,7 @@ class PromptDataset(base.Dataset):
         labels = ids[0].copy()
         if self._rules.answers_only:
             corpus = part.corpora[0]
-            stretches = slice(*corpus.documents[row : row + 2].tolist())
-            answer = np.repeat(selection.modes(corpus)[stretches], corpus.lengths[stretches])
-            labels[base.within(answer, most, part.suffix) == 0] = collation.IGNORED
+            sequences = slice(*corpus.documents[row : row + 2].tolist())
+            answer = np.repeat(selection.modes(corpus)[sequences], corpus.lengths[sequences])
+            labels[base.truncate(answer, max_length, part.suffix) == 0] = collation.IGNORED
         return {"input_ids": ids[0], "labels": labels}

@@ -1,14 +1,14 @@
-"""From a path as DeepSpeed-Chat takes it to the files of a prompt set, and the way to read them."""
+"""Find the files of a prompt dataset from a path as DeepSpeed-Chat takes it, and choose their converter."""
 
 import itertools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from muster.data.datasets.prompts.converters import Chats, Exchanges
-from muster.data.datasets.prompts.known_datasets import NAMED, PREFERENCES
+from muster.data.datasets.prompts.known_datasets import KNOWN_DATASETS, PREFERENCES
 from muster.data.errors import DataError
 from muster.data.formats import base, registry
 from muster.data.sources import locate
@@ -19,52 +19,71 @@ _USUAL_FILES = ("train.json", "eval.json")
 
 
 class Files(NamedTuple):
-    named: str  # one of `NAMED`, or empty
+    """The files of one prompt dataset."""
+
+    named: str  # a key of `KNOWN_DATASETS`, or empty
     train: list[base.Source]
-    valid: list[base.Source]  # with none, a tenth of train is held out
+    valid: list[base.Source]  # if there are none, a tenth of train is held out
 
 
 def find_files(path: str) -> Files:
-    named = next((name for name in NAMED if name in path), "")
-    if os.path.exists(os.path.expanduser(path)):
-        path = os.path.expanduser(path)
-    elif path == named:
-        path = f"hf://datasets/{NAMED[named].hub or named}/{NAMED[named].file}".rstrip("/")
-    elif "local/jsonfile" in path:
-        path = _application_data()
-    if named and os.path.isfile(whole := os.path.join(path, NAMED[named].file)):
-        path = whole
+    """Return the train and valid files of a dataset."""
+    named = next((name for name in KNOWN_DATASETS if name in path), "")
+    path = _resolve(path, named)
     usual = [os.path.join(path, name) for name in _USUAL_FILES]
-    if not named and all(map(os.path.isfile, usual)):  # whatever else lies beside them
-        return Files("", locate.find(usual[:1]), locate.find(usual[1:]))
+    if not named and all(map(os.path.isfile, usual)):  # any other files beside them are ignored
+        train_file, valid_file = usual
+        return Files("", locate.find(train_file), locate.find(valid_file))
     splits = locate.find_splits(path)
-    wanted = NAMED[named].evaluation if named else _EVALUATION
-    train, valid = (next((splits[n] for n in each if n in splits), []) for each in (("train", "training"), wanted))
-    if len(splits) == 1 and not os.path.isdir(path):  # whatever its name says
+    wanted = KNOWN_DATASETS[named].evaluation if named else _EVALUATION
+    train, valid = _first_split(splits, ("train", "training")), _first_split(splits, wanted)
+    if len(splits) == 1 and not os.path.isdir(path):  # a single split is trained on, whatever its name
         train, valid = next(iter(splits.values())), []
     if not train or (named and wanted and not valid):
         raise DataError(
             f"{path} has no {wanted[0] if train else 'train'} split",
             evidence=f"it has: {', '.join(splits) or 'none'}",
-            hint="name the folder that holds the whole set, with each split's name in its files' names",
+            hint="pass the directory that holds the whole dataset, with each split's name in the names of its files",
         )
     return Files(named, train, valid)
+
+
+def _resolve(path: str, named: str) -> str:
+    """Return the location that one of DeepSpeed-Chat's dataset names stands for, or else the path itself."""
+    if os.path.exists(os.path.expanduser(path)):
+        path = os.path.expanduser(path)
+    elif path == named:
+        path = f"hf://datasets/{KNOWN_DATASETS[named].hub or named}/{KNOWN_DATASETS[named].file}".rstrip("/")
+    elif "local/jsonfile" in path:
+        path = _checkout_data_dir()
+    if named and os.path.isfile(single_file := os.path.join(path, KNOWN_DATASETS[named].file)):
+        return single_file
+    return path
+
+
+def _first_split(splits: Mapping[str, list[base.Source]], names: Sequence[str]) -> list[base.Source]:
+    return next((splits[name] for name in names if name in splits), [])
 
 
 def converter(
     files: Files, columns: Sequence[str] | None, tokenizer: Spec, phase: int, end_token: str | None
 ) -> Exchanges | Chats:
+    """Return the converter for a dataset's rows: for chats if they have messages, or else for prompts and answers."""
     first = files.train[0]
     if files.named:
-        return Exchanges(files.named, NAMED[files.named].columns, phase, end_token)
+        return Exchanges(files.named, KNOWN_DATASETS[files.named].columns, phase, end_token)
     given = (columns,) if isinstance(columns, str) else tuple(columns or ())
-    if given == ("messages",) or (not given and _has(first, "messages") and not _has(first, "chosen")):
+    if given == ("messages",) or (not given and _has_column(first, "messages") and not _has_column(first, "chosen")):
         if phase == 2:
             hint = "use phase 1 or 3 for chats"
-            raise DataError(f"{first.name} has messages, and phase 2 needs {', '.join(PREFERENCES)}", hint=hint)
+            raise DataError(
+                f"{first.name} has chat messages, but phase 2 needs the columns {', '.join(PREFERENCES)}", hint=hint
+            )
         if not tokenizer.chat_template:
             hint = "use the model's instruction-tuned tokenizer, or pass a tokenizer whose chat_template is set"
-            raise DataError(f"{first.name} has messages, and {tokenizer.name} has no chat template", hint=hint)
+            raise DataError(
+                f"{first.name} has chat messages, but the tokenizer {tokenizer.name} has no chat template", hint=hint
+            )
         return Chats(tokenizer, phase)
     needed = PREFERENCES[: {1: 2, 2: 3, 3: 1}[phase]]
     if 0 < len(given) < len(needed):
@@ -76,21 +95,22 @@ def converter(
     return Exchanges("", (given or needed)[: len(needed)], phase, end_token, sparse, cells)
 
 
-def _has(source: base.Source, column: str) -> bool:
+def _has_column(source: base.Source, column: str) -> bool:
     if "json" not in source.format:
         return column in (name.strip().lower() for name in registry.columns(source))
-    # Each row of JSON has its own columns, and the first may be one to skip.
-    rows = registry.open_reader(registry.pieces(source, source.size)[0], (), [column], skip=lambda _: None)
+    # Each JSON row has its own columns, and the first row may be malformed, so look at several.
+    rows = registry.open_reader(registry.chunks(source, source.size)[0], (), [column], skip=lambda _: None)
     return any(row[column] is not None for _, row in itertools.islice(rows, 20))
 
 
-def _application_data() -> str:
-    """`local/jsonfile` is the folder `data` of DeepSpeed-Chat's checkout, which the script lies somewhere in."""
+def _checkout_data_dir() -> str:
+    """Return the directory that `local/jsonfile` means: `data` in the DeepSpeed-Chat checkout being run."""
     package = [Path(each).parent for each in getattr(sys.modules.get("dschat"), "__path__", ())]
-    for folder in (*package, *Path(sys.argv[0]).absolute().parents[:3], Path.cwd()):
-        if (folder / "data" / "train.json").is_file():
-            return str(folder / "data")
+    for directory in (*package, *Path(sys.argv[0]).absolute().parents[:3], Path.cwd()):
+        if (directory / "data" / "train.json").is_file():
+            return str(directory / "data")
     raise DataError(
-        "local/jsonfile means data/train.json and data/eval.json, and they are neither here nor above the script",
-        hint="name the folder that holds them instead",
+        "cannot find data/train.json and data/eval.json, which local/jsonfile stands for",
+        evidence="looked in the working directory, and in the directories above the script",
+        hint="pass the directory that holds them instead",
     )

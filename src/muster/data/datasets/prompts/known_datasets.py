@@ -1,8 +1,4 @@
-"""Prompt data as it is published: where each of DeepSpeed-Chat's named sets keeps its prompt and its answers.
-
-A reader gives the prompt as step 3 sees it, the text that precedes an answer in steps 1 and 2, and the two answers.
-None stands for a field that the row lacks.
-"""
+"""The datasets that DeepSpeed-Chat knows by name, and how to read a prompt and its answers from a row of each."""
 
 import re
 from collections.abc import Callable
@@ -12,18 +8,22 @@ Row = dict[str, Any]
 
 
 class Exchange(NamedTuple):
-    prompt: str | None
-    lead: str | None
+    """A prompt and its answers. A field is None if the row lacks it."""
+
+    prompt: str | None  # as phase 3 sees it
+    lead: str | None  # the text before an answer in phases 1 and 2
     chosen: str | None
     rejected: str | None
 
 
-class PromptSet(NamedTuple):
+class KnownDataset(NamedTuple):
+    """Where one known dataset is, and how its rows are read."""
+
     columns: tuple[str, ...]
     read: Callable[[Row], Exchange]
-    evaluation: tuple[str, ...] = ()  # the names of its split; with none, a tenth of train is held out
-    hub: str = ""  # where that is not its name
-    file: str = ""  # the one with all rows, where the other configurations repeat them
+    evaluation: tuple[str, ...] = ()  # the possible names of its valid split; without one, a tenth of train is held out
+    hub: str = ""  # its name on the Hub, if that differs
+    file: str = ""  # the file with all rows, if its other files repeat them
 
 
 def _join(*texts: str | None) -> str | None:
@@ -31,10 +31,11 @@ def _join(*texts: str | None) -> str | None:
 
 
 def spaced(prompt: str | None, chosen: str | None = None, rejected: str | None = None) -> Exchange:
+    """Return an exchange with a space before each field, as DeepSpeed-Chat writes them."""
     return Exchange(_join(" ", prompt), _join(" ", prompt), _join(" ", chosen), _join(" ", rejected))
 
 
-def _asked(question: str | None, chosen: str | None, rejected: str | None = None) -> Exchange:
+def _question_and_answers(question: str | None, chosen: str | None, rejected: str | None = None) -> Exchange:
     return spaced(_join("Human: ", question, " Assistant:"), chosen, rejected)
 
 
@@ -55,12 +56,12 @@ def _webgpt(row: Row) -> Exchange:
     for pattern in (r" [(\[][^)\]\n]*[)\]]", r"[(\[][^)\]\n]*[)\]]"):  # citations
         answers = [answer and re.sub(pattern, "", answer) for answer in answers]
     first_wins = float(row["score_0"]) >= float(row["score_1"])
-    return _asked(row["question"]["full_text"], *(answers if first_wins else answers[::-1]))
+    return _question_and_answers(row["question"]["full_text"], *(answers if first_wins else answers[::-1]))
 
 
 def _shp(row: Row) -> Exchange:
     answers = [row["human_ref_A"], row["human_ref_B"]]
-    return _asked(row["history"], *(answers if int(row["labels"]) == 1 else answers[::-1]))
+    return _question_and_answers(row["history"], *(answers if int(row["labels"]) == 1 else answers[::-1]))
 
 
 def _vicuna(row: Row) -> Exchange:
@@ -69,44 +70,50 @@ def _vicuna(row: Row) -> Exchange:
 
 
 def _miracl(row: Row) -> Exchange:
-    return _asked(row["query"], _first(row["positive_passages"], "text"), _first(row["negative_passages"], "text"))
+    return _question_and_answers(
+        row["query"], _first(row["positive_passages"], "text"), _first(row["negative_passages"], "text")
+    )
 
 
-def _mkqa(language: str) -> PromptSet:
+def _mkqa(language: str) -> KnownDataset:
     def read(row: Row) -> Exchange:
-        return _asked(row["queries"][language], _first(row["answers"][language], "text"))
+        return _question_and_answers(row["queries"][language], _first(row["answers"][language], "text"))
 
-    return PromptSet(("queries", "answers"), read, hub="apple/mkqa")
+    return KnownDataset(("queries", "answers"), read, hub="apple/mkqa")
 
 
 _TEST, _VALIDATION = ("test",), ("validation", "dev")
 PREFERENCES = ("prompt", "chosen", "rejected")
 _PASSAGES = ("query", "positive_passages", "negative_passages")
 
-NAMED = {
-    "Dahoas/rm-static": PromptSet(PREFERENCES, _as_written, _TEST),
-    "Dahoas/full-hh-rlhf": PromptSet(PREFERENCES, _as_written, _TEST),
-    "Dahoas/synthetic-instruct-gptj-pairwise": PromptSet(PREFERENCES, lambda row: _asked(*map(row.get, PREFERENCES))),
-    "yitingxie/rlhf-reward-datasets": PromptSet(PREFERENCES, _yitingxie, _TEST),
-    "openai/webgpt_comparisons": PromptSet(("question", "answer_0", "answer_1", "score_0", "score_1"), _webgpt),
-    "stanfordnlp/SHP": PromptSet(("history", "human_ref_A", "human_ref_B", "labels"), _shp, _VALIDATION),
-    "pvduy/sharegpt_alpaca_oa_vicuna_format": PromptSet(("prompt", "label"), _vicuna, _TEST),
-    "wangrui6/Zhihu-KOL": PromptSet(
-        ("INSTRUCTION", "RESPONSE"), lambda row: _asked(row["INSTRUCTION"], row["RESPONSE"])
+KNOWN_DATASETS = {
+    "Dahoas/rm-static": KnownDataset(PREFERENCES, _as_written, _TEST),
+    "Dahoas/full-hh-rlhf": KnownDataset(PREFERENCES, _as_written, _TEST),
+    "Dahoas/synthetic-instruct-gptj-pairwise": KnownDataset(
+        PREFERENCES, lambda row: _question_and_answers(*map(row.get, PREFERENCES))
     ),
-    "Cohere/miracl-zh-queries-22-12": PromptSet(_PASSAGES, _miracl, _VALIDATION),
-    "Cohere/miracl-ja-queries-22-12": PromptSet(_PASSAGES, _miracl, _VALIDATION),
-    "Hello-SimpleAI/HC3-Chinese": PromptSet(
+    "yitingxie/rlhf-reward-datasets": KnownDataset(PREFERENCES, _yitingxie, _TEST),
+    "openai/webgpt_comparisons": KnownDataset(("question", "answer_0", "answer_1", "score_0", "score_1"), _webgpt),
+    "stanfordnlp/SHP": KnownDataset(("history", "human_ref_A", "human_ref_B", "labels"), _shp, _VALIDATION),
+    "pvduy/sharegpt_alpaca_oa_vicuna_format": KnownDataset(("prompt", "label"), _vicuna, _TEST),
+    "wangrui6/Zhihu-KOL": KnownDataset(
+        ("INSTRUCTION", "RESPONSE"), lambda row: _question_and_answers(row["INSTRUCTION"], row["RESPONSE"])
+    ),
+    "Cohere/miracl-zh-queries-22-12": KnownDataset(_PASSAGES, _miracl, _VALIDATION),
+    "Cohere/miracl-ja-queries-22-12": KnownDataset(_PASSAGES, _miracl, _VALIDATION),
+    "Hello-SimpleAI/HC3-Chinese": KnownDataset(
         ("question", "human_answers"),
-        lambda row: _asked(row["question"], _first(row["human_answers"])),
+        lambda row: _question_and_answers(row["question"], _first(row["human_answers"])),
         file="all.jsonl",
     ),
     "mkqa-Chinese": _mkqa("zh_cn"),
     "mkqa-Japanese": _mkqa("ja"),
-    "lmqg/qg_jaquad": PromptSet(
-        ("question", "sentence"), lambda row: _asked(row["question"], row["sentence"]), _VALIDATION
+    "lmqg/qg_jaquad": KnownDataset(
+        ("question", "sentence"), lambda row: _question_and_answers(row["question"], row["sentence"]), _VALIDATION
     ),
-    "lmqg/qag_jaquad": PromptSet(
-        ("questions", "paragraph"), lambda row: _asked(_first(row["questions"]), row["paragraph"]), _VALIDATION
+    "lmqg/qag_jaquad": KnownDataset(
+        ("questions", "paragraph"),
+        lambda row: _question_and_answers(_first(row["questions"]), row["paragraph"]),
+        _VALIDATION,
     ),
 }

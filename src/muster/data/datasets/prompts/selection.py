@@ -1,4 +1,4 @@
-"""Which rows a phase of DeepSpeed-Chat trains on, and in what order."""
+"""Select the rows that a phase of DeepSpeed-Chat trains on, in DeepSpeed-Chat's order."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,19 +9,21 @@ from numpy.typing import NDArray
 
 from muster.data.corpus.reader import Corpus
 
-_STRETCH = 1 << 14  # rows at a time, so that little but the result is ever in memory
+_BLOCK = 1 << 14  # rows are measured in blocks, so that little besides the result is in memory
 
 
 class Part(NamedTuple):
-    """One set's contribution to train or to valid."""
+    """One dataset's contribution to the train or the valid rows."""
 
     corpora: list[Corpus]
-    cuts: list[tuple[tuple[float, ...], int]]  # applied in turn: shares, and which of them to take
-    suffix: int  # tokens that the tokenizer puts at the end, and that cutting a row keeps
-    extra: bool  # for step 1 only
+    cuts: list[tuple[tuple[float, ...], int]]  # splits to apply in turn: the shares, and the index of the one to keep
+    suffix: int  # special tokens at the end of a row, which truncation keeps
+    extra: bool  # from `sft_only`
 
 
 class Rules(NamedTuple):
+    """The options that decide which rows are used. The fields are part of the fingerprint, in this order."""
+
     phase: int
     seed: int
     max_seq_len: int
@@ -29,18 +31,22 @@ class Rules(NamedTuple):
 
 
 def select(parts: Sequence[Part], rules: Rules) -> dict[str, NDArray[Any]]:
-    """Each item's part, row and length, and the counts of rows that lack a field, are too long, and are cut off."""
+    """Return the part, row and length of each item.
+
+    The result's `counts` are the numbers of rows that lack a field, that are too long to use, and that are truncated.
+    """
     counts = np.zeros(3, np.int64)
     tables, main = [np.zeros((3, 0), np.uint32)], 0
     for number, part in enumerate(parts):
         chosen = np.arange(len(part.corpora[0].documents) - 1, dtype=np.uint32)
         for shares, which in part.cuts:
             chosen = chosen[phase_rows(len(chosen), shares, which, rules.seed)]
-        for start in range(0, len(chosen), _STRETCH):
-            kept, lengths, more = _usable(part, chosen[start : start + _STRETCH].astype(np.int64), rules)
+        for start in range(0, len(chosen), _BLOCK):
+            kept, lengths, more = _usable(part, chosen[start : start + _BLOCK].astype(np.int64), rules)
             tables.append(np.array([np.full(len(kept), number), kept, lengths], np.uint32))
             counts += more
-            main += len(kept) * (not part.extra)
+            if not part.extra:
+                main += len(kept)
     table = np.concatenate(tables, axis=1)
     del tables
     extras = sum(part.extra for part in parts)
@@ -53,7 +59,10 @@ def select(parts: Sequence[Part], rules: Rules) -> dict[str, NDArray[Any]]:
 
 
 def phase_rows(count: int, shares: Sequence[float], which: int, seed: int) -> NDArray[np.uint32]:
-    """The first share takes up the rounding. If it is too small to, shares overlap, as they do in DeepSpeed-Chat."""
+    """Return the rows in share number `which` of a shuffled split.
+
+    The first share absorbs the rounding error. If it is too small to, shares overlap, as they do in DeepSpeed-Chat.
+    """
     total = sum(shares)
     ends = list(itertools.accumulate(round(share / total * count) for share in shares))
     edges = [0, *(end - (ends[-1] - count) for end in ends)]
@@ -63,26 +72,28 @@ def phase_rows(count: int, shares: Sequence[float], which: int, seed: int) -> ND
 
 
 def modes(corpus: Corpus) -> NDArray[np.int8]:
+    """Return the mode of each sequence of a corpus: 0 for a prompt and 1 for an answer."""
     return np.zeros(0, np.int8) if corpus.modes is None else corpus.modes
 
 
 def _usable(part: Part, chosen: NDArray[np.int64], rules: Rules) -> tuple[NDArray[Any], NDArray[Any], list[int]]:
-    documents, most = part.corpora[0].documents, rules.max_seq_len
+    """Return the usable rows among `chosen`, their truncated lengths, and the counts that `select` reports."""
+    documents, max_length = part.corpora[0].documents, rules.max_seq_len
     present = chosen[documents[chosen + 1] > documents[chosen]]
     lengths, starts, stops = np.stack([_measure(corpus, present) for corpus in part.corpora], axis=1)
-    room = most - np.where(lengths > most, part.suffix, 0)
+    room = max_length - np.where(lengths > max_length, part.suffix, 0)
     if rules.phase == 3:
-        lost = lengths[0] > most
+        lost = lengths[0] > max_length
     else:
         # A row with no label at all would make a batch's loss 0/0.
         lost = (starts[0] >= np.minimum(room[0], lengths[0])) & (rules.answers_only and rules.phase == 1)
     cut_off = (stops > room).any(axis=0) & ~lost
     counts = [len(chosen) - len(present), int(lost.sum()), int(cut_off.sum())]
-    return present[~lost], np.minimum(lengths.max(axis=0), most)[~lost], counts
+    return present[~lost], np.minimum(lengths.max(axis=0), max_length)[~lost], counts
 
 
 def _measure(corpus: Corpus, chosen: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each row's length, where its first answer starts, and where its last one stops."""
+    """Return each row's length, where its first answer starts, and where its last answer stops."""
     first, last = corpus.documents[chosen], corpus.documents[chosen + 1] - 1
     lengths = (corpus.pointers[last] - corpus.pointers[first]) // corpus.dtype.itemsize + corpus.lengths[last]
     leading, trailing = (np.where(modes(corpus)[end], 0, corpus.lengths[end]) for end in (first, last))
