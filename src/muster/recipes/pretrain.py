@@ -4,6 +4,7 @@
     muster run -n 2 -m muster.recipes.pretrain --data-path web_text_document --save out --num-layers 4 \\
         --hidden-size 128 --num-attention-heads 4 --seq-length 128 --micro-batch-size 4 --train-iters 200 --lr 1e-3
 
+Flags without a description mean what they do in Megatron.
 The same command resumes from the newest checkpoint in --save.
 """
 
@@ -42,7 +43,7 @@ def main(world: World) -> None:
     model_config = megatron_models.configure(args, vocabulary, eod, world)
     layout = megatron_models.layout(args, model_config, world.size)
     ranks, sources = world.size // layout.tensor, [output, None if args.finetune else optional_path(args.load)]
-    # The order of the samples depends on how many are asked for, so that must not change with the number of ranks.
+    # The order of the samples depends on how many are requested, so keep that number when resuming on other ranks.
     batch_size = args.global_batch_size or global_batch_on_resume(sources, args.micro_batch_size, ranks)
     steps = args.train_iters or max(args.train_samples // batch_size, 1)
     train, valid, test = build_datasets(args, corpora, steps, batch_size, eod, world)
@@ -104,7 +105,7 @@ def build_objective(args: argparse.Namespace, model: Any, vocabulary: int) -> Ob
                 f"the corpus has the token id {highest}, but the vocabulary has only {vocabulary} tokens",
                 hint="name the tokenizer that the corpus was prepared with",
             )
-        return batch["labels"].masked_fill(batch["loss_mask"] == 0, losses.IGNORED)  # Megatron's are already shifted
+        return batch["labels"].masked_fill(batch["loss_mask"] == 0, losses.IGNORED)  # the labels are already shifted
 
     def loss(wrapped: Any, batch: dict[str, Any], wanted: Any) -> tuple[Any, Any]:
         inputs = {"input_ids": batch["tokens"]}

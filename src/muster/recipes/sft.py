@@ -3,6 +3,7 @@
     muster run -n 2 -m muster.recipes.sft --model_name_or_path distilbert/distilgpt2 --data_path chats/ \\
         --data_split 10,0,0 --lora_dim 8 --lora_module_name transformer.h. --only_optimize_lora --output_dir out
 
+Flags without a description mean what they do in DeepSpeed-Chat.
 The same command resumes from the newest checkpoint in --output_dir.
 """
 
@@ -32,9 +33,10 @@ from muster.training.backend import Adam, Backend, TorchBackend
 from muster.training.config import CheckpointConfig, Objective, TrainConfig, optional_path
 from muster.training.distributed import World, run
 from muster.training.loop import Training
-from muster.training.parallel import Layout
+from muster.training.parallel import Layout, Sharding
 
 SCHEDULES = ("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup")
+SHARDING_BY_ZERO_STAGE: dict[int, Sharding] = {0: "replicated", 1: "gradients", 2: "gradients", 3: "full"}
 
 
 def main(world: World) -> None:
@@ -175,9 +177,7 @@ def build_backend(model: Any, args: argparse.Namespace, world: World) -> Backend
     if args.deepspeed:
         install = formatting.install("deepspeed")
         world.notice(f"DeepSpeed is not installed, so torch's DDP or FSDP2 is used instead; to use it, {install}")
-    layout = Layout(
-        "full" if args.zero_stage == 3 else "gradients" if args.zero_stage else "replicated", offload=offload
-    )
+    layout = Layout(SHARDING_BY_ZERO_STAGE[args.zero_stage], offload=offload)
     return TorchBackend(model, adam, layout, world, kind)
 
 

@@ -31,7 +31,7 @@ class DeepSpeedBackend:
         warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         self._utils = deepspeed.utils
         self._world, self._parameters = world, trainable(model)
-        # Without ZeRO, DeepSpeed offers no way to the fp32 weights behind half-precision ones.
+        # Half precision needs at least ZeRO 1: without it, DeepSpeed gives no access to the fp32 master weights.
         self._stage = stage or int(precision != "fp32" or offload)
         zero: dict[str, Any] = {"stage": self._stage, "reduce_bucket_size": 50_000_000}
         if offload:

@@ -83,12 +83,10 @@ class Training:
                 self._save()
             if stop:
                 self._finish()
-                saved = (
-                    "saved a checkpoint; run the same command to resume"
-                    if self._checkpoints
-                    else "without saving a checkpoint"
-                )
-                world.say(f"stopped at step {self.step}, {saved}")
+                if self._checkpoints:
+                    world.say(f"stopped at step {self.step}, saved a checkpoint; run the same command to resume")
+                else:
+                    world.say(f"stopped at step {self.step}, without saving a checkpoint")
                 # Under Muster the verdict says that the job was stopped. Another launcher needs an exit code.
                 raise Preempted(stop if stop > 1 else 0)
             yield self.step
@@ -193,15 +191,19 @@ class Training:
         return bool(state["position"] + self._loader.global_batch > state["size"])
 
     def _count_steps(self) -> int:
+        """Return the step at which training ends, given the loader's current position."""
         config, loader = self._config, self._loader
         if config.epochs is None:
             return config.steps or 0
         state = loader.state_dict()
-        this_epoch = (state["size"] - state["position"]) // loader.global_batch
-        left = this_epoch + (config.epochs - state["epoch"] - 1) * len(loader) if state["epoch"] < config.epochs else 0
+        left = 0
+        if state["epoch"] < config.epochs:
+            this_epoch = (state["size"] - state["position"]) // loader.global_batch
+            left = this_epoch + (config.epochs - state["epoch"] - 1) * len(loader)
         return int(min(self.step + left, config.steps or math.inf))
 
     def _resume(self, start: resume.Start) -> None:
+        """Load a checkpoint, and move the loader to its position unless only the weights are wanted."""
         backend, config, world, manifest = self.backend, self._config, self._world, start.manifest
         if backend.needs_warmup_step:
             self._accumulate(next(iter(self._new_loader(config.global_batch))), 0.0)

@@ -21,7 +21,7 @@ def adapt(model: Any, part: str, rank: int, alpha: float, *, only_adapters: bool
     layers = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head  # it may be tied to the embedding
+        if isinstance(module, torch.nn.Linear | Conv1D) and module is not head  # the head may be tied to the embedding
     }
     chosen = [name for name in layers if part in name]
     if not chosen:

@@ -26,7 +26,7 @@ def next_tokens(labels: Any) -> Any:
 
 def perplexity(mean: float) -> float:
     """Return the perplexity for a mean loss."""
-    return math.exp(min(mean, 700))  # more would overflow
+    return math.exp(min(mean, 700))  # a larger exponent would overflow
 
 
 def summed_cross_entropy(model: Any, head: Any, targets: Any, **inputs: Any) -> Any:

@@ -62,7 +62,7 @@ def _newest_in_source(checkpointing: CheckpointConfig, world: World) -> Checkpoi
 
 def _check_unchanged(start: Start, part: str, facts: dict[str, Any]) -> None:
     was = start.manifest["identity"].get(part, {})
-    # Flags only explain a changed fingerprint, and not every checkpoint records them.
+    # Flags are recorded only to explain a changed fingerprint, so a checkpoint that lacks them can still be resumed.
     facts = {name: value for name, value in facts.items() if name in was or not name.startswith("--")}
     if differing := [name for name in {**facts, **was} if was.get(name) != facts.get(name)]:
         raise UsageError(

@@ -29,7 +29,7 @@ def main(argv: list[str]) -> int:
         if os.path.isdir(name) and not os.path.exists(f"{name}.idx"):
             names += [each for each in map(prefix_of, sorted(Path(name).glob("*.idx"))) if each != output]
         elif name.endswith((".bin", ".idx", ".json")) and prefix_of(name) in names:
-            continue  # a shell's `a*` names each corpus once for each of its files
+            continue  # a shell pattern such as `a*` lists every file of a corpus
         else:
             names.append(prefix_of(name))
     if not names:

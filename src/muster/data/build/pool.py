@@ -69,9 +69,8 @@ def run_workers(
             worker = stack.enter_context(subprocess.Popen(argv, stdin=pipe, stdout=pipe, env=env, bufsize=0))
             stack.callback(worker.kill)
             workers.append(worker)
-            args = WorkerArgs(
-                request, shards, file_states, threads, (parallelism.rank + number / count) / parallelism.world_size
-            )
+            start = (parallelism.rank + number / count) / parallelism.world_size
+            args = WorkerArgs(request, shards, file_states, threads, start)
             assert worker.stdin
             with contextlib.suppress(BrokenPipeError), open(worker.stdin.fileno(), "wb", closefd=False) as stream:
                 stream.write(pickle.dumps(sys.path) + pickle.dumps(args))

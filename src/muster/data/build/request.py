@@ -49,7 +49,7 @@ class BuildRequest(NamedTuple):
     converter: Converter
     skip_malformed: bool
     column_hint: str  # tells the user how to choose other columns
-    allow_empty: bool = False  # otherwise an input that gives no token at all is an error
+    allow_empty: bool = False  # whether an input may yield no tokens at all
     max_shard_size: int = 1 << 23
 
     def size(self) -> int:

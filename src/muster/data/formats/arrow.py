@@ -88,7 +88,7 @@ class TableReader(Reader):
 
     def _values(self, batch: Any, column: str) -> list[Any]:
         array = batch.column(column)
-        # Damaged offsets would otherwise be followed out of the buffer.
+        # Without validation, pyarrow would follow damaged offsets past the end of the buffer.
         array.validate(full=True)
         try:
             return list(array.to_pylist())

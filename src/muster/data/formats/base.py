@@ -13,7 +13,7 @@ MAX_ROW_BYTES = 256 << 20
 class Source(NamedTuple):
     """One input file on the local disk."""
 
-    name: str  # as messages show it
+    name: str  # for messages
     path: str  # absolute and local
     format: str
     compression: str  # "", "gzip" or "zstd"

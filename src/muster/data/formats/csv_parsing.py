@@ -186,7 +186,7 @@ def _all(pattern: re.Pattern[str], row: Record) -> bool:
 
 
 def _is_title(row: Record) -> bool:
-    # Merged cells that head groups of columns leave gaps.
+    # A spreadsheet's merged cells, which label groups of columns, are saved as a row with many empty cells.
     labels = sum(bool(cell.strip()) for cell in row.cells)
     if width(row.cells) > 2 and 2 * labels <= width(row.cells) + 1 and not _all(_IDENTIFIER, row):
         return True

@@ -72,7 +72,7 @@ def open_binary(source: Source) -> Iterator[tuple[IO[bytes], Callable[[], int]]]
 
 @contextlib.contextmanager
 def open_text(source: Source) -> Iterator[tuple[IO[str], Callable[[], int]]]:
-    """Yield the same as `binary`, but decoded as UTF-8, without a BOM, and with all line endings normalized."""
+    """Yield the same as `open_binary`, but decoded as UTF-8, without a BOM, and with all line endings normalized."""
     try:
         with open_binary(source) as (stream, tell), io.TextIOWrapper(stream, encoding="utf-8-sig") as decoded:
             yield decoded, tell

@@ -28,7 +28,8 @@ def collate(items: Sequence[Any], pad_id: int = 0, *, masks: bool = False) -> An
         if (arrays := _arrays(values)) is None:
             batch[name] = collate(values, pad_id) if all(isinstance(each, Mapping) for each in values) else values
             continue
-        batch[name] = _tensor(arrays, pad_id if ids else IGNORED if str(name).endswith("labels") else 0, repr(name))
+        fill = IGNORED if str(name).endswith("labels") else 0
+        batch[name] = _tensor(arrays, pad_id if ids else fill, repr(name))
         mask = str(name).removesuffix("input_ids") + "attention_mask"
         # Rows with position ids are packed, and a mask of ones would let their documents attend to each other.
         if ids and batch[name].ndim == 2 and mask not in first and "position_ids" not in first:
@@ -58,7 +59,7 @@ def placeholder_batch(batch: Any) -> Any:
 def _without_rows(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return {name: _without_rows(value) for name, value in batch.items()}
-    if isinstance(batch, list | tuple):  # the fields of a batch, or else one field's plain values
+    if isinstance(batch, list | tuple):  # either the fields of a batch, or the plain values of one field
         return [_without_rows(each) for each in batch if isinstance(each, Mapping | list | tuple) or _has_rows(each)]
     return batch[:0] if _has_rows(batch) else batch
 
@@ -76,7 +77,7 @@ def _arrays(values: Sequence[Any]) -> Sequence[Any] | None:
         return None
     try:
         arrays = [np.asarray(value) for value in values]
-    except ValueError:  # lists of unequal lists
+    except ValueError:  # the nested lists have unequal lengths
         return None
     return arrays if all(array.dtype.kind in "biufc" for array in arrays) else None
 

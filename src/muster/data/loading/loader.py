@@ -235,7 +235,8 @@ class Loader:
         """Return this rank's positions in the global batch that begins at `start`."""
         each, more = divmod(min(self.global_batch, self._size - start), self.world_size)
         first = start + self.rank * each + min(self.rank, more)
-        return np.arange(first, first + each + (self.rank < more))
+        count = each + 1 if self.rank < more else each
+        return np.arange(first, first + count)
 
     def _batches(self, indices: Iterator[list[int]]) -> Generator[Any, None, None]:
         reader = _BatchReader(self.dataset, self._collate)

@@ -23,7 +23,7 @@ from muster.data.sources.names import LazyFile, Splits
 TIMEOUT_SECONDS = 8.0
 MANUAL_DOWNLOAD_HINT = "download it by other means, and pass its local path instead of the URL"
 
-# People paste passwords without escaping them, so after a colon that starts no port, anything goes up to the @.
+# Users paste passwords without escaping them. So after a colon that does not start a port, match anything up to the @.
 _CREDENTIALS = re.compile(r"://(?:[^/?#:\[]*:(?!\d*(?:[/?]|$))[^@]*@)?(?:[^/?#]*@)?")
 
 _Result = TypeVar("_Result")
@@ -32,8 +32,8 @@ _Result = TypeVar("_Result")
 class File(NamedTuple):
     """One version of a remote file."""
 
-    name: str  # as messages show it
-    path: str  # as the remote's `download` takes it
+    name: str  # for messages
+    path: str  # for the `download` function of its source
     version: str
 
 

@@ -115,7 +115,7 @@ class _HubDataset:
         if any(path.startswith("partial-") for path in inside):
             notice_on_rank_zero(f"{self.address}: the Hub's Parquet copy holds only the first part of this dataset")
         found = names.by_split(inside, self.address, self._any_extension)
-        # As in `datasets`: beside named splits other files are not data, and a second format repeats the first.
+        # As in `datasets`, files of no split are ignored if there is a train split, and only one format is read.
         if "train" in found:
             found.pop("", None)
         return {

@@ -94,7 +94,7 @@ def by_split(paths: Sequence[str], location: str, any_extension: bool) -> dict[s
     files = data_files((path for path in paths if not any(map(is_hidden, path.split("/")))), location, any_extension)
     saved = "dataset_dict.json" in paths
     shards = [_SHARD.match(posixpath.basename(path).lower()) for path in files]
-    # The hub's exports put any split's name before the shard number, where other tools put "data" or "part".
+    # The Hub's exports put the split's name before the shard number. Other tools put "data" or "part" there.
     exported = any(shard and _SPLIT.match(shard[1]) for shard in shards)
     splits: dict[str, list[str]] = {}
     for path, shard in zip(files, shards, strict=True):

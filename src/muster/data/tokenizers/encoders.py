@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from muster.data.errors import DataError, require
 from muster.data.tokenizers.spec import SPECIAL, Spec
 
-# All ids back to back, and how many each text has.
+# The ids of several texts, concatenated, and the number of ids in each text.
 Encoded = tuple[NDArray[Any], NDArray[np.int64]]
 
 _USUAL_EOS = ("<|endoftext|>", "</s>")

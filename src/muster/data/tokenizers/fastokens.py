@@ -43,7 +43,7 @@ class FastEncoder(Encoder):
         chosen = self._whole_texts(texts, rng)
         text = rng.choice([text for text in texts if text])
         start = rng.randrange(len(text)) // _EXCERPT * _EXCERPT
-        # Whole texts may be so long that most batches have none checked, so each gives an excerpt too.
+        # With long texts, most batches have no text checked in full. So an excerpt of every batch is checked too.
         excerpts = [text[start : start + _EXCERPT], *self._around_new_characters(texts)]
         ids, offsets = self._unchecked([*texts, *excerpts])
         checked = [*chosen, *range(len(texts), len(offsets) - 1)]

@@ -53,7 +53,7 @@ class _Repository:
         try:
             url = hub.hf_hub_url(self._name, config, revision=self._revision)
             downloads.call_with_timeout(lambda: hub.get_hf_file_metadata(url))
-        except Exception as error:  # its errors come from whichever HTTP library this version uses
+        except Exception as error:  # the type depends on the HTTP library that huggingface_hub uses
             if not _is_absent(error):
                 self.failure = self._not_fetched(error)
                 if not self.file(config):

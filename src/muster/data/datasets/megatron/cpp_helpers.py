@@ -72,7 +72,7 @@ def _delegate(compiled: ModuleSpec | None, name: str, *args: Any) -> Any:
 def _load(name: str, file: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
-    ours = sys.modules.pop(name)  # an extension may put itself there, or fill the module that it finds there
+    ours = sys.modules.pop(name)  # loading the extension could replace or modify Muster's module of that name
     try:
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)

@@ -55,7 +55,7 @@ class Order(NamedTuple):
     first: int  # the split's sequences are range(first, stop)
     stop: int
     seq_len: int
-    extra: int  # 1 if a sample holds the token after its last too, as that token's label
+    extra: int  # 1 if a sample reads one more token, as the label of its last position
     seed: int
     requested: int | None  # samples; None for one epoch
     drop_last: bool

@@ -53,7 +53,7 @@ def _yitingxie(row: Row) -> Exchange:
 
 def _webgpt(row: Row) -> Exchange:
     answers = [row["answer_0"], row["answer_1"]]
-    for pattern in (r" [(\[][^)\]\n]*[)\]]", r"[(\[][^)\]\n]*[)\]]"):  # citations
+    for pattern in (r" [(\[][^)\]\n]*[)\]]", r"[(\[][^)\]\n]*[)\]]"):  # these match citations such as [1]
         answers = [answer and re.sub(pattern, "", answer) for answer in answers]
     first_wins = float(row["score_0"]) >= float(row["score_1"])
     return _question_and_answers(row["question"]["full_text"], *(answers if first_wins else answers[::-1]))
