@@ -99,7 +99,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page_and_the_architecture_every_folder():
-    readme, architecture = PAGES[0].read_text(), (ROOT / "docs/architecture.md").read_text()
+    readme, architecture = PAGES[0].read_text(), (ROOT / "docs/reference/architecture.md").read_text()
     assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
     package = ROOT / "src" / "muster"
     folders = {str(path.parent.relative_to(package)) for path in package.glob("*/**/__init__.py")}
