@@ -21,8 +21,9 @@ from pathlib import Path
 import psutil  # type: ignore[import-untyped,unused-ignore]
 
 from muster.coordinator.state.actions import Record
-from muster.coordinator.state.machine import Machine
-from muster.job.model import Host, Job, Program
+from muster.coordinator.state.machine import StateMachine
+from muster.job.model import Job, Program
+from muster.job.plan import Host, Plan
 from muster.protocol import codec, commands, events
 from muster.protocol.channel import frame
 from muster.protocol.stacks import Error, Frame
@@ -162,8 +163,8 @@ def simulate(ranks: int, ending: str = "exception", per_host: int = 8) -> tuple[
     `ending` is `success`, `exception` (in the last rank), `everywhere` (in all ranks) or `host-lost` (the last).
     """
     count = ranks // per_host
-    job = Job("run", Program("script", "train.py"), "/job", tuple(Host(f"n{i}", local=False) for i in range(count)))
-    machine = Machine(job, "simulated", 0)
+    plan = Plan(Job(Program("script", "train.py"), "/job"), tuple(Host(f"n{i}", local=False) for i in range(count)))
+    machine = StateMachine(plan, "simulated", 0)
     frames = (Frame("/job/train.py", 88, "step", "step(batch)"),)
     cause = Error("ValueError", "bad batch", frames)
     symptom = Error("RuntimeError", "[gloo/transport/tcp/pair.cc:534] Connection closed by peer", frames)

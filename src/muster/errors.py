@@ -1,8 +1,10 @@
 """Errors that a user can act on. They are shown without a traceback."""
 
+from collections.abc import Callable
+
 
 class MusterError(Exception):
-    """What failed, the evidence for it, and the next step."""
+    """An error that says what failed, gives the evidence for it, and suggests the next step."""
 
     exit_code = 1
 
@@ -13,6 +15,7 @@ class MusterError(Exception):
         self.hint = hint
 
     def render(self) -> str:
+        """Return the lines to print."""
         lines = [f"muster: error: {self.message}", *(f"  {line}" for line in self.evidence.splitlines())]
         if self.hint:
             lines.append(f"  hint: {self.hint}")
@@ -23,3 +26,11 @@ class UsageError(MusterError):
     """The command line, or a file that it names, is wrong. Nothing was started."""
 
     exit_code = 2
+
+
+class LaunchedElsewhere(Exception):
+    """Another copy of this command launches the job. This copy is to call `wait`, and then exit with 0."""
+
+    def __init__(self, wait: Callable[[], None]) -> None:
+        super().__init__()
+        self.wait = wait

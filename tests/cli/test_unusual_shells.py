@@ -176,7 +176,7 @@ def test_a_slow_login_is_named_a_damaged_agent_is_mended_and_the_hosts_limit_is_
     with Rig(2) as rig:
         home = rig.own_home("n2")
         (home / ".bashrc").write_text(f"ulimit -Sn 48; until [ -e {ws.path}/go ]; do sleep 0.05; done\n")
-        job = Live(ws, *rig.on("n1"), *hurried(engines__waiting__FIRST_NOTICE=0.2), *flags)
+        job = Live(ws, *rig.on("n1"), *hurried(engines__wait_notices__FIRST_NOTICE=0.2), *flags)
         job.says(r"still waiting for n2, after \S+: the ssh login has not finished")
         job.release("go")
         assert job.finish().split() == ["48"] * 12
@@ -190,7 +190,7 @@ def test_a_slow_login_is_named_a_damaged_agent_is_mended_and_the_hosts_limit_is_
 def test_a_host_that_is_stuck_before_the_start_is_named_and_then_ended(ws, number):
     ws.write("train.py", "")
     python = ws.write("shims/python", "#!/bin/sh\nexec sleep 1000\n", executable=True)
-    muster = hurried(coordinator__machine__FIRST_NOTICE=0.5, coordinator__machine__EARLY_STOP_WAIT=0.1)
+    muster = hurried(coordinator__state__machine__FIRST_NOTICE=0.5, coordinator__state__machine__EARLY_STOP_WAIT=0.1)
     job = Live(ws, *muster, "run", "--python", python, "train.py")
     job.says(r"still starting after \S+: localhost has not finished .* looking for train.py and its Python")
     job.process.send_signal(number)
@@ -214,7 +214,7 @@ def test_old_agents_are_removed_unless_they_are_in_use(tmp_path, monkeypatch):
 def test_a_slow_pull_is_named(ws):
     docker = "#!/bin/sh\ncase $1 in image) exit 1;; run) until [ -e go ]; do sleep 0.05; done; exit 1;; esac\n"
     ws.write("bin/docker", docker, executable=True)
-    muster, env = hurried(engines__waiting__FIRST_NOTICE=0.2), {"PATH": f"{ws.path / 'bin'}:{ws.env['PATH']}"}
+    muster, env = hurried(engines__wait_notices__FIRST_NOTICE=0.2), {"PATH": f"{ws.path / 'bin'}:{ws.env['PATH']}"}
     job = Live(ws, *muster, "run", "--image", "large", "train.py", env=env)
     for _ in range(2):
         job.says(rf"still waiting on {os.uname().nodename}, after \S+, for docker to pull the image large")

@@ -1,5 +1,6 @@
 """A save is never cut short before its grace has run out, whatever else happens meanwhile."""
 
+import contextlib
 import os
 import re
 import signal
@@ -136,7 +137,8 @@ def test_a_restart_waits_for_the_save_though_a_host_is_lost_meanwhile(ws):
         agent.terminate()
         ws.wait_for("saving0", "saving1")
         for process in (agent.parent(), agent, *agent.children()):
-            process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # the others may have ended it already
+                process.kill()
         assert not psutil.wait_procs(ranks, timeout=LONGER_THAN_A_FAILURES_GRACE)[0]
         job.release("disk")
         job.finish()

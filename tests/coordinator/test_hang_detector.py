@@ -7,8 +7,8 @@ import types
 
 import pytest
 
-from muster.coordinator.state.hang_detector import DEVICE_CONFIRMATION, Watch
-from muster.diagnosis.hangs.hang_report import Telling
+from muster.coordinator.state.hang_detector import DEVICE_CONFIRMATION, HangDetector
+from muster.diagnosis.hangs.hang_report import HangReport
 from muster.diagnosis.hangs.wait_graph import Waits
 from muster.diagnosis.rank_outcomes import Ranks
 from muster.diagnosis.stragglers import Arrivals
@@ -45,7 +45,7 @@ def waits(*stacks, size=None, finished=()):
 
 
 def lines(found):
-    return Telling(found, "/work", lambda ranks: ("node-a",)).lines()
+    return HangReport(found, "/work", lambda ranks: ("node-a",)).lines()
 
 
 class Driver:
@@ -54,7 +54,7 @@ class Driver:
     def __init__(self, *stacks, **settings):
         self.stacks, self.now, self.said = stacks, 0, []
         self.ranks = Ranks("/work", (PlannedHost("node-a", 0, len(stacks)),))
-        self.watch = Watch(Job("run", Program("script", "train.py"), "/work", **settings), self.ranks, 0)
+        self.watch = HangDetector(Job(Program("script", "train.py"), "/work", **settings), self.ranks, 0)
 
     def run(self, seconds, vitals):
         """Gives the kinds of conclusion, but for looks."""
@@ -313,7 +313,7 @@ def test_the_work_of_a_look_grows_as_the_ranks_do(shape):
         previous = sys.gettrace()
         sys.settrace(trace)
         try:
-            telling = Telling(waits(*stacks), "/work", ranks.hosts_of)
+            telling = HangReport(waits(*stacks), "/work", ranks.hosts_of)
             telling.hang("no progress", "--hang-timeout")
             telling.stacks()
         finally:

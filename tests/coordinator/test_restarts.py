@@ -254,7 +254,7 @@ def test_should_stop_turns_true_at_one_step_on_ranks_that_are_steps_apart(ws, nu
     }
     for pid in pids[target]:
         os.kill(pid, number)
-    job.says(r"should_stop\(\) turns true")
+    job.says(r"should_stop\(\) returns true")
     job.release("go")
     assert job.finish(128 + number) == "saved at 16\n" * 3
     assert (ws.why()["cause"]["kind"], ws.why()["attempts"]) == ("preempted", 1)
@@ -267,7 +267,7 @@ def test_should_stop_works_behind_a_wrapper_that_would_die_of_the_signal(ws):
     job = Live(ws, "muster", "run", "-n", "3", "--no-python", "./wrap.sh")
     ws.wait_for("ready0", "ready1", "ready2")
     job.process.terminate()
-    job.says(r"should_stop\(\) turns true")
+    job.says(r"should_stop\(\) returns true")
     job.release("go")
     assert sorted(job.finish(143).splitlines()) == ["copied"] * 3 + ["saved at 16"] * 3
 

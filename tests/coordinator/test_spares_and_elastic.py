@@ -175,7 +175,7 @@ def test_a_signal_between_attempts_stops_the_job(ws, rig):
     job = push(ws, rig, "n1,n2,n3", "--spares", "1", *steps.ENDLESS)
     places(ws, 1, 2)
     agent(rig, "n2").kill()
-    job.says("for the lost host to have ended its ranks")
+    job.says("so that the ranks on the unreachable host have stopped")
     launcher(job).terminate()
     job.finish(143)
     assert (ws.why()["cause"]["kind"], earlier(ws)) == ("preempted", [("host-lost", ["n2"])])
@@ -224,7 +224,7 @@ def test_should_stop_turns_true_at_one_step_on_every_host(ws, rig, target):
     job = push(ws, rig, "n1,n2,n3", "--max-restarts", "1")
     ws.wait_for("ready0", "ready1", "ready2")
     (launcher(job) if target == "launcher" else agent(rig, target)).terminate()
-    job.says(r"should_stop\(\) turns true")
+    job.says(r"should_stop\(\) returns true")
     job.release("go")
     assert job.finish(143) == "saved at 16\n" * 3
     assert (ws.why()["cause"]["kind"], ws.why()["attempts"]) == ("preempted", 1)
@@ -235,7 +235,7 @@ def test_should_stop_turns_true_at_one_step_in_a_joined_job(ws, rig):
     jobs = [join(ws, rig, host, "3") for host in ("n1", "n2", "n3")]
     ws.wait_for("ready0", "ready1", "ready2")
     launcher(jobs[1]).send_signal(signal.SIGUSR1)
-    jobs[2].says(r"should_stop\(\) turns true")
+    jobs[2].says(r"should_stop\(\) returns true")
     jobs[0].release("go")
     assert [job.finish(128 + signal.SIGUSR1) for job in jobs] == ["saved at 16\n"] * 3
 
@@ -247,7 +247,7 @@ def test_a_late_host_joins_at_the_next_attempt_and_uses_no_restart(ws, rig):
     jobs.append(join(ws, rig, "n2", "1:2"))
     assert places(ws, 2, 2) == ["n1 of 2", "n2 of 2"]
     jobs.append(join(ws, rig, "n3", "1:2"))
-    jobs[0].says("n3 has joined, and stands by")
+    jobs[0].says("n3 has joined, as a spare")
     jobs[0].release("go")
     for job in jobs:
         job.finish()
@@ -276,9 +276,8 @@ def test_a_joined_job_waits_for_a_host_to_take_a_lost_ones_place(ws, rig):
     steps.script(ws, PLACES, imports=IMPORTS)
     first, second = (join(ws, rig, host, "2", "--max-restarts=1", *QUICK) for host in ("n1", "n2"))
     places(ws, 1, 2)
-    for process in rig.processes("n2"):
-        if process.name().startswith("muster-coord"):
-            process.kill()
+    for process in rig.named("n2", "muster-coord"):
+        process.kill()
     first.says("the job needs 2 hosts, and has 1 left; waiting")
     third = join(ws, rig, "n3", "2", "--max-restarts=1", *QUICK)
     assert places(ws, 2, 2) == ["n1 of 2", "n3 of 2"]

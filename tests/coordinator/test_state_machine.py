@@ -6,23 +6,24 @@ import signal
 import pytest
 
 from muster.coordinator.state.actions import Record, Send
-from muster.coordinator.state.machine import CAUSE_WAIT, Machine
-from muster.coordinator.state.restarts import NO_PAST, Past
-from muster.job.model import SAVE_GRACE, Host, Job, Program
+from muster.coordinator.state.machine import CAUSE_WAIT, StateMachine
+from muster.coordinator.state.restarts import NO_HISTORY, RunHistory
+from muster.job.model import SAVE_GRACE, Job, Program
+from muster.job.plan import Host, Plan, Rendezvous
 from muster.protocol import commands, events
 from muster.protocol.events import Exited, Raised
 from muster.protocol.stacks import Collective, ProcessGroup, Stack
 from muster.protocol.verdict import Cause, FailedAttempt, Verdict
-from tests.support.simulation import BUG, LOST_PEER, Cluster, random_job
+from tests.support.simulation import BUG, LOST_PEER, Cluster, random_plan, simulate
 
 
 class Driver:
     """Two ranks on each host, started."""
 
-    def __init__(self, hosts=2, past=NO_PAST, **settings):
+    def __init__(self, hosts=2, past=NO_HISTORY, **settings):
         names = tuple(Host(f"h{index}") for index in range(hosts))
-        job = Job("run", Program("script", "train.py"), "/work", names, **settings)
-        self.machine, self.now, self.actions = Machine(job, "run", 0, past), 0, []
+        plan = Plan(Job(Program("script", "train.py"), "/work", **settings), names)
+        self.machine, self.now, self.actions = StateMachine(plan, "run", 0, past), 0, []
         for index in range(hosts):
             self.tell(index, events.Arrived(f"h{index}", 2))
             self.tell(index, events.Checked())
@@ -194,6 +195,30 @@ def test_the_call_to_stop_at_is_not_chosen_without_a_slow_host():
     assert [send.message.call for send in job.sent(commands.StopAtCall)] == [10, 10]
 
 
+def test_ranks_that_stopped_for_a_new_host_have_not_succeeded_though_a_signal_follows():
+    plan = Plan(Job(Program("script", "train.py"), "/work"), rendezvous=Rendezvous(1, 3, 29400, None))
+    cluster = Cluster(plan, random.Random(0))
+    for agent in cluster.agents.values():
+        agent.paused_until = 0
+    for _ in range(3):
+        cluster.deliver(1)
+    for host in (0, 1):
+        cluster.agents[host].calls = 7
+    cluster.join()
+    for _ in range(3):
+        cluster.deliver(1)
+    for host in (0, 1):
+        cluster.agents[host].paused_until = 5  # so that it does not answer the command to stop at once
+    for rank in range(4):
+        cluster.tell(rank // 2, Exited(rank, 0, told=True))
+    cluster.tell(None, events.Interrupted(signal.SIGTERM))
+    for host in (0, 1):
+        cluster.tell(host, events.Cleared())
+    (verdict,) = cluster.said(Verdict)
+    assert (verdict.status, verdict.exit_code) == ("stopped", 143)
+    assert [each.cause.summary for each in verdict.earlier] == ["it was ended to take in another host"]
+
+
 def test_a_host_cannot_speak_for_anothers_ranks():
     job = Driver()
     for rank in (0, 1, 2, 3, 99, -1):
@@ -212,7 +237,7 @@ def test_losing_a_host_whose_ranks_have_finished_harms_nothing():
 
 
 def test_a_reopened_run_goes_on_numbering_its_attempts():
-    job = Driver(past=Past(2), max_restarts=1)
+    job = Driver(past=RunHistory(2), max_restarts=1)
     job.rank(Exited(0, -9))
     assert not job.clear()
     job.tell(0, events.StoreOpened("127.0.0.1", 4001))
@@ -222,7 +247,7 @@ def test_a_reopened_run_goes_on_numbering_its_attempts():
 
 def test_a_reopened_run_is_charged_for_its_wait_until_it_is_as_far_again():
     requeue = FailedAttempt(1, Cause("preempted", "time limit", "time limit"), 600, step=40)
-    job = Driver(hosts=1, past=Past(1, 900, (requeue,), idle=300))
+    job = Driver(hosts=1, past=RunHistory(1, 900, (requeue,), idle=300))
     for step in (39, 40, 41):
         job.wait(1)
         job.tell(0, events.Heartbeat(tuple(events.RankStatus(rank, step, step=step) for rank in (0, 1))))
@@ -263,7 +288,7 @@ def test_any_order_of_events_ends_in_one_true_verdict(seed):
             if len(job.sent(commands.Start)) > starts:
                 finished.clear()
             job.wait(generator.random() ** 4 * 4)
-            assert job.machine.phase not in ("settling", "stopping") or job.machine.deadline is not None
+            assert job.machine.is_done or job.machine.deadline is not None
         job.tell(None, events.Interrupted(signal.SIGTERM))
         for _ in range(3):
             job.wait(3600)
@@ -287,30 +312,6 @@ REGROUPINGS = (
     "for its devices",
     "gave up waiting",
 )
-
-
-def simulate(seed):
-    """Runs a job through trouble, and then either to its end or until it is preempted."""
-    chance = random.Random(seed)
-    cluster = Cluster(random_job(chance), chance)
-    troubles = [cluster.fail, cluster.stall, cluster.lose, cluster.cut, cluster.join, cluster.signal_a_host]
-    troubles += [cluster.signal_the_launcher, cluster.finish, cluster.pause, cluster.wedge]
-    weights, rate = [chance.random() ** 3 for _ in troubles], chance.random() / 4
-    for _ in range(60):
-        cluster.step()
-        if chance.random() < rate:
-            chance.choices(troubles, weights)[0]()
-        cluster.deliver(0.8)
-        cluster.wait(chance.random() ** 2)
-    if chance.random() < 0.3:
-        cluster.tell(None, events.Interrupted(signal.SIGTERM))
-        cluster.wait(SAVE_GRACE + 60)  # with no word from any host
-        return cluster
-    for _ in range(600):
-        cluster.finish()
-        cluster.deliver(1)
-        cluster.wait(1)
-    return cluster
 
 
 @pytest.mark.parametrize(
@@ -342,7 +343,7 @@ def test_stalls_spares_and_signals_in_any_order_keep_the_invariants(seeds):
             assert (len(saved), len(set(saved.values()))) == (2 * len(plans[-1].hosts), 1)
             seen.add("saved")
         for plan in plans:
-            assert job.host_range[0] <= len(plan.hosts) <= job.host_range[1]
+            assert cluster.host_range[0] <= len(plan.hosts) <= cluster.host_range[1]
             places = [place for _, place in cluster.starts if place.attempt == plan.attempt]
             assert [place.first_rank for place in places] in ([], list(range(0, 2 * len(plan.hosts), 2)))
 
@@ -360,7 +361,7 @@ def test_a_job_that_only_pauses_is_never_stopped():
     warnings = 0
     for seed in range(50):
         chance = random.Random(seed)
-        cluster = Cluster(random_job(chance)._replace(hang_timeout=None), chance)
+        cluster = Cluster(random_plan(chance, hang_timeout=None), chance)
         for _ in range(200):
             if chance.random() < 0.05:
                 cluster.stuck = None if cluster.stuck else "sleep"

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from muster.diagnosis import failures, file_races, known_errors
-from muster.diagnosis.hangs.hang_report import Telling
+from muster.diagnosis.hangs.hang_report import HangReport
 from muster.diagnosis.hangs.wait_graph import Waits
 from muster.protocol.stacks import BuildLock, Error, Frame, HandledException, InputFile, PendingRendezvous, Stack
 from tests.support import steps
@@ -20,7 +20,7 @@ def hang(*stacks, hosts=1):
         return tuple(dict.fromkeys(f"h{rank % hosts}" for rank in ranks))
 
     waits = Waits({each.rank: each for each in stacks}, len(stacks), set())
-    return Telling(waits, "/work", hosts_of).hang("no progress", "--hang-timeout")
+    return HangReport(waits, "/work", hosts_of).hang("no progress", "--hang-timeout")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import pytest
 
 from muster.engines.rendezvous import PROTOCOL
 from muster.job.model import Job, Program
-from muster.job.plan import Placement, Seat
+from muster.job.plan import Assignment, Placement
 from muster.protocol import commands, events, handshake
 from muster.protocol.channel import Decoder, frame
 from muster.protocol.stacks import Error, Frame, OomKill, Stack
@@ -307,9 +307,12 @@ def test_a_follower_takes_no_program_from_its_leader(ws, node, lead):
     peer, _ = lead()
     peer.send(handshake.Welcome(""))
     peer.expect(events.Checked)
-    other = Job("run", Program("executable", "touch", ("forged",)), str(ws.path), (), 1, env={"FORGED": "1"})
+    other = Job(Program("executable", "touch", ("forged",)), str(ws.path), ranks_per_host=1, env={"FORGED": "1"})
     peer.send(
-        commands.Assign(other, Seat()), commands.FileChunk(b"x"), commands.Stop(1 << 40, -1.0), commands.OpenStore()
+        commands.Assign(Assignment(other)),
+        commands.FileChunk(b"x"),
+        commands.Stop(1 << 40, -1.0),
+        commands.OpenStore(),
     )
     peer.send(events.Planned(1, (events.PlannedHost("a", 0, 1 << 70),)), commands.Start(Placement(1, 0, 2, 0, 2)))
     peer.send(events.Planned(1, (events.PlannedHost("a", 0, 1), events.PlannedHost("b", 1, 1))))

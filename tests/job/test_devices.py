@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from muster.errors import UsageError
 from muster.job.devices import choose_share, visible
-from muster.job.model import Host
+from muster.job.plan import Host
 from tests.support.gpus import UUIDS
 
 SHOW = "import os\nprint(os.environ['RANK'], os.environ['LOCAL_RANK'], repr(os.environ.get('CUDA_VISIBLE_DEVICES')))\n"

@@ -17,9 +17,9 @@ from tests.support.steps import own_process, script
 _HURRY = """
 import sys
 from muster.cli import main
-from muster.coordinator import backlog, disk, recorder
-backlog.STALLED_AFTER = recorder.STALLED_AFTER = recorder._END_SILENCE = recorder._NAME_WAIT = 0.5
-disk._KEEPS_UP = 0.2
+from muster.coordinator import disk_process, recorder, screen_queue
+screen_queue.STALLED_AFTER = recorder.STALLED_AFTER = recorder._END_SILENCE = recorder._NAME_WAIT = 0.5
+disk_process._KEEPS_UP = 0.2
 sys.exit(main())
 """
 MUSTER = sys.executable, "-c", _HURRY

@@ -6,7 +6,7 @@ import sys
 import pytest
 import yaml
 
-from muster.job.sky import VERDICT_MARK
+from muster.protocol.codec import LOG_LINE_MARK
 from tests.support.clusters import EXAMPLES
 from tests.support.harness import BIN, wait_until
 from tests.support.hosts import Rig
@@ -79,7 +79,7 @@ def test_the_generated_scripts_are_strict_and_keep_the_users_text(ws, private):
     text = generated(ws, "task.yaml")
     setup = on_node(ws, text, "setup")
     assert setup.returncode == 1
-    assert VERDICT_MARK in setup.stderr
+    assert LOG_LINE_MARK in setup.stderr
     assert "task.yaml:2" in setup.stderr
     assert not (ws.path / "went-on").exists()
     assert on_node(ws, text).stdout == "'a'\n"
@@ -96,7 +96,7 @@ def test_a_script_gets_its_arguments_and_no_secret_is_printed(ws, private):
 
 
 def test_a_script_that_would_not_be_shipped_is_refused_before_any_machine_starts(ws):
-    assert "outside this folder" in ws.muster("run", "--on", "sky", "--dry-run", "../train.py", code=2).stderr
+    assert "outside this directory" in ws.muster("run", "--on", "sky", "--dry-run", "../train.py", code=2).stderr
 
 
 @pytest.fixture(scope="module")

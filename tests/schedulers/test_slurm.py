@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from muster.errors import UsageError
-from muster.job import slurm
+from muster.schedulers.slurm import parse
+from muster.schedulers.slurm.batch_script import batch_script
 from tests.support.clusters import Login
 from tests.support.harness import Live, hurried, wait_until
 from tests.support.hosts import Rig
@@ -307,7 +308,7 @@ def test_one_task_of_an_array_is_requeued_and_stopped_without_the_others(ws, log
 
 
 def test_the_waits_for_the_queue_and_for_srun_are_said_again_and_again(ws, login):
-    on, muster = login.rig.on("n1"), hurried(engines__waiting__FIRST_NOTICE=0.2)
+    on, muster = login.rig.on("n1"), hurried(engines__wait_notices__FIRST_NOTICE=0.2)
     pending = Live(ws, *on, *muster, "run", "--on", "slurm", "--sbatch=--hold", "show.py", name="pending")
     ws.write("prolog", "#!/bin/sh\nuntil [ -e go ]; do sleep 0.05; done\n", executable=True)
     ws.write("bin/srun", f'#!/bin/sh\nexec /usr/bin/srun --prolog={ws.path}/prolog "$@"\n', executable=True)
@@ -408,17 +409,17 @@ def test_a_failed_node_is_named_whether_or_not_it_ran_the_batch_script(ws, node)
 @given(st.text("ab-", min_size=1), st.integers(0, 120), st.integers(0, 20), st.integers(1, 4))
 def test_a_range_of_nodes_expands_as_written(prefix, first, more, width):
     names = [f"{prefix}{number:0{width}}" for number in range(first, first + more + 1)]
-    assert slurm.expand(f"x,{prefix}[{first:0{width}}-{first + more:0{width}}],y") == ["x", *names, "y"]
+    assert parse.expand(f"x,{prefix}[{first:0{width}}-{first + more:0{width}}],y") == ["x", *names, "y"]
 
 
 def test_lists_of_nodes_agree_with_scontrol(cluster):
     for nodes in ("a[08-11],b", "r[1-2]n[3,5-6]", "gpu-a100-[9-10,100]"):
-        assert slurm.expand(nodes) == cluster.ask("n1", "scontrol", "show", "hostnames", nodes).split()
+        assert parse.expand(nodes) == cluster.ask("n1", "scontrol", "show", "hostnames", nodes).split()
 
 
 def test_an_option_cannot_add_a_line_to_the_script():
     with pytest.raises(UsageError, match="line break"):
-        slurm.batch_script(["--comment=a\nrm x"], "/", {}, ["true"])
+        batch_script(["--comment=a\nrm x"], "/", {}, ["true"])
 
 
 def test_a_submitted_command_runs_once_and_its_launch_on_every_node(ws, login):

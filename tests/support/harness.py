@@ -22,7 +22,7 @@ _DROPPED = ("CUDA_", "OMP_", "PET_", "TORCH", "MUSTER_", "PYTEST_", "PYTHONUNBUF
 
 
 def hurried(**constants):
-    """The `muster` command with shorter waits, such as `engines__waiting__FIRST_NOTICE=0.2`."""
+    """The `muster` command with shorter waits, such as `engines__wait_notices__FIRST_NOTICE=0.2`."""
     lines = ["import importlib, sys"]
     for name, value in constants.items():
         module, _, constant = name.replace("__", ".").rpartition(".")

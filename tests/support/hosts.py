@@ -80,7 +80,7 @@ class Rig:
         self.shell(host, "mount --bind /mnt/local/passwd /etc/passwd")
 
     def named(self, host, name):
-        return [process for process in self.processes(host) if process.name() == name]
+        return [process for process in self.processes(host) if process.info["name"] == name]
 
     def processes(self, *hosts):
         """What runs on those hosts besides init and sshd, with the ids that they have out here, and an `info`."""

@@ -1,11 +1,14 @@
 """Hosts that obey the coordinator's state machine, late or never, while chance brings every kind of trouble."""
 
 import collections
+import random
 import signal
 
 from muster.coordinator.state.actions import Record
-from muster.coordinator.state.machine import Machine
-from muster.job.model import Host, Job, Join, Program
+from muster.coordinator.state.machine import StateMachine
+from muster.job.conventions import TORCHRUN
+from muster.job.model import SAVE_GRACE, Job, Program
+from muster.job.plan import Host, Plan, Rendezvous
 from muster.protocol import commands, events
 from muster.protocol.events import Exited, Raised
 from muster.protocol.stacks import Collective, Error, Frame, ProcessGroup, Stack
@@ -18,7 +21,7 @@ _ASLEEP = (Frame("/work/train.py", 40, "read_shard", "time.sleep(1)"),)
 _C10D = "/env/torch/distributed/distributed_c10d.py"
 
 
-def random_job(chance):
+def random_plan(chance, **fixed):
     settings = {
         "max_restarts": chance.choice([0, 1, 3]),
         "hang_warn": 4,
@@ -26,13 +29,13 @@ def random_job(chance):
         "shutdown_timeout": chance.choice([None, 2]),
         "host_timeout": chance.choice([5, 60]),
     }
-    program = Program("script", "train.py")
+    job = Job(Program("script", "train.py"), "/work", **settings | fixed)
     if chance.random() < 0.35:
-        return Job("torchrun", program, "/work", join=Join(chance.choice([1, 2]), 3, 29400, None, 60), **settings)
+        return Plan(
+            job._replace(conventions=TORCHRUN), rendezvous=Rendezvous(chance.choice([1, 2]), 3, 29400, None, 60)
+        )
     hosts = tuple(Host(f"h{index}", local=False) for index in range(4))
-    return Job(
-        "run", program, "/work", hosts, spares=chance.randrange(3), least_hosts=chance.choice([None, 1]), **settings
-    )
+    return Plan(job, hosts, spares=chance.randrange(3), min_hosts=chance.choice([None, 1]))
 
 
 class Agent:
@@ -67,20 +70,21 @@ class Agent:
 
 
 class Cluster:
-    def __init__(self, job, chance):
-        self.job, self.chance, self.now = job, chance, 0.0
-        self.machine = Machine(job, "run", 0)
+    def __init__(self, plan, chance):
+        self.job, self.chance, self.now = plan.job, chance, 0.0
+        self.host_range, self.has_rendezvous = plan.host_range, plan.rendezvous is not None
+        self.machine = StateMachine(plan, "run", 0)
         self.agents, self.recorded, self.starts = {}, [], []
         self.calls_should_stop = chance.random() < 0.5
         self.stuck = None  # what the odd rank does, while the job stands still
         self.moves = 0
         self.plan = None
-        if job.join:
+        if self.has_rendezvous:
             self.agents[0] = Agent("h0")
             self.join()
             self.tell(None, events.RendezvousComplete(2))
         else:
-            self.agents = {index: Agent(host.name) for index, host in enumerate(job.hosts)}
+            self.agents = {index: Agent(host.name) for index, host in enumerate(plan.hosts)}
         for host in self._any(list(self.agents)) * (chance.random() < 0.2):  # a slow disk holds up its start
             self.tell(host, self.agents[host].outbox.popleft())
             self.agents[host].paused_until = chance.choice([3, 20, 100])
@@ -165,7 +169,7 @@ class Cluster:
             self.agents[host].cut_at = self.now
 
     def join(self):
-        if self.job.join:
+        if self.has_rendezvous:
             host = len(self.agents)
             self.agents[host] = Agent(f"h{host}")
             self.tell(host, events.Joined(f"h{host}", "run", f"10.0.0.{host}", "10.0.0.100"))
@@ -182,7 +186,7 @@ class Cluster:
         return self.chance.sample(choices, min(len(choices), 1))
 
     def _remote(self):
-        return [host for host, agent in self.agents.items() if agent.is_in_touch and (host or not self.job.join)]
+        return [host for host, agent in self.agents.items() if agent.is_in_touch and (host or not self.has_rendezvous)]
 
     def _running(self):
         return [agent for agent in self.agents.values() if agent.live and agent.is_in_touch and agent.freed_at is None]
@@ -211,7 +215,7 @@ class Cluster:
             if isinstance(action.event, events.Planned):
                 self.plan, self.stuck = action.event, None
                 self._check_that_old_ranks_are_gone()
-        assert self.machine.phase == "done" or self.machine.deadline is not None, "an endless wait"
+        assert self.machine.is_done or self.machine.deadline is not None, "an endless wait"
 
     def _check_that_old_ranks_are_gone(self):
         for agent in self.agents.values():
@@ -263,3 +267,27 @@ class Cluster:
                 agent.stop_at, agent.held = agent.stop_at or call, False
             case commands.ForwardSignal():
                 agent.outbox.append(events.SignalForwarded(tuple(self._any(sorted(agent.live)))))
+
+
+def simulate(seed):
+    """Runs a job through trouble, and then either to its end or until it is preempted."""
+    chance = random.Random(seed)
+    cluster = Cluster(random_plan(chance), chance)
+    troubles = [cluster.fail, cluster.stall, cluster.lose, cluster.cut, cluster.join, cluster.signal_a_host]
+    troubles += [cluster.signal_the_launcher, cluster.finish, cluster.pause, cluster.wedge]
+    weights, rate = [chance.random() ** 3 for _ in troubles], chance.random() / 4
+    for _ in range(60):
+        cluster.step()
+        if chance.random() < rate:
+            chance.choices(troubles, weights)[0]()
+        cluster.deliver(0.8)
+        cluster.wait(chance.random() ** 2)
+    if chance.random() < 0.3:
+        cluster.tell(None, events.Interrupted(signal.SIGTERM))
+        cluster.wait(SAVE_GRACE + 60)  # with no word from any host
+        return cluster
+    for _ in range(600):
+        cluster.finish()
+        cluster.deliver(1)
+        cluster.wait(1)
+    return cluster

@@ -105,7 +105,7 @@ BASH = [
 @pytest.mark.parametrize(("text", "code", "line"), BASH)
 def test_which_command_failed(ws, text, code, line):
     stage = Script("run", text, None)
-    job = Job("task", Program("executable", "task.yaml"), str(ws.path), (), 1)
+    job = Job(Program("executable", "task.yaml"), str(ws.path))
     runner = TaskRunner(job, stage, str(ws.home), None, ())
     result = ws.run(*runner.begin(Placement(1, 0, 1, 0, 1)), timeout=60)
     assert (result.returncode, runner.failed_line(result.returncode).line) == (code, line)

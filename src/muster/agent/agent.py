@@ -14,7 +14,7 @@ from muster import formatting
 from muster.agent import preflight
 from muster.agent.attempt import Attempt
 from muster.agent.connection import Uplink
-from muster.agent.host_setup import Assignment
+from muster.agent.host_setup import HostSetup
 from muster.agent.keeper_link import KeeperLink
 from muster.agent.monitor import oom
 from muster.agent.output.secrets import Secrets
@@ -30,7 +30,7 @@ from muster.system import network, processes
 from muster.system.event_loop import Loop
 
 if TYPE_CHECKING:
-    from muster.agent.sync_receiver import SyncReceiver
+    from muster.sync.receiver import SyncReceiver
 
 _MAX_PAUSE_SECONDS = 8.0
 
@@ -58,7 +58,7 @@ class Agent:
         self._uplink = Uplink(self._loop, reading, writing, self._on_command, self._on_disconnect)
         self._keeper.watch_stream(reading)
         self._memory = oom.MemoryMonitor()
-        self._assignment: Assignment | None = None
+        self._setup: HostSetup | None = None
         self._store: TCPStoreServer | None = None
         self._attempt: Attempt | None = None
         self._receiver: SyncReceiver | None = None
@@ -69,7 +69,7 @@ class Agent:
 
     @property
     def job(self) -> Job | None:
-        return self._assignment.job if self._assignment else None
+        return self._setup.job if self._setup else None
 
     def run(self) -> None:
         """Serve the job until the coordinator disconnects, and then kill whatever is left."""
@@ -100,13 +100,13 @@ class Agent:
                 self._receiver.add_chunk(data)
             case commands.Probe(targets) if self._prober:
                 self._prober.probe(targets, self._uplink.send)
-            case commands.OpenStore() if self._assignment:
+            case commands.OpenStore() if self._setup:
                 if self._store:
                     self._store.close()
-                self._store = TCPStoreServer(self._loop, self._uplink, self._assignment)
+                self._store = TCPStoreServer(self._loop, self._uplink, self._setup)
                 self._uplink.send(events.StoreOpened(self._store.address, self._store.port))
-            case commands.Start(place) if self._assignment and not attempt:
-                self._start(self._assignment, place)
+            case commands.Start(place) if self._setup and not attempt:
+                self._start(self._setup, place)
             case commands.Stop(spares_saves=True) if attempt:
                 self._stop_unsupervised(attempt, spares_saves=True)
             case commands.Stop(number, grace) if attempt:
@@ -117,27 +117,27 @@ class Agent:
                 commands.AskStacks() | commands.HoldShouldStop() | commands.StopAtCall() | commands.ForwardSignal()
             ) if attempt:
                 attempt.handle_command(command)
-            case commands.Resize(terminal) if self._assignment:
-                self._assignment.terminal = terminal
+            case commands.Resize(terminal) if self._setup:
+                self._setup.terminal = terminal
                 if attempt:
                     attempt.resize(terminal)
 
     def _assign(self, assign: commands.Assign) -> None:
         """Accept the job, and first receive its files if it has any to sync."""
-        job = assign.job
+        assignment, job = assign.assignment, assign.assignment.job
         self._keeper.set_limits(job.grace(failed=True), min(job.host_timeout / 2, _MAX_PAUSE_SECONDS))
-        if self._assignment:  # the next stage of a task
+        if self._setup:  # the next stage of a task
             self._setup_processes, self._attempt = processes.descendants(), None
-        elif not job.hosts[0].local:
+        elif not assignment.host.local:
             self._uplink.require_heartbeats(job.host_timeout)
-        if job.shipments:
-            from muster.agent.sync_receiver import SyncReceiver
+        if assignment.shipments:
+            from muster.sync.receiver import SyncReceiver
 
             def on_received(folder: str) -> None:
-                self._prepare_host(assign._replace(job=job._replace(folder=folder)))
+                self._prepare_host(assign._replace(assignment=assignment.in_folder(folder)))
 
             self._report_step("receiving the files of --sync")
-            self._receiver = SyncReceiver(job, self._uplink.send, on_received, self._refuse)
+            self._receiver = SyncReceiver(assignment, self._uplink.send, on_received, self._refuse)
         else:
             self._prepare_host(assign)
 
@@ -147,43 +147,43 @@ class Agent:
     def _prepare_host(self, assign: commands.Assign) -> None:
         """Find the job's Python and GPUs, start preloading and preflight, and report what this host has."""
         try:
-            assignment = self._assignment = Assignment(assign, self._scratch, self._uplink.notify, self._report_step)
+            setup = self._setup = HostSetup(assign, self._scratch, self._uplink.notify, self._report_step)
         except MusterError as error:
             self._refuse(error)
             return
-        self._uplink.secrets = Secrets([assignment.inherited.get(name, "") for name in assign.job.secrets])
+        self._uplink.secrets = Secrets([setup.inherited.get(name, "") for name in setup.job.secrets])
 
-        env = assignment.environment(assignment.expected)
+        env = setup.environment(setup.expected)
         self._report_step("starting the ranks' Python")
-        self.parent.prepare(self._uplink, assignment, env)
-        preflight.check(self._loop, assignment, env, self._uplink.send)
+        self.parent.prepare(self._uplink, setup, env)
+        preflight.check(self._loop, setup, env, self._uplink.send)
         # Querying the GPU driver can be slow, so it is done after preloading has started.
         self._report_step("asking the GPU driver for its devices")
-        arrived = events.Arrived(socket.gethostname(), assignment.share.ranks, assignment.gpus(), network.machine_id())
-        if assign.seat.host_count > 1 and not assign.job.join:
+        arrived = events.Arrived(socket.gethostname(), setup.share.ranks, setup.gpus(), network.machine_id())
+        if setup.assignment.sets_up_network:
             pinned, addresses = network.usable_addresses(env, prefer_nccl=bool(arrived.devices))
-            self._prober = AddressProber(self._loop, assign.seat.host_index, addresses)
+            self._prober = AddressProber(self._loop, setup.expected.host_index, addresses)
             arrived = arrived._replace(target=self._prober.target, pinned=pinned)
         self._uplink.send(arrived)
         self._report_step("running preflight's checks")
-        if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and assignment.job.has_torchrun_variables:
+        if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and setup.job.conventions.torchrun_variables:
             from muster.agent.file_timer import FileTimerServer
 
             FileTimerServer(self._loop, self._uplink.notify).listen(env["TORCHELASTIC_TIMER_FILE"])
 
-    def _start(self, assignment: Assignment, place: Placement) -> None:
+    def _start(self, setup: HostSetup, place: Placement) -> None:
         """Create the next attempt. Its ranks start once the warm parent is ready."""
         self._keeper.watch_stream(None)
         if self._prober:
             self._prober.close()
             self._prober = None
-        env = assignment.environment(place)
+        env = setup.environment(place)
         try:
             attempt = Attempt(
                 self._loop,
                 self._uplink,
                 self._keeper,
-                assignment,
+                setup,
                 place,
                 self._memory,
                 self._helpers,
@@ -191,21 +191,19 @@ class Agent:
             )
         except OSError as error:
             hint = "start fewer ranks, or raise `ulimit -n`" if error.errno == errno.EMFILE else ""
-            self._uplink.send(events.InternalError(f"cannot prepare {assignment.share.ranks} ranks: {error}", hint))
+            self._uplink.send(events.InternalError(f"cannot prepare {setup.share.ranks} ranks: {error}", hint))
             return
         self._attempt = attempt
 
-        job = assignment.job
-        is_last = place.restarts >= job.max_restarts and not job.takes_late_hosts and not self._may_stay
+        job = setup.job
+        is_last = place.restarts >= job.max_restarts and not setup.assignment.expects_late_hosts and not self._may_stay
         attempt.adopt_output(self.parent)
-        self.parent.when_ready(lambda: self._finish_preloading(assignment, attempt, env, is_last=is_last))
+        self.parent.when_ready(lambda: self._finish_preloading(setup, attempt, env, is_last=is_last))
 
-    def _finish_preloading(
-        self, assignment: Assignment, attempt: Attempt, env: dict[str, str], *, is_last: bool
-    ) -> None:
+    def _finish_preloading(self, setup: HostSetup, attempt: Attempt, env: dict[str, str], *, is_last: bool) -> None:
         """Preload again if the environment has changed, or if an earlier attempt showed what its ranks import."""
         if self._has_forked or not self.parent.is_prepared_for(env):
-            self.parent.prepare(self._uplink, assignment, env)
+            self.parent.prepare(self._uplink, setup, env)
             attempt.adopt_output(self.parent)
         self.parent.when_ready(lambda: self._start_ranks(attempt, env, is_last=is_last))
 
@@ -264,11 +262,11 @@ class Agent:
         self._is_disconnected = True
         self._keeper.watch_stream(None)
         attempt = self._attempt
-        if not (self._assignment and attempt and not attempt.cleared) or attempt.is_unkillable:
+        if not (self._setup and attempt and not attempt.cleared) or attempt.is_unkillable:
             self._loop.stop()
-        elif self._assignment.job.container and self._assignment.job.allocation:
+        elif self._setup.job.container and self._setup.assignment.is_allocated:
             # Slurm's SIGKILL does not reach into a container, and Slurm is about to give the GPUs to the next job.
-            grace = min(self._assignment.job.grace(failed=True), FAILURE_GRACE)
+            grace = min(self._setup.job.grace(failed=True), FAILURE_GRACE)
             if attempt.stopping:
                 self._stop(attempt, signal.SIGKILL, 0)
             else:
@@ -284,8 +282,8 @@ class Agent:
         With `spares_saves`, wait for a checkpoint that was requested, and let a shutdown that has begun keep its
         timeout.
         """
-        assert self._assignment
-        grace = self._assignment.job.grace(failed=True)
+        assert self._setup
+        grace = self._setup.job.grace(failed=True)
         if attempt.cleared:
             return
         if not spares_saves or not (attempt.stopping or attempt.is_saving):

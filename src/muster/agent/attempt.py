@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from muster import formatting
 from muster.agent.connection import Uplink
-from muster.agent.host_setup import Assignment
+from muster.agent.host_setup import HostSetup
 from muster.agent.keeper_link import KeeperLink
 from muster.agent.monitor.heartbeats import RankMonitor
 from muster.agent.monitor.hook_server import HookConnection, HookServer
@@ -19,9 +19,9 @@ from muster.agent.rank_process import Rank
 from muster.agent.shutdown import LEFTOVER_GRACE, Shutdown
 from muster.agent.tcp_store import TCPStoreServer
 from muster.agent.warm_start.warm_parent import WarmParent
-from muster.job import plan
 from muster.job.model import STDERR
 from muster.job.plan import Placement
+from muster.job.ranks import heartbeat_period
 from muster.protocol import commands, events
 from muster.protocol.commands import Terminal
 from muster.protocol.events import Cleared, Exited, InternalError, Started, Unkillable
@@ -47,35 +47,35 @@ class Attempt:
         loop: Loop,
         uplink: Uplink,
         keeper: KeeperLink,
-        assignment: Assignment,
+        setup: HostSetup,
         place: Placement,
         memory: MemoryMonitor,
         spared: Callable[[], list[int]],
         on_cleared: Callable[[], object],
     ) -> None:
-        self._loop, self._uplink, self._assignment, self._memory = loop, uplink, assignment, memory
+        self._loop, self._uplink, self._setup, self._memory = loop, uplink, setup, memory
         self._keeper, self._on_cleared = keeper, on_cleared
         self._hooks = HookServer(loop, self._on_report)
-        folder = assignment.folders.make(place.restarts, assignment.share.ranks)
+        folder = setup.folders.make(place.restarts, setup.share.ranks)
         # A user may be typing into a single rank, as in a debugger, and each key must be echoed at once.
-        throttle = None if place.world_size == 1 and assignment.terminal.streams else ReadThrottle(loop)
+        throttle = None if place.world_size == 1 and setup.terminal.streams else ReadThrottle(loop)
         self._ranks = [
-            Rank(loop, uplink, assignment, place, local_rank, folder, self._hooks.address, throttle)
-            for local_rank in range(assignment.share.ranks)
+            Rank(loop, uplink, setup, place, local_rank, folder, self._hooks.address, throttle)
+            for local_rank in range(setup.share.ranks)
         ]
         self._parent: WarmParent | None = None
-        period = plan.pulse_period(assignment.job, place.world_size)
+        period = heartbeat_period(setup.job, place.world_size)
         self._monitor = RankMonitor(
-            loop, uplink, assignment, self._ranks, self._hooks, memory, period, self._warm_parent_pid
+            loop, uplink, setup, self._ranks, self._hooks, memory, period, self._warm_parent_pid
         )
-        self._usage = UsageSampler(loop, uplink, assignment, self._ranks, memory, place.world_size)
+        self._usage = UsageSampler(loop, uplink, setup, self._ranks, memory, place.world_size)
         self._spared = spared
         self._background: BackgroundWait | None = None
         self._own_ranks: OwnRanks | None = None
         if self._ranks[0].own_ranks_address:
             from muster.agent.monitor import own_ranks
 
-            self._own_ranks = own_ranks.OwnRanks(loop, uplink, assignment, self._ranks[0], memory, place.attempt)
+            self._own_ranks = own_ranks.OwnRanks(loop, uplink, setup, self._ranks[0], memory, place.attempt)
         self._forking = False
         self._deferred_stops: list[tuple[int | None, float]] = []
         self._shutdown = Shutdown(
@@ -83,8 +83,9 @@ class Attempt:
         )
         self._asked_to_save_at: float | None = None
         self._settings: tuple[str, ...] = ()
-        job = assignment.job
-        self.may_be_replaced = place.host_count > 1 and (place.restarts < job.max_restarts or job.takes_late_hosts)
+        job = setup.job
+        may_restart = place.restarts < job.max_restarts or setup.assignment.expects_late_hosts
+        self.may_be_replaced = place.host_count > 1 and may_restart
         self.stopping = self.cleared = self.is_unkillable = False
         self.left_running = False  # the processes that a task's setup started are left running for the user
 
@@ -93,7 +94,7 @@ class Attempt:
         """Whether a rank that was asked to save through `should_stop` still has time to do so."""
         if self._asked_to_save_at is None:
             return False
-        job, waited = self._assignment.job, time.monotonic() - self._asked_to_save_at
+        job, waited = self._setup.job, time.monotonic() - self._asked_to_save_at
         progress = [rank.progress for rank in self._ranks if rank.pid and not rank.dying]
         # A nested job does not report when should_stop has returned True in its ranks.
         if any(each.told for each in progress) or self._nested_job_calls_should_stop:
@@ -123,8 +124,8 @@ class Attempt:
         self._keeper.share_output(
             [pipe.reading for rank in self._ranks for pipe in rank.pipes.values() if pipe.reading]
         )
-        job = self._assignment.job
-        flags = {"--cold": not parent.usable, "--no_local_rank": not job.local_rank_argument}
+        job = self._setup.job
+        flags = {"--cold": not parent.usable, "--no_local_rank": not job.local_rank_flag}
         self._settings = (*settings_in_effect(env), *(flag for flag, is_set in flags.items() if is_set))
         if not parent.usable:
             self._spawn(env, parent.reason)
@@ -175,7 +176,7 @@ class Attempt:
                 if error.errno in (errno.ENOENT, errno.ENOEXEC)
                 else ""
             )
-            if hint and self._assignment.job.script:
+            if hint and self._setup.job.script:
                 hint = "a task file needs bash, on each host or in the image"
             self._uplink.send(InternalError(f"cannot start {error.filename}: {error.strerror}", hint))
         else:
@@ -213,7 +214,7 @@ class Attempt:
                     page.stop_at(call)
                 if call and (self._nested_job_calls_should_stop or any(page.calls for page in pages)):
                     self._asked_to_save_at = time.monotonic()
-                    self._spare_until(self._asked_to_save_at + self._assignment.job.save_grace)
+                    self._spare_until(self._asked_to_save_at + self._setup.job.save_grace)
             case commands.ForwardSignal(number):
                 self._forward_signal(number)
 
@@ -272,7 +273,12 @@ class Attempt:
             return
         self._hooks.drain()
         rank.pid = None
-        if self._assignment.job.is_command and status == 0 and not self.stopping and self._leftover_processes():
+        if (
+            self._setup.job.supervision.waits_for_background
+            and status == 0
+            and not self.stopping
+            and self._leftover_processes()
+        ):
             self._await_background(rank, peak)
         else:
             self._report_exit(rank, status, peak)
@@ -293,7 +299,7 @@ class Attempt:
             command.signalled = self.stopping
             self._report_exit(command, 0, peak)
 
-        timeout = self._assignment.job.grace(failed=False)
+        timeout = self._setup.job.grace(failed=False)
         notify = self._uplink.notify
         self._background = BackgroundWait(self._loop, self._leftover_processes, has_own_ranks, timeout, notify, on_done)
 
@@ -338,11 +344,11 @@ class Attempt:
         Without a signal, the ranks have finished, and the processes that they left may use that time to finish too.
         """
         self.stopping = True
-        script = self._assignment.job.script
+        script = self._setup.job.script
         if self._background:
             self._background.end()
         # The command's background processes have already been waited for.
-        if number is None and self._assignment.job.is_command:
+        if number is None and self._setup.job.supervision.waits_for_background:
             number, grace = signal.SIGTERM, LEFTOVER_GRACE
         if self._forking:  # the ranks are about to exist, and must get the signal too
             self._deferred_stops.append((number, grace))

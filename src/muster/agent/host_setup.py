@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING
 from muster.agent.gpus import Hardware
 from muster.agent.output.log_files import LogFolders
 from muster.errors import MusterError, UsageError
-from muster.job import devices, environment, plan
+from muster.job import devices, environment
 from muster.job.model import Program
+from muster.job.plan import Placement
+from muster.job.ranks import host_environment, output_route
 from muster.protocol.commands import Assign, Terminal
 from muster.system import network, open_files, processes
 
@@ -19,8 +21,8 @@ if TYPE_CHECKING:
 RANK_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "rank")
 
 
-class Assignment:
-    """This host's part of a job. Creating one raises `MusterError` if the job cannot start here.
+class HostSetup:
+    """An assignment, as set up on this host. Creating one raises `MusterError` if the job cannot start here.
 
     `on_step` is called before each step that a stalled disk or GPU driver could block for ever.
     """
@@ -29,21 +31,21 @@ class Assignment:
         self, assign: Assign, scratch: str, notify: Callable[[str], None], on_step: Callable[[str], object]
     ) -> None:
         open_files.raise_limit()  # each rank needs several file descriptors
+        self.assignment = assignment = assign.assignment
         self.terminal = assign.terminal
         self.scratch = scratch
-        job = assign.job
-        host = job.hosts[0]
+        job, host = assignment.job, assignment.host
         on_step(f"entering the folder {job.folder}, and looking for {job.program.target} and its Python")
         try:
             os.chdir(job.folder)
         except OSError as error:
             hint = "copy it to this host with --sync, or start from a folder that the hosts share"
             raise MusterError(f"cannot enter the folder {job.folder}: {error.strerror}", hint=hint) from None
-        program = job.program._replace(python=host.python or job.program.python)
-        self.inherited = environment.on_host(job, program.python, dict(os.environ), many=assign.seat.host_count > 1)
-        if job.uses_srun:  # each node runs in its own job step, in which Slurm calls it node 0 of 1
-            self.inherited |= {"SLURM_NODEID": str(assign.seat.host_index), "SLURM_NNODES": str(assign.seat.host_count)}
-        self.job = job = job._replace(program=program if job.takes_over else _resolve_program(program, self.inherited))
+        self.inherited = environment.on_host(assignment, dict(os.environ))
+        program = job.program._replace(python=assignment.python)
+        if not job.supervision.takes_over_launches:
+            program = _resolve_program(program, self.inherited)
+        self.job = job = job._replace(program=program)
         on_step("asking the GPU driver for its devices")
         self.hardware = Hardware(job.program.python, self.inherited)
         self.task: CommandRunner | None = None  # for a task or a command
@@ -54,32 +56,32 @@ class Assignment:
             self.hardware.count(ranks) if isinstance(ranks, str) else ranks,
             self.inherited.get(devices.MASK),
             self.hardware.gpus,
-            narrow=job.dialect == "deepspeed",
+            narrow=job.conventions.narrows_visible_devices,
         )
         self._check_share()
         self.cpus = self._bind(notify)
         if job.logs.folder or job.logs.each_rank_folder:
             on_step("making the folder for the ranks' logs")
-        self.folders = LogFolders(job, scratch, notify)
-        self.expected = assign.seat.guess(self.share.ranks)
+        self.folders = LogFolders(job, assignment.master.run_id, scratch, notify)
+        self.expected = assignment.expected.guess(self.share.ranks)
         if job.script:
             from muster.tasks.runner import TaskRunner
 
             self.task = TaskRunner(job, job.script, scratch, self.share.mask, self.gpus())
-        elif job.is_command:
+        elif job.supervision.takes_over_launches:
             from muster.takeover import runner
 
             self.task = runner.CommandRunner(job, scratch)
 
-    def environment(self, place: plan.Placement) -> dict[str, str]:
+    def environment(self, place: Placement) -> dict[str, str]:
         """Return the environment variables that every rank on this host gets."""
         if self.task:
             return self.inherited | self.task.variables(place)
-        env = plan.host_environment(self.job, self.share, place, self.inherited)
-        env = network.interface_variables(place.own_address, env, joined=bool(self.job.join)) | env
+        env = host_environment(self.job, self.assignment.master.run_id, self.share, place, self.inherited)
+        env = network.interface_variables(place.own_address, env, joined=not self.assignment.sets_up_network) | env
         if self.job.binding and self.job.binding.mode == "cores":
             env["OMP_NUM_THREADS"] = str(len(self.cpus[0]))
-        if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and self.job.has_torchrun_variables:
+        if env.get("TORCHELASTIC_ENABLE_FILE_TIMER") == "1" and self.job.conventions.torchrun_variables:
             env.setdefault("TORCHELASTIC_TIMER_FILE", os.path.join(self.scratch, "timers"))
         return env
 
@@ -88,7 +90,7 @@ class Assignment:
 
         A rank sees a terminal wherever it would under torchrun or deepspeed: when its output goes straight to one.
         """
-        route = plan.route(self.job, local_rank, local_rank, stream, folder=self.scratch)
+        route = output_route(self.job, local_rank, local_rank, stream, folder=self.scratch)
         return self.terminal if stream in self.terminal.streams and route.shown and not route.file else None
 
     def gpus(self) -> tuple[str, ...]:

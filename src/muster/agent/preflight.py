@@ -10,10 +10,11 @@ from typing import Any
 
 from muster import formatting
 from muster.agent.connection import PacketReader
-from muster.agent.host_setup import Assignment
+from muster.agent.host_setup import HostSetup
 from muster.agent.warm_start.warm_parent import asks_for_help, start_helper, why_hook_cannot_load
 from muster.errors import MusterError, UsageError
-from muster.job import devices, plan
+from muster.job import devices
+from muster.job.ranks import rank_variables
 from muster.protocol import codec
 from muster.protocol.events import VARIABLE_FACT, Checked, Finding
 from muster.rank import ipc
@@ -32,11 +33,11 @@ def refusal(error: MusterError) -> Checked:
     return Checked((finding._replace(severity="wrong") if isinstance(error, UsageError) else finding,))
 
 
-def check(loop: Loop, assignment: Assignment, env: dict[str, str], on_checked: Callable[[Checked], object]) -> None:
+def check(loop: Loop, setup: HostSetup, env: dict[str, str], on_checked: Callable[[Checked], object]) -> None:
     """Check the user's code in a process under the ranks' Python, and then this host."""
-    job = assignment.job
-    if why_hook_cannot_load(assignment):
-        loop.after(0, lambda: on_checked(_with_host_checks(assignment, None)))
+    job = setup.job
+    if why_hook_cannot_load(setup):
+        loop.after(0, lambda: on_checked(_with_host_checks(setup, None)))
         return
     with open(os.devnull, "r+b") as null:
         streams = dict.fromkeys((0, 1, 2), null.fileno())
@@ -46,33 +47,32 @@ def check(loop: Loop, assignment: Assignment, env: dict[str, str], on_checked: C
         reader.close()
         scanned = answer and codec.build(Checked, answer)
         if scanned and job.check != "never":
-            scanned = _with_env_var_checks(scanned, assignment, env, answer["variables"])
-        on_checked(_with_host_checks(assignment, scanned))
+            scanned = _with_env_var_checks(scanned, setup, env, answer["variables"])
+        on_checked(_with_host_checks(setup, scanned))
 
     reader = PacketReader(loop, connection, on_answer)
-    has_peers = assignment.expected.host_count > 1
+    has_peers = setup.expected.host_count > 1
     request = {
         "kind": job.program.kind,
         "target": job.program.target,
         "check": job.check != "never" and not asks_for_help(job.program.args),
         "compare": has_peers,
-        "thorough": has_peers or job.check == "only" or bool(job.late_flags) or not job.hosts[0].local,
+        "thorough": has_peers or job.check == "only" or bool(job.late_flags) or not setup.assignment.host.local,
         "late_flags": job.late_flags,
     }
     with contextlib.suppress(OSError):  # the reader then reports that the socket has closed
         connection.sendall(ipc.pack({"scan": request}))
 
 
-def _with_env_var_checks(scanned: Checked, assignment: Assignment, env: dict[str, str], names: list[str]) -> Checked:
+def _with_env_var_checks(scanned: Checked, setup: HostSetup, env: dict[str, str], names: list[str]) -> Checked:
     """Add a hash of each environment variable that the code reads, for hosts to compare, or warn that it is missing."""
-    job = assignment.job
-    if job.hosts[0].local and assignment.expected.host_count == 1:
+    if setup.assignment.host.local and setup.expected.host_count == 1:
         return scanned
     import hashlib
 
     findings, facts = list(scanned.findings), dict(scanned.facts)
     for name in names:
-        if name in job.left_behind and name not in env:
+        if name in setup.assignment.forwarded.left_behind and name not in env:
             text = f"the script reads {name}, which is set in the launching shell but not on this host"
             findings.append(Finding("warning", text, f"`--env {name}` gives every rank your shell's value"))
         else:
@@ -80,22 +80,22 @@ def _with_env_var_checks(scanned: Checked, assignment: Assignment, env: dict[str
     return Checked(tuple(findings), facts)
 
 
-def _with_host_checks(assignment: Assignment, scanned: Checked | None) -> Checked:
+def _with_host_checks(setup: HostSetup, scanned: Checked | None) -> Checked:
     """Add this host's findings to those of the code. `scanned` is None for a program that is not Python."""
     if scanned is None:
-        scanned = Checked(tuple(_late_flag_findings(assignment)))
-    findings = [*_gpu_count_findings(assignment), *_overridden_env_findings(assignment), *scanned.findings]
-    if assignment.job.check != "never":
-        findings += [*_busy_gpu_findings(assignment), *_free_space_findings(), *_interface_findings(assignment)]
-    facts = {"GPUs": "present" if assignment.gpus() else "none", **scanned.facts}
-    return Checked(tuple(findings), facts if assignment.job.check != "never" else {})
+        scanned = Checked(tuple(_late_flag_findings(setup)))
+    findings = [*_gpu_count_findings(setup), *_overridden_env_findings(setup), *scanned.findings]
+    if setup.job.check != "never":
+        findings += [*_busy_gpu_findings(setup), *_free_space_findings(), *_interface_findings(setup)]
+    facts = {"GPUs": "present" if setup.gpus() else "none", **scanned.facts}
+    return Checked(tuple(findings), facts if setup.job.check != "never" else {})
 
 
-def _overridden_env_findings(assignment: Assignment) -> Iterator[Finding]:
+def _overridden_env_findings(setup: HostSetup) -> Iterator[Finding]:
     """Warn of each `--env` that Muster's own environment variables override."""
-    job, place = assignment.job, assignment.expected
-    env = assignment.environment(place)
-    per_rank = {} if job.script else plan.rank_variables(job, assignment.share, place, 0, None)
+    job, place = setup.job, setup.expected
+    env = setup.environment(place)
+    per_rank = {} if job.script else rank_variables(job, setup.share, place, 0, None)
     for name, value in job.env.items():
         # A job's GPUs are chosen from CUDA_VISIBLE_DEVICES, which is then narrowed to those GPUs.
         if name in per_rank or (env.get(name) != value and name != devices.MASK):
@@ -104,19 +104,17 @@ def _overridden_env_findings(assignment: Assignment) -> Iterator[Finding]:
             )
 
 
-def _gpu_count_findings(assignment: Assignment) -> Iterator[Finding]:
+def _gpu_count_findings(setup: HostSetup) -> Iterator[Finding]:
     """Warn if fewer GPUs are visible than the job needs."""
-    mask, gpus = assignment.share.mask, assignment.hardware.gpus
-    script = assignment.job.script
-    if script and assignment.job.check == "never":
+    mask, gpus = setup.share.mask, setup.hardware.gpus
+    script = setup.job.script
+    if script and setup.job.check == "never":
         return
-    ranks = (script.gpus or 0) if script else assignment.share.ranks
+    ranks = (script.gpus or 0) if script else setup.share.ranks
     visible = devices.visible(mask, gpus)
     under = f" under {devices.MASK}={mask}" if mask is not None else ""
-    if script and ranks > len(assignment.gpus()):
-        text = (
-            f"the task asks for {formatting.count(ranks, 'GPU')} on each host, and {len(assignment.gpus())} are visible"
-        )
+    if script and ranks > len(setup.gpus()):
+        text = f"the task asks for {formatting.count(ranks, 'GPU')} on each host, and {len(setup.gpus())} are visible"
         yield Finding("warning", text + under)
     elif visible and ranks > len(visible):
         text = f"{ranks} ranks, but only {formatting.count(len(visible), 'visible GPU')}{under}"
@@ -127,10 +125,10 @@ def _gpu_count_findings(assignment: Assignment) -> Iterator[Finding]:
         yield Finding("warning", text, "GPUs are numbered from 0", foretells="no cuda gpus")
 
 
-def _busy_gpu_findings(assignment: Assignment) -> Iterator[Finding]:
+def _busy_gpu_findings(setup: HostSetup) -> Iterator[Finding]:
     """Warn of each of the job's GPUs whose memory another process is using."""
-    for gpu in assignment.gpus()[: None if assignment.job.script else assignment.share.ranks]:
-        used, total = assignment.hardware.used.get(devices.physical(gpu, assignment.hardware.gpus), (0, 0))
+    for gpu in setup.gpus()[: None if setup.job.script else setup.share.ranks]:
+        used, total = setup.hardware.used.get(devices.physical(gpu, setup.hardware.gpus), (0, 0))
         if used > total * _BUSY_MEMORY_FRACTION:
             text = f"GPU {gpu} is already busy: {formatting.size(used)} of {formatting.size(total)} are in use"
             yield Finding(
@@ -158,12 +156,12 @@ def _free_space_findings() -> Iterator[Finding]:
             yield Finding("warning", f"{folder} has only {formatting.size(free)} free", hint, foretells=foretells)
 
 
-def _interface_findings(assignment: Assignment) -> Iterator[Finding]:
+def _interface_findings(setup: HostSetup) -> Iterator[Finding]:
     """Report a GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME that matches no network interface."""
-    in_use = network.NCCL if assignment.gpus() else network.GLOO
-    is_started_by_muster = assignment.expected.host_count > 1 and not assignment.job.join and not assignment.job.script
+    in_use = network.NCCL if setup.gpus() else network.GLOO
+    is_started_by_muster = setup.assignment.sets_up_network and setup.job.supervision.needs_network
     for variable, foretells in ((network.GLOO, "unable to find address"), (network.NCCL, "no socket interface")):
-        if setting := assignment.inherited.get(variable):
+        if setting := setup.inherited.get(variable):
             names = list(dict.fromkeys(network.interfaces().values()))
             if not any(network.selects(variable, setting, name) for name in names):
                 yield Finding(
@@ -174,15 +172,15 @@ def _interface_findings(assignment: Assignment) -> Iterator[Finding]:
                 )
 
 
-def _late_flag_findings(assignment: Assignment) -> Iterator[Finding]:
+def _late_flag_findings(setup: HostSetup) -> Iterator[Finding]:
     """Warn of launcher flags that follow a shell script which does not mention them."""
-    job = assignment.job
+    job = setup.job
     if not job.late_flags:
         return
     from muster.rank.analysis.findings import late_flag_finding
 
     try:
-        with open(processes.which(job.program.target, assignment.inherited) or "", errors="replace") as file:
+        with open(processes.which(job.program.target, setup.inherited) or "", errors="replace") as file:
             text = file.read(1 << 20)
     except OSError:
         return

@@ -5,12 +5,13 @@ import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from muster.agent.connection import Uplink
-from muster.agent.host_setup import Assignment
+from muster.agent.host_setup import HostSetup
 from muster.agent.monitor.progress_page import ProgressPage
 from muster.agent.output.capture import OutputPipe, ReadThrottle
 from muster.agent.output.forward import OutputForwarder
-from muster.job import plan
 from muster.job.model import STDERR, STDOUT
+from muster.job.plan import Placement
+from muster.job.ranks import output_route, rank_command, rank_variables, script_arguments
 from muster.protocol.events import NestedJob
 from muster.rank.ipc import with_hook
 from muster.rank.takeover import env_vars
@@ -42,14 +43,14 @@ class Rank:
         self,
         loop: Loop,
         uplink: Uplink,
-        assignment: Assignment,
-        place: plan.Placement,
+        setup: HostSetup,
+        place: Placement,
         local_rank: int,
         folder: str | None,
         hook_address: str,
         throttle: ReadThrottle | None,
     ) -> None:
-        job = assignment.job
+        job = setup.job
         self.number = place.first_rank + local_rank
         self.pid: int | None = None  # None before the process starts, and after it exits
         self.has_started = False
@@ -60,36 +61,38 @@ class Rank:
         self.went_on = False  # behind a wrapper, another Python has started since the last exception
         self.forwarders: dict[int, OutputForwarder] = {}
         self.pipes: dict[int, OutputPipe] = {}
-        self._argv = plan.command(job, local_rank)
-        self._args = self._argv[len(self._argv) - len(job.program.args) - job.local_rank_argument :]
-        self._env = plan.rank_variables(job, assignment.share, place, local_rank, folder)
-        self.task = assignment.task
+        self._argv = rank_command(job, local_rank)
+        self._args = script_arguments(job, local_rank)
+        self._env = rank_variables(job, setup.share, place, local_rank, folder)
+        self.task = setup.task
         self.launched: Launched | None = None
         if self.task:
             from muster.takeover import nested_jobs
 
             self._argv, self._env = self.task.begin(place), {}
             self.launched = nested_jobs.Launched(loop, uplink, self.task.folder)
-        self._cpus = assignment.cpus[local_rank]
+        self._cpus = setup.cpus[local_rank]
         # A command, or the only rank of `muster run`, may start ranks of its own.
-        may_start_ranks = job.is_command or (job.dialect == "run" and place.world_size == 1)
+        may_start_ranks = job.supervision.defers_to_launches or (
+            job.conventions.script_may_launch and place.world_size == 1
+        )
         self.own_ranks_address = f"muster-ranks-{os.urandom(8).hex()}" if may_start_ranks else ""
         self.own_progress: Progress | None = None  # of the ranks that this process started itself
-        if job.dialect == "run" and job.program.kind == "executable" and self.number:
+        if job.conventions.script_may_launch and job.program.kind == "executable" and self.number:
             self._env[env_vars.WRAPPER] = job.program.target
         self._hook = f"{hook_address}:{local_rank}:{job.grace(failed=True)}:{place.attempt}:{self.page.path}"
-        self._hook += f":{self.own_ranks_address}:{'y' if job.dialect == 'run' else ''}"
+        self._hook += f":{self.own_ranks_address}:{'y' if job.conventions.script_may_launch else ''}"
         # Progress bars depend on the order of writes to stdout and stderr, which two pseudo-terminals would lose. So
         # one serves both streams.
-        is_merged = all(assignment.terminal_for(local_rank, stream) for stream in (STDOUT, STDERR))
-        stamp, host = assignment.folders.stamp, os.uname().nodename
+        is_merged = all(setup.terminal_for(local_rank, stream) for stream in (STDOUT, STDERR))
+        stamp, host = setup.folders.stamp, os.uname().nodename
         for stream in (STDOUT, STDERR):
-            route = plan.route(job, self.number, local_rank, stream, folder, stamp, host)
+            route = output_route(job, self.number, local_rank, stream, folder, stamp, host)
             self.forwarders[stream] = OutputForwarder(loop, uplink, self.number, stream, route, is_merged=is_merged)
             # A command has no hook to report its exceptions.
-            self.forwarders[stream].holds_tracebacks = not job.is_command
+            self.forwarders[stream].holds_tracebacks = not job.supervision.defers_to_launches
             if stream == STDERR or not is_merged:
-                self.pipes[stream] = OutputPipe(loop, uplink, assignment.terminal_for(local_rank, stream), throttle)
+                self.pipes[stream] = OutputPipe(loop, uplink, setup.terminal_for(local_rank, stream), throttle)
                 self.pipes[stream].forward_to(self.forwarders[stream])
         self._fds = {stream: self.pipes.get(stream, self.pipes[STDERR]).writing for stream in (STDOUT, STDERR)}
 

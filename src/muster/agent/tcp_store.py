@@ -11,8 +11,9 @@ from typing import Any
 
 from muster import formatting
 from muster.agent.connection import Uplink
-from muster.agent.host_setup import RANK_FOLDER, Assignment, is_interpreter
+from muster.agent.host_setup import RANK_FOLDER, HostSetup, is_interpreter
 from muster.job.model import Job
+from muster.job.plan import Master
 from muster.protocol.events import InternalError
 from muster.rank.store_server import LIFELINE_FD, LISTENER_FD, NO_TORCH_EXIT_CODE
 from muster.system import processes, procfs
@@ -27,14 +28,15 @@ class TCPStoreServer:
     so that a job without torch never pays for it.
     """
 
-    def __init__(self, loop: Loop, uplink: Uplink, assignment: Assignment) -> None:
-        self._loop, self._uplink, self._assignment = loop, uplink, assignment
-        job = assignment.job
-        self.address = _master_address(job, is_single_host=assignment.expected.host_count == 1)
+    def __init__(self, loop: Loop, uplink: Uplink, setup: HostSetup) -> None:
+        self._loop, self._uplink, self._setup = loop, uplink, setup
+        job, master = setup.job, setup.assignment.master
+        one_host_store = job.conventions.one_host_store if setup.expected.host_count == 1 else None
+        self.address = _master_address(master, is_named=one_host_store == "host-name")
         self.pid: int | None = None
         # torchrun and deepspeed listen on every address, and a script may rely on that.
-        loopback = job.dialect == "run" and assignment.expected.host_count == 1
-        self._port = _open_port(job, loopback, uplink.notify)
+        loopback = one_host_store == "loopback"
+        self._port = _open_port(job, master, loopback, uplink.notify)
         self.port = self._port.number
         self._lifeline = os.pipe()  # the server exits when this pipe closes
         self._cpu = 0.0
@@ -43,7 +45,7 @@ class TCPStoreServer:
 
     def fork_spec(self) -> dict[str, Any] | None:
         """Return what the warm parent needs to fork the server, or None if none is needed. Call `forked` afterwards."""
-        if self.pid or not self._assignment.job.serves_store or self._port.socket.fileno() < 0:
+        if self.pid or not self._setup.job.serves_store or self._port.socket.fileno() < 0:
             return None
         self._loop.on_readable(self._port.socket.fileno(), None)
         return {"port": self.port, "fds": [self._port.socket.fileno(), self._lifeline[0]]}
@@ -83,32 +85,32 @@ class TCPStoreServer:
 
     def _spawn_server(self) -> None:
         self._loop.on_readable(self._port.socket.fileno(), None)
-        python = self._assignment.job.program.python
+        python = self._setup.job.program.python
         argv = [python if is_interpreter(python) else sys.executable, os.path.join(RANK_FOLDER, "store_server.py")]
         with open(os.devnull, "r+b") as null:
             fds = dict.fromkeys((0, 1, 2), null.fileno())
             fds |= {LISTENER_FD: self._port.socket.fileno(), LIFELINE_FD: self._lifeline[0]}
-            env = self._assignment.environment(self._assignment.expected)
+            env = self._setup.environment(self._setup.expected)
             self.pid = processes.spawn([*argv, str(self.port)], env, fds)
 
 
-def _master_address(job: Job, *, is_single_host: bool) -> str:
+def _master_address(master: Master, *, is_named: bool) -> str:
     """Return MASTER_ADDR. With several hosts, the coordinator may replace it with an address that it has tested."""
-    if job.meeting.address:
-        return job.meeting.address
-    if is_single_host and job.dialect == "torchrun" and is_own_address(name := socket.getfqdn()):
+    if master.address:
+        return master.address
+    if is_named and is_own_address(name := socket.getfqdn()):
         return name
     return "127.0.0.1"
 
 
-def _open_port(job: Job, loopback: bool, notify: Callable[[str], None]) -> "Port":
+def _open_port(job: Job, master: Master, loopback: bool, notify: Callable[[str], None]) -> "Port":
     """Bind the requested MASTER_PORT, or a free port if that fails."""
     try:
-        return Port(job.meeting.port, loopback=loopback, listen=job.serves_store)
+        return Port(master.port, loopback=loopback, listen=job.serves_store)
     except OSError as error:
         port = Port(0, loopback=loopback, listen=job.serves_store)
         problem = "is in use" if error.errno == errno.EADDRINUSE else f"cannot be used ({error.strerror})"
-        notify(f"MASTER_PORT {job.meeting.port} {problem}; using MASTER_PORT={port.number}")
+        notify(f"MASTER_PORT {master.port} {problem}; using MASTER_PORT={port.number}")
         return port
 
 

@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from muster import __version__, paths
-from muster.errors import MusterError
+from muster.errors import LaunchedElsewhere, MusterError
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -73,6 +73,9 @@ def main(argv: list[str] | None = None) -> int:
         if (module := sys.modules.get("muster.cli.nested")) and (nested := module.current()):
             nested.report_error(error)
         return error.exit_code
+    except LaunchedElsewhere as elsewhere:
+        elsewhere.wait()
+        return 0
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:

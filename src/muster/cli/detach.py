@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Callable
 
-from muster.cli.parser import notice, show
+from muster.display.console import notice, show
 from muster.errors import MusterError
 from muster.job.model import STDERR, STDOUT
 

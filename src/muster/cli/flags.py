@@ -1,59 +1,82 @@
 """Muster's own flags, which every launch command takes."""
 
+from typing import Any
+
 from muster.cli.parser import LaunchParser, duration, host_range, seconds, whole
 from muster.job import hostfile
 from muster.job.model import HANG_WARN, HOST_TIMEOUT
+from muster.schedulers import SCHEDULERS
+from muster.schedulers.base import Flag
 
 
 def add_own_flags(parser: LaunchParser) -> None:
-    """Those that the dialect has not defined in its own way."""
+    """Add each of Muster's flags that the original launcher has not defined in its own way."""
 
-    def flag(name: str, **options: object) -> None:
+    def flag(name: str, help: str, metavar: str | None = None, **options: Any) -> None:
         if not parser.has(name):
-            parser.flag(name, original=False, **options)
+            parser.flag(name, help=help, **(options | {"metavar": metavar} if metavar else options))
 
-    flag("-n", dest="ranks", type=whole(1, hostfile.MAX_SLOTS), metavar="N", help="ranks per host")
-    flag("--hosts", metavar="A,B", help="where to run; each may have a count, as in localhost:4")
-    flag("--hostfile", metavar="FILE", help="the same, from a file with lines such as `localhost slots=4`")
-    flag("--include", default="", metavar="HOST:0,1", help="use only these hosts and physical devices")
-    flag("--exclude", default="", metavar="HOST:0,1", help="leave out these hosts or physical devices")
-    flag("--python", action="append", default=[], metavar="[HOST=]PATH", help="the ranks' interpreter")
-    flag("--sync", action="store_true", help="ship this folder to hosts that do not share it")
-    flag("--env", action="append", default=[], metavar="KEY[=VALUE]", help="set a variable, or carry this shell's")
-    flag("--cold", action="store_true", help="no warm start: each rank imports its own libraries")
-    flag("--keep-warm", type=duration, default=0.0, metavar="DURATION", help="keep the libraries loaded, as in 30m")
-    flag("--megatron-helpers", action="store_true", help="serve Megatron's dataset helper, with no compiler")
-    flag("--max-restarts", type=whole(0), metavar="N", help="start all ranks again after a failure")
-    flag("--spares", type=whole(0), default=0, metavar="N", help="keep the last N hosts warm, to replace others")
-    flag("--nnodes", type=host_range, metavar="MIN:MAX", help="how many of the hosts to use, and how few will do")
-    flag("--hang-warn", type=seconds, default=HANG_WARN, metavar="SECONDS", help="report a stall this long (60)")
-    flag("--hang-timeout", type=seconds, metavar="SECONDS", help="end an attempt stalled so long (never)")
-    flag("--shutdown-timeout", type=seconds, metavar="SECONDS", help="the grace between stopping and killing ranks")
-    flag("--no-check", action="store_true", help="no preflight")
-    flag(
-        "--host-timeout",
-        type=seconds,
-        default=HOST_TIMEOUT,
-        metavar="SECONDS",
-        help="how long a host may be silent (20)",
-    )
-    flag("--name", help="name the run")
-    flag("--detach", action="store_true", help="return once the job has started, and leave it running")
-    flag("--notify", metavar="COMMAND", help="run this with the verdict's JSON as input, at the end or on a stall")
-    flag("--image", help="run in a container of this image, which needs only Python")
-    flag("--mount", action="append", default=[], metavar="SOURCE:TARGET[:ro]", help="show a path in the container")
-    flag("--container-runtime", choices=["docker", "podman", "apptainer"], metavar="NAME", help="(the first found)")
-    flag("--on", choices=["slurm", "sky"], help="submit the job to Slurm, or to a cloud through SkyPilot")
-    flag("--dry-run", action="store_true", help="with --on: print what would be submitted")
-    flag("--gpus", metavar="[TYPE:]N", help="with --on: GPUs on each host")
-    flag("--partition", metavar="NAME", help="Slurm: the partition")
-    flag("--account", metavar="NAME", help="Slurm: the account")
-    flag("--time", metavar="LIMIT", help="Slurm: the time limit, as sbatch takes it")
-    flag("--sbatch", action="append", default=[], metavar="OPTION", help="Slurm: any other, as in --sbatch=--mem=64G")
-    flag("--max-requeues", type=whole(0), default=10, metavar="N", help="Slurm: how often the job may requeue (10)")
-    flag("--save-ahead", type=seconds, metavar="SECONDS", help="Slurm: ask for a save this long before the limit (300)")
-    flag("--cluster", metavar="NAME", help="SkyPilot: the cluster to make or reuse")
-    flag("--cloud", metavar="NAME[/REGION]", help="SkyPilot: where")
-    flag("--spot", action="store_true", help="SkyPilot: use spot machines")
-    flag("--idle-minutes", type=whole(0), metavar="N", help="SkyPilot: stop the machines after this long idle")
-    flag("--down", action="store_true", help="SkyPilot: end the machines when the job ends, however it does")
+    def switch(name: str, help: str) -> None:
+        flag(name, help, action="store_true")
+
+    def repeated(name: str, help: str, metavar: str) -> None:
+        flag(name, help, metavar, action="append", default=[])
+
+    parser.section("where to run")
+    ranks = whole(1, hostfile.MAX_SLOTS)
+    flag("-n", "the number of ranks on each host", "N", dest="ranks", type=ranks)
+    flag("--hosts", "the hosts to run on; each may have a number of ranks, as in localhost:4", "A,B")
+    flag("--hostfile", "a file of hosts, with lines such as `localhost slots=4`", "FILE")
+    flag("--include", "use only these hosts and physical GPU ids", "HOST:0,1", default="")
+    flag("--exclude", "leave out these hosts or physical GPU ids", "HOST:0,1", default="")
+    flag("--nnodes", "how many hosts to use; with MIN, the job may go on with that few", "[MIN:]MAX", type=host_range)
+
+    parser.section("what the ranks get")
+    repeated("--python", "the ranks' interpreter, on every host or on one", "[HOST=]PATH")
+    repeated("--env", "set an environment variable, or forward this shell's value of it", "KEY[=VALUE]")
+    switch("--sync", "copy the working directory to the hosts that do not share it")
+    switch("--megatron-helpers", "provide Megatron's C++ dataset helper, so that no compiler is needed")
+    flag("--image", "run in a container of this image, which needs only Python")
+    repeated("--mount", "make a path of the host visible in the container", "SOURCE:TARGET[:ro]")
+    runtimes = ["docker", "podman", "apptainer"]
+    flag("--container-runtime", "docker, podman or apptainer (default: the first found)", "NAME", choices=runtimes)
+
+    parser.section("starting")
+    switch("--cold", "turn off warm start, so that each rank imports its own libraries")
+    text = "keep the libraries imported for the next launch, as in 30m"
+    flag("--keep-warm", text, "DURATION", type=duration, default=0.0)
+    switch("--no-check", "skip the preflight checks")
+    flag("--name", "the run's name (default: the script's)")
+    switch("--detach", "return once the job has started, and leave it running")
+
+    parser.section("failures and stopping")
+    flag("--max-restarts", "how often to start all ranks again after a failure", "N", type=whole(0))
+    flag("--spares", "keep the last N hosts ready to replace hosts that fail", "N", type=whole(0), default=0)
+    text = "report a job that has made no progress for this long (default: 60)"
+    flag("--hang-warn", text, "SECONDS", type=seconds, default=HANG_WARN)
+    text = "end an attempt that has made no progress for this long (default: never)"
+    flag("--hang-timeout", text, "SECONDS", type=seconds)
+    flag("--shutdown-timeout", "how long ranks have to exit before they are killed", "SECONDS", type=seconds)
+    text = "count a host as lost after it has been silent for this long (default: 20)"
+    flag("--host-timeout", text, "SECONDS", type=seconds, default=HOST_TIMEOUT)
+    flag("--notify", "run this shell command at the end and on a stall, with the verdict's JSON on stdin", "COMMAND")
+
+    parser.section("submitting to a scheduler")
+    flag("--on", "submit the job to this scheduler", choices=sorted(SCHEDULERS, reverse=True))
+    switch("--dry-run", "print what would be submitted, and submit nothing")
+    flag("--gpus", "the GPUs to ask for on each host", "[TYPE:]N")
+    for name in sorted(SCHEDULERS, reverse=True):
+        parser.section(f"{SCHEDULERS[name].title} (--on {name})")
+        for each in SCHEDULERS[name].flags:
+            flag(each.name, each.help, each.metavar, **_argparse_options(each))
+
+
+def _argparse_options(flag: Flag) -> dict[str, Any]:
+    by_kind: dict[str, dict[str, Any]] = {
+        "text": {},
+        "count": {"type": whole(0), "default": flag.default},
+        "seconds": {"type": seconds, "default": flag.default},
+        "switch": {"action": "store_true"},
+        "options": {"action": "append", "default": [], "value_may_be_a_flag": True},
+    }
+    return by_kind[flag.kind]

@@ -1,4 +1,4 @@
-"""The process that the user started. It forks the coordinator, and from then on is only the screen and the keyboard."""
+"""The process that the user started. It forks the coordinator, and then only prints and passes on signals."""
 
 import contextlib
 import gc
@@ -9,42 +9,48 @@ import time
 from collections.abc import Callable
 
 from muster import formatting
-from muster.coordinator.server import Reopened
+from muster.coordinator.scheduler_hooks import SchedulerHooks
 from muster.coordinator.state.machine import STOP_MARGIN
 from muster.display import messages
 from muster.display.live import Screen
-from muster.job.model import STDERR, STDOUT, Job
+from muster.job.model import STDERR, STDOUT
+from muster.job.plan import Plan
 from muster.launch.start import RunningJob, start
 from muster.protocol import commands, events
 from muster.protocol.verdict import Verdict
 from muster.system import processes
 
 
-def launch(
-    job: Job,
-    reopened: Reopened | None = None,
+def run(
+    plan: Plan,
+    hooks: SchedulerHooks | None = None,
     *,
     on_start: Callable[[str], object] | None = None,
     on_news: Callable[[events.Stalled | events.StallEnded | Verdict], object] = lambda _: None,
 ) -> Verdict:
-    """`on_start` is for a screen that will let go of its terminal. `on_news` hears before the screen does."""
-    began = time.monotonic()
-    gc.freeze()  # the forked processes then share these pages, and this one exits sooner
+    """Start the job, show it until it ends, and return its verdict.
+
+    `on_start` gets the run's name when the ranks have started, for a caller that then lets go of the terminal.
+    `on_news` gets each stall and the verdict before they are shown.
+    """
+    job, began = plan.job, time.monotonic()
+    gc.freeze()  # The forked processes then share these pages, and this process exits sooner.
     stops = processes.signals_to_handle([*job.stop_signals, signal.SIGUSR1])
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     processes.become_subreaper()
     signal.pthread_sigmask(signal.SIG_BLOCK, stops)
-    running = start(job, commands.Terminal() if on_start else _terminal(), reopened, keep_stderr=not on_start)
+    running = start(plan, hooks, commands.Terminal() if on_start else _terminal(), keep_stderr=not on_start)
     _forward_signals(running, stops, patience=job.grace(failed=False) + STOP_MARGIN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
 
-    screen = Screen(job, on_start)
+    screen = Screen(plan, on_start)
     was_asked_to_stop = False
     for batch in running.events(timeout=lambda: screen.lines.wait):
         for message in batch:
-            if isinstance(message, events.Entry) and isinstance(message.event, events.Stalled | events.StallEnded):
-                on_news(message.event)
-            was_asked_to_stop |= isinstance(message, events.Entry) and isinstance(message.event, events.Interrupted)
+            event = message.event if isinstance(message, events.Entry) else None
+            if isinstance(event, events.Stalled | events.StallEnded):
+                on_news(event)
+            was_asked_to_stop |= isinstance(event, events.Interrupted)
             screen.show(message)
         screen.lines.release_due()
     verdict = running.wait()
@@ -65,20 +71,15 @@ def launch(
     return verdict
 
 
-def exit_code(verdict: Verdict) -> int:
-    """Only a success gives 0."""
-    return 0 if verdict.status == "succeeded" else verdict.exit_code or 1
-
-
 def leave_termination_message(text: str) -> None:
-    """Kubernetes makes this file in each container, and shows its last 4 KiB in the pod's status."""
+    """Write the text to the file that Kubernetes makes in each container and shows in the pod's status."""
     path = os.environ.get("MUSTER_TERMINATION_LOG") or "/dev/termination-log"
     with contextlib.suppress(OSError), open(os.open(path, os.O_WRONLY | os.O_TRUNC), "wb") as file:
         file.write(f"{text}\n".encode(errors="replace")[:4096])
 
 
 def _await_clean_up(patience: float) -> bool:
-    """A dead coordinator's keeper and ssh clients fall to us. Whoever retries at once must find the GPUs free."""
+    """Wait for a dead coordinator's keeper and ssh clients to exit, so that an immediate retry finds the GPUs free."""
     deadline = time.monotonic() + patience
     while time.monotonic() < deadline:
         list(processes.reap())
@@ -95,12 +96,12 @@ def _forward_signals(running: RunningJob, stops: set[int], patience: float) -> N
             signal.setitimer(signal.ITIMER_REAL, patience)
 
     def abandon_output(*_: object) -> None:
-        """The job has ended by now. A reader that takes nothing must not keep us here after a signal."""
+        """Drop output that nobody reads. The job has ended by now, and a full pipe must not keep this process alive."""
         for fd in (STDOUT, STDERR):
             if not select.select([], [fd], [], 0)[1]:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
 
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # for when it is not among the signals to handle
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # This stays if SIGINT is not among the signals to handle.
     signal.signal(signal.SIGALRM, abandon_output)
     signal.signal(signal.SIGWINCH, lambda *_: running.resize(_terminal()))
     for number in stops:

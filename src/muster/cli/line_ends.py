@@ -3,7 +3,7 @@
 import os
 import re
 
-from muster.cli.parser import notice
+from muster.display.console import notice
 
 _WARNED = "_MUSTER_WARNED_OF_ARGUMENTS"  # tells the launches of a command, which may be given the same arguments
 

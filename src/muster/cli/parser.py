@@ -1,17 +1,18 @@
-"""argparse, with our errors, and with a firm line between the launcher's arguments and the script's."""
+"""argparse, with Muster's errors, and with a firm line between the launcher's arguments and the script's."""
 
 import argparse
-import math
 import re
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from muster.errors import UsageError
 from muster.job.model import MAX_NODES
+from muster.job.options import parse_seconds
 
 
 class Parser(argparse.ArgumentParser):
+    """The parser of one of Muster's commands. It raises `UsageError` where argparse would exit."""
+
     def __init__(self, command: str, description: str, usage: str | None = None, examples: str = "") -> None:
         super().__init__(
             prog=f"muster {command}",
@@ -19,7 +20,7 @@ class Parser(argparse.ArgumentParser):
             description=description,
             epilog=examples and f"examples:\n{examples}",
             allow_abbrev=False,
-            # A fixed width: asking the terminal for its own imports shutil, on every launch.
+            # The width is fixed, because asking the terminal for its own would import shutil on every launch.
             formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=32, width=100),
         )
 
@@ -28,17 +29,29 @@ class Parser(argparse.ArgumentParser):
 
 
 class LaunchParser(Parser):
-    """The old launchers take any unique prefix of a flag. Ours need their full names, so they spoil no such prefix."""
+    """The parser of a launch command, whose flags end at the script.
+
+    torchrun and deepspeed accept any unique prefix of a flag. Muster's own flags need their full names, so that they
+    make no such prefix ambiguous.
+    """
 
     def __init__(self, command: str, description: str, examples: str, target: str = "script") -> None:
         super().__init__(command, description, f"[FLAGS] {target.upper()} [ARGS...]", examples)
-        self._target = target
+        self._command, self._target = command, target
         self._flags: dict[str, argparse.Action] = dict(self._option_string_actions)
         self._abbreviable = {"--help"}
+        self._take_any_value: set[str] = set()
+        self._add = self.add_argument
 
-    def flag(self, *names: str, original: bool = False, **options: Any) -> None:
-        """Each long name is taken with hyphens or with underscores."""
-        action = self.add_argument(*names, **options)
+    def section(self, title: str) -> None:
+        """List the flags that are added from now on under this title in the help."""
+        self._add = self.add_argument_group(title).add_argument
+
+    def flag(self, *names: str, original: bool = False, value_may_be_a_flag: bool = False, **options: Any) -> None:
+        """Add a flag, which may be typed with hyphens or underscores. An `original` launcher's may be abbreviated."""
+        action = self._add(*names, **options)
+        if value_may_be_a_flag:
+            self._take_any_value.add(action.dest)
         for name in names:
             spellings = {name, "--" + name[2:].replace("_", "-"), "--" + name[2:].replace("-", "_")}
             for spelling in spellings if name.startswith("--") else {name}:
@@ -54,35 +67,45 @@ class LaunchParser(Parser):
         return self.get_default(destination)
 
     def has(self, name: str) -> bool:
+        """Return whether the flag has been added."""
         return name in self._flags
 
     def parse(self, argv: list[str], *, drop_separator: bool = False) -> argparse.Namespace:
-        """Adds `script`, `args`, `given` (the flags used, by destination), `typed` and `late_flags`."""
-        own: list[tuple[str, str]] = []
+        """Parse the flags before the script.
+
+        The result also has `script`, `args` and `late_flags` as in `Options`, and `command`, `flags` and `given` for
+        `CommandLine`. With `drop_separator`, a `--` after the script is dropped, as the original launchers drop it.
+        """
+        flags: list[tuple[str, str]] = []
         given: dict[str, str] = {}
         rest = list(argv)
         while rest and rest[0].startswith("-") and rest[0] != "-" and (token := rest.pop(0)) != "--":
-            if token.startswith("--") or token[2:3] == "=":
-                name, equals, value = token.partition("=")
-            else:
-                name, equals, value = token[:2], token[2:] and "=", token[2:]
-            action = self._resolve(name)
-            is_value = rest and (not rest[0].startswith("--") or " " in rest[0] or action.dest == "sbatch")
-            if action.nargs != 0 and not equals and is_value:
-                equals, value = "=", rest.pop(0)
-            given[action.dest] = name
-            own.append((action.dest, action.option_strings[-1] + equals + value))
-        options = self.parse_args([text for _, text in own])
+            spelling, action, flag = self._take_flag(token, rest)
+            given[action.dest] = spelling
+            flags.append((action.dest, flag))
+        parsed = self.parse_args([flag for _, flag in flags])
         if not rest:
             self.error(f"name the {self._target} to run")
-        options.script, *options.args = rest
-        if drop_separator and options.args[:1] == ["--"]:  # as argparse does for the old launchers
-            del options.args[0]
-        options.given, options.typed, options.command = given, own, self.prog.split()[1]
-        options.is_taken_over, options.slots_on_each = False, ()
-        names = (arg.partition("=")[0] for arg in options.args)
-        options.late_flags = tuple(dict.fromkeys(n for n in names if n in self._flags and n not in ("-h", "--help")))
-        return options
+        parsed.script, *parsed.args = rest
+        if drop_separator and parsed.args[:1] == ["--"]:
+            del parsed.args[0]
+        parsed.command, parsed.flags, parsed.given = self._command, flags, given
+        names = (arg.partition("=")[0] for arg in parsed.args)
+        parsed.late_flags = tuple(dict.fromkeys(n for n in names if n in self._flags and n not in ("-h", "--help")))
+        return parsed
+
+    def _take_flag(self, token: str, rest: list[str]) -> tuple[str, argparse.Action, str]:
+        """Return a flag's spelling, its action, and the flag with its value as one word. The value may be in `rest`."""
+        if token.startswith("--") or token[2:3] == "=":
+            spelling, equals, value = token.partition("=")
+        else:
+            spelling, equals, value = token[:2], token[2:] and "=", token[2:]
+        action = self._resolve(spelling)
+        if action.nargs != 0 and not equals and rest:
+            is_a_flag = rest[0].startswith("--") and " " not in rest[0]
+            if not is_a_flag or action.dest in self._take_any_value:
+                equals, value = "=", rest.pop(0)
+        return spelling, action, action.option_strings[-1] + equals + value
 
     def _resolve(self, name: str) -> argparse.Action:
         if name in self._flags:
@@ -98,40 +121,18 @@ class LaunchParser(Parser):
 
 
 class RunParser(Parser):
-    """For the commands that are about one run."""
+    """The parser of a command that is about one run."""
 
     def __init__(self, command: str, description: str, examples: str, *, live: bool = False) -> None:
         super().__init__(command, description, examples=examples)
         default = "the newest live one" if live else "the newest"
-        self.add_argument("run", nargs="?", metavar="RUN", help=f"a run, its name or its folder ({default})")
-
-
-def command_again(options: argparse.Namespace, without: str, script: str | None = None) -> list[str]:
-    """The arguments after `muster`, without the flags that have these destinations."""
-    flags = [text for destination, text in options.typed if destination not in without.split()]
-    script = script or options.script
-    return [options.command, *flags, *["--"] * script.startswith("-"), script, *options.args]
-
-
-def show(text: str) -> None:
-    """On standard output, whatever bytes the text stands for."""
-    sys.stdout.buffer.write(f"{text}\n".encode(errors="backslashreplace"))
-    sys.stdout.buffer.flush()
-
-
-def notice(text: str) -> None:
-    print(f"muster: {text}", file=sys.stderr, flush=True)
-
-
-def notice_unused(options: argparse.Namespace, destinations: str, why: str) -> None:
-    if options.is_taken_over:  # the flags are somebody else's script's, and the job works without them
-        return
-    for destination in destinations.split():
-        if destination in options.given:
-            notice(f"{options.given[destination]} has no effect: {why}")
+        text = f"a run, its name or its directory (default: {default})"
+        self.add_argument("run", nargs="?", metavar="RUN", help=text)
 
 
 def whole(least: int, most: int = 1 << 31) -> Callable[[str], int]:
+    """Return an argparse type for whole numbers in this range."""
+
     def convert(text: str) -> int:
         if not text.strip().lstrip("-").isdecimal() or len(text) > 12 or not least <= int(text) <= most:
             bounds = f"at least {least}" if most == 1 << 31 else f"from {least} to {most}"
@@ -142,23 +143,22 @@ def whole(least: int, most: int = 1 << 31) -> Callable[[str], int]:
 
 
 def host_range(text: str) -> tuple[int, int]:
+    """Convert `N` or `MIN:MAX` to the fewest and the most hosts."""
     least, colon, most = text.partition(":")
     fewest = whole(1, MAX_NODES)(least)
     return fewest, whole(fewest, MAX_NODES)(most if colon else least)
 
 
 def seconds(text: str) -> float:
+    """Convert a number of seconds."""
     try:
-        value = float(text)
-    except ValueError:
-        value = math.nan
-    if not 0 <= value < 1e9:
-        raise argparse.ArgumentTypeError(f"expected a number of seconds, not {text!r}")
-    return value
+        return parse_seconds(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def duration(text: str, default_unit: str = "s") -> float:
-    """Return the seconds in a time such as `90s`, `30m`, `1.5h` or `1h30m`."""
+    """Convert a time such as `90s`, `30m`, `1.5h` or `1h30m` to seconds."""
     units = {"s": 1, "m": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
     part = r"(\d{1,9}(?:\.\d+)?) ?([smhdw]|$)"
     spelt = text.strip().lower()

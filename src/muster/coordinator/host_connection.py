@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 
 from muster import formatting
 from muster.agent import connection
-from muster.engines import Carrier
-from muster.job.model import Shipment
+from muster.engines import TransportProcess
+from muster.job.plan import Shipment
 from muster.protocol import codec, commands, events
 from muster.protocol.channel import CHUNK, Channel
 from muster.system.event_loop import Loop
@@ -14,7 +14,7 @@ from muster.system.event_loop import Loop
 _LAST_WORDS_WAIT = 0.2
 
 
-class HostStream:
+class HostConnection:
     """Passes on what arrives, and `Lost` once if the stream ends unasked. `gone` then means that the host is clean.
 
     With a `limit`, silence for that long ends it too. A stream on this machine has none: it always ends audibly.
@@ -34,7 +34,7 @@ class HostStream:
         self.is_shipping = False
         self._loop, self._limit = loop, limit
         self._on_message, self._on_gone, self._is_congested = on_message, on_gone, is_congested
-        self._carrier: Carrier | None = None
+        self._carrier: TransportProcess | None = None
         self._channel: Channel | None = None
         self._early: list[codec.Message] = []
         self._over = False
@@ -42,7 +42,7 @@ class HostStream:
         self._is_holding_back = False
         self._is_ending_ranks = False  # the agent is lost, but its keeper is not
 
-    def carried_by(self, carrier: Carrier) -> None:
+    def carried_by(self, carrier: TransportProcess) -> None:
         self._carrier = carrier
 
     def connected(self, reading: int, writing: int) -> None:

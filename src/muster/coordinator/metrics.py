@@ -43,7 +43,7 @@ class _Pace:
         return float(f"{(last - first) / max(last_at - first_at, now - first_at - 2 * usual, 1e-3):.4g}")
 
 
-class Logbook:
+class MetricsRecorder:
     def __init__(self, run: Recorder, warn: Callable[[str], object]) -> None:
         self._run, self._warn = run, warn
         self._began = time.monotonic()

@@ -96,8 +96,8 @@ class Recorder:
         if self._disk.silence < 1:  # else the next would replace it before it was read
             self._ask("replace", layout.LATEST, data)
 
-    def note_queued(self, queued: events.Submitted) -> None:
-        self._ask("replace", layout.QUEUED, codec.encode(queued))
+    def note_submitted(self, submitted: events.Submitted) -> None:
+        self._ask("replace", layout.SUBMITTED, codec.encode(submitted))
 
     def close(self) -> None:
         """For when the job has ended and its hosts are clean. `is_closed` turns true within a bounded time."""

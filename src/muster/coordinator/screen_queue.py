@@ -27,7 +27,7 @@ class _Batch:
         self.is_sent = self.is_asked_for = False
 
 
-class Backlog:
+class ScreenQueue:
     """A queue that moves to disk as it grows. Only if the disk is full or stalled does it drop output, and never an
     event."""
 

@@ -11,8 +11,8 @@ from muster import formatting
 from muster.diagnosis import tracebacks
 from muster.diagnosis.failures import Failure
 from muster.diagnosis.preemption import Request
-from muster.diagnosis.preflight import Outcome
 from muster.diagnosis.rank_outcomes import TRAINED_ALONE, Ranks
+from muster.diagnosis.verdict import Outcome, ended
 from muster.protocol import events
 from muster.protocol.events import Exited, PlannedHost, Raised
 from muster.protocol.stacks import Error, Stack
@@ -152,10 +152,10 @@ class Evidence:
         self._first, self._request = outcome, None
 
     def verdict(self, run: str, attempts: int, seconds: float) -> Verdict:
-        if (outcome := self.outcome()) is None:
-            trained_alone = sum(exited.trained_alone for exited in self.ranks.exited.values()) > 1
-            return Verdict(run, "succeeded", 0, attempts, seconds, warnings=(TRAINED_ALONE,) * trained_alone)
-        return outcome.verdict(run, attempts, seconds)
+        """Return the verdict that this evidence alone gives."""
+        verdict = ended(run, self.outcome(), attempts, seconds)
+        trained_alone = sum(exited.trained_alone for exited in self.ranks.exited.values()) > 1
+        return verdict._replace(warnings=(TRAINED_ALONE,)) if trained_alone and not verdict.cause else verdict
 
     def outcome(self) -> Outcome | None:
         """None for a success."""

@@ -2,8 +2,8 @@
 
 from muster.diagnosis import failures
 from muster.diagnosis.failures import Failure
-from muster.diagnosis.preflight import Outcome
 from muster.diagnosis.rank_outcomes import Ranks
+from muster.diagnosis.verdict import Outcome
 from muster.protocol.verdict import Verdict
 
 

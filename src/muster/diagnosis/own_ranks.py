@@ -5,7 +5,7 @@ import signal
 from muster.diagnosis import tracebacks
 from muster.diagnosis.failures import Failure
 from muster.diagnosis.first_cause import Evidence
-from muster.diagnosis.preflight import Outcome
+from muster.diagnosis.verdict import Outcome
 from muster.protocol import events
 
 _KILLS = (-signal.SIGTERM, -signal.SIGKILL, -signal.SIGINT)

@@ -5,8 +5,8 @@ import signal
 from muster import formatting
 from muster.diagnosis import tracebacks
 from muster.diagnosis.failures import Failure
-from muster.diagnosis.preflight import Outcome
 from muster.diagnosis.rank_outcomes import Ranks
+from muster.diagnosis.verdict import Outcome
 from muster.protocol.events import Interrupted
 from muster.protocol.verdict import Cause
 

@@ -1,10 +1,9 @@
 """What hosts found before the start, with each finding told once."""
 
-from typing import NamedTuple
-
 from muster import formatting
+from muster.diagnosis.verdict import Outcome
 from muster.protocol.events import VARIABLE_FACT, Finding
-from muster.protocol.verdict import Cause, Verdict
+from muster.protocol.verdict import Cause
 
 Grouped = dict[Finding, list[int]]  # the hosts that reported each finding
 
@@ -20,15 +19,6 @@ _SSH_HINTS = {
     "connect to host": "check that `ssh HOST true` works from here",
     "_exchange_identification": "sshd kept turning logins away: raise MaxStartups on it or on the jump host",
 }
-
-
-class Outcome(NamedTuple):
-    cause: Cause
-    exit_code: int
-
-    def verdict(self, run: str, attempts: int, seconds: float) -> Verdict:
-        stopped = self.cause.kind in ("interrupted", "preempted")
-        return Verdict(run, "stopped" if stopped else "failed", self.exit_code, attempts, seconds, self.cause)
 
 
 def unreachable(text: str, name: str, *, lone: bool) -> Finding:

@@ -8,9 +8,9 @@ from muster import formatting
 from muster.diagnosis import failures, file_races, tracebacks
 from muster.diagnosis.failures import Failure
 from muster.diagnosis.hangs import collective_order, rendezvous
-from muster.diagnosis.hangs.hang_report import Telling
+from muster.diagnosis.hangs.hang_report import HangReport
 from muster.diagnosis.hangs.wait_graph import Waits, call_of, wait_of
-from muster.diagnosis.preflight import Outcome
+from muster.diagnosis.verdict import Outcome
 from muster.protocol.events import Exited, NestedJob, PlannedHost, Raised
 from muster.protocol.stacks import Frame, Stack
 from muster.protocol.verdict import Cause
@@ -67,7 +67,7 @@ class Ranks:
 
     def hidden_exception(self) -> Outcome | None:
         """Return the exception behind the failures, if a rank was still handling one of its own."""
-        telling = Telling(Waits(self._last_stacks(), self.size, set(self.finished)), self.folder, self.hosts_of)
+        telling = HangReport(Waits(self._last_stacks(), self.size, set(self.finished)), self.folder, self.hosts_of)
         return Outcome(telling.exception(), 1) if telling.raisers else None
 
     def silent(self) -> list[int]:
@@ -202,7 +202,7 @@ class Ranks:
         timed_out = self.timed_out()
         waits = Waits(self._last_stacks(), self.size, set(self.finished))
         if timed_out and self.stacks and waits.of:
-            cause = Telling(waits, self.folder, self.hosts_of).hang("torch's timeout ran out", "torch's timeout")
+            cause = HangReport(waits, self.folder, self.hosts_of).hang("torch's timeout ran out", "torch's timeout")
             return Outcome(cause._replace(evidence=(*cause.evidence, f"Rank {rank}: {symptom.summary[:300]}")), 1)
         silent = self.silent()
         waiting = formatting.ranks(sorted(self.symptoms))

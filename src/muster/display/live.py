@@ -11,8 +11,9 @@ from muster.agent.output.forward import OWN_ERROR
 from muster.diagnosis import tracebacks
 from muster.display import messages
 from muster.display.line_buffer import Lines
-from muster.job import plan
-from muster.job.model import STDOUT, Job
+from muster.job.model import STDOUT
+from muster.job.plan import Plan
+from muster.job.ranks import Route, output_route
 from muster.protocol import codec, events
 from muster.protocol.stacks import Error
 from muster.protocol.verdict import Cause, Verdict
@@ -22,22 +23,25 @@ _FLAGS_FOR_ANY_COMMAND = ("--env", "--hang-warn", "--hang-timeout", "--shutdown-
 
 
 class Screen:
-    def __init__(self, job: Job, on_start: Callable[[str], object] | None = None) -> None:
+    def __init__(self, plan: Plan, on_start: Callable[[str], object] | None = None) -> None:
         """`on_start` gets the run's name, once the first ranks have started."""
         self._on_start = on_start
         self.lines = Lines()
         self.opened: events.RunOpened | None = None
         self.attempt = 1
-        self._job = job
+        self._plan = plan
+        self._job = job = plan.job
         self._first_ranks: list[int] = []
-        self._routes: dict[tuple[int, int], plan.Route] = {}
+        self._routes: dict[tuple[int, int], Route] = {}
         self._errors: dict[int, Error] = {}
         self._shown_errors: set[object] = set()
         self._tracebacks: collections.deque[bytes] = collections.deque(maxlen=16)
         self._own_errors: dict[str, None] = {}  # of recipes, held back for the verdict to show
-        self._holds_own_errors = not (job.parent or job.takes_over)  # else the verdict may be hours away
+        self._holds_own_errors = not (
+            job.parent or job.supervision.takes_over_launches
+        )  # else the verdict may be hours away
         self._said: set[str] = set()
-        self._names = dict(enumerate(host.name for host in job.hosts))
+        self._names = dict(enumerate(host.name for host in plan.hosts))
         self._from_hosts = 0
         self._started = False
         self._quiet = job.quiet
@@ -72,10 +76,10 @@ class Screen:
                 self.lines.say(formatting.printable(f"muster: {self._job.program.target}: {text}"))
             return
         could_not_start = verdict.cause is not None and verdict.cause.kind in ("check", "setup")
-        if self._job.is_command and not self._has_launched and not could_not_start:
+        if self._job.supervision.defers_to_launches and not self._has_launched and not could_not_start:
             self._say_unused_flags()
         if verdict.cause and self._job.parent:  # the task will end with this verdict, and show it whole
-            verdict = verdict._replace(cause=Cause(*verdict.cause[:3]))
+            verdict = verdict._replace(cause=Cause(verdict.cause.kind, verdict.cause.headline, verdict.cause.summary))
         if (verdict.cause or not self._quiet) and not self._leader_concludes:
             self.lines.say(messages.verdict(verdict))
 
@@ -84,7 +88,7 @@ class Screen:
             case events.RunOpened():
                 self.opened = event
             case events.Planned(attempt, hosts):
-                self._quiet |= self._job.shares_screen and bool(event.leader)
+                self._quiet |= self._plan.shares_screen and bool(event.leader)
                 if self.opened and (not self._first_ranks or not self.attempt):
                     self._banner(self.opened, event)
                 self._names |= {each.stream: each.name for each in hosts if each.stream is not None}
@@ -93,7 +97,7 @@ class Screen:
                 self._errors.clear()
                 self.attempt, self._first_ranks = attempt, [host.first_rank for host in hosts]
                 self.lines.alone = sum(host.ranks for host in hosts) == 1
-            case events.Started() if not self._quiet and not self._job.takes_over:
+            case events.Started() if not self._quiet and not self._job.supervision.takes_over_launches:
                 self._say_once(
                     messages.start(event), host if self._started else None, key=repr((event.preloaded, event.reason))
                 )
@@ -114,15 +118,15 @@ class Screen:
 
     def _banner(self, opened: events.RunOpened, planned: events.Planned) -> None:
         job = self._job
-        if job.shares_screen and planned.leader:
+        if self._plan.shares_screen and planned.leader:
             return
         if job.check == "only":
-            self.lines.say(messages.plan(job, planned), STDOUT)
+            self.lines.say(messages.plan(self._plan, planned), STDOUT)
         elif self._quiet:
             return
         elif job.script:
             self.lines.say(messages.task_banner(opened, planned, "run" if planned.attempt else "setup"))
-        elif job.is_command:
+        elif job.supervision.defers_to_launches:
             self.lines.say(messages.command_banner(opened))
         else:
             self.lines.say(messages.banner(opened, planned, in_command=self._in_command))
@@ -140,7 +144,7 @@ class Screen:
         if key in self._said or (host is not None and self._from_hosts >= _MOST_FROM_HOSTS):
             return
         self._said.add(key)
-        if host is not None and len(self._names) > 1 and not self._job.join:
+        if host is not None and len(self._names) > 1 and self._plan.rendezvous is None:
             self._from_hosts += 1
             text = text.replace("muster: ", f"muster: {self._names[host]}: ", 1)
         self.lines.say(formatting.printable(text))
@@ -150,7 +154,7 @@ class Screen:
         key = rank, stream
         if key not in self._routes:
             host = self._hosts[bisect.bisect_right(self._first_ranks, rank) - 1]
-            self._routes[key] = plan.route(self._job, rank, rank - host.first_rank, stream, host=host.name)
+            self._routes[key] = output_route(self._job, rank, rank - host.first_rank, stream, host=host.name)
         route = self._routes[key]
         if route.shown and is_traceback and data.startswith(OWN_ERROR) and self._holds_own_errors:
             self._own_errors[data.decode(errors="replace").replace("\r\n", "\n").rstrip()] = None

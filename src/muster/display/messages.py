@@ -3,8 +3,9 @@
 from typing import Any
 
 from muster import formatting
-from muster.job.model import Job
-from muster.job.plan import command
+from muster.diagnosis.verdict import stall_cause
+from muster.job.plan import Plan
+from muster.job.ranks import rank_command
 from muster.protocol.events import (
     Announcement,
     Notice,
@@ -44,22 +45,23 @@ def task_banner(opened: RunOpened, planned: Planned, stage: str) -> str:
     return f"{heading}\n{note}" if stage == "run" else heading
 
 
-def plan(job: Job, planned: Planned) -> str:
+def plan(plan: Plan, planned: Planned) -> str:
     """For `muster check`. The script's arguments are the user's own words, on their own screen."""
     import shlex
 
-    what = f"task: {job.program.target}" if job.script else f"command: {shlex.join(command(job, None))}"
+    job = plan.job
+    what = f"task: {job.program.target}" if job.script else f"command: {shlex.join(rank_command(job, None))}"
     lines = [what, f"folder: {job.folder}"]
     for index, host in enumerate(planned.hosts[:20]):
         address = f" ({host.address})" if host.address else ""
-        listed = job.hosts[index].python if index < len(job.hosts) else None  # those that join are not listed
+        listed = plan.hosts[index].python if index < len(plan.hosts) else None  # those that join are not listed
         python = f", with {listed}" if listed else ""
         lines.append(f"{host.name}{address}: {'one shell' if job.script else _devices(host)}{python}")
     if len(planned.hosts) > 20:
         lines.append(f"and {formatting.count(len(planned.hosts) - 20, 'more host')}")
     if planned.spares:
         lines.append(f"spares: {formatting.listing(planned.spares)}")
-    if names := sorted({*job.env, *job.carried, *job.templates}):
+    if names := sorted({*job.env, *plan.forwarded.values, *plan.forwarded.templates}):
         lines.append(f"variables given to the hosts: {', '.join(names)}")
     return "\n".join(lines)
 
@@ -99,21 +101,13 @@ def news(event: Announcement, attempt: int) -> str:
     if isinstance(event, StallEnded):
         return f"muster: the job is moving again, after {formatting.duration(event.seconds)}"
     if isinstance(event, Stalled):
-        return formatting.printable("muster: " + "\n  ".join(stall(event).evidence))
+        return formatting.printable("muster: " + "\n  ".join(stall_cause(event).evidence))
     verb, them = ("is", "it") if len(event.ranks) == 1 else ("are", "them")
     return formatting.printable(
         f"muster: {formatting.ranks(event.ranks)} on {formatting.listing(event.hosts, 3)} {verb} "
         "steadily the last to arrive at "
         f"collectives: the others spend about {round(event.cost * 20) * 5}% of their time waiting for {them}"
     )
-
-
-def stall(stalled: Stalled) -> Cause:
-    """For the verdict of a job that is still running."""
-    seconds = f"{stalled.seconds:g}s" if stalled.seconds < 120 else formatting.duration(stalled.seconds)
-    lines = (f"no progress for {seconds}: " + "".join(stalled.lines[:1]), *stalled.lines[1:])
-    text = "; ".join(lines)
-    return Cause("hang", text, text, stalled.ranks, stalled.hosts, evidence=lines)
 
 
 def _in_a_line(cause: Cause) -> str:

@@ -9,7 +9,7 @@ from muster.display import messages
 from muster.display.tables import table
 from muster.protocol.events import RankUsage
 from muster.protocol.verdict import Verdict
-from muster.runs import metrics
+from muster.runs import metrics, status
 from muster.runs.reader import Run
 
 _URGENCY = {"failed": 0, "stalled": 1, "slow": 2}
@@ -50,7 +50,7 @@ class Overview:
             return "stopped" if exited.signalled else "failed" if exited.status else "finished"
         if self._verdict.status != "running" or self._verdict.waiting:
             return "gone"
-        if run.stall and (run.inner or run.is_on_a_cloud):  # the ranks that it names are not these
+        if run.stall and (run.nested_job or run.is_relayed):  # the ranks that it names are not these
             return "stalled"
         if run.stall and (rank in run.stall.ranks or not (run.stall.ranks or (reading and reading.waiting))):
             return "stalled"
@@ -84,7 +84,7 @@ class Overview:
 
     def _head(self) -> list[str]:
         run, verdict, job = self._run, self._verdict, self.job
-        facts = [f"{run.name}: {run.state(verdict)} after {formatting.age(verdict.seconds)}"]
+        facts = [f"{run.name}: {status.state(run, verdict)} after {formatting.age(verdict.seconds)}"]
         facts += [f"attempt {verdict.attempts}"] * (verdict.attempts > 1)
         if run.plan:
             facts.append(

@@ -5,6 +5,7 @@ import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
+from muster.job.plan import Host
 from muster.system import processes
 from muster.system.event_loop import Loop
 
@@ -12,7 +13,7 @@ from muster.system.event_loop import Loop
 class Client(Protocol):
     """What an engine reports to."""
 
-    def carried_by(self, carrier: "Carrier") -> None: ...
+    def carried_by(self, carrier: "TransportProcess") -> None: ...
 
     def connected(self, reading: int, writing: int) -> None: ...
 
@@ -20,7 +21,19 @@ class Client(Protocol):
         """The engine has finished, whether or not it ever connected."""
 
 
-class Carrier:
+class Engine(Protocol):
+    """Starts agents on hosts other than this one."""
+
+    waiting_for: str  # What a notice says of a host whose agent has not connected yet.
+
+    def start(self, host: Host, client: Client) -> None:
+        """Start an agent on the host, and report to `client`."""
+
+    def cancel(self) -> None:
+        """Start no more agents, because the job has ended."""
+
+
+class TransportProcess:
     """The local process behind a stream, such as ssh. What it writes to standard error explains a loss."""
 
     def __init__(self, loop: Loop, pid: int, errors: int, on_exit: Callable[[], object]) -> None:
@@ -70,12 +83,12 @@ class Carrier:
         self._on_exit()
 
 
-def spawn_carrier(
+def spawn_transport(
     loop: Loop, argv: Sequence[str], env: Mapping[str, str], on_exit: Callable[[], object]
-) -> tuple[Carrier, int, int]:
+) -> tuple[TransportProcess, int, int]:
     """With the descriptors from which to read its output, and to which to write its input."""
     (reading, their_output), (their_input, writing), (errors, their_errors) = os.pipe(), os.pipe(), os.pipe()
     pid = processes.spawn(argv, env, {0: their_input, 1: their_output, 2: their_errors})
     for fd in (their_input, their_output, their_errors):
         os.close(fd)
-    return Carrier(loop, pid, errors, on_exit), reading, writing
+    return TransportProcess(loop, pid, errors, on_exit), reading, writing

@@ -14,7 +14,8 @@ from collections.abc import Callable
 
 import muster
 from muster.engines import bootstrap_remote
-from muster.job.model import Host, Job
+from muster.job.model import Job
+from muster.job.plan import Host
 from muster.system.event_loop import Loop
 
 _MARK = b"<muster-5c1e>"
@@ -47,11 +48,11 @@ def unpacked_package() -> tuple[str, str]:
 
 
 @functools.cache
-def code(*, porter: bool) -> str:
-    """For `python -I -S -c`. A porter starts the agent in a container."""
+def code(*, relay: bool) -> str:
+    """For `python -I -S -c`. With `relay`, the code starts the agent in a container."""
     digest, data, checksum = _package()
     with open(bootstrap_remote.__file__, encoding="utf-8") as file:
-        source = f"{file.read()}\nmain({_MARK!r}, {digest!r}, {checksum}, {len(data)}, {porter})"
+        source = f"{file.read()}\nmain({_MARK!r}, {digest!r}, {checksum}, {len(data)}, {relay})"
     return f"exec({source!a})"
 
 
@@ -65,7 +66,7 @@ class Bootstrap:
     def of_shell(cls, loop: Loop, reading: int, writing: int, job: Job, host: Host, on_ready: OnReady) -> None:
         """With a container, the job's Python is the image's, and the host may well have ours."""
         python = sys.executable if job.container else host.python or job.program.python
-        lines = [python.replace("\n", ""), code(porter=job.container is not None), ""]
+        lines = [python.replace("\n", ""), code(relay=job.container is not None), ""]
         cls(loop, reading, writing, on_ready, os.fsencode("\n".join(lines)))
 
     def __init__(self, loop: Loop, reading: int, writing: int, on_ready: OnReady, for_shell: bytes = b"") -> None:

@@ -118,7 +118,7 @@ def remove_unused(own_root: str) -> None:
                     shutil.rmtree(root)
 
 
-def main(mark: bytes, digest: str, expected: int, size: int, porter: bool) -> None:
+def main(mark: bytes, digest: str, expected: int, size: int, relay: bool) -> None:
     if sys.version_info < (3, 10):  # noqa: UP036  (an image's Python can be any)
         sys.exit("Muster needs Python 3.10 or newer, and this is " + sys.version.split()[0])
     root = os.path.join(private_folder(), digest)
@@ -129,6 +129,10 @@ def main(mark: bytes, digest: str, expected: int, size: int, porter: bool) -> No
         mark_in_use(root)
     sys.path.insert(0, root)
     keeper = __import__("muster.agent.keeper", fromlist=["run_keeper_on_stdio"])
-    server = __import__("muster.engines.container_relay", fromlist=["Porter"]).Porter if porter else keeper.Agent
+    server = (
+        __import__("muster.engines.container_relay", fromlist=["ContainerRelay"]).ContainerRelay
+        if relay
+        else keeper.Agent
+    )
     os.write(1, mark + b"!")
     keeper.run_keeper_on_stdio(lambda *stream: server(*stream).run())

@@ -11,7 +11,8 @@ from muster import formatting, paths
 from muster.agent.gpus import Hardware
 from muster.errors import MusterError, UsageError
 from muster.job import devices, environment
-from muster.job.model import Job, Mount
+from muster.job.model import Mount
+from muster.job.plan import Assignment
 from muster.system import processes
 
 _PATIENCE = 30.0
@@ -34,11 +35,12 @@ _NO_IMAGE_FILE = ("could not open image", "unable to handle", "failed to get che
 class Runtime:
     """Raises `MusterError` if no container can start here."""
 
-    def __init__(self, job: Job, own: dict[str, str], notify: Callable[[str], None]) -> None:
+    def __init__(self, assignment: Assignment, own: dict[str, str], notify: Callable[[str], None]) -> None:
+        job = assignment.job
         assert job.container
-        self._job, self._image = job, job.container.image
-        self._python = job.hosts[0].python or job.program.python
-        self.env = environment.on_host(job._replace(env={}, templates={}), "", own, many=False)
+        self._job, self._shipments, self._image = job, assignment.shipments, job.container.image
+        self._python = assignment.python
+        self.env = environment.with_forwarded(assignment, own) | assignment.host.env
         self.name = self._choose(job.container.runtime)
         self._container = f"muster-{os.urandom(8).hex()}"
         self._mounts = self._check_mounts(job.container.mounts)
@@ -69,12 +71,17 @@ class Runtime:
         numbers = [devices.physical(entry, lambda: self._nvidia) for entry in visible]
         return [self._nvidia[int(number)] if number.isdecimal() else number for number in numbers]
 
-    def job_inside(self, job: Job) -> Job:
-        env = dict(job.env)
+    def assignment_inside(self, assignment: Assignment) -> Assignment:
+        """Return the assignment for the agent in the container, which inherits no environment variables from here."""
+        env = dict(assignment.job.env)
         if self._mask is not None:
             env[devices.MASK] = ",".join(self._gpus) if self._nvidia else self._mask
-        host = job.hosts[0]._replace(local=False)
-        return job._replace(hosts=(host,), folder=self._job.folder, shipments=(), carried=self._carried, env=env)
+        return assignment._replace(
+            job=assignment.job._replace(folder=self._job.folder, env=env),
+            host=assignment.host._replace(local=False),
+            forwarded=assignment.forwarded._replace(values=self._carried),
+            shipments=(),
+        )
 
     def command(self, arguments: list[str]) -> list[str]:
         """Runs the image's Python. Variables are not here, where `ps` would show them: they follow on the stream."""
@@ -129,7 +136,7 @@ class Runtime:
         if not os.path.isdir(folder):
             hint = "ship it with --sync, or start from a folder that the hosts share"
             raise MusterError(f"there is no folder {folder} to mount in the container", hint=hint)
-        targets = (paths.in_home(each.target) for each in self._job.shipments)
+        targets = (paths.in_home(each.target) for each in self._shipments)
         own = [folder, *(path for path in targets if os.path.isabs(path) and os.path.exists(path))]
         for mount in asked:
             if not os.path.exists(mount.source):  # Docker would make it, as root

@@ -10,25 +10,26 @@ import sys
 
 from muster import formatting
 from muster.agent import preflight
-from muster.agent.sync_receiver import SyncReceiver
-from muster.engines import Carrier, bootstrap, spawn_carrier, wait_notices
+from muster.engines import TransportProcess, bootstrap, spawn_transport, wait_notices
 from muster.engines.container import Runtime
 from muster.errors import MusterError
-from muster.job.model import FAILURE_GRACE, Job
+from muster.job.model import FAILURE_GRACE
+from muster.job.plan import Assignment
 from muster.protocol import codec, commands, events
 from muster.protocol.channel import Channel
+from muster.sync.receiver import SyncReceiver
 from muster.system import processes
 from muster.system.event_loop import Loop
 
 
-class Porter:
+class ContainerRelay:
     def __init__(self, reading: int, writing: int, keeper: int, scratch: str) -> None:
         self._loop = loop = Loop()
         self._outside = Channel(loop, reading, writing, self._on_command, self._leave)
         self._inside: Channel | None = None
         self._receiver: SyncReceiver | None = None
         self._runtime: Runtime | None = None
-        self._client: Carrier | None = None
+        self._client: TransportProcess | None = None
         self._may_be_saving = False
         self._save_grace = 0.0
         if reading != writing:
@@ -43,8 +44,8 @@ class Porter:
 
     def _on_command(self, command: codec.Message) -> None:
         match command:
-            case commands.Assign(job) if self._runtime and self._inside:  # the next stage of a task
-                self._inside.send(command._replace(job=self._runtime.job_inside(job)))
+            case commands.Assign(assignment) if self._runtime and self._inside:  # the next stage of a task
+                self._inside.send(command._replace(assignment=self._runtime.assignment_inside(assignment)))
             case commands.Assign():
                 self._receive(command)
             case commands.FileChunk(data) if self._receiver:
@@ -58,29 +59,31 @@ class Porter:
 
     def _receive(self, assign: commands.Assign) -> None:
         """Shipped files go on the host, and are then mounted."""
-        job = assign.job
+        assignment, job = assign.assignment, assign.assignment.job
         self._save_grace = job.save_grace
-        if not job.hosts[0].local:
+        if not assignment.host.local:
             self._outside.expect_beats(job.host_timeout)
 
         def enter(folder: str) -> None:
             try:
-                self._enter(assign, job._replace(folder=folder))
+                self._enter(assign, assignment.in_folder(folder))
             except MusterError as error:
                 self._refuse(error)
 
-        self._receiver = SyncReceiver(job, self._outside.send, enter, self._refuse)
+        self._receiver = SyncReceiver(assignment, self._outside.send, enter, self._refuse)
 
-    def _enter(self, assign: commands.Assign, job: Job) -> None:
-        self._runtime = runtime = Runtime(job, dict(os.environ), lambda text: self._outside.send(events.Notice(text)))
+    def _enter(self, assign: commands.Assign, assignment: Assignment) -> None:
+        self._runtime = runtime = Runtime(
+            assignment, dict(os.environ), lambda text: self._outside.send(events.Notice(text))
+        )
 
         def on_ready(reading: int, writing: int) -> None:
             self._inside = Channel(self._loop, reading, writing, self._outside.send, lambda: None)
             self._inside.keep_alive()
-            self._inside.send(assign._replace(job=runtime.job_inside(job)))
+            self._inside.send(assign._replace(assignment=runtime.assignment_inside(assignment)))
 
-        argv = runtime.command(["-I", "-S", "-c", bootstrap.code(porter=False)])
-        self._client, reading, writing = spawn_carrier(self._loop, argv, runtime.env, self._on_client_exit)
+        argv = runtime.command(["-I", "-S", "-c", bootstrap.code(relay=False)])
+        self._client, reading, writing = spawn_transport(self._loop, argv, runtime.env, self._on_client_exit)
         bootstrap.Bootstrap(self._loop, reading, writing, on_ready)
         client = self._client
 
@@ -88,7 +91,7 @@ class Porter:
             if self._inside or client.status is not None:
                 return False
             # With several hosts the screen puts the name in front, and says the same words only once.
-            where = f" on {os.uname().nodename}" * (assign.seat.host_count == 1 or bool(job.join))
+            where = "" if assignment.sets_up_network else f" on {os.uname().nodename}"
             self._outside.send(events.Notice(f"still waiting{where}, after {waited}, for {runtime.awaited}"))
             return True
 

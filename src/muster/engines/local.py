@@ -6,7 +6,7 @@ import socket
 
 from muster.agent.keeper import run_keeper
 from muster.agent.warm_start import keep_warm
-from muster.engines import Carrier, Client
+from muster.engines import Client, TransportProcess
 from muster.protocol.commands import Assign
 from muster.system import processes, procfs
 from muster.system.event_loop import Loop
@@ -14,12 +14,14 @@ from muster.system.event_loop import Loop
 
 def start(loop: Loop, client: Client, assign: Assign) -> None:
     """Start an agent for this assignment, or give it to one that `--keep-warm` kept."""
-    job = assign.job
+    job = assign.assignment.job
     ours, theirs = (end.detach() for end in socket.socketpair())
     errors, their_errors = os.pipe()
     is_warm_here = job.warm and job.program.kind != "executable" and job.container is None
     identity = (
-        keep_warm.identity(job, assign.terminal) if is_warm_here and (job.keep_warm or keep_warm.any_kept()) else ""
+        keep_warm.identity(assign.assignment, assign.terminal)
+        if is_warm_here and (job.keep_warm or keep_warm.any_kept())
+        else ""
     )
     stays = bool(identity and job.keep_warm)
 
@@ -27,9 +29,9 @@ def start(loop: Loop, client: Client, assign: Assign) -> None:
         os.dup2(their_errors, 2)
         os.close(their_errors)
         if job.container:
-            from muster.engines.container_relay import Porter
+            from muster.engines.container_relay import ContainerRelay
 
-            run_keeper(theirs, theirs, lambda *stream: Porter(*stream).run())
+            run_keeper(theirs, theirs, lambda *stream: ContainerRelay(*stream).run())
         elif stays:
             from muster.agent.warm_start.idle_agent import serve_and_stay
 
@@ -41,11 +43,11 @@ def start(loop: Loop, client: Client, assign: Assign) -> None:
     pid = kept or processes.fork(procfs.KEPT_WARM if stays else "muster-keeper", main, keep=(theirs, their_errors))
     os.close(theirs)
     os.close(their_errors)
-    client.carried_by((_KeptCarrier if kept or stays else Carrier)(loop, pid, errors, client.ended))
+    client.carried_by((_KeptCarrier if kept or stays else TransportProcess)(loop, pid, errors, client.ended))
     client.connected(ours, ours)
 
 
-class _KeptCarrier(Carrier):
+class _KeptCarrier(TransportProcess):
     """A keeper that may outlive the job, and need not be our child. Its agent says when the host is clean."""
 
     def _read(self) -> None:

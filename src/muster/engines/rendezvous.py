@@ -10,7 +10,8 @@ import socket
 from collections.abc import Callable
 
 from muster import formatting
-from muster.job.model import Job, Join
+from muster.job.environment import TOKEN
+from muster.job.plan import Plan, Rendezvous
 from muster.protocol import codec, events
 from muster.protocol.channel import MAX_FRAME, Channel
 from muster.protocol.events import Finding
@@ -19,7 +20,6 @@ from muster.system import network, sockets
 from muster.system.event_loop import Loop
 
 PROTOCOL = 4
-TOKEN = "MUSTER_TOKEN"
 
 _STRANGER_FRAME = 2 << 10
 _MEMBER_FRAME = 1 << 20
@@ -38,8 +38,8 @@ def _proves(given: str, expected: str) -> bool:
     return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
 
 
-def _size(join: Join) -> str:
-    return str(join.most) if join.least == join.most else f"{join.least}:{join.most}"
+def _size(join: Rendezvous) -> str:
+    return str(join.max_hosts) if join.min_hosts == join.max_hosts else f"{join.min_hosts}:{join.max_hosts}"
 
 
 def _channel(loop: Loop, connection: socket.socket) -> Channel:
@@ -49,10 +49,10 @@ def _channel(loop: Loop, connection: socket.socket) -> Channel:
     return channel
 
 
-def claim_lead(job: Job, join: Join) -> socket.socket | None:
+def listen_if_leader(plan: Plan, join: Rendezvous) -> socket.socket | None:
     """The socket to meet on, if this host is to lead."""
     if join.node_rank is None:
-        leads = network.is_own_address(job.meeting.address or "") if join.leads is None else join.leads
+        leads = network.is_own_address(plan.master.address or "") if join.is_host is None else join.is_host
     else:
         leads = join.node_rank == 0
     try:
@@ -61,21 +61,21 @@ def claim_lead(job: Job, join: Join) -> socket.socket | None:
         return None
 
 
-class Lobby:
+class RendezvousServer:
     """The leader's side."""
 
     def __init__(
         self,
         loop: Loop,
         listener: socket.socket,
-        job: Job,
-        join: Join,
+        plan: Plan,
+        join: Rendezvous,
         on_member: Callable[[int, Channel, events.Joined], object],
         on_event: Callable[[events.Event], object],
     ) -> None:
         self.instance = os.urandom(8).hex()
-        self.on_gathered: Callable[[], object] = lambda: None
-        self._loop, self._listener, self._job, self._join = loop, listener, job, join
+        self.on_complete: Callable[[], object] = lambda: None
+        self._loop, self._listener, self._plan, self._join = loop, listener, plan, join
         self._on_member, self._on_event = on_member, on_event
         self._members = {0: socket.gethostname()}
         self._strangers: dict[Channel, None] = {}
@@ -115,21 +115,21 @@ class Lobby:
         expected = _proof("follower", nonce, hello.nonce)
         if not _proves(hello.proof, expected):
             self._turn_away(channel, address, f"it has another {TOKEN}, or none", f"set the same {TOKEN} everywhere")
-        elif hello.run_id != self._job.meeting.run_id:
+        elif hello.run_id != self._plan.master.run_id:
             self._turn_away(channel, address, "it belongs to another job", "give one job's hosts the same --rdzv-id")
-        elif self._gathered and not (self._job.takes_late_hosts and len(self._members) < _MOST_EVER):
+        elif self._gathered and not (self._plan.takes_late_hosts and len(self._members) < _MOST_EVER):
             self._turn_away(channel, address, "the job has already started", "check --nnodes")
         elif conflict := self._conflict(hello, name):
             if self._gathered:
                 self._turn_away(channel, address, conflict.text, conflict.hint)
                 return
-            if hello.program != os.path.basename(self._job.program.target)[:255]:
+            if hello.program != os.path.basename(self._plan.job.program.target)[:255]:
                 self._turn_away(channel, address, f"it runs another program, and {conflict.text}", "use another port")
                 return
             channel.send(conflict)
             self._drop(channel)
             self._on_event(events.Checked((Finding("wrong", conflict.text, conflict.hint),)))
-        elif self._gathered and hello.program != os.path.basename(self._job.program.target)[:255]:
+        elif self._gathered and hello.program != os.path.basename(self._plan.job.program.target)[:255]:
             self._turn_away(channel, address, "it runs another program", "use another port, or another --rdzv-id")
         else:
             del self._strangers[channel]
@@ -152,7 +152,7 @@ class Lobby:
             return Rejected(f"{leader} and {name} disagree on how to meet", "give every host the same --rdzv-backend")
         if rank in self._members:
             return Rejected(f"{self._members[rank]} and {name} both claim node rank {rank}", "give each its own")
-        if rank is not None and not 0 <= rank < self._join.most:
+        if rank is not None and not 0 <= rank < self._join.max_hosts:
             return Rejected(f"{name} claims node rank {rank} in a job of {size} hosts", "they are numbered from 0")
         return None
 
@@ -164,16 +164,16 @@ class Lobby:
             self._on_event(events.Notice(f"turned away a host at {address}: {why}"))
 
     def _count(self) -> None:
-        if len(self._members) == self._join.most:
+        if len(self._members) == self._join.max_hosts:
             self._close()
-        elif len(self._members) == self._join.least:
+        elif len(self._members) == self._join.min_hosts:
             self._loop.after(self._join.last_call, self._close)
 
     def _close(self) -> None:
         if self._gathered:
             return
         self._gathered = True
-        self.on_gathered()
+        self.on_complete()
         if self._join.node_rank is not None:  # the store is to have this port
             self._loop.on_readable(self._listener.fileno(), None)
             self._listener.close()
@@ -186,7 +186,7 @@ class Lobby:
             here = formatting.listing(list(self._members.values()))
             return f"{len(self._members)} of {_size(self._join)} hosts have arrived: {here}"
         here = formatting.listing([f"{name} ({rank})" for rank, name in sorted(self._members.items())])
-        absent = [rank for rank in range(self._join.most) if rank not in self._members]
+        absent = [rank for rank in range(self._join.max_hosts) if rank not in self._members]
         return f"node {formatting.ranks(absent)} not yet arrived; here: {here}"
 
     def _remind(self, wait: float) -> None:
@@ -198,7 +198,7 @@ class Lobby:
         self._loop.after(wait, remind)
 
     def _give_up(self) -> None:
-        if len(self._members) >= self._join.least:
+        if len(self._members) >= self._join.min_hosts:
             self._close()
         else:
             text = f"gave up waiting after {formatting.duration(self._join.timeout)}: {self._roll_call()}"
@@ -207,22 +207,22 @@ class Lobby:
             )
 
 
-class Dialer:
+class RendezvousClient:
     """A follower's side: it tries until the leader answers. `own_instance` is a leader's, looking for a rival."""
 
     def __init__(
         self,
         loop: Loop,
-        job: Job,
-        join: Join,
+        plan: Plan,
+        join: Rendezvous,
         run: str,
         on_welcome: Callable[[Channel], object],
         on_event: Callable[[events.Event], object],
         own_instance: str | None = None,
     ) -> None:
-        self._loop, self._job, self._join, self._run = loop, job, join, run
+        self._loop, self._plan, self._join, self._run = loop, plan, join, run
         self._on_welcome, self._on_event, self._own_instance = on_welcome, on_event, own_instance
-        self._where = f"{job.meeting.address}:{join.port}"
+        self._where = f"{plan.master.address}:{join.port}"
         self._obstacle = "no answer"
         self._tries = 0
         self._done = False
@@ -238,7 +238,7 @@ class Dialer:
     def _dial(self) -> None:
         if self._done:
             return
-        addresses = network.resolve(self._job.meeting.address or "")
+        addresses = network.resolve(self._plan.master.address or "")
         self._tries += 1
         if addresses:
             sockets.connect_tcp(
@@ -296,9 +296,9 @@ class Dialer:
         channel.on_message, channel.on_close = on_message, not_muster
 
     def _hello(self, nonce: str, proof: str) -> Hello:
-        program = os.path.basename(self._job.program.target)[:255]
+        program = os.path.basename(self._plan.job.program.target)[:255]
         rank, size = self._join.node_rank, _size(self._join)
-        return Hello(self._job.meeting.run_id, rank, size, program, socket.gethostname(), self._run, nonce, proof)
+        return Hello(self._plan.master.run_id, rank, size, program, socket.gethostname(), self._run, nonce, proof)
 
     def _refuse(self, text: str, hint: str) -> None:
         self._on_event(events.Checked((Finding("wrong", text, hint),)))

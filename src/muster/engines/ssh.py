@@ -6,9 +6,10 @@ import os
 import random
 from collections.abc import Callable
 
-from muster.engines import Client, spawn_carrier
+from muster.engines import Client, spawn_transport
 from muster.engines.bootstrap import SHELL_SCRIPT, Bootstrap
-from muster.job.model import Host, Job
+from muster.job.model import Job
+from muster.job.plan import Host
 from muster.system.event_loop import Loop
 
 _MOST_AT_ONCE = 32
@@ -26,8 +27,12 @@ def _may_pass(last_words: str) -> bool:
 
 
 class Ssh:
-    def __init__(self, loop: Loop, job: Job) -> None:
-        self._loop, self._job = loop, job
+    """The engine that logs in to each host. It limits the logins under way, and retries those that sshd sheds."""
+
+    waiting_for = "the ssh login has not finished"
+
+    def __init__(self, loop: Loop, job: Job, port: int | None) -> None:
+        self._loop, self._job, self._port = loop, job, port
         self._waiting: collections.deque[Callable[[], None]] = collections.deque()
         self._connecting = 0
         self._cancelled = False
@@ -72,7 +77,7 @@ class Ssh:
             else:
                 client.ended()
 
-        carrier, reading, writing = spawn_carrier(self._loop, self._command(host), os.environ, on_exit)
+        carrier, reading, writing = spawn_transport(self._loop, self._command(host), os.environ, on_exit)
         client.carried_by(carrier)
         # ssh bounds the connection itself. This is for a login script that hangs, with room for one that is only slow.
         timer = self._loop.after(6 * self._job.host_timeout, carrier.kill)
@@ -83,7 +88,7 @@ class Ssh:
         # Nothing here bears on host keys. Batch mode turns a question that nobody could answer into an error.
         options = {"BatchMode": "yes", "RemoteCommand": "none", "ConnectTimeout": limit}
         options |= {"ServerAliveInterval": limit, "ServerAliveCountMax": 2}
-        port = ["-p", str(self._job.ssh_port)] if self._job.ssh_port else []
+        port = ["-p", str(self._port)] if self._port else []
         flags = [word for name, value in options.items() for word in ("-o", f"{name}={value}")]
         name = host.name.replace("[", "").replace("]", "")
         return ["ssh", "-T", *flags, *port, "--", name, f"exec sh -c '{SHELL_SCRIPT}'"]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from muster import formatting
 from muster.errors import UsageError
-from muster.job.model import Host
+from muster.job.plan import Host
 
 MASK = "CUDA_VISIBLE_DEVICES"
 

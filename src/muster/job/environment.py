@@ -1,18 +1,21 @@
-"""Which variables travel to other hosts."""
+"""Which environment variables are forwarded to other hosts, and into containers."""
 
 import os
 import re
 from collections.abc import Mapping, Sequence
 
 from muster.errors import UsageError
-from muster.job.model import Job, Mount
+from muster.job.model import Mount
+from muster.job.plan import Assignment
 
-# --megatron-helpers travels as a variable, and so reaches the jobs that a task launches too.
+# --megatron-helpers is passed as an environment variable, so that it also reaches the jobs that a task launches.
 MEGATRON_HELPERS = "MUSTER_MEGATRON_HELPERS"
+# The secret with which the hosts of a rendezvous prove to each other that they belong to one job.
+TOKEN = "MUSTER_TOKEN"
 # What a command or a task tells the jobs that it launches. `takeover/settings.py` has the rest.
 TASK_RUN = "MUSTER_TASK_RUN"
-TASK_SECRETS = "MUSTER_TASK_SECRETS"  # the names of the variables that are secret
-TASK_FOLDER = "MUSTER_TASK"  # in which they leave these:
+TASK_SECRETS = "MUSTER_TASK_SECRETS"  # The names of the environment variables that are secret.
+TASK_FOLDER = "MUSTER_TASK"  # The directory in which those jobs leave the following files.
 TASK_VERDICT_FILE, TASK_JOB_FILES = "verdict", "job-"
 
 _CARRIED_PREFIXES = (
@@ -31,6 +34,7 @@ _THE_IMAGES_OWN = (*_SEARCH_PATHS, "PYTHONHOME", "PYTHON_EXEC", "CUDA_HOME", "CU
 
 
 def carried(environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment variables that are forwarded to other hosts without being asked for."""
     behind = _LEFT_BEHIND + (_LEFT_BEHIND_ON_AZURE if "AISC_JOB_NAME" in environ else ())
     return {
         name: value
@@ -39,36 +43,43 @@ def carried(environ: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def to_carry(job: Job, changed: Mapping[str, str]) -> dict[str, str]:
-    """Of the variables that a command set before a launch, choose those that must be sent to the ranks by name."""
-    handled = {*_SHELLS_OWN, *_SEARCH_PATHS, "PYTHONPATH", *(_THE_IMAGES_OWN if job.container else ())}
-    return {name: value for name, value in changed.items() if name not in handled and name.isidentifier()}
+def exported_for_ranks(exported: Mapping[str, str], *, has_container: bool) -> dict[str, str]:
+    """Choose which of the environment variables that a command set before a launch must be sent to the ranks."""
+    handled = {*_SHELLS_OWN, *_SEARCH_PATHS, "PYTHONPATH", *(_THE_IMAGES_OWN if has_container else ())}
+    return {name: value for name, value in exported.items() if name not in handled and name.isidentifier()}
 
 
-def on_host(job: Job, python: str, own: dict[str, str], *, many: bool) -> dict[str, str]:
-    """The variables that a job starts from on a host whose agent has `own`."""
-    env = dict(own)
-    remote = not job.hosts[0].local
-    if remote:
-        env |= job.carried
-        env["PWD"] = job.folder
-        for name in job.carried.keys() & _SEARCH_PATHS:  # a host's own entries still count, after the launcher's
-            env[name] = _joined(job.carried[name], own.get(name, ""))
-    if remote or job.script:  # `python`, and the tools installed beside it, are then the ranks' own
-        env["PATH"] = _joined(os.path.dirname(python), env.get("PATH", os.defpath))
-    if job.dialect == "deepspeed" and many and not job.join:
+def with_forwarded(assignment: Assignment, own: dict[str, str]) -> dict[str, str]:
+    """Return a host's `own` environment variables, with those of the launching shell if the host is remote."""
+    if assignment.host.local:
+        return dict(own)
+    forwarded = assignment.forwarded.values
+    env = own | forwarded | {"PWD": assignment.job.folder}
+    for name in forwarded.keys() & _SEARCH_PATHS:  # The host's own entries still count, after the launcher's.
+        env[name] = _joined(forwarded[name], own.get(name, ""))
+    return env
+
+
+def on_host(assignment: Assignment, own: dict[str, str]) -> dict[str, str]:
+    """Return the environment variables from which the job starts, on a host whose agent has `own`."""
+    job, remote = assignment.job, not assignment.host.local
+    env = with_forwarded(assignment, own)
+    if remote or job.script:  # `python`, and the tools that are installed beside it, are then the ranks' own.
+        env["PATH"] = _joined(os.path.dirname(assignment.python), env.get("PATH", os.defpath))
+    if job.conventions.folder_on_pythonpath and assignment.sets_up_network:
         env["PYTHONPATH"] = _joined(job.folder, env.get("PYTHONPATH", ""))
     before = env | own if remote else dict(env)
 
     def expand(found: re.Match[str]) -> str:
         return "$" if found[0] == "$$" else before.get(found[1] or found[2], "")
 
-    env |= {name: re.sub(r"\$\$|\$(\w+)|\$\{(\w+)\}", expand, value) for name, value in job.templates.items()}
-    return env | job.env
+    for name, template in assignment.forwarded.templates.items():
+        env[name] = re.sub(r"\$\$|\$(\w+)|\$\{(\w+)\}", expand, template)
+    return env | job.env | assignment.host.env
 
 
 def into_container(env: Mapping[str, str], mounts: Sequence[Mount]) -> tuple[dict[str, str], list[str]]:
-    """What a container gets of a host's variables, and the names of those whose paths would mean nothing inside."""
+    """Return a container's environment variables, and the names of those left out as their paths are not mounted."""
 
     def moved(path: str) -> str | None:
         for source, target, _ in sorted(mounts, key=lambda mount: -len(mount.source)):
@@ -94,7 +105,10 @@ def _joined(*paths: str) -> str:
 
 
 def read_deepspeed_env(path: str) -> dict[str, str]:
-    """As `Job.templates`. pdsh's remote shell removed quotes and expanded `$NAME`, and files are written for that."""
+    """Read a .deepspeed_env file as `ForwardedEnvironment.templates`.
+
+    Under deepspeed, pdsh's remote shell removes quotes and expands `$NAME`, and users' files rely on both.
+    """
     try:
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
             lines = file.read(1 << 20).split("\n")
@@ -107,8 +121,10 @@ def read_deepspeed_env(path: str) -> dict[str, str]:
         if not line or line.startswith("#"):
             continue
         found = re.fullmatch(r"(?:export\s+)?([A-Za-z_]\w*)\s*=\s*([^\0]*)", line)
-        if not found:  # the line itself is not shown: it may be part of a secret
-            raise UsageError(f"{path}:{number} is not a variable", hint="write it as KEY=VALUE, in a UTF-8 file")
+        if not found:  # The line itself is not shown, because it may be part of a secret.
+            raise UsageError(
+                f"{path}:{number} does not set an environment variable", hint="write it as KEY=VALUE, in a UTF-8 file"
+            )
         name, value = found.groups()
         value = re.sub(r"""^("[^"]*"|'[^']*'|[^\s'"]*)\s+#.*""", r"\1", value)
         quote = value[0] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else ""

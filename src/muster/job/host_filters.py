@@ -7,7 +7,7 @@ import re
 
 from muster import formatting
 from muster.errors import UsageError
-from muster.job.model import Host
+from muster.job.plan import Host
 
 
 def select_hosts(hosts: tuple[Host, ...], include: str, exclude: str, aliases: set[str]) -> tuple[Host, ...]:

@@ -3,7 +3,7 @@
 import re
 
 from muster.errors import UsageError
-from muster.job.model import Host
+from muster.job.plan import Host
 
 MAX_BYTES = 4 << 20
 MAX_SLOTS = 4096

@@ -1,176 +1,213 @@
-"""Each rank's command, variables and log files, from the job and a few numbers."""
+"""A plan places a job on real hosts, and an assignment is one host's part of the plan.
 
-import os
+`launch/plan.py` is the one place that builds a plan, and `Plan.assignments` the one place that builds assignments.
+"""
+
 from typing import NamedTuple
 
-from muster import formatting
-from muster.job.devices import MASK, Share
-from muster.job.model import AGENT_STORE, STDOUT, Job
+from muster.job.model import Job
 
-# Not known while libraries are preloaded, because they differ between ranks or between attempts.
-LATE_VARIABLES = (
-    "RANK",
-    "LOCAL_RANK",
-    "ROLE_RANK",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "TORCHELASTIC_ERROR_FILE",
-    "TORCHELASTIC_RESTART_COUNT",
-)
+
+class Host(NamedTuple):
+    """A machine that is to run ranks."""
+
+    name: str = "localhost"
+    slots: int | None = None  # The number of ranks, from a hostfile. It does not say which devices they use.
+    include: tuple[str, ...] = ()  # Physical device ids, as are those of `exclude`.
+    exclude: tuple[str, ...] = ()
+    source: str = ""  # Where the host was listed, for messages.
+    local: bool = True  # An engine such as ssh has to reach a host that is not local.
+    python: str | None = None  # The ranks' interpreter on this host, if it is not the job's.
+    env: dict[str, str] = {}  # noqa: RUF012  (a scheduler's environment variables for this host)
+
+
+class Master(NamedTuple):
+    """The ranks' MASTER_ADDR and MASTER_PORT. Muster chooses whichever of them is left open."""
+
+    address: str | None = None
+    port: int = 0
+    run_id: str = "none"
+
+
+class Rendezvous(NamedTuple):
+    """How hosts find each other when something else, such as srun or Kubernetes, starts the command on each of them.
+
+    The hosts connect to `Master.address` on `port`. The host that listens there leads, and the others follow it.
+    """
+
+    min_hosts: int
+    max_hosts: int
+    port: int
+    node_rank: int | None  # With None, as under c10d, hosts are numbered in the order in which they arrive.
+    timeout: float = 600.0
+    last_call: float = 30.0  # The seconds to wait for more hosts, once there are enough.
+    is_host: bool | None = None  # Whether this host listens, if the user said so in --rdzv-conf.
+
+
+class ShippedFile(NamedTuple):
+    """One file or symbolic link of a shipment."""
+
+    path: str  # Relative to the shipment's root, and empty if the root is itself the file.
+    digest: str  # A link has its target here.
+    size: int = 0
+    mode: int | None = None  # A link has no permissions.
+
+
+class Shipment(NamedTuple):
+    """A file or directory on the launching machine that is copied to each host."""
+
+    source: str
+    target: str
+    identity: str  # A host that computes the same identity at `target` shares the source's disk.
+    files: tuple[ShippedFile, ...] | None  # None once an earlier stage has shipped the files.
+
+
+class ForwardedEnvironment(NamedTuple):
+    """The launching shell's environment variables, for hosts that do not inherit them."""
+
+    values: dict[str, str] = {}  # noqa: RUF012
+    left_behind: tuple[str, ...] = ()  # The names of the variables that are not forwarded.
+    templates: dict[str, str] = {}  # noqa: RUF012  (from .deepspeed_env: $NAME is the host's value, and $$ a dollar sign)
 
 
 class Placement(NamedTuple):
-    """Where one host stands in one attempt."""
+    """One host's position in one attempt."""
 
-    attempt: int  # from 1
+    attempt: int  # Attempts count from 1. A task's setup is attempt 0.
     host_index: int
     host_count: int
     first_rank: int
     world_size: int
-    address: str = ""
-    port: int = 0
-    restarts: int = 0  # by this coordinator; a run that was reopened has had attempts before
-    own_address: str = ""  # the one at which the other hosts were seen to reach this one
-    addresses: tuple[str, ...] = ()  # every host's, for a task
+    address: str = ""  # MASTER_ADDR
+    port: int = 0  # MASTER_PORT
+    restarts: int = 0  # Only this coordinator's restarts count. A requeued run has had attempts before.
+    own_address: str = ""  # The address at which the other hosts were seen to reach this one.
+    addresses: tuple[str, ...] = ()  # Every host's address, if `Supervision.needs_all_addresses`.
 
 
-class Route(NamedTuple):
-    """Where one of a rank's streams goes, besides the run's log."""
-
-    shown: bool
-    prefix: str = ""
-    file: str | None = None
-    filtered_file: str | None = None
-    filters: tuple[str, ...] = ()
-
-
-class Seat(NamedTuple):
-    """What is known of a host's placement before any host has reported, so that it can preload while it waits."""
+class ExpectedPlacement(NamedTuple):
+    """What is known of a host's placement before any host has reported, so that libraries can preload meanwhile."""
 
     host_index: int = 0
     host_count: int = 1
-    counted_ranks: int = 0  # on the other hosts whose slots are given
-    alike_hosts: int = 0  # the other hosts, which are taken to run as many ranks as this one
+    counted_ranks: int = 0  # The ranks of the other hosts whose slots are given.
+    alike_hosts: int = 0  # The remaining hosts, which are assumed to run as many ranks as this one.
 
     def guess(self, ranks: int) -> Placement:
-        return Placement(1, self.host_index, self.host_count, 0, self.counted_ranks + ranks * (1 + self.alike_hosts))
+        """Return the likely placement in the first attempt, given the number of ranks on this host."""
+        world_size = self.counted_ranks + ranks * (1 + self.alike_hosts)
+        return Placement(1, self.host_index, self.host_count, first_rank=0, world_size=world_size)
 
 
-def stages(job: Job) -> list[Job]:
-    """A task's `setup` is a job of its own, on the spares too. Only if it succeeds does the next begin."""
-    if job.setup is None:
-        return [job]
-    setup = job._replace(script=job.setup, setup=None)
-    if job.check == "only":
-        return [setup]
-    # Shipping again would undo what `setup` did to the files. The bare folder still says where each host keeps it.
-    folder = tuple(each._replace(files=None) for each in job.shipments if each.target == job.folder)
-    return [
-        setup._replace(max_restarts=0, spares=0, least_hosts=None, hang_timeout=None),
-        job._replace(setup=None, shipments=folder, check="never"),
-    ]
+class Assignment(NamedTuple):
+    """Everything that one host's agent needs to know before the first attempt."""
+
+    job: Job
+    host: Host = Host()
+    expected: ExpectedPlacement = ExpectedPlacement()
+    master: Master = Master()
+    forwarded: ForwardedEnvironment = ForwardedEnvironment()
+    shipments: tuple[Shipment, ...] = ()
+    # Muster started other hosts for this job, so it tests their addresses and chooses the network interface.
+    sets_up_network: bool = False
+    # Another host may join later, so the warm parent is needed even when no restart is left.
+    expects_late_hosts: bool = False
+    # A scheduler gives this host's devices to the next job as soon as this job ends.
+    is_allocated: bool = False
+
+    @property
+    def python(self) -> str:
+        """The ranks' interpreter on this host, as the user named it."""
+        return self.host.python or self.job.program.python
+
+    def in_folder(self, folder: str) -> "Assignment":
+        """Return the assignment for a host that keeps the shipped working directory at this path."""
+        return self._replace(job=self.job._replace(folder=folder))
 
 
-def seats(job: Job) -> list[Seat]:
-    if job.join:
-        return [Seat(job.join.node_rank or 0, job.join.most, 0, job.join.most - 1)]
-    sizes = [0 if job.ranks_per_host else len(host.include) or host.slots or 0 for host in job.hosts]
-    active = sizes[: job.host_range[1]]
-    counted, alike = sum(active), active.count(0)
-    own = active + active[-1:] * job.spares  # a spare expects to take the last host's place
-    return [Seat(index, len(sizes), counted - size, alike - (not size)) for index, size in enumerate(own)]
+class Plan(NamedTuple):
+    """A job on its hosts."""
 
+    job: Job
+    hosts: tuple[Host, ...] = (Host(),)  # With a rendezvous, this is only the host on which the command runs.
+    spares: int = 0  # This many of the last hosts wait to replace others.
+    min_hosts: int | None = None  # The job may go on with this many hosts. With None, it needs all but the spares.
+    master: Master = Master()
+    rendezvous: Rendezvous | None = None
+    forwarded: ForwardedEnvironment = ForwardedEnvironment()
+    shipments: tuple[Shipment, ...] = ()
+    ssh_port: int | None = None
+    is_allocated: bool = False
+    # What an agent leaves running ends with it, as in a container, so a task's `run` needs the agents of its `setup`.
+    reuses_agents: bool = False
+    # All hosts of the rendezvous write to one screen, so only the leader's messages are shown.
+    shares_screen: bool = False
 
-def pulse_period(job: Job, world_size: int) -> float:
-    """How often agents report on their ranks: often enough for the limits, and not too often for one coordinator."""
-    limits = [limit / 4 for limit in (job.hang_warn, job.hang_timeout) if limit]
-    return max(min([1.0, *limits]), 0.25, world_size / 1000)
+    @property
+    def host_range(self) -> tuple[int, int]:
+        """The fewest and the most hosts that an attempt may have."""
+        if self.rendezvous:
+            return self.rendezvous.min_hosts, self.rendezvous.max_hosts
+        most = len(self.hosts) - self.spares
+        return self.min_hosts or most, most
 
+    @property
+    def takes_late_hosts(self) -> bool:
+        """Whether a host may join after the start. With static node ranks, the TCPStore takes the rendezvous port."""
+        rendezvous = self.rendezvous
+        if rendezvous is None or rendezvous.node_rank is not None:
+            return False
+        return rendezvous.min_hosts < rendezvous.max_hosts or self.job.max_restarts > 0
 
-def command(job: Job, local_rank: int | None) -> list[str]:
-    """A rank's command line; without a rank, the part that all ranks share."""
-    program = job.program
-    args = list(program.args)
-    if local_rank is not None and job.dialect == "torchrun" and any("$" in arg for arg in args):
-        import string
+    def with_job(self, job: Job) -> "Plan":
+        """Return the same placement for a changed job."""
+        return self._replace(job=job)
 
-        args = [string.Template(arg).safe_substitute(local_rank=local_rank) for arg in args]
-    elif local_rank is not None and job.dialect == "run":
-        args = [arg.replace("${local_rank}", str(local_rank)) for arg in args]
-    if local_rank is not None and job.local_rank_argument:
-        # Only torch.distributed.launch adds it in torchrun's dialect, and spells it with a hyphen.
-        flag = "--local-rank" if job.dialect == "torchrun" else "--local_rank"
-        args.insert(0, f"{flag}={local_rank}")
-    if program.kind == "executable":
-        return [program.target, *args]
-    return [program.python, "-u", *(["-m"] if program.kind == "module" else []), program.target, *args]
+    def stages(self) -> "list[Plan]":
+        """Return the plans to run in turn. A task's `setup` runs first, on the spares too, and is never restarted."""
+        job = self.job
+        if job.setup is None:
+            return [self]
+        setup = job._replace(script=job.setup, setup=None)
+        if job.check == "only":
+            return [self.with_job(setup)]
+        # Shipping again would undo what `setup` did to the files. The empty shipment still tells each host where it
+        # keeps the working directory.
+        shipped = tuple(each._replace(files=None) for each in self.shipments if each.target == job.folder)
+        return [
+            self._replace(job=setup._replace(max_restarts=0, hang_timeout=None), spares=0, min_hosts=None),
+            self._replace(job=job._replace(setup=None, check="never"), shipments=shipped),
+        ]
 
+    def assignments(self) -> list[Assignment]:
+        """Return the assignment of each host, in the order of `hosts`."""
+        job = self.job._replace(notify=None)  # The command may hold a token, and only the coordinator runs it.
+        return [
+            Assignment(
+                job,
+                host,
+                expected,
+                self.master,
+                self.forwarded,
+                self.shipments,
+                sets_up_network=len(self.hosts) > 1 and self.rendezvous is None,
+                expects_late_hosts=self.takes_late_hosts,
+                is_allocated=self.is_allocated,
+            )
+            for host, expected in zip(self.hosts, self._expected_placements(), strict=True)
+        ]
 
-def late_variables(job: Job) -> tuple[str, ...]:
-    return (*LATE_VARIABLES, MASK) if job.virtual_local_rank else LATE_VARIABLES
-
-
-def host_environment(job: Job, share: Share, place: Placement, inherited: dict[str, str]) -> dict[str, str]:
-    """The variables that are the same for every rank on a host."""
-    env = {name: value for name, value in inherited.items() if name not in LATE_VARIABLES}
-    env["WORLD_SIZE"] = str(place.world_size)
-    if share.mask is not None:
-        env[MASK] = share.mask
-    if job.dialect != "torchrun":
-        env |= {"LOCAL_SIZE": str(share.ranks), "CROSS_RANK": str(place.host_index)}
-        env["CROSS_SIZE"] = str(place.host_count)
-        env.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-    if job.dialect == "deepspeed":
-        # An inherited True would leave every rank waiting for a store that nobody serves.
-        env.pop(AGENT_STORE, None)
-        return env
-    env |= {
-        "LOCAL_WORLD_SIZE": str(share.ranks),
-        "GROUP_RANK": str(place.host_index),
-        "GROUP_WORLD_SIZE": str(place.host_count),
-        "ROLE_NAME": job.role,
-        "ROLE_WORLD_SIZE": str(place.world_size),
-        "TORCHELASTIC_RUN_ID": job.meeting.run_id,
-        "TORCHELASTIC_MAX_RESTARTS": str(job.max_restarts),
-        AGENT_STORE: job.env.get(AGENT_STORE, "True"),
-    }
-    env.setdefault("TORCHELASTIC_SIGNALS_TO_HANDLE", ",".join(map(formatting.signal_name, job.stop_signals)))
-    env.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
-    if share.ranks > 1:
-        env.setdefault("OMP_NUM_THREADS", "1")
-    return env
-
-
-def rank_variables(job: Job, share: Share, place: Placement, local_rank: int, folder: str | None) -> dict[str, str]:
-    """The late variables of one rank. `folder` is the attempt's, in torchrun's layout."""
-    rank = str(place.first_rank + local_rank)
-    env = {"RANK": rank, "LOCAL_RANK": str(local_rank), "MASTER_ADDR": place.address, "MASTER_PORT": str(place.port)}
-    if job.dialect != "deepspeed":
-        env["ROLE_RANK"] = rank
-        env["TORCHELASTIC_RESTART_COUNT"] = str(place.restarts)
-        env["TORCHELASTIC_ERROR_FILE"] = os.path.join(folder, str(local_rank), "error.json") if folder else ""
-    if job.virtual_local_rank:
-        slots = share.mask.split(",") if share.mask is not None else [str(slot) for slot in range(share.ranks)]
-        env |= {"LOCAL_RANK": "0", MASK: slots[local_rank].strip()}
-    return env
-
-
-def route(
-    job: Job, rank: int, local_rank: int, stream: int, folder: str | None = None, stamp: str = "", host: str = ""
-) -> Route:
-    logs = job.logs
-    if logs.each_rank_folder:
-        return Route(shown=False, file=os.path.join(logs.each_rank_folder, f"{stamp}_rank{rank}.log"))
-    shown = not logs.shown_ranks or local_rank in logs.shown_ranks
-    name = "stdout.log" if stream == STDOUT else "stderr.log"
-    file = os.path.join(folder, str(local_rank), name) if folder else None
-    if not logs.tee.has(local_rank, stream):
-        return Route(shown=False, file=file) if logs.redirects.has(local_rank, stream) else Route(shown)
-    import string
-
-    prefix = string.Template(logs.prefix).safe_substitute(
-        role_name=job.role, rank=rank, local_rank=local_rank, hostname=host
-    )
-    filters = logs.stdout_filters if stream == STDOUT else logs.stderr_filters
-    filtered_file = os.path.join(folder, f"filtered_{name}") if folder and filters and shown else None
-    return Route(shown, prefix, file, filtered_file, filters)
+    def _expected_placements(self) -> list[ExpectedPlacement]:
+        if self.rendezvous:
+            count = self.rendezvous.max_hosts
+            return [ExpectedPlacement(self.rendezvous.node_rank or 0, count, alike_hosts=count - 1)]
+        # A size of 0 means that the host's number of ranks is not known yet.
+        sizes = [0 if self.job.ranks_per_host else len(host.include) or host.slots or 0 for host in self.hosts]
+        active = sizes[: len(sizes) - self.spares]
+        known_ranks, unknown_hosts = sum(active), active.count(0)
+        placements = []
+        for index in range(len(sizes)):
+            own = active[min(index, len(active) - 1)]  # A spare expects to replace the last host.
+            alike_hosts = unknown_hosts if own else unknown_hosts - 1
+            placements.append(ExpectedPlacement(index, len(sizes), known_ranks - own, alike_hosts))
+        return placements

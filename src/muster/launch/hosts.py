@@ -1,21 +1,77 @@
-"""Where a job runs, and what travels there with it."""
+"""Choosing a job's hosts from --hosts, --hostfile, the filters and --nnodes."""
 
-import os
-import pwd
 import socket
+from typing import NamedTuple
 
 from muster.errors import UsageError
-from muster.job import environment, host_filters, hostfile
-from muster.job.devices import MASK
-from muster.job.model import Host, Job
-from muster.launch.options import Notify, Options
-from muster.system import network, processes
+from muster.job import host_filters, hostfile
+from muster.job.model import MAX_NODES
+from muster.job.options import Options
+from muster.job.plan import Host, Master, Rendezvous
+from muster.schedulers.base import Allocation
 
 
-def listed_hosts(options: Options, hosts: tuple[Host, ...]) -> tuple[Host, ...]:
-    """`hosts` are for a job that lists none."""
+class HostChoice(NamedTuple):
+    """The hosts that were asked for, before any of them is contacted. `Plan` describes the fields."""
+
+    hosts: tuple[Host, ...] = (Host(),)
+    spares: int = 0
+    min_hosts: int | None = None
+    master: Master = Master()
+    rendezvous: Rendezvous | None = None
+    source: str = ""  # Where the hosts were listed. It is empty if the job is on this machine by default.
+
+    @property
+    def active(self) -> tuple[Host, ...]:
+        """The hosts that are not spares."""
+        return self.hosts[: len(self.hosts) - self.spares]
+
+    def first(self, fewest: int, most: int, flag: str, allocation: Allocation) -> "HostChoice":
+        """Keep up to `most` of the hosts, and the spares. Raise if there are not `fewest`, as `flag` demands."""
+        active = self.active
+        if fewest <= len(active):
+            return self._replace(hosts=active[:most] + self.hosts[len(active) :])
+        hint = "name that many with --hosts or --hostfile"
+        if allocation.name and self.source in ("", allocation.name):
+            given = f"{allocation.name} gives {len(active)}"
+            hint = allocation.more_hosts_hint.format(count=fewest + self.spares)
+        elif self.source:
+            given = f"{self.source} gives {len(active)}{' besides the spares' if self.spares else ''}"
+        else:
+            given = "none are named"
+        raise UsageError(f"{flag} asks for {fewest} hosts, and {given}", hint=hint)
+
+
+def choose_hosts(options: Options, allocation: Allocation, run_id: str) -> HostChoice:
+    """Return the hosts that the options list, or else those of the allocation, or else this machine."""
+    hosts = _placeholders(options) if options.on else _listed(options, allocation.hosts or (Host(),))
+    if options.devices_on_each_host:
+        hosts = tuple(host._replace(include=options.devices_on_each_host) for host in hosts)
+    if options.spares >= len(hosts):
+        raise UsageError(
+            f"--spares {options.spares} leaves no host to run on",
+            hint="list the spares last in --hosts or --hostfile; hosts that join by themselves take --nnodes MIN:MAX",
+        )
+    master = allocation.master or Master(run_id=run_id)
+    return HostChoice(hosts, options.spares, master=master, rendezvous=allocation.rendezvous, source=hosts[0].source)
+
+
+def is_per_host(python_setting: str) -> bool:
+    """Return whether a value of --python has the form HOST=PATH."""
+    host, equals, _ = python_setting.partition("=")
+    return bool(equals) and "/" not in host
+
+
+def own_names() -> set[str]:
+    """Return the names of this machine that need no lookup."""
+    name = socket.gethostname().lower()
+    return {"localhost", "127.0.0.1", name, name.partition(".")[0]}
+
+
+def _listed(options: Options, default: tuple[Host, ...]) -> tuple[Host, ...]:
     if options.hosts is not None and options.hostfile is not None:
         raise UsageError("--hosts and --hostfile cannot be used together", hint="keep one of them")
+    hosts = default
     if options.hosts is not None:
         hosts = hostfile.parse_host_list(options.hosts)
     elif options.hostfile is not None:
@@ -28,70 +84,14 @@ def listed_hosts(options: Options, hosts: tuple[Host, ...]) -> tuple[Host, ...]:
         host._replace(python=pythons.get(host.name) or pythons.get(name))
         for host, name in zip(hosts, names, strict=True)
     )
-    return host_filters.select_hosts(hosts, options.include, options.exclude, _own_names())
+    return host_filters.select_hosts(hosts, options.include, options.exclude, own_names())
 
 
-def is_per_host(python_setting: str) -> bool:
-    host, equals, _ = python_setting.partition("=")
-    return bool(equals) and "/" not in host
-
-
-def first_hosts(job: Job, least: int, most: int, flag: str) -> Job:
-    active, spares = job.hosts[: len(job.hosts) - job.spares], job.hosts[len(job.hosts) - job.spares :]
-    if least > len(active):
-        source = job.hosts[0].source
-        given = f"{source} gives {len(active)}{' besides the spares' * bool(spares)}" if source else "none are named"
-        hint = "name that many with --hosts or --hostfile"
-        if job.allocation and source in ("", f"Slurm job {job.allocation.id}"):
-            given = f"Slurm job {job.allocation.id} gives {len(active)}"
-            hint = f"ask for them with `#SBATCH --nodes={least + len(spares)}`"
-        raise UsageError(f"{flag} asks for {least} hosts, and {given}", hint=hint)
-    return job._replace(hosts=active[:most] + spares)
-
-
-def locate(job: Job, notify: Notify) -> Job:
-    """Settle which hosts are this machine, and pack for the others."""
-    if job.join:
-        return job
-    alone = len(job.hosts) == 1
-    hosts = (host._replace(local=not job.uses_srun and _is_here(host, notify, alone=alone)) for host in job.hosts)
-    job = job._replace(hosts=tuple(hosts))
-    if all(host.local for host in job.hosts) and alone:
-        return job
-    if not job.script:
-        name = os.environ.get("DS_ENV_FILE") or ".deepspeed_env"
-        for folder in (os.path.expanduser("~"), job.folder):
-            job = job._replace(templates=job.templates | environment.read_deepspeed_env(os.path.join(folder, name)))
-    if all(host.local for host in job.hosts) or job.uses_srun:  # srun carries every variable
-        return job
-    if not processes.which("ssh", os.environ):
-        raise UsageError("other hosts are reached with ssh, which is not on PATH", hint="install an OpenSSH client")
-    if MASK in os.environ and MASK not in job.env:
-        notify(f"{MASK}={os.environ[MASK]} applies to this machine only; `--env {MASK}` applies it on every host")
-    carried = environment.carried(os.environ)
-    return job._replace(carried=carried, left_behind=tuple(name for name in os.environ if name not in carried))
-
-
-def _own_names() -> set[str]:
-    name = socket.gethostname().lower()
-    return {"localhost", "127.0.0.1", name, name.partition(".")[0]}
-
-
-def _is_here(host: Host, notify: Notify, *, alone: bool) -> bool:
-    user, _, name = host.name.rpartition("@")
-    # Among many hosts, no name is looked up: that could be slow, and ssh reaches this machine as well as any.
-    literal = ":" in name or name.replace(".", "").isdecimal()
-    if name.lower() not in _own_names() and not ((alone or literal) and network.is_own_address(name)):
-        return False
-    if not user or user in (entry.pw_name for entry in _own_account()):
-        return True
-    if alone:
-        notify(f"{name} is this machine, so the job runs as you and not as {user}")
-    return alone
-
-
-def _own_account() -> list[pwd.struct_passwd]:
-    try:
-        return [pwd.getpwuid(os.geteuid())]
-    except KeyError:  # a container may run under an id with no name
-        return []
+def _placeholders(options: Options) -> tuple[Host, ...]:
+    """Stand in for the hosts of a job that is to be submitted, of which only the number is known."""
+    if options.hosts is not None or options.hostfile is not None:
+        raise UsageError(f"--on {options.on} chooses the hosts", hint="leave out --hosts and --hostfile; give --nnodes")
+    _, most = options.nnodes or (1, 1)
+    if (count := most + options.spares) > MAX_NODES:
+        raise UsageError(f"{count} hosts are more than the limit of {MAX_NODES:,}")
+    return (Host(source=f"--on {options.on}"),) * count

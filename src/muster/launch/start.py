@@ -1,4 +1,4 @@
-"""Starts a job's coordinator, and gives the caller a handle on the running job."""
+"""Starting a plan's coordinator, and the handle that the caller gets on the running job."""
 
 import contextlib
 import os
@@ -8,8 +8,10 @@ import socket
 import time
 from collections.abc import Callable, Iterator
 
-from muster.coordinator.server import Coordinator, Reopened
+from muster.coordinator.scheduler_hooks import SchedulerHooks
+from muster.coordinator.server import Coordinator
 from muster.job.model import STDERR, STDOUT, Job
+from muster.job.plan import Plan
 from muster.protocol.channel import CHUNK, Decoder, frame
 from muster.protocol.codec import Message
 from muster.protocol.commands import Resize, Terminal
@@ -21,34 +23,36 @@ _NO_TERMINAL = Terminal()
 
 
 def start(
-    job: Job, terminal: Terminal = _NO_TERMINAL, reopened: Reopened | None = None, *, keep_stderr: bool = True
+    plan: Plan, hooks: SchedulerHooks | None = None, terminal: Terminal = _NO_TERMINAL, *, keep_stderr: bool = True
 ) -> "RunningJob":
     """Fork the job's coordinator. With `keep_stderr`, a crash of the coordinator is printed on the caller's stderr."""
+    hooks = hooks or SchedulerHooks()
+    reopened = hooks.prepare(plan)
     ours, theirs = socket.socketpair()
 
     def coordinate() -> None:
         # Whoever reads the caller's output waits for every writer to close it.
         for fd in (STDOUT,) if keep_stderr else (STDOUT, STDERR):
             os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
-        Coordinator(job, terminal, theirs.fileno(), reopened).run()
+        Coordinator(plan, hooks, reopened, terminal, theirs.fileno()).run()
 
     with theirs:
         pid = processes.fork(processes.COORDINATOR, coordinate, keep=[theirs.fileno()])
-    return RunningJob(job, pid, ours)
+    return RunningJob(plan.job, pid, ours)
 
 
 class RunningJob:
     """A job under way. If this process dies, the job stops."""
 
     def __init__(self, job: Job, pid: int, connection: socket.socket) -> None:
-        self.notify_failure: str | None = None  # set if --notify failed after the coordinator had died
+        self.notify_failure: str | None = None  # Why --notify failed, if it ran here after the coordinator had died.
         self.coordinator_died = False
         self._job, self._pid, self._connection = job, pid, connection
         self._began = time.monotonic()
         self._decoder = Decoder()
         self._run = "unnamed"
         self._attempt = 1
-        self._setbacks: dict[int, FailedAttempt] = {}
+        self._failed_attempts: dict[int, FailedAttempt] = {}
         self._verdict: Verdict | None = None
         self._reaped = False
 
@@ -91,15 +95,15 @@ class RunningJob:
         self._reaped = True
         self.coordinator_died = status != 0 or self._verdict is None
         if self._verdict and self.coordinator_died:
-            from muster.launch import loss
+            from muster.launch import lost_coordinator
 
-            loss.keep_verdict(self._verdict)
+            lost_coordinator.keep_verdict(self._verdict)
         elif self._verdict is None:
-            from muster.launch import loss
+            from muster.launch import lost_coordinator
 
             seconds = time.monotonic() - self._began
-            earlier = tuple(self._setbacks.values())
-            self._verdict, self.notify_failure = loss.record_loss(
+            earlier = tuple(self._failed_attempts.values())
+            self._verdict, self.notify_failure = lost_coordinator.record_loss(
                 self._run, self._attempt, earlier, status, seconds, self._job.notify
             )
         return self._verdict
@@ -110,8 +114,8 @@ class RunningJob:
                 self._run = opened.run
             case Planned(attempt):
                 self._attempt = attempt
-            case FailedAttempt(attempt) as setback:
-                self._setbacks[attempt] = setback
+            case FailedAttempt(attempt) as failed:
+                self._failed_attempts[attempt] = failed
             case Verdict() as verdict:
                 self._verdict = verdict
 

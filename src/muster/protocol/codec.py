@@ -13,6 +13,8 @@ from muster.protocol.verdict import FailedAttempt, Verdict
 
 Message = commands.Command | Event | Entry | events.Output | events.FilesWanted | handshake.Handshake
 
+LOG_LINE_MARK = "muster-verdict:"
+
 
 class Malformed(ValueError):
     pass
@@ -112,6 +114,19 @@ def decode(data: bytes) -> Message:
     return Entry(build(float, fields["at"]), build(int | None, fields.get("host")), message)
 
 
+def to_log_line(event: Event) -> str:
+    """Return the event as a line of a job's log, for a scheduler that returns nothing but the log."""
+    return f"{LOG_LINE_MARK} {encode(event).decode()}"
+
+
+def from_log_line(line: str) -> Message | None:
+    """Return the event that `to_log_line` wrote, or None for any other line."""
+    try:
+        return decode(line.removeprefix(LOG_LINE_MARK).encode()) if line.startswith(LOG_LINE_MARK) else None
+    except Malformed:
+        return None
+
+
 def _tagged(message: Any) -> dict[str, Any]:
     return {"is": _TAGS_BY_TYPE[type(message)], **plain(message)}
 
@@ -123,11 +138,11 @@ def plain(value: Any) -> Any:
 
 
 def build(kind: Any, value: Any) -> Any:
-    """`value` as an instance of the annotation `kind`. Fields that a record does not have are passed over."""
-    if type(value) is kind and (kind is not float or abs(value) < 1e18):
-        return value
-    if kind is float and type(value) is int and abs(value) < 1e18:
+    """Convert a value from JSON to the annotation `kind`. Fields that a record does not have are ignored."""
+    if kind is float and type(value) in (int, float) and abs(value) < 1e18:
         return float(value)
+    if kind is not float and type(value) is kind:
+        return value
     origin, args = typing.get_origin(kind), typing.get_args(kind)
     if origin is tuple and isinstance(value, list | tuple):
         return tuple(build(args[0], item) for item in value)
@@ -136,16 +151,29 @@ def build(kind: Any, value: Any) -> Any:
     if origin is typing.Literal and value in args:
         return value
     if origin in (types.UnionType, typing.Union):
-        for option in args:
-            try:
-                return build(option, value)
-            except Malformed:
-                continue
+        return _build_any_of(kind, value)
+    return _build_record(kind, value)
+
+
+def _build_any_of(union: Any, value: Any) -> Any:
+    for option in typing.get_args(union):
+        try:
+            return build(option, value)
+        except Malformed:
+            continue
+    raise _mismatch(union, value)
+
+
+def _build_record(kind: Any, value: Any) -> Any:
     if hasattr(kind, "_fields") and isinstance(value, dict):
         fields = {name: build(field, value[name]) for name, field in _annotations(kind).items() if name in value}
         if len(fields.keys() | kind._field_defaults.keys()) == len(kind._fields):
             return kind(**fields)
-    raise Malformed(f"expected {getattr(kind, '__name__', kind)}, got {type(value).__name__}")
+    raise _mismatch(kind, value)
+
+
+def _mismatch(kind: Any, value: Any) -> Malformed:
+    return Malformed(f"expected {getattr(kind, '__name__', kind)}, got {type(value).__name__}")
 
 
 _annotations = functools.cache(typing.get_type_hints)

@@ -2,8 +2,8 @@
 
 from typing import Literal, NamedTuple
 
-from muster.job.model import Job
-from muster.job.plan import Placement, Seat
+from muster.job.plan import Assignment, Placement
+from muster.protocol.message import message
 
 
 class Terminal(NamedTuple):
@@ -23,30 +23,35 @@ class ProbeTarget(NamedTuple):
     nonce: str
 
 
+@message
 class Assign(NamedTuple):
-    job: Job  # with this host as its only one
-    seat: Seat
+    assignment: Assignment
     terminal: Terminal = Terminal()
 
 
+@message
 class FileChunk(NamedTuple):
     """The next bytes of the shipped file that is due; none marks its end."""
 
     data: bytes
 
 
+@message
 class Probe(NamedTuple):
     targets: tuple[ProbeTarget, ...]
 
 
+@message
 class OpenStore(NamedTuple):
     pass
 
 
+@message
 class Start(NamedTuple):
     placement: Placement
 
 
+@message
 class Stop(NamedTuple):
     """End the attempt. Without a signal, the ranks have finished and what they left may use the grace to finish too."""
 
@@ -55,6 +60,7 @@ class Stop(NamedTuple):
     spares_saves: bool = False  # the job's coordinator is gone, so the agent is to wait for a save that was asked for
 
 
+@message
 class AskStacks(NamedTuple):
     patience: float = 1.0
     stalled: bool = False  # no rank is making progress, so one that cannot answer may be signalled
@@ -63,24 +69,29 @@ class AskStacks(NamedTuple):
     detail: Literal["stack", "collectives", "history"] = "collectives"
 
 
+@message
 class HoldShouldStop(NamedTuple):
     """Keep ranks from passing their next call of should_stop, and say how many they have made."""
 
 
+@message
 class StopAtCall(NamedTuple):
     call: int  # 0 only ends a hold
 
 
+@message
 class ForwardSignal(NamedTuple):
     """Send this signal to the ranks that catch it."""
 
     signal: int
 
 
+@message
 class Resize(NamedTuple):
     terminal: Terminal
 
 
+@message
 class OutputReceived(NamedTuple):
     """Makes room for that much more output on the stream."""
 

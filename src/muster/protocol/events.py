@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from muster.protocol.commands import (
     ProbeTarget,
 )
+from muster.protocol.message import message
 from muster.protocol.stacks import (
     Error,
     Frame,
@@ -88,18 +89,21 @@ class MemoryGrowth(NamedTuple):
 # Events from agents
 
 
+@message
 class FilesWanted(NamedTuple):
     """The shipped files that this host lacks, numbered through all shipments."""
 
     files: tuple[int, ...]
 
 
+@message
 class Preparing(NamedTuple):
     """The step that an agent is about to take before the start, in case it never returns from it."""
 
     step: str
 
 
+@message
 class Arrived(NamedTuple):
     name: str
     ranks: int
@@ -109,6 +113,7 @@ class Arrived(NamedTuple):
     pinned: str = ""  # the user's setting that limits its addresses
 
 
+@message
 class Probed(NamedTuple):
     reached: tuple[ProbeResult, ...]
 
@@ -116,16 +121,19 @@ class Probed(NamedTuple):
 VARIABLE_FACT = "$"  # begins the name of a fact that is the digest of an environment variable
 
 
+@message
 class Checked(NamedTuple):
     findings: tuple[Finding, ...] = ()
     facts: dict[str, str] = {}  # noqa: RUF012  (what ought to be the same on every host)
 
 
+@message
 class StoreOpened(NamedTuple):
     address: str
     port: int
 
 
+@message
 class Started(NamedTuple):
     pids: tuple[int, ...]
     preloaded: tuple[str, ...] = ()
@@ -134,6 +142,7 @@ class Started(NamedTuple):
     settings: tuple[str, ...] = ()  # what a hint might advise, and is so already
 
 
+@message
 class Raised(NamedTuple):
     """An exception ended a Python process of a rank."""
 
@@ -147,6 +156,7 @@ class Raised(NamedTuple):
     workers: tuple[Worker, ...] = ()  # those that had died
 
 
+@message
 class Exited(NamedTuple):
     rank: int
     status: int  # the exit code, or the negated signal
@@ -166,12 +176,14 @@ class Exited(NamedTuple):
     trained_alone: bool = False
 
 
+@message
 class Heartbeat(NamedTuple):
     ranks: tuple[RankStatus, ...]
     store_starting: bool = False  # ranks that wait for it are waiting for Muster, and not for each other
     is_congested: bool = False  # Muster cannot pass on output as fast as it comes, so ranks may wait to write
 
 
+@message
 class HostUsage(NamedTuple):
     ranks: tuple[RankUsage, ...]
     limit: int = 0  # of the host's memory, or the job's cgroup's
@@ -179,14 +191,17 @@ class HostUsage(NamedTuple):
     metrics: dict[str, str] = {}  # noqa: RUF012  (the first rank's)
 
 
+@message
 class ShouldStopHeld(NamedTuple):
     calls: int  # the most that a rank here has made
 
 
+@message
 class SignalForwarded(NamedTuple):
     ranks: tuple[int, ...]
 
 
+@message
 class InternalError(NamedTuple):
     """A part of Muster on this host failed, so the attempt cannot go on."""
 
@@ -195,20 +210,24 @@ class InternalError(NamedTuple):
     status: int = 1
 
 
+@message
 class Cleared(NamedTuple):
     """No process of the attempt is left on this host, and all of its output has been sent."""
 
 
+@message
 class Unkillable(NamedTuple):
     """Processes of the attempt have outlived SIGKILL, and may still hold devices. `Cleared` follows if they end."""
 
     text: str
 
 
+@message
 class Notice(NamedTuple):
     text: str
 
 
+@message
 class Output(NamedTuple):
     """Bytes that a rank wrote; none marks the end of the stream. It goes to the rank's log, not the event log."""
 
@@ -221,6 +240,7 @@ class Output(NamedTuple):
 # Events from the coordinator
 
 
+@message
 class RunOpened(NamedTuple):
     """A coordinator took up the run."""
 
@@ -236,15 +256,18 @@ class RunOpened(NamedTuple):
     is_command: bool = False  # this run is of `muster exec`, and stands for the jobs that it launches
 
 
+@message
 class Submitted(NamedTuple):
     """A scheduler holds the job."""
 
-    engine: Literal["slurm", "sky"]
+    engine: str  # The scheduler's name, as --on takes it.
     id: str
     program: str
-    log: str = ""  # where Slurm writes the job's standard error, if Muster submitted it
+    log: str = ""  # The file to which the scheduler writes the job's stderr, if Muster submitted the job.
+    job: str = ""  # Where `id` names a cluster, this is the job's id on it.
 
 
+@message
 class Planned(NamedTuple):
     attempt: int
     hosts: tuple[PlannedHost, ...]
@@ -252,11 +275,13 @@ class Planned(NamedTuple):
     leader: str = ""  # on a joined host that does not lead, the run of the one that does
 
 
+@message
 class Interrupted(NamedTuple):
     signal: int
     by: Literal["signal", "command", "screen-lost"] = "signal"
 
 
+@message
 class Joined(NamedTuple):
     name: str
     run: str  # its own, which has its ranks' logs
@@ -264,12 +289,14 @@ class Joined(NamedTuple):
     our_address: str
 
 
+@message
 class RendezvousComplete(NamedTuple):
     """No more hosts will join."""
 
     hosts: int
 
 
+@message
 class HostLost(NamedTuple):
     """A host's stream ended before the job did, or never began."""
 
@@ -278,11 +305,13 @@ class HostLost(NamedTuple):
     is_ending_ranks: bool = False  # its keeper lives, and `Cleared` follows once that has ended the ranks
 
 
+@message
 class Retrying(NamedTuple):
     cause: Cause
     restarts_left: int
 
 
+@message
 class Stalled(NamedTuple):
     seconds: float
     lines: tuple[str, ...]
@@ -290,10 +319,12 @@ class Stalled(NamedTuple):
     hosts: tuple[str, ...] = ()
 
 
+@message
 class StallEnded(NamedTuple):
     seconds: float  # for which it stood still
 
 
+@message
 class Straggling(NamedTuple):
     ranks: tuple[int, ...]
     hosts: tuple[str, ...]
@@ -303,6 +334,7 @@ class Straggling(NamedTuple):
 # Events from the agents of a task or a command, about a job that it launched
 
 
+@message
 class NestedJob(NamedTuple):
     """It comes from the host that coordinates that job."""
 
@@ -322,6 +354,7 @@ class NestedJob(NamedTuple):
     metrics: dict[str, str] = {}  # noqa: RUF012
 
 
+@message
 class NestedStack(NamedTuple):
     stack: Stack
     group: int = 0  # if it is an own rank's
@@ -331,6 +364,7 @@ class NestedStack(NamedTuple):
 # numbered from 1, in the order in which they formed.
 
 
+@message
 class GroupJoined(NamedTuple):
     group: int
     rank: int
@@ -338,11 +372,13 @@ class GroupJoined(NamedTuple):
     is_certain: bool = True  # its ranks are known to have met at the same place, and so cannot be of two groups
 
 
+@message
 class GroupRaised(NamedTuple):
     group: int
     raised: Raised
 
 
+@message
 class GroupLeft(NamedTuple):
     """The rank's process ended, or joined another group. `signalled` is also set where its status is not known."""
 
@@ -350,6 +386,7 @@ class GroupLeft(NamedTuple):
     exited: Exited
 
 
+@message
 class GroupHeartbeat(NamedTuple):
     group: int
     pulse: Heartbeat

@@ -2,13 +2,17 @@
 
 from typing import NamedTuple
 
+from muster.protocol.message import message
 
+
+@message
 class Greeting(NamedTuple):
     protocol: int
     nonce: str
     instance: str
 
 
+@message
 class Hello(NamedTuple):
     run_id: str
     node_rank: int | None
@@ -20,10 +24,12 @@ class Hello(NamedTuple):
     proof: str
 
 
+@message
 class Welcome(NamedTuple):
     proof: str
 
 
+@message
 class Rejected(NamedTuple):
     text: str
     hint: str = ""

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from muster.protocol.message import message
+
 
 class Frame(NamedTuple):
     file: str
@@ -98,6 +100,7 @@ class ProcessGroup(NamedTuple):
     history: tuple[int, ...] = ()  # an index into those for each collective, up to the last of `recent`
 
 
+@message
 class Stack(NamedTuple):
     rank: int
     frames: tuple[Frame, ...]

@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from muster.protocol.message import message
+
 Kind = Literal[
     "exception", "exit", "signal", "out-of-memory", "early-exit", "hang", "mismatch", "host-lost", "check", "setup",
     "interrupted", "preempted", "unknown",
@@ -26,6 +28,7 @@ class Cause(NamedTuple):
     host_fault: bool = False
 
 
+@message
 class FailedAttempt(NamedTuple):
     """An attempt that was followed by another. It is also recorded on its own, at once and again when its cost is
     known, for a run whose coordinator does not live to give a verdict."""
@@ -37,6 +40,7 @@ class FailedAttempt(NamedTuple):
     cost: float = 0.0  # from its last work until the job was as far again
 
 
+@message
 class Verdict(NamedTuple):
     run: str
     status: Literal["running", "succeeded", "failed", "stopped"]

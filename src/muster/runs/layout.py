@@ -4,7 +4,7 @@ import os
 import re
 import struct
 
-from muster.job.model import STDERR, STDOUT, Program
+from muster.job.model import STDOUT, Program
 from muster.paths import home_folder
 
 FORMAT = 1
@@ -12,10 +12,9 @@ FORMAT = 1
 EVENTS = "events.jsonl"
 CREATED = "created"  # empty and never touched again: its time orders the runs
 ALIVE = "alive"
-QUEUED = "queued"  # which scheduler holds the job; apart from the events, since two hosts may write it at once
+SUBMITTED = "queued"  # which scheduler holds the job; apart from the events, since two hosts may write it at once
 LATEST = "latest.json"
 HISTORY = "history.jsonl"
-SLURM_LOGS = {STDOUT: "slurm.out", STDERR: "slurm.err"}
 HEARTBEAT = 5.0
 
 # One piece of output: its rank, stream and length. The logs hold the bytes, and this file their order.

@@ -53,8 +53,8 @@ def replace_file(folder: str, name: str, data: bytes) -> None:
             os.unlink(temporary)
 
 
-def note_queued(folder: str, queued: events.Submitted) -> None:
-    replace_file(folder, layout.QUEUED, codec.encode(queued))
+def note_submitted(folder: str, submitted: events.Submitted) -> None:
+    replace_file(folder, layout.SUBMITTED, codec.encode(submitted))
 
 
 def record_verdict(folder: str, verdict: Verdict) -> None:

@@ -12,7 +12,7 @@ from muster.runs.writer import replace_file
 _LATEST_FILE = "latest"  # its time is the start of the latest launch that has ended by itself
 
 
-class Herald:
+class NestedJobReporter:
     def __init__(self, task_folder: str, opened: events.RunOpened) -> None:
         self._folder = task_folder
         self._job = events.NestedJob(opened.run, opened.folder, opened.pid, opened.endpoint, time.monotonic())

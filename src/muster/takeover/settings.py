@@ -32,7 +32,7 @@ class Settings(NamedTuple):
 
 def write(folder: str, job: Job, env: Mapping[str, str]) -> None:
     checksums = {name: _checksum(value) for name, value in env.items()}
-    settings = Settings(env.get(TASK_RUN, ""), job.is_command, job.takeover, checksums)
+    settings = Settings(env.get(TASK_RUN, ""), job.supervision.defers_to_launches, job.takeover, checksums)
     with open(os.path.join(folder, _FILE), "w") as file:
         json.dump(codec.plain(settings), file)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from muster.agent.connection import Uplink
-from muster.agent.host_setup import Assignment
+from muster.agent.host_setup import HostSetup
 from muster.agent.monitor.activity import DeadWorkers, MonitoredRank, RankActivity
 from muster.agent.monitor.hook_server import HookConnection, HookServer
 from muster.agent.monitor.oom import MemoryMonitor
@@ -38,7 +38,7 @@ class RankMonitor:
         self,
         loop: Loop,
         uplink: Uplink,
-        assignment: Assignment,
+        setup: HostSetup,
         ranks: list[Rank],
         hooks: HookServer,
         memory: MemoryMonitor,
@@ -46,7 +46,7 @@ class RankMonitor:
         warm_parent_pid: Callable[[], int | None],
         send: Callable[[Heartbeat | Stack], object] | None = None,
     ) -> None:
-        self._loop, self._uplink, self._assignment, self._period = loop, uplink, assignment, period
+        self._loop, self._uplink, self._setup, self._period = loop, uplink, setup, period
         self._hooks, self._warm_parent_pid, self._send = hooks, warm_parent_pid, send or uplink.send
         self._memory = memory
         self.activities: dict[int, RankActivity] = {}
@@ -152,7 +152,7 @@ class RankMonitor:
 
     def _send_heartbeat(self) -> None:
         table = functools.cache(procfs.ProcessTable)
-        is_gpu_busy = functools.cache(lambda: self._assignment.hardware.is_any_busy(self._assignment.gpus()))
+        is_gpu_busy = functools.cache(lambda: self._setup.hardware.is_any_busy(self._setup.gpus()))
         found = []
         for local_rank, activity in self.activities.items():
             if pid := activity.pid:

@@ -11,14 +11,14 @@ import socket
 from typing import Any
 
 from muster.agent.connection import PacketReader, Uplink
-from muster.agent.host_setup import Assignment
+from muster.agent.host_setup import HostSetup
 from muster.agent.monitor.heartbeats import RankMonitor
 from muster.agent.monitor.hook_server import HookConnection, HookServer
 from muster.agent.monitor.oom import MemoryMonitor
 from muster.agent.monitor.progress_page import ProgressPage
 from muster.agent.rank_process import Progress, Rank
-from muster.job import plan
 from muster.job.model import STDERR
+from muster.job.ranks import heartbeat_period
 from muster.protocol import commands, events
 from muster.protocol.stacks import Stack
 from muster.system.event_loop import Loop
@@ -74,12 +74,12 @@ class OwnRanks:
         self,
         loop: Loop,
         uplink: Uplink,
-        assignment: Assignment,
+        setup: HostSetup,
         starter: Rank,
         memory: MemoryMonitor,
         attempt: int,
     ) -> None:
-        self._loop, self._uplink, self._assignment = loop, uplink, assignment
+        self._loop, self._uplink, self._setup = loop, uplink, setup
         self._starter, self._memory, self._attempt = starter, memory, attempt
         self._groups: dict[int, _Group] = {}  # the groups that still have a member, by number
         self._group_count = 0
@@ -148,7 +148,7 @@ class OwnRanks:
         group.monitor.add(rank, member)
         member.exit_watch = ExitWatch(self._loop, pid, lambda status: self._on_ended(group, member, status))
         self._uplink.send(events.GroupJoined(group.number, rank, size, is_certain=bool(key)))
-        grace = self._assignment.job.grace(failed=True)
+        grace = self._setup.job.grace(failed=True)
         return f"{group.hooks.address}:{rank}:{grace}:{self._attempt}:{member.page.path}"
 
     def _create_group(self, size: int, key: str) -> _Group:
@@ -163,9 +163,9 @@ class OwnRanks:
                 self._uplink.send(events.GroupHeartbeat(number, event))
 
         hooks = HookServer(self._loop, lambda rank, link, report: self._on_report(group, rank, link, report))
-        period = plan.pulse_period(self._assignment.job, size)
+        period = heartbeat_period(self._setup.job, size)
         monitor = RankMonitor(
-            self._loop, self._uplink, self._assignment, [], hooks, self._memory, period, lambda: None, send
+            self._loop, self._uplink, self._setup, [], hooks, self._memory, period, lambda: None, send
         )
         group = self._groups[number] = _Group(number, size, key, hooks, monitor)
         return group

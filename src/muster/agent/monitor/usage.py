@@ -3,7 +3,7 @@
 import time
 
 from muster.agent.connection import Uplink
-from muster.agent.host_setup import Assignment
+from muster.agent.host_setup import HostSetup
 from muster.agent.monitor.oom import MemoryMonitor
 from muster.agent.rank_process import Rank
 from muster.protocol.events import HostUsage, MemoryGrowth, RankUsage
@@ -57,12 +57,12 @@ class UsageSampler:
         self,
         loop: Loop,
         uplink: Uplink,
-        assignment: Assignment,
+        setup: HostSetup,
         ranks: list[Rank],
         memory: MemoryMonitor,
         world_size: int,
     ) -> None:
-        self._loop, self._uplink, self._assignment, self._memory = loop, uplink, assignment, memory
+        self._loop, self._uplink, self._setup, self._memory = loop, uplink, setup, memory
         self._meters = {rank.number: _RankMeter(rank) for rank in ranks}
         # Large jobs report less often, since one coordinator reads every report.
         self._samples, self._samples_per_report = 0, 1 + world_size // 400
@@ -96,8 +96,8 @@ class UsageSampler:
 
     def _with_gpu(self, usage: RankUsage) -> RankUsage:
         """Add the GPU's utilisation and memory, assuming that a rank uses the GPU of its local rank."""
-        local_rank, gpus = usage.rank - min(self._meters), self._assignment.gpus()
+        local_rank, gpus = usage.rank - min(self._meters), self._setup.gpus()
         if local_rank >= len(gpus):
             return usage
-        load, used = self._assignment.hardware.load(gpus[local_rank])
+        load, used = self._setup.hardware.load(gpus[local_rank])
         return usage._replace(gpu=load, gpu_memory=used)

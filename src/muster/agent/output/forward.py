@@ -8,7 +8,7 @@ from collections.abc import Callable
 from muster.agent.connection import Uplink
 from muster.agent.output.log_files import RoutedFiles
 from muster.job.model import STDERR, STDOUT
-from muster.job.plan import Route
+from muster.job.ranks import Route
 from muster.protocol.channel import CHUNK
 from muster.protocol.events import Output
 from muster.rank.ipc import RERUN_MARKER

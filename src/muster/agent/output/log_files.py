@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from muster.errors import UsageError
 from muster.job.model import Job
-from muster.job.plan import Route
+from muster.job.ranks import Route
 
 _MAX_FILTERED_LINE = 1 << 20
 
@@ -14,7 +14,7 @@ _MAX_FILTERED_LINE = 1 << 20
 class LogFolders:
     """The folders for `--log-dir`, `--redirects` and `--tee`, laid out as torchrun lays them out."""
 
-    def __init__(self, job: Job, scratch: str, notify: Callable[[str], None]) -> None:
+    def __init__(self, job: Job, run_id: str, scratch: str, notify: Callable[[str], None]) -> None:
         self.stamp = time.strftime("%Y%m%d%H%M%S")
         self._root: str | None = None
         logs = job.logs
@@ -26,9 +26,9 @@ class LogFolders:
                     f"cannot make the log folder {folder}: {error.strerror}",
                     hint="choose a folder that you can write to",
                 ) from None
-        if not job.has_torchrun_variables or logs.folder == os.devnull:
+        if not job.conventions.torchrun_variables or logs.folder == os.devnull:
             return
-        name = f"{job.meeting.run_id.replace('/', '_')}_{os.urandom(4).hex()}"
+        name = f"{run_id.replace('/', '_')}_{os.urandom(4).hex()}"
         if logs.folder:
             self._root = os.path.join(logs.folder, name)
         elif logs.redirects.used or logs.tee.used:

@@ -17,7 +17,7 @@ import zlib
 from typing import NamedTuple
 
 import muster
-from muster.job.model import Job
+from muster.job.plan import Assignment
 from muster.paths import home_folder
 from muster.protocol import control_socket
 from muster.protocol.commands import Terminal
@@ -41,7 +41,7 @@ class IdleAgentRecord(NamedTuple):
     until: float
 
 
-def identity(job: Job, terminal: Terminal) -> str:
+def identity(assignment: Assignment, terminal: Terminal) -> str:
     """Describe what a forked rank inherits and cannot be given later.
 
     A launch may reuse an agent only if this is equal.
@@ -53,7 +53,8 @@ def identity(job: Job, terminal: Terminal) -> str:
     namespaces = [os.readlink(entry.path) for entry in os.scandir("/proc/self/ns") if "_for_" not in entry.name]
     ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     installation = muster.__file__, os.stat(muster.__file__).st_ctime_ns
-    program = job.program.kind, job.program.target, job.hosts[0].python or job.program.python
+    job = assignment.job
+    program = job.program.kind, job.program.target, assignment.python
     folder = job.folder, os.stat(job.folder).st_ino if os.path.isdir(job.folder) else 0
     facts = process, limits, sorted(namespaces), os.nice(0), ignores_hangup, installation, program, folder
     return repr((*facts, terminal.streams))

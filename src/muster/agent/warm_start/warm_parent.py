@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from muster.agent.connection import PacketReader, Uplink
-from muster.agent.host_setup import RANK_FOLDER, Assignment, is_interpreter
+from muster.agent.host_setup import RANK_FOLDER, HostSetup, is_interpreter
 from muster.agent.output.capture import OutputPipe
 from muster.agent.warm_start.profiles import WorkingProfile
-from muster.job import plan
 from muster.job.model import STDERR, STDOUT
+from muster.job.ranks import late_variables, rank_command
 from muster.paths import home_folder
 from muster.rank import ipc
 from muster.rank.ipc import with_hook
@@ -56,23 +56,23 @@ class WarmParent:
         """The processes that belong to the warm start, and not to the job."""
         return [pid for pid in (self.pid, self._profile and self._profile.copier) if pid]
 
-    def prepare(self, uplink: Uplink, assignment: Assignment, env: dict[str, str]) -> None:
+    def prepare(self, uplink: Uplink, setup: HostSetup, env: dict[str, str]) -> None:
         """Start preloading what ranks with this environment will need. Earlier imports are reused where possible."""
-        job = assignment.job
+        job = setup.job
         self._env, self._on_ready = env, None
-        if obstacle := why_hook_cannot_load(assignment) or (None if job.warm else "--cold was given"):
+        if obstacle := why_hook_cannot_load(setup) or (None if job.warm else "--cold was given"):
             self._close(obstacle)
             return
         for stream in {STDOUT, STDERR} - self.pipes.keys():
-            self.pipes[stream] = OutputPipe(self._loop, uplink, assignment.terminal_for(0, stream))
-        self._profile = self._profile or WorkingProfile(self._loop, _profile_path(assignment), assignment.scratch)
-        per_rank_names = plan.late_variables(job)
+            self.pipes[stream] = OutputPipe(self._loop, uplink, setup.terminal_for(0, stream))
+        self._profile = self._profile or WorkingProfile(self._loop, _profile_path(setup), setup.scratch)
+        per_rank_names = late_variables(job)
         early_env = {name: value for name, value in env.items() if name not in per_rank_names}
         self._preload_request = {
             "kind": job.program.kind,
             "target": job.program.target,
             "args": list(job.program.args),
-            "argv": plan.command(job, None),
+            "argv": rank_command(job, None),
             "env": early_env,
             "late": list(per_rank_names),
             "secrets": list(job.secrets),
@@ -224,9 +224,9 @@ def asks_for_help(args: Sequence[str]) -> bool:
     return "-h" in args or "--help" in args
 
 
-def why_hook_cannot_load(assignment: Assignment) -> str | None:
+def why_hook_cannot_load(setup: HostSetup) -> str | None:
     """Return why Muster's own code cannot run in the program's interpreter, if it cannot."""
-    program = assignment.job.program
+    program = setup.job.program
     if program.kind == "executable":
         return f"{program.target} is run without Python"
     if not is_interpreter(program.python):
@@ -236,14 +236,14 @@ def why_hook_cannot_load(assignment: Assignment) -> str | None:
     return None
 
 
-def _profile_path(assignment: Assignment) -> str:
+def _profile_path(setup: HostSetup) -> str:
     """Return the path of the program's import profile, which hosts with a shared home folder share.
 
     If the home folder cannot be written, the profile goes in the scratch folder, where it still serves restarts.
     """
-    program = assignment.job.program
-    identity = "\0".join([assignment.job.folder, program.python, program.kind, program.target])
-    for folder in (os.path.join(home_folder(), PROFILES), assignment.scratch):
+    program = setup.job.program
+    identity = "\0".join([setup.job.folder, program.python, program.kind, program.target])
+    for folder in (os.path.join(home_folder(), PROFILES), setup.scratch):
         with contextlib.suppress(OSError):
             os.makedirs(folder, mode=0o700, exist_ok=True)
         if os.access(folder, os.W_OK):

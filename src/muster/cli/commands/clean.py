@@ -10,11 +10,14 @@ import time
 from muster import formatting
 from muster.agent.warm_start import keep_warm
 from muster.agent.warm_start.warm_parent import PROFILES
-from muster.cli.parser import Parser, duration, notice, show, whole
+from muster.cli.parser import Parser, duration, whole
+from muster.display.console import notice, show
 from muster.errors import MusterError, UsageError
 from muster.paths import home_folder
 from muster.runs import layout
-from muster.runs.reader import Run, run_names
+from muster.runs.find import run_names
+from muster.runs.reader import Run
+from muster.schedulers.runs import is_alive
 from muster.system import procfs
 
 _PROFILE_LIFE = 30 * 86400
@@ -44,7 +47,7 @@ def main(argv: list[str]) -> int:
     for name in names[options.keep :]:
         try:
             run = Run(os.path.join(layout.runs_folder(), name))
-            if run.last <= before and not run.is_alive() and not _is_being_born(run):
+            if run.last <= before and not is_alive(run) and not _is_being_born(run):
                 size = _size(run.folder)
                 if not options.dry_run:
                     shutil.rmtree(run.folder)
@@ -96,7 +99,7 @@ def _delete_profiles(before: float) -> None:
 
 def _is_being_born(run: Run) -> bool:
     """Between the making of its folder and its first record, as while `--sync` copies."""
-    return not (run.opened or run.queued or run.recorded) and time.time() - run.began < 3600
+    return not (run.opened or run.submitted or run.recorded) and time.time() - run.began < 3600
 
 
 def _size(folder: str) -> int:

@@ -4,11 +4,14 @@ import argparse
 import contextlib
 import os
 
-from muster.cli import common, nested
+from muster.cli import launching, nested
 from muster.cli.flags import add_own_flags
 from muster.cli.parser import LaunchParser
+from muster.display.console import notice
 from muster.errors import UsageError
-from muster.job.model import Host, Job, Program, Takeover
+from muster.job.model import Job
+from muster.launch.request import resolve_command
+from muster.schedulers import SCHEDULERS
 from muster.system import processes
 
 _EXAMPLES = """\
@@ -16,69 +19,41 @@ _EXAMPLES = """\
   muster exec --max-restarts 3 -- ./run_train.sh      the flags apply to each launch that the command makes
   muster exec --hosts a,b -- tune run --nproc_per_node 8 ...    8 ranks on each host, as one job"""
 
-# These are about the command as a whole. Every other flag is handed to its launches.
-_COMMANDS_OWN = ("name", "detach", "notify", "max_requeues", "save_ahead")
-_TASK_NUMBERS = ("SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+# These options are about the command as a whole, as are the schedulers'. All others are passed to its launches.
+_COMMANDS_OWN = ("name", "detach", "notify")
 
 
 def main(argv: list[str]) -> int:
     description = "Run any command once, and take over where it starts ranks with torchrun, deepspeed or accelerate."
     parser = LaunchParser("exec", description, _EXAMPLES, target="command")
     add_own_flags(parser)
-    options = nested.parse(parser, argv)
-    options.module, options.no_python = False, True
-    options.name = options.name or _name(options.script, options.args)
-    # Building the job that a launch would be finds a wrong flag now, and not after the command's first hour.
-    launch = common.build_job("command", options)
-    if not (options.on and options.no_check):
-        _check_program(launch)
-    if (code := common.submit(launch, options)) is not None:
-        return code
-    _pass_on_descriptors()
-    return common.run_here(_command_job(launch, options), options)
+    parsed = nested.parse(parser, argv)
+    parsed.module, parsed.no_python = False, True
+    parsed.name = parsed.name or _name(parsed.script, parsed.args)
+    request = resolve_command(launching.to_options(parsed), _flags_for_launches(parsed), notice)
+    if not (parsed.on and parsed.no_check):
+        _check_program(request.job)
+    if not parsed.on:
+        _pass_on_descriptors()
+    return launching.run(request)
 
 
-def _command_job(launch: Job, options: argparse.Namespace) -> Job:
-    scheduler = "slurm" if launch.uses_srun else "sky" if launch.join else ""
-    return Job(
-        "command",
-        Program("executable", options.script, tuple(options.args)),
-        launch.folder,
-        (Host(),),
-        ranks_per_host=1,
-        env=launch.env,
-        name=launch.name,
-        warm=False,
-        check="never",
-        # Under srun or mpirun every task runs this command, and one banner is enough.
-        quiet=any(os.environ.get(name, "0") != "0" for name in _TASK_NUMBERS),
-        max_restarts=launch.max_restarts,
-        shutdown_timeout=launch.shutdown_timeout,
-        secrets=launch.secrets,
-        hang_warn=launch.hang_warn,
-        hang_timeout=launch.hang_timeout,
-        allocation=launch.allocation and launch.allocation._replace(steps=False),
-        notify=launch.notify,
-        takeover=Takeover(_flags_for_launches(options), scheduler),
-        parent=launch.parent,
-    )
-
-
-def _flags_for_launches(options: argparse.Namespace) -> tuple[str, ...]:
+def _flags_for_launches(parsed: argparse.Namespace) -> tuple[str, ...]:
+    own = {*_COMMANDS_OWN, *(flag.option for scheduler in SCHEDULERS.values() for flag in scheduler.flags)}
     flags = []
-    for destination, text in options.typed:
+    for destination, text in parsed.flags:
         name, equals, value = text.partition("=")
-        if destination == "env":  # the value may be a secret, and each launch inherits it anyway
+        if destination == "env":  # The value may be a secret, and each launch inherits it anyway.
             value = value.partition("=")[0]
         elif destination in ("hostfile", "image", "python", "mount"):
             value = _anchored(destination, value)
-        if destination not in _COMMANDS_OWN:
+        if destination not in own:
             flags.append(name + equals + value)
     return tuple(flags)
 
 
 def _anchored(destination: str, value: str) -> str:
-    """Make a relative path absolute, since the command may change folder before it launches."""
+    """Make a relative path absolute, since the command may change directory before it launches."""
     path = value.partition(":")[0] if destination == "mount" else value
     is_path = destination in ("hostfile", "mount") or "/" in path or path.endswith(".sif")
     return os.path.join(os.getcwd(), value) if is_path and os.path.exists(path) else value
@@ -104,6 +79,6 @@ def _check_program(job: Job) -> None:
 def _pass_on_descriptors() -> None:
     """Let the command inherit what this process did, such as `<(...)` or MPI's socket. Python's own do not qualify."""
     for fd in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # the listing's own descriptor
+        with contextlib.suppress(OSError):  # The listing's own descriptor is closed by now.
             if fd > 2 and os.get_inheritable(fd):
                 processes.PASSED_ON.add(fd)

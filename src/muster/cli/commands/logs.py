@@ -14,7 +14,8 @@ from muster.errors import MusterError, UsageError
 from muster.job.model import STDOUT
 from muster.protocol.events import Output, Stalled, StallEnded
 from muster.runs.logs import LogReader
-from muster.runs.reader import Run, find_run
+from muster.runs.reader import Run
+from muster.schedulers.runs import current_verdict, find_run, is_alive
 
 _EXAMPLES = "  muster logs --rank 5\n  muster logs -f --host node-b"
 
@@ -30,7 +31,7 @@ def main(argv: list[str]) -> int:
     run = find_run(options.run, prefer_live=options.follow)
     lines = Lines()
     whole_run, run = run, _part(run, options, lines)
-    following = options.follow and run.is_alive()
+    following = options.follow and is_alive(run)
     attempts = run.logged_ranks()
     if attempts or not following:
         _check(run, options, following=following)
@@ -60,17 +61,17 @@ def main(argv: list[str]) -> int:
         if lines.all_closed:
             return 0
     if options.follow:
-        while run is not whole_run and options.attempt is None and whole_run.is_alive():
+        while run is not whole_run and options.attempt is None and is_alive(whole_run):
             time.sleep(0.1)
             whole_run.refresh()
-        lines.say(messages.verdict(whole_run.verdict()))
+        lines.say(messages.verdict(current_verdict(whole_run)))
     return 0
 
 
 def _part(run: Run, options: argparse.Namespace, lines: Lines) -> Run:
     """Return the run that has the wanted output. A command's own log has everything, but not by rank."""
     selects = options.rank is not None or options.host is not None or options.attempt is not None
-    while run.is_command and options.follow and selects and run.is_alive() and not (run.inner or run.own_groups):
+    while run.is_command and options.follow and selects and is_alive(run) and not (run.nested_job or run.own_groups):
         time.sleep(0.1)
         run.refresh()
     if (selects or options.json) and (launch := run.last_launch()):
@@ -88,14 +89,16 @@ def _news(run: Run, lines: Lines) -> Callable[[], None]:
     def tell() -> None:
         nonlocal told
         lines.release_due()
-        if told is None and ((verdict := run.verdict()).waiting or (verdict.status == "running" and verdict.cause)):
+        if told is None and (
+            (verdict := current_verdict(run)).waiting or (verdict.status == "running" and verdict.cause)
+        ):
             lines.say(messages.verdict(verdict))
         elif told is not None:
-            is_in_the_logs = run.inner or run.is_on_a_cloud  # as what a launched job said
-            for attempt, event in run.news[told:]:
+            is_in_the_logs = run.nested_job or run.is_relayed  # as what a launched job said
+            for attempt, event in run.announcements[told:]:
                 if not (is_in_the_logs and isinstance(event, Stalled | StallEnded)):
                     lines.say(messages.news(event, attempt))
-        told = len(run.news)
+        told = len(run.announcements)
 
     return tell
 
@@ -140,8 +143,8 @@ def _outputs(
         run.refresh()
         sizes |= {attempt: sum(host.ranks for host in plan.hosts) for attempt, plan in run.plans.items()}
         is_over = run.recorded is not None and not run.recorded.requeued
-        if is_over or time.monotonic() - asked > (5 if run.queued else 1):
-            asked, following = time.monotonic(), run.is_alive()
+        if is_over or time.monotonic() - asked > (5 if run.submitted else 1):
+            asked, following = time.monotonic(), is_alive(run)
 
 
 def _wanted(run: Run, attempt: int, options: argparse.Namespace) -> Callable[[int], bool]:

@@ -8,12 +8,15 @@ from typing import Any
 
 from muster import formatting
 from muster.agent.warm_start import keep_warm
-from muster.cli.parser import Parser, notice, show
+from muster.cli.parser import Parser
 from muster.display import messages
+from muster.display.console import notice, show
 from muster.display.tables import table
 from muster.errors import MusterError
-from muster.runs import layout, metrics
-from muster.runs.reader import Run, might_be_live, run_names
+from muster.runs import layout, metrics, status
+from muster.runs.find import might_be_live, run_names
+from muster.runs.reader import Run
+from muster.schedulers.runs import current_verdict
 
 _MOST_ENDED = 20
 
@@ -59,10 +62,10 @@ def main(argv: list[str]) -> int:
 
 
 def describe(run: Run) -> dict[str, Any]:
-    verdict, latest = run.verdict(), metrics.read_latest(run.folder)
+    verdict, latest = current_verdict(run), metrics.read_latest(run.folder)
     hosts = run.hosts
     return messages.verdict_json(verdict) | {
-        "state": run.state(verdict),
+        "state": status.state(run, verdict),
         "program": run.program,
         "started": round(run.began, 3),
         "hosts": len(hosts),

@@ -1,10 +1,11 @@
 """`muster report`"""
 
 from muster import paths
-from muster.cli.parser import RunParser, notice, show
+from muster.cli.parser import RunParser
+from muster.display.console import notice, show
 from muster.display.report.page import Page
 from muster.errors import UsageError
-from muster.runs.reader import find_run
+from muster.schedulers.runs import current_verdict, find_run
 
 
 def main(argv: list[str]) -> int:
@@ -14,7 +15,7 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     output = paths.for_output(options.output or "", "--output")
     run = find_run(options.run)
-    page, path = Page(run).html(), output or f"{run.name}.html"
+    page, path = Page(run, current_verdict(run)).html(), output or f"{run.name}.html"
     if path == "-":
         show(page)
         return 0

@@ -6,16 +6,16 @@ import socket
 import time
 
 from muster import formatting
-from muster.cli import remote
-from muster.cli.parser import RunParser, show
-from muster.diagnosis.hangs.hang_report import Telling
+from muster.cli.parser import RunParser
+from muster.diagnosis.hangs.hang_report import HangReport
 from muster.diagnosis.hangs.wait_graph import Waits
 from muster.diagnosis.rank_outcomes import Ranks
+from muster.display.console import show
 from muster.errors import MusterError
 from muster.protocol import commands, events
 from muster.protocol.channel import CHUNK, Decoder, frame
 from muster.protocol.stacks import Stack
-from muster.runs.reader import find_run
+from muster.schedulers.runs import current_verdict, find_run, is_alive, scheduler_of
 
 _PATIENCE = 1.2
 
@@ -26,17 +26,16 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print each rank's stack as JSON")
     options = parser.parse_args(argv)
     run = find_run(options.run, prefer_live=True, to_ask=True)
-    if waiting := run.verdict().waiting:
+    if waiting := current_verdict(run).waiting:
         raise MusterError(f"{run.name} has no ranks now: {waiting}")
-    if not run.is_alive() or not run.opened:
+    if not is_alive(run) or not run.opened:
         raise MusterError(f"{run.name} is not running", hint=f"`muster why {run.name}` says how it ended")
-    if run.queued and run.is_on_a_cloud:
-        raise MusterError(f"{run.name} runs on a cloud", hint=f"try `ssh {run.queued.id}`, and `muster stacks` there")
-    if (code := remote.run_there(run, ["stacks", *["--json"] * options.json])) is not None:
+    scheduler = scheduler_of(run)
+    if scheduler and (code := scheduler.exec_on(run, ["stacks", "--json"] if options.json else ["stacks"])) is not None:
         return code
     if not run.plan:
         raise MusterError(f"{run.name} has started no rank yet", hint="its screen says what it is waiting for")
-    inner = run.inner
+    inner = run.nested_job
     ranks = Ranks(inner.folder, inner.hosts) if inner else Ranks(run.opened.folder, run.plan.hosts)
     # On a joined host that does not lead, only its own agent can be asked.
     arrived = [entry.event for entry in run.entries() if isinstance(entry.event, events.Arrived)]
@@ -55,7 +54,7 @@ def main(argv: list[str]) -> int:
     if options.json:
         show(json.dumps([_as_json(rank, ranks, stacks.get(rank)) for rank in range(ranks.size)]))
         return 0
-    blocks = Telling(Waits(stacks, ranks.size, ()), ranks.folder, ranks.hosts_of).stacks()
+    blocks = HangReport(Waits(stacks, ranks.size, ()), ranks.folder, ranks.hosts_of).stacks()
     unheard = [rank for rank in range(ranks.size) if rank not in stacks and rank not in ranks.unseen]
     if ranks.unseen:
         unseen = formatting.ranks(sorted(ranks.unseen))

@@ -8,14 +8,15 @@ import sys
 import time
 
 from muster import formatting
-from muster.cli import remote
-from muster.cli.parser import RunParser, notice, show
+from muster.cli.parser import RunParser
 from muster.display import messages
+from muster.display.console import notice, show
 from muster.errors import MusterError, UsageError
 from muster.protocol import events
 from muster.protocol.channel import frame
-from muster.runs import writer
-from muster.runs.reader import Run, find_run, live_jobs
+from muster.runs import status, writer
+from muster.runs.reader import Run
+from muster.schedulers.runs import current_verdict, find_run, is_alive, live_jobs, scheduler_of
 
 
 def main(argv: list[str]) -> int:
@@ -29,24 +30,24 @@ def main(argv: list[str]) -> int:
         run = _choose(live)
     else:
         run = find_run(options.run, prefer_live=True, to_ask=True)
-    if not run.is_alive():
+    if not is_alive(run):
         notice(f"{run.name} is not running; it had already ended")
     else:
         _ask(run)
         if options.no_wait:
             return 0
         notice(f"asked {run.name} to stop, and waiting for its end")
-        told = len(run.news)
-        while run.is_alive():
+        told = len(run.announcements)
+        while is_alive(run):
             time.sleep(0.05 if run.is_here else 0.5)
             run.refresh()
-            for attempt, event in run.news[told:]:
+            for attempt, event in run.announcements[told:]:
                 print(messages.news(event, attempt), file=sys.stderr)
-            told = len(run.news)
-    while not options.no_wait and run.is_held():
+            told = len(run.announcements)
+    while not options.no_wait and status.is_cleaning_up(run):
         time.sleep(0.05 if run.is_here else 0.5)
-    verdict = run.verdict()
-    if run.queued and verdict != run.recorded and verdict.cause and verdict.cause.kind != "unknown":
+    verdict = current_verdict(run)
+    if run.submitted and verdict != run.recorded and verdict.cause and verdict.cause.kind != "unknown":
         writer.record_verdict(run.folder, verdict)  # Slurm will soon have forgotten
     if options.json:
         show(json.dumps(messages.verdict_json(verdict)))
@@ -70,14 +71,14 @@ def _choose(live: list[Run]) -> Run:
 
 
 def _ask(run: Run) -> None:
-    held = run.in_slurm
-    if held and held.record and (held.record.is_waiting or not run.opened or run.recorded):
-        from muster.engines import slurm
-
-        if failure := slurm.call("scancel", held.record.array_task or held.id).stderr.strip():
-            raise MusterError(f"Slurm would not cancel job {held.id}", evidence=failure)
-    elif (code := remote.run_there(run, ["stop", "--no-wait"])) is None:
+    """Ask the run's coordinator to stop the job, or its scheduler if there is no coordinator to ask."""
+    scheduler = scheduler_of(run)
+    if scheduler and scheduler.cancel(run):
+        return
+    code = scheduler.exec_on(run, ["stop", "--no-wait"]) if scheduler else None
+    if code is None:
         with run.connect("stop") as connection, contextlib.suppress(OSError):
             connection.sendall(frame(events.Interrupted(signal.SIGTERM, "command")))
-    elif code and run.is_alive():
-        raise MusterError(f"could not reach {run.name} through srun", hint="`scancel` ends its Slurm job")
+    elif code and scheduler and is_alive(run):
+        hint = f"cancel its job with {scheduler.title}'s own command"
+        raise MusterError(f"could not reach {run.name} through {scheduler.title}", hint=hint)

@@ -11,11 +11,14 @@ import time
 import tty
 from collections.abc import Iterator
 
-from muster.cli.parser import RunParser, show
+from muster.cli.parser import RunParser
 from muster.display import messages
+from muster.display.console import show
 from muster.display.top import Overview
 from muster.protocol.verdict import Verdict
-from muster.runs.reader import Run, find_run
+from muster.runs import status
+from muster.runs.reader import Run
+from muster.schedulers.runs import current_verdict, find_run
 
 _KEYS = "q quit   r ranks   h hosts   up, down, space, b scroll"
 _SCROLL = {b"j": 1, b"\x1b[B": 1, b"k": -1, b"\x1b[A": -1}
@@ -29,12 +32,14 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="the same, as JSON")
     options = parser.parse_args(argv)
     run = find_run(options.run, prefer_live=True)
-    verdict = run.verdict()
+    verdict = current_verdict(run)
     if options.json:
         view = _view(run, verdict)
         job = {"step": view.job.step, "rate": view.job.rate} if view.job else {"step": None, "rate": None}
         show(
-            json.dumps({"run": run.name, "state": run.state(verdict), **job, "ranks": [r._asdict() for r in view.rows]})
+            json.dumps(
+                {"run": run.name, "state": status.state(run, verdict), **job, "ranks": [r._asdict() for r in view.rows]}
+            )
         )
     elif options.once or verdict.status != "running" or not (sys.stdout.isatty() and sys.stdin.isatty()):
         show("\n".join(_view(run, verdict).lines(200, None)))
@@ -49,7 +54,7 @@ def main(argv: list[str]) -> int:
 def _view(run: Run, verdict: Verdict) -> Overview:
     """A task's own ranks are only its shells."""
     launched = run.launched() if verdict.status == "running" and not verdict.waiting else None
-    return Overview(launched, launched.verdict()) if launched else Overview(run, verdict)
+    return Overview(launched, current_verdict(launched)) if launched else Overview(run, verdict)
 
 
 def _watch(run: Run, verdict: Verdict) -> Verdict:
@@ -73,7 +78,7 @@ def _watch(run: Run, verdict: Verdict) -> Verdict:
         skip += _SCROLL.get(key or b"", 0) + _PAGE.get(key or b"", 0) * max(height - 8, 1)
         run.refresh()
         if run.recorded or time.monotonic() - asked > (1 if run.is_here else 5):
-            asked, verdict = time.monotonic(), run.verdict()
+            asked, verdict = time.monotonic(), current_verdict(run)
     return verdict
 
 

@@ -2,15 +2,16 @@
 
 import json
 
-from muster.cli.parser import RunParser, show
+from muster.cli.parser import RunParser
 from muster.display import messages
-from muster.runs.reader import find_run
+from muster.display.console import show
+from muster.schedulers.runs import current_verdict, find_run
 
 
 def main(argv: list[str]) -> int:
     parser = RunParser("why", "Say how a run ended, and why.", "  muster why\n  muster why train --json")
     parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
     options = parser.parse_args(argv)
-    verdict = find_run(options.run).verdict()
+    verdict = current_verdict(find_run(options.run))
     show(json.dumps(messages.verdict_json(verdict)) if options.json else messages.verdict(verdict))
     return 0

@@ -1,8 +1,9 @@
 """`muster data clean`: delete cached data, or a corpus's leftovers."""
 
 from muster import formatting
-from muster.cli.parser import Parser, notice, whole
+from muster.cli.parser import Parser, whole
 from muster.data.cache import clean
+from muster.display.console import notice
 
 _DESCRIPTION = """\
 Without a PREFIX, empty the cache. Everything in it can be rebuilt.

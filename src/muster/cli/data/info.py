@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from muster import formatting
-from muster.cli.parser import Parser, notice
+from muster.cli.parser import Parser
 from muster.data.cache import entries
 from muster.data.corpus.reader import Corpus
 from muster.data.errors import DataError
+from muster.display.console import notice
 
 
 def main(argv: list[str]) -> int:

@@ -3,9 +3,10 @@
 import os
 from pathlib import Path
 
-from muster.cli.parser import Parser, notice
+from muster.cli.parser import Parser
 from muster.data.corpus import merge
 from muster.data.corpus.reader import Corpus, as_output_prefix, prefix_of
+from muster.display.console import notice
 from muster.errors import UsageError
 
 

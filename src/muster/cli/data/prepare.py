@@ -5,7 +5,8 @@ import time
 from typing import TYPE_CHECKING
 
 from muster import formatting
-from muster.cli.parser import Parser, notice, whole
+from muster.cli.parser import Parser, whole
+from muster.display.console import notice
 from muster.errors import UsageError
 
 if TYPE_CHECKING:

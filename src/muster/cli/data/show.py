@@ -3,9 +3,10 @@
 import sys
 
 from muster import formatting
-from muster.cli.parser import Parser, notice, whole
+from muster.cli.parser import Parser, whole
 from muster.data.corpus.reader import Corpus
 from muster.data.tokenizers import encoders, spec
+from muster.display.console import notice
 from muster.errors import UsageError
 
 

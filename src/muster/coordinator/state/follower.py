@@ -1,105 +1,126 @@
-"""On a joined host that does not lead, this takes the place of the machine.
+"""The state machine of a host that has joined a rendezvous and does not lead it.
 
 It passes its agent's events up and the leader's commands down, and takes the leader's verdict for its own. It decides
-only when there is no leader: never reached, or lost.
+only when there is no leader, because the leader was never reached or has been lost.
 """
 
 import re
 import signal
-from typing import Literal
 
 from muster.coordinator.state.actions import LEADER, Action, Record, Send
 from muster.coordinator.state.machine import STOP_MARGIN
+from muster.coordinator.state.transitions import FOLLOWER_PHASES, FollowerPhase, State, Trigger
 from muster.diagnosis import preflight
 from muster.diagnosis.first_cause import Evidence
 from muster.job.hostfile import MAX_SLOTS
-from muster.job.model import Job
-from muster.job.plan import Placement
+from muster.job.plan import Placement, Plan
 from muster.protocol import codec, commands, events, handshake
 from muster.protocol.events import Event
 from muster.protocol.verdict import Verdict
 
-
-def _is_whole(hosts: tuple[events.PlannedHost, ...]) -> bool:
-    return bool(hosts) and hosts[0].first_rank == 0 and all(0 < host.ranks <= MAX_SLOTS for host in hosts)
+_AGENT = 0  # The number of the connection to this host's own agent.
 
 
 class Follower:
-    def __init__(self, job: Job, run: str, now: float) -> None:
-        self.phase: Literal["dialling", "following", "stopping", "done"] = "dialling"
+    """It has the same methods as `StateMachine`, and the loop drives either."""
+
+    admits_hosts = False
+
+    def __init__(self, plan: Plan, run: str, now: float) -> None:
         self.deadline: float | None = None
-        self._job, self._run, self._began = job, run, now
-        self._evidence = Evidence(job.folder, (events.PlannedHost(job.meeting.address or "", 0, 0),))
-        self._attempts = 1
+        self._phase = State(FOLLOWER_PHASES)
+        self._plan, self._job, self._run, self._began = plan, plan.job, run, now
+        self._evidence = Evidence(plan.job.folder, (events.PlannedHost(plan.master.address or "", 0, 0),))
+        self._attempt = 0  # It stays 0 until the leader has sent a plan.
         self._ranks = 0
-        self._planned = False
         self._agent_lost = False
 
+    @property
+    def phase(self) -> FollowerPhase:
+        return self._phase.value
+
+    @property
+    def is_done(self) -> bool:
+        return self.phase is FollowerPhase.DONE
+
     def handle(self, host: int | None, message: codec.Message, now: float) -> list[Action]:
-        if self.phase == "done":
+        """Take in a message from the leader, from this host's agent, or with None from this process itself."""
+        if self.is_done:
             return []
         if host == LEADER:
-            return self._from_leader(message, now) if self.phase != "stopping" else []
+            return [] if self.phase is FollowerPhase.STOPPING else self._from_leader(message, now)
         if not isinstance(message, Event):
             return []
         if isinstance(message, events.Arrived):
             self._ranks = message.ranks
         self._agent_lost |= isinstance(message, events.HostLost)
-        if self.phase == "stopping":
-            if isinstance(message, events.Interrupted) and message.signal == signal.SIGINT:
-                return [Send(0, commands.Stop(signal.SIGKILL, 0))]
-            return (
-                self._finish(now) if isinstance(message, events.Cleared | events.Unkillable | events.HostLost) else []
-            )
-        if host is None and isinstance(message, events.Checked):
-            self._evidence.refuse(preflight.refusal({finding: [] for finding in message.findings}, []))
-            return self._stop(now)
-        if self.phase == "dialling" and isinstance(
-            message, events.Interrupted if host == 0 else events.Interrupted | events.InternalError
-        ):
-            if isinstance(message, events.Interrupted):
-                self._evidence.interrupt(message, now)
-            else:
-                self._evidence.add(None, message, now)
+        if self.phase is FollowerPhase.STOPPING:
+            return self._while_stopping(message, now)
+        if self._cannot_join(host, message, now):
             return self._stop(now)
         actions: list[Action] = [] if isinstance(message, events.Notice) else [Send(LEADER, message)]
-        if isinstance(message, events.Checked) and self.phase == "dialling":
+        if isinstance(message, events.Checked) and self.phase is FollowerPhase.CONNECTING:
             certain = [finding.text for finding in message.findings if finding.severity != "warning"]
             actions += [Record(events.Notice(f"the job cannot start: {text}")) for text in certain[:1]]
         return actions
 
     def tick(self, now: float) -> list[Action]:
+        """Stop waiting for the agent if the deadline has passed."""
         return self._finish(now) if self.deadline is not None and now >= self.deadline else []
 
+    def _cannot_join(self, host: int | None, event: Event, now: float) -> bool:
+        """Return whether the event ends this host's part before it has a leader, and keep it as the cause if so."""
+        is_connecting = self.phase is FollowerPhase.CONNECTING
+        if host is None and isinstance(event, events.Checked):  # The leader has turned this host away.
+            self._evidence.refuse(preflight.refusal({finding: [] for finding in event.findings}, []))
+        elif is_connecting and isinstance(event, events.Interrupted):
+            self._evidence.interrupt(event, now)
+        elif is_connecting and host != _AGENT and isinstance(event, events.InternalError):
+            self._evidence.add(None, event, now)
+        else:
+            return False
+        return True
+
+    def _while_stopping(self, event: Event, now: float) -> list[Action]:
+        if isinstance(event, events.Interrupted) and event.signal == signal.SIGINT:
+            return [Send(_AGENT, commands.Stop(signal.SIGKILL, 0))]
+        return self._finish(now) if isinstance(event, events.Cleared | events.Unkillable | events.HostLost) else []
+
     def _from_leader(self, message: codec.Message, now: float) -> list[Action]:
-        """Only numbers, addresses, start and stop are taken from the leader: never a program, a file or a variable."""
+        if isinstance(message, commands.Command):
+            command = self._checked_command(message)
+            return [] if command is None else [Send(_AGENT, command)]
         match message:
-            case handshake.Welcome():
-                self.phase = "following"
-            case commands.Start(place) if self._planned and self._is_sound(place):
-                address = self._job.meeting.address or ""  # the one by which this host really reached the leader
-                return [Send(0, commands.Start(place._replace(address=address, addresses=())))]
-            case commands.Stop(number, grace) if number in (None, *signal.valid_signals()) and grace >= 0:
-                return [Send(0, message)]
-            case commands.AskStacks() | commands.HoldShouldStop() | commands.ForwardSignal(signal.SIGUSR1):
-                return [Send(0, message)]
-            case commands.StopAtCall(call) if 0 <= call < 1 << 62:
-                return [Send(0, message)]
+            case handshake.Welcome() if self.phase is FollowerPhase.CONNECTING:
+                self._phase.fire(Trigger.WELCOMED)
             case events.Planned(attempt, hosts) if attempt > 0 and _is_whole(hosts):
-                self._attempts, self._planned = attempt, True
+                self._attempt = attempt
                 return [Record(message)]
             case _ if isinstance(message, events.Announcement):
                 return [Record(message, is_leaders=True)]
             case Verdict() if message.exit_code is not None and 0 <= message.exit_code < 256:
-                self.phase = "done"
+                self._phase.fire(Trigger.FINISH)
                 return [Record(message._replace(run=self._run), is_leaders=True)]
             case events.HostLost(text):
-                self._evidence.add(
-                    0, events.HostLost(f"{text}; it coordinated the job, which cannot go on without it"), now
-                )
+                lost = events.HostLost(f"{text}; it coordinated the job, which cannot go on without it")
+                self._evidence.add(0, lost, now)
                 # If this host has only been cut off, the job may be about to restart without it.
-                return self._stop(now, spares_saves=not (message.fell_silent and self._job.takes_late_hosts))
+                return self._stop(now, spares_saves=not (message.fell_silent and self._plan.takes_late_hosts))
         return []
+
+    def _checked_command(self, command: commands.Command) -> commands.Command | None:
+        """Accept only numbers, addresses, start and stop from the leader: never a program, a file or a variable."""
+        match command:
+            case commands.Start(place) if self._attempt and self._is_sound(place):
+                address = self._plan.master.address or ""  # This host has really reached the leader by this address.
+                return commands.Start(place._replace(address=address, addresses=()))
+            case commands.Stop(number, grace) if number in (None, *signal.valid_signals()) and grace >= 0:
+                return command
+            case commands.AskStacks() | commands.HoldShouldStop() | commands.ForwardSignal(signal.SIGUSR1):
+                return command
+            case commands.StopAtCall(call) if 0 <= call < 1 << 62:
+                return command
+        return None
 
     def _is_sound(self, place: Placement) -> bool:
         in_range = 0 <= place.first_rank <= place.world_size - self._ranks < 1 << 24 and 0 <= place.port < 1 << 16
@@ -108,10 +129,16 @@ class Follower:
     def _stop(self, now: float, *, spares_saves: bool = False) -> list[Action]:
         if self._agent_lost:
             return self._finish(now)
+        self._phase.fire(Trigger.STOP_RANKS)
         grace = self._job.grace(failed=True)
-        self.phase, self.deadline = "stopping", now + grace + STOP_MARGIN + self._job.save_grace * spares_saves
-        return [Send(0, commands.Stop(signal.SIGTERM, grace, spares_saves))]
+        self.deadline = now + grace + STOP_MARGIN + (self._job.save_grace if spares_saves else 0)
+        return [Send(_AGENT, commands.Stop(signal.SIGTERM, grace, spares_saves))]
 
     def _finish(self, now: float) -> list[Action]:
-        self.phase, self.deadline = "done", None
-        return [Record(self._evidence.verdict(self._run, self._attempts, now - self._began))]
+        self._phase.fire(Trigger.FINISH)
+        self.deadline = None
+        return [Record(self._evidence.verdict(self._run, max(self._attempt, 1), now - self._began))]
+
+
+def _is_whole(hosts: tuple[events.PlannedHost, ...]) -> bool:
+    return bool(hosts) and hosts[0].first_rank == 0 and all(0 < host.ranks <= MAX_SLOTS for host in hosts)

@@ -1,131 +1,135 @@
-"""Asking ranks to save and stop, as on preemption. `rank/hook/progress_page.py` has the protocol. No I/O."""
+"""Asking ranks to write a checkpoint and stop, as on preemption.
+
+All ranks must see `should_stop()` turn true at the same call, or they would save different steps. So each host first
+holds its ranks at their next call, and reports how many calls they have made. The call after the highest count is the
+agreed one. `rank/hook/progress_page.py` has the ranks' side, and `transitions.Save` has the states.
+"""
 
 import signal
 from collections.abc import Mapping
 
 from muster import formatting
-from muster.coordinator.state.hang_detector import Watch
+from muster.coordinator.state.hang_detector import HangDetector
+from muster.coordinator.state.transitions import SAVES, Save, State, Trigger
 from muster.job.model import SAVE_GRACE, Job
 from muster.protocol import commands, events
 from muster.protocol.commands import Command
 
 HOLD_WAIT = 5.0
 _NOTICE_INTERVAL = 60.0
-_UNTIL_TOLD_IS_KNOWN = 3.0  # agents report once a second
+_REPORT_DELAY = 3.0  # Agents report once a second, so within this time it is not known whether a rank is saving.
 
 
-class Saving:
-    """A `firm` request ends the attempt whatever the script does. Any other is only a warning, which it may outlive."""
+class GracefulStop:
+    """One request for a checkpoint.
+
+    SIGTERM and `muster stop` end the attempt whatever the script does, and have `ends_attempt`. SIGUSR1 only asks for
+    a checkpoint, and the script may go on. `agreed_call` is that of an earlier request, which stands, or else 0.
+    `nested_job_saves` is for a task or command that has launched a job which calls `should_stop()`.
+    """
 
     def __init__(
         self,
         job: Job,
         number: int,
         hosts: Mapping[int, str],
-        watch: Watch,
+        hang_detector: HangDetector,
         now: float,
-        call: int,
         *,
-        firm: bool,
-        inner_listens: bool,
+        agreed_call: int,
+        ends_attempt: bool,
+        nested_job_saves: bool,
     ) -> None:
-        """`call` is the one at which an earlier request made should_stop true, which stands; else 0.
-
-        `inner_listens` is for a task, if a job that it launched calls should_stop.
-        """
-        self.number, self.firm, self.call = number, firm, call
+        self.ends_attempt, self.agreed_call = ends_attempt, agreed_call
         self.due: float | None = now + HOLD_WAIT
-        self.cooperative = False  # the script calls should_stop
         self.deadline = now + job.save_grace
-        self._job, self._watch, self._inner_listens = job, watch, inner_listens
-        self._began = self._decided_at = self._noticed_at = now
-        self._unheard: dict[int, str] | None = dict(hosts)
-        self._calls = 0
-        self._is_over = False
+        self._state = State(SAVES)
+        self._job, self._signal, self._ranks, self._nested_job_saves = job, number, hang_detector, nested_job_saves
+        self._began = self._agreed_at = self._noticed_at = now
+        self._unreported = dict(hosts)
+        self._most_calls = 0
 
     @property
-    def holding(self) -> bool:
-        return self._unheard is not None
+    def uses_should_stop(self) -> bool:
+        return self._state.value is Save.SAVING
 
     def is_under_way(self, now: float, *, has_failed: bool) -> bool:
         """Return whether some rank is saving or about to, so that nothing else may stop the attempt."""
-        if self._is_over or not self._watch.has_live_ranks:
+        if not self._ranks.has_live_ranks:
             return False
-        if self.holding:
-            return True
-        if not self.cooperative or now >= self.deadline:
+        if self._state.value is not Save.SAVING:
+            return self._state.value is Save.AGREEING
+        if now >= self.deadline:
             return False
-        if self._watch.is_saving or now - self._decided_at < _UNTIL_TOLD_IS_KNOWN:
+        if self._ranks.is_saving or now - self._agreed_at < _REPORT_DELAY:
             return True
-        # A save may take long. What must not is a job that is stuck, and so never comes to its next call.
-        last_work = max(self._watch.moved_at, self._decided_at)
-        return self.firm and now - last_work < self._job.grace(failed=has_failed)
+        # A checkpoint may take long. A job that is stuck, and so never comes to its next call, must not.
+        last_work = max(self._ranks.moved_at, self._agreed_at)
+        return self.ends_attempt and now - last_work < self._job.grace(failed=has_failed)
 
     def give_up(self) -> None:
-        """The ranks are proved to be waiting for something that cannot come."""
-        self._is_over = True
+        """Stop waiting for a checkpoint, because the ranks are stuck or have run out of time."""
+        self._state.fire(Trigger.GIVE_UP)
+        self.due = None
 
-    def heard(self, host: int, calls: int, now: float) -> list[Command | events.Notice]:
-        if self._unheard is None:
+    def on_calls_reported(self, host: int, calls: int, now: float) -> list[Command | events.Notice]:
+        """Take in the most calls of `should_stop()` that a rank of this host has made."""
+        if self._state.value is not Save.AGREEING:
             return []
-        self._unheard.pop(host, None)
-        self._calls = max(self._calls, calls)
-        return [] if self._unheard else self._decide(now)
+        self._unreported.pop(host, None)
+        self._most_calls = max(self._most_calls, calls)
+        return [] if self._unreported else self._agree(now)
 
     def tick(self, now: float) -> list[Command | events.Notice]:
-        if self._unheard is not None:
-            return self._wait_for_hosts(list(self._unheard.values()), now)
+        """Act on `due`."""
+        if self._state.value is Save.AGREEING:
+            return self._wait_for_hosts(now)
         waited = formatting.duration(now - self._began)
         if not self.is_under_way(now, has_failed=False):
-            self.due, self._is_over = None, True
+            self.give_up()
             text = f"ranks have not stopped after {waited}; --shutdown-timeout sets that limit"
             return [events.Notice(text), commands.Stop(signal.SIGTERM, self._job.grace(failed=True))]
         self.due = min(now + 1, self.deadline)
         if now - self._noticed_at < _NOTICE_INTERVAL:
             return []
-        self._noticed_at = now
-        text = (
-            f"still waiting for ranks to save after {waited}; they have {formatting.duration(self.deadline - now)} more"
-        )
-        return [events.Notice(text)]
+        self._noticed_at, left = now, formatting.duration(self.deadline - now)
+        return [events.Notice(f"still waiting for ranks to save after {waited}; they have {left} more")]
 
-    def _wait_for_hosts(self, names: list[str], now: float) -> list[Command | events.Notice]:
-        """A host that has not answered may be past any call that the others would choose."""
-        if not (self._calls or self._watch.is_listening):
-            return self._decide(now)
+    def _wait_for_hosts(self, now: float) -> list[Command | events.Notice]:
+        """Keep waiting, because a host that has not answered may be past any call that the others would choose."""
+        if not (self._most_calls or self._ranks.is_listening):
+            return self._agree(now)
+        names = formatting.listing(list(self._unreported.values()))
         if now < self.deadline:
             self.due = min(now + _NOTICE_INTERVAL, self.deadline)
-            return [
-                events.Notice(f"waiting for {formatting.listing(names)} to answer, so that all ranks stop at one step")
-            ]
-        self._unheard, self.due, self._is_over = None, None, True
-        notice = events.Notice(f"{formatting.listing(names)} did not answer, so no rank is asked to save")
-        return [
-            notice,
-            commands.Stop(signal.SIGTERM, self._job.grace(failed=True)) if self.firm else commands.StopAtCall(0),
-        ]
+            return [events.Notice(f"waiting for {names} to answer, so that all ranks stop at one step")]
+        self.give_up()
+        notice = events.Notice(f"{names} did not answer, so no rank is asked to save")
+        if self.ends_attempt:
+            return [notice, commands.Stop(signal.SIGTERM, self._job.grace(failed=True))]
+        return [notice, commands.StopAtCall(0)]
 
-    def _decide(self, now: float) -> list[Command | events.Notice]:
-        self._unheard, self.due = None, None
-        self._decided_at, self.deadline = now, now + self._job.save_grace
-        self.cooperative = self._calls > 0
-        name, grace = formatting.signal_name(self.number), self._job.grace(failed=False)
-        self.call = self.call or self._calls + 1
-        stop_at = commands.StopAtCall(self.call)
-        if self.cooperative:
-            self.due = min(now + 1, self.deadline) if self.firm else None
-            return [
-                events.Notice(f"should_stop() turns true on every rank, at its call number {stop_at.call}"),
-                stop_at,
-            ]
-        if not self.firm:
-            return [stop_at, commands.ForwardSignal(self.number)]
-        if self._inner_listens and self._job.shutdown_timeout is None:
-            grace += SAVE_GRACE  # that job sees whether it is saving or stuck, and keeps its own limits
-        if self._job.is_command:  # each launch says for itself how long its ranks have
-            return [stop_at, commands.Stop(self.number, grace)]
-        return [
-            events.Notice(f"stopping on {name}: ranks have {formatting.duration(grace)}"),
-            stop_at,
-            commands.Stop(self.number, grace),
-        ]
+    def _agree(self, now: float) -> list[Command | events.Notice]:
+        self._agreed_at, self.deadline, self.due = now, now + self._job.save_grace, None
+        self.agreed_call = self.agreed_call or self._most_calls + 1
+        stop_at = commands.StopAtCall(self.agreed_call)
+        if not self._most_calls:
+            self._state.fire(Trigger.NO_CALLS_SEEN)
+            return self._send_signal(stop_at)
+        self._state.fire(Trigger.CALL_AGREED)
+        if self.ends_attempt:
+            self.due = min(now + 1, self.deadline)
+        text = "asking all ranks to save a checkpoint and stop: should_stop() returns true from its next call on"
+        return [events.Notice(text), stop_at]
+
+    def _send_signal(self, stop_at: commands.StopAtCall) -> list[Command | events.Notice]:
+        if not self.ends_attempt:
+            return [stop_at, commands.ForwardSignal(self._signal)]
+        grace = self._job.grace(failed=False)
+        if self._nested_job_saves and self._job.shutdown_timeout is None:
+            grace += SAVE_GRACE  # That job sees whether it is saving or stuck, and keeps its own limits.
+        stop = commands.Stop(self._signal, grace)
+        if self._job.supervision.defers_to_launches:  # Each launch says for itself how long its ranks have.
+            return [stop_at, stop]
+        text = f"stopping on {formatting.signal_name(self._signal)}: ranks have {formatting.duration(grace)}"
+        return [events.Notice(text), stop_at, stop]

@@ -10,12 +10,12 @@ import math
 from typing import NamedTuple
 
 from muster import formatting
-from muster.diagnosis.hangs.hang_report import Telling
+from muster.diagnosis.hangs.hang_report import HangReport
 from muster.diagnosis.hangs.wait_graph import Waits
 from muster.diagnosis.rank_outcomes import TRAINED_ALONE, Ranks
 from muster.diagnosis.stragglers import Arrivals
-from muster.job import plan
 from muster.job.model import Job
+from muster.job.ranks import heartbeat_period
 from muster.protocol import events
 from muster.protocol.commands import AskStacks
 from muster.protocol.events import Heartbeat, RankStatus
@@ -39,10 +39,11 @@ class _Look(NamedTuple):
 Conclusion = AskStacks | events.Stalled | events.StallEnded | events.Straggling | events.Notice | Cause
 
 
-class Watch:
+class HangDetector:
     def __init__(self, job: Job, ranks: Ranks, now: float) -> None:
         self._job, self._ranks = job, ranks
-        self._period = plan.pulse_period(job, ranks.size)
+        self._warns = job.supervision.hang_detection == "full"
+        self._period = heartbeat_period(job, ranks.size)
         self._vitals: dict[int, RankStatus] = {}
         self._moved = dict.fromkeys(range(ranks.size), now)  # of the ranks that have not exited
         self.moved_at = self._reviewed = now
@@ -98,7 +99,7 @@ class Watch:
             self._heard_at[host] = now
             ours = [vitals for vitals in event.ranks if vitals.rank in own and vitals.rank in self._moved]
             return self._resumed([vitals.rank for vitals in ours if self._on_vitals(vitals, now)], now)
-        if isinstance(event, events.NestedJob) and self._job.takes_over:
+        if isinstance(event, events.NestedJob) and self._job.supervision.takes_over_launches:
             return self._on_inner(host, event, now)
         if isinstance(event, events.Exited) and event.rank in own and self._moved.pop(event.rank, None) is not None:
             self._vitals.pop(event.rank, None)
@@ -122,7 +123,9 @@ class Watch:
             self._look = None
             return self._tell_of_silence(unheard, now)
         found: list[Conclusion] = []
-        if self._job.is_command:  # it may do anything between launches, and the time limits are for those
+        if (
+            self._job.supervision.hang_detection == "off"
+        ):  # it may do anything between launches, and the time limits are for those
             return found
         if not self.has_moved and (self._store_starting or self._is_at_work()):
             self._moved, self.moved_at = dict.fromkeys(self._moved, now), now
@@ -226,7 +229,7 @@ class Watch:
 
     def _newly_stalled(self, now: float) -> set[int]:
         # The jobs that a task launches give their own warnings.
-        return set() if self._stalled or self._job.script else self._still(self._job.hang_warn, now)
+        return set() if self._stalled or not self._warns else self._still(self._job.hang_warn, now)
 
     def _is_suspect(self, now: float) -> bool:
         waiting = self._waiting()
@@ -252,7 +255,7 @@ class Watch:
             on_device = any(waits.of[rank].on_device for rank in stuck)
             self._doomed, self._confirmation_due = doomed, now + (DEVICE_CONFIRMATION if on_device else CONFIRMATION)
         elif doomed and now >= self._confirmation_due:
-            telling = Telling(waits, self._job.folder, self._ranks.hosts_of)
+            telling = HangReport(waits, self._job.folder, self._ranks.hosts_of)
             if abandoned and not telling.raisers:
                 return [self._ranks.left_waiting(waits, abandoned[0])]
             return [telling.mismatch()]
@@ -276,14 +279,14 @@ class Watch:
             return [events.Stalled(self._job.hang_warn, tuple(told.report()), *blamed)]
         return []
 
-    def _explain(self, still: set[int], waits: Waits, now: float) -> Telling | None:
+    def _explain(self, still: set[int], waits: Waits, now: float) -> HangReport | None:
         """None if these ranks only wait for one that is moving, such as one that evaluates and says so."""
         if not still:
             return None
         waits = Waits(
             {rank: stack for rank, stack in waits.stacks.items() if rank in still}, waits.size, waits.finished
         )
-        telling = Telling(waits, self._job.folder, self._ranks.hosts_of)
+        telling = HangReport(waits, self._job.folder, self._ranks.hosts_of)
         if len(still) == len(self._moved) or (waits.of and still.issuperset(telling.culprits)):
             return telling
         self._excused |= dict.fromkeys(still, now)

@@ -4,11 +4,12 @@ These ranks are the script's to start and stop, so a failure of theirs ends noth
 own failure, if that follows.
 """
 
-from muster.coordinator.state.hang_detector import Conclusion, Watch
+from muster.coordinator.state.hang_detector import Conclusion, HangDetector
 from muster.diagnosis import own_ranks
 from muster.diagnosis.failures import Failure
 from muster.diagnosis.own_ranks import GroupRecord
-from muster.diagnosis.preflight import Outcome
+from muster.diagnosis.verdict import Outcome
+from muster.job.conventions import RANKS
 from muster.job.model import Job
 from muster.protocol import commands, events
 
@@ -17,9 +18,12 @@ GroupEvent = events.GroupJoined | events.GroupRaised | events.GroupLeft | events
 
 class OwnGroups:
     def __init__(self, job: Job, host: str) -> None:
-        self._job, self._host = job._replace(dialect="run"), host  # so that `Watch` takes these for ordinary ranks
+        self._job, self._host = (
+            job._replace(supervision=RANKS),
+            host,
+        )  # so that `HangDetector` takes these for ordinary ranks
         self._records: dict[int, GroupRecord] = {}
-        self._watches: dict[int, Watch] = {}  # of the groups that have a live rank
+        self._watches: dict[int, HangDetector] = {}  # of the groups that have a live rank
         self._uncertain: set[int] = set()
 
     @property
@@ -66,7 +70,7 @@ class OwnGroups:
     def _join(self, event: events.GroupJoined, now: float) -> None:
         if event.group not in self._records:
             record = self._records[event.group] = GroupRecord(self._job.folder, self._host, event.size)
-            self._watches[event.group] = Watch(self._job, record.evidence.ranks, now)
+            self._watches[event.group] = HangDetector(self._job, record.evidence.ranks, now)
         self._records[event.group].join(event.rank)
         if not event.is_certain:
             self._uncertain.add(event.group)

@@ -20,7 +20,7 @@ _PLURAL = {
 }  # fmt: skip
 
 
-class Telling:
+class HangReport:
     def __init__(self, waits: Waits, folder: str, hosts_of: Callable[[list[int]], tuple[str, ...]]) -> None:
         self._waits, self._folder, self._hosts_of = waits, folder, hosts_of
         self._clusters = waits.clusters

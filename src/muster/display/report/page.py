@@ -36,8 +36,8 @@ _KINDS: dict[timeline.Kind, str] = {
 
 
 class Page:
-    def __init__(self, run: Run) -> None:
-        self._run, self._verdict = run, run.verdict()
+    def __init__(self, run: Run, verdict: Verdict) -> None:
+        self._run, self._verdict = run, verdict
         self._entries = list(run.entries())
         self._history = list(metrics.read_history(run.folder))
         last = max([run.last, *(point.at for point in self._history[-1:])])
@@ -71,7 +71,7 @@ class Page:
             f"{formatting.count(sum(host.ranks for host in hosts), 'rank')} on {formatting.count(len(hosts), 'host')}"
         )
         facts = [run.program, size, time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(run.began))]
-        facts += [f"{run.queued.engine} {run.queued.id}"] if run.queued else []
+        facts += [f"{run.submitted.engine} {run.submitted.id}"] if run.submitted else []
         return (
             f'<h1>{self._text(run.name)} <span class="{status}">{status}</span></h1>'
             f'<p class="faint">{self._text(", ".join([*filter(None, facts), f"Muster {__version__}"]))}</p>'
@@ -84,7 +84,7 @@ class Page:
         totals: dict[str, float] = collections.defaultdict(float)
         bars = []
         for kind, begin, end, attempt in spans:
-            kind = "starting" if kind == "queued" and not self._run.queued else kind
+            kind = "starting" if kind == "queued" and not self._run.submitted else kind
             totals[kind] += end - begin
             place = f"left:{(begin - began) / seconds:.3%};width:{(end - begin) / seconds:.3%}"
             title = f"attempt {attempt}: {_KINDS[kind]} for {formatting.duration(end - begin)}"
