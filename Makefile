@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test slow check bench
+.PHONY: demo quick test slow check bench
 
 demo: .venv/.demo
 	$(BIN)/muster run -n 2 examples/byte_gpt.py
 
 test: .venv/.dev .venv/.sky
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
+
+# It needs no root, Slurm or Docker, and takes under two minutes on two cores.
+quick: .venv/.dev
+	$(BIN)/pytest -n 2 -m 'not (slow or integration or root or slurm or docker)' $(PYTEST_ARGS)
 
 slow: .venv/.dev .venv/.clouds .venv/.apptainer
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)

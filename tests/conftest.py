@@ -8,15 +8,18 @@ from tests.support.cgroups import memory_limit
 from tests.support.gpus import build_driver
 from tests.support.harness import Workspace
 from tests.support.hosts import Rig
+from tests.support.needs import pytest_collection_modifyitems, pytest_runtest_setup  # noqa: F401
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=200, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# A shell starts a background command with these ignored, and every process of every test would inherit that.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+# nohup, and a shell that starts a background command, leave signals ignored, and every process of every test would
+# inherit that. A handler is not inherited, and this one still keeps the signal from ending the tests.
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
-ALLOWED_SKIPS = ("needs a GPU", "needs the model hub", "needs ../shared", "needs other Pythons")
+ALLOWED_SKIPS = ("needs the model hub", "needs ../shared", "needs other Pythons")
 
 
 @pytest.fixture
@@ -28,7 +31,22 @@ def ws(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def rig():
+def needs_root():
+    """Marks each test that uses it. `support/needs.py` explains these three."""
+
+
+@pytest.fixture(scope="session")
+def needs_slurm(needs_root):
+    pass
+
+
+@pytest.fixture(scope="session")
+def needs_docker(needs_root):
+    pass
+
+
+@pytest.fixture(scope="session")
+def rig(needs_root):
     """Three hosts, for tests that leave them as they were. One that breaks a host makes its own `Rig`."""
     with Rig(3) as hosts:
         yield hosts
@@ -41,7 +59,7 @@ def driver(tmp_path_factory):
 
 
 @pytest.fixture
-def limited():
+def limited(needs_root):
     with memory_limit() as prefix:
         yield prefix
 

@@ -4,13 +4,9 @@ import re
 
 import pytest
 
-from tests.support.harness import ROOT
+from tests.support.demo import EXAMPLE, losses
 
-EXAMPLE = ROOT / "examples" / "byte_gpt.py"
-
-
-def losses(stdout):
-    return [float(loss) for loss in re.findall(r"^step +\d+ +loss (\S+)$", stdout, re.MULTILINE)]
+pytestmark = pytest.mark.integration
 
 
 def test_it_starts_warm_and_learns_pythons_own_text(ws):

@@ -11,8 +11,10 @@ import zipfile
 import pytest
 
 from muster.cli import _COMMANDS
+from tests.support.demo import EXAMPLE, losses
 from tests.support.harness import ROOT
-from tests.test_demo import EXAMPLE, losses
+
+pytestmark = pytest.mark.integration
 
 PIP = [sys.executable, "-m", "pip", "--quiet"]
 OFFLINE = ["--no-index", "--no-deps"]

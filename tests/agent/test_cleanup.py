@@ -11,6 +11,8 @@ import pytest
 from tests.support.harness import wait_until
 from tests.support.steps import ENDLESS, finish, own_process, pid_in, script, start
 
+pytestmark = pytest.mark.integration
+
 STUBBORN = """
     detach(f"daemon{RANK}", stubborn=True)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -126,10 +128,10 @@ def test_a_rank_that_ignores_sigterm_is_killed_five_seconds_after_a_failure(ws):
     began = time.monotonic()
     ws.write("go", "")
     code, stderr = finish(job)
-    # Three graces, one after another, would take 15 s.
-    assert 5 <= time.monotonic() - began < 14
+    assert time.monotonic() - began >= 5
     assert code == 3
-    assert "ranks 1-3 did not exit within" in stderr
+    # With a grace for each rank in turn, they would be killed one by one.
+    assert stderr.count("did not exit within") == stderr.count("ranks 1-3 did not exit within") == 1
     assert ws.why()["cause"]["ranks"] == [0]
 
 

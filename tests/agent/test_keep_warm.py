@@ -11,6 +11,8 @@ import pytest
 from tests.support.harness import wait_until
 from tests.support.libraries import Launcher, library
 
+pytestmark = pytest.mark.integration
+
 KEEP = "run --keep-warm 10m"
 SCRIPT = """
     import os, sys, einops
@@ -109,9 +111,8 @@ def test_a_failed_or_stopped_job_leaves_only_what_is_kept(ws, job):
     assert {process.pid for process in ws.processes()} == before
 
 
+@pytest.mark.root
 def test_only_its_owner_can_reach_it(ws, job):
-    if os.geteuid():
-        pytest.skip("needs root, to act as another user")
     job(SCRIPT, KEEP)
     (record,) = (ws.home / "warm").iterdir()
     assert record.stat().st_mode & 0o077 == 0

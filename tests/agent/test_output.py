@@ -18,6 +18,8 @@ import pytest
 from tests.support.harness import wait_until
 from tests.support.steps import finish, pid_in, script, start
 
+pytestmark = pytest.mark.integration
+
 
 def test_ranks_keep_their_streams_and_musters_words_go_to_standard_error(ws):
     script(ws, "print('out', RANK); print('err', RANK, file=sys.stderr)")
@@ -354,7 +356,7 @@ def test_without_a_run_the_verdict_is_shown_and_points_to_no_logs(ws):
 
 
 @pytest.fixture
-def on_small_disk(ws):
+def on_small_disk(ws, needs_root):
     """Runs shell commands where `disk` holds 4 MB, and MUSTER_HOME is on it."""
     (ws.path / "disk").mkdir()
     mount = "mount -t tmpfs -o size=4m tmpfs disk"

@@ -8,6 +8,8 @@ import pytest
 from tests.support import steps
 from tests.support.harness import Live
 
+pytestmark = pytest.mark.integration
+
 HAND_OVERS = {
     "exec": "os.execv(sys.executable, [sys.executable, *sys.argv])",
     "exec through a shell": "os.execvp('sh', ['sh', '-c', 'python train.py'])",

@@ -90,7 +90,8 @@ def test_own_flags_work_in_every_command(ws, command):
 def test_a_variable_that_muster_sets_itself_is_not_dropped_in_silence(ws):
     port = free_port()
     result = ws.muster("run", "--env", f"MASTER_PORT={port}", "echo.py")
-    assert column(result, "MASTER_PORT") == [port] or "MASTER_PORT" in result.stderr
+    assert column(result, "MASTER_PORT") != [port]
+    assert "--env MASTER_PORT has no effect on ranks" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -333,7 +334,7 @@ def test_a_signal_to_handle_is_passed_on(ws):
     job.send_signal(signal.SIGUSR1)
     ws.wait_for("signalled")
     ws.write("go", "")
-    job.wait(60)
+    assert job.wait(60) == 128 + signal.SIGUSR1
 
 
 @pytest.mark.parametrize(("flags", "variable"), [(["--shutdown-timeout=0"], "100"), ([], "0")])
@@ -345,6 +346,7 @@ def test_the_grace_comes_from_the_flag_or_else_the_variable(ws, flags, variable)
     assert job.wait(20) == 128 + signal.SIGUSR1  # the default grace is 30 s
 
 
+@pytest.mark.integration
 def test_the_file_timer_ends_only_a_rank_that_overruns(ws):
     ws.write(
         "timed.py",
@@ -394,6 +396,7 @@ def test_without_a_list_the_cores_are_those_allowed(ws):
 @pytest.mark.parametrize(
     ("command", "port_flag"), [("run", None), ("torchrun", "--master-port"), ("deepspeed", "--master_port")]
 )
+@pytest.mark.integration
 def test_two_jobs_at_once_share_nothing(ws, command, port_flag):
     """Both have met at their store before either goes on, and both ask for the same port and name."""
     ws.write(

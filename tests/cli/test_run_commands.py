@@ -15,6 +15,8 @@ from muster.diagnosis.memory_growth import Growth
 from tests.support.harness import Live, wait_until
 from tests.support.steps import finish, own_process, pid_in, script, start
 
+pytestmark = pytest.mark.integration
+
 TRAIN = """
     for step in range(1, 100_000):
         muster.progress(step, loss=1 / step)

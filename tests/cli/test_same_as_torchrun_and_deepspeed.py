@@ -6,6 +6,8 @@ import socket
 
 import pytest
 
+pytestmark = pytest.mark.integration
+
 TRAIN = """
     import json, os, sys
     warm = "libtorch" in open("/proc/self/maps").read()

@@ -170,6 +170,7 @@ def test_an_event_does_not_reach_the_next_owner_of_its_descriptor():
         os.close(fd)
 
 
+@pytest.mark.root
 def test_a_slow_login_is_named_a_damaged_agent_is_mended_and_the_hosts_limit_is_kept(ws):
     ws.write("train.py", LIMIT)
     flags = "run", "--hosts", "n2", "-n", "12", "train.py"

@@ -13,6 +13,8 @@ from tests.support import steps
 from tests.support.harness import Live, Workspace, wait_until
 from tests.support.hosts import Rig
 
+pytestmark = pytest.mark.integration
+
 # Once told to, each rank writes until the file `disk` appears. It prints as it goes, which needs a reader.
 ON_REQUEST = """
     if muster.attempt() > 1:
@@ -127,6 +129,7 @@ def test_killing_the_command_asks_for_a_save(ws):
     assert "Ranks 0, 1 stopped through should_stop()" in ws.muster("why").stdout
 
 
+@pytest.mark.root
 def test_a_restart_waits_for_the_save_though_a_host_is_lost_meanwhile(ws):
     with Rig(3) as rig:
         flags = "--hosts", "n1,n2,n3", "--spares", "1", "--hang-timeout", "2"

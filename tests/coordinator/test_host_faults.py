@@ -10,6 +10,8 @@ from tests.support import steps
 from tests.support.harness import wait_until
 from tests.support.hosts import Rig
 
+pytestmark = pytest.mark.integration
+
 HOSTS = ("n1", "n2", "n3")
 LIMIT = 3
 SHORT = ("--host-timeout", str(LIMIT))
@@ -22,7 +24,7 @@ BODY = """
 
 
 @pytest.fixture
-def rig():
+def rig(needs_root):
     with Rig(3) as hosts:
         yield hosts
 

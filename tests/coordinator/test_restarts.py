@@ -11,6 +11,8 @@ import pytest
 from tests.support import steps
 from tests.support.harness import Live, wait_until
 
+pytestmark = pytest.mark.integration
+
 MUSTER = "import muster"
 
 

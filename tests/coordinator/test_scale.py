@@ -18,7 +18,7 @@ LINEAR = 12  # the most that ten times the size may cost
 
 
 @pytest.fixture(scope="module")
-def hundred():
+def hundred(needs_root):
     with Rig(len(NAMES)) as rig:
         yield rig
 

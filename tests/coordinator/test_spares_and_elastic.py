@@ -9,6 +9,8 @@ from tests.support import steps
 from tests.support.harness import Live, wait_until
 from tests.support.hosts import Rig, muster_on
 
+pytestmark = pytest.mark.integration
+
 IMPORTS = "import muster, socket"
 QUICK = ("--host-timeout", "4", "--shutdown-timeout", "1")
 
@@ -21,7 +23,7 @@ PLACES = """
 
 
 @pytest.fixture
-def own_rig():
+def own_rig(needs_root):
     with Rig(4) as hosts:
         yield hosts
 
@@ -111,7 +113,8 @@ def test_a_spare_replaces_a_host_that_keeps_failing_or_has_a_hardware_error(ws, 
         wait("attempt{failures + 1}-rank0")
     """
     steps.script(ws, body, imports=IMPORTS)
-    job = push(ws, rig, "n1,n2,n3", "--spares", "1", "--max-restarts", "5")
+    # The one restart that --spares implies must be enough for a hardware error.
+    job = push(ws, rig, "n1,n2,n3", "--spares", "1", *(["--max-restarts", "2"] if failures > 1 else []))
     job.finish()
     assert places(ws, failures + 1, 2) == ["n3", "n2"]
     assert "n3 replaces n1, which is at fault" in job.said

@@ -17,6 +17,8 @@ from tests.support.gpus import NVML
 from tests.support.harness import Live
 from tests.support.steps import script
 
+pytestmark = pytest.mark.integration
+
 
 def resume(job, name):
     job.release(name)

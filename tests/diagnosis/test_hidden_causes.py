@@ -132,6 +132,7 @@ def test_a_rank_that_fails_on_a_file_that_another_is_writing_is_told_so(ws, writ
     assert "barrier" in ws.why()["cause"]["hint"]
 
 
+@pytest.mark.integration
 def test_ranks_that_drift_apart_are_told_where_they_parted(ws):
     body = """
         def mean(value):
@@ -161,6 +162,7 @@ def test_a_scripts_own_port_is_explained_when_torchs_timeout_runs_out(ws):
     assert "--master-port 9" in ws.why()["cause"]["hint"]
 
 
+@pytest.mark.integration
 def test_ranks_that_train_and_never_form_a_group_get_a_warning(ws):
     body = """
         if sys.argv[1:]:

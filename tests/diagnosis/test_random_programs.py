@@ -8,6 +8,8 @@ import pytest
 from tests.support.harness import wait_until
 from tests.support.random_programs import draw
 
+pytestmark = pytest.mark.integration
+
 LANES = 12  # the programs mostly sleep
 
 

@@ -13,6 +13,8 @@ import pytest
 from tests.support.cgroups import LIMIT
 from tests.support.steps import ENDLESS, script
 
+pytestmark = pytest.mark.integration
+
 TORCH = "import torch\nimport torch.distributed as dist"
 
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.harness import wait_until
 
+pytestmark = pytest.mark.integration
+
 HEAD = "import os, sys, time\nif os.environ['RANK'] != '0':\n    sys.exit()\n"
 SCRIPTS = {
     "tqdm.write": """

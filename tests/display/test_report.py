@@ -11,6 +11,8 @@ from muster.display.report.redaction import Redactor
 from muster.protocol import events
 from tests.support.steps import script
 
+pytestmark = pytest.mark.integration
+
 sync_api = pytest.importorskip("playwright.sync_api")
 
 MARKUP = "</div><script>document.title = 'ran'</script><img src=x onerror=alert(1)> &amp;"

@@ -15,6 +15,8 @@ from muster.runs.writer import RunWriter, replace_file
 from tests.support.harness import wait_until
 from tests.support.steps import finish, script, start
 
+pytestmark = pytest.mark.integration
+
 
 class Tmux:
     def __init__(self, ws, command):

@@ -27,7 +27,7 @@ SMALL_SIZE = (
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(needs_slurm, needs_docker):
     with Rig(2) as rig:
         yield rig.start_slurm().start_docker(*HOSTS)
 

@@ -81,7 +81,7 @@ class User:
 
 
 @pytest.fixture(scope="module")
-def user():
+def user(needs_root):
     if not (shutil.which("podman") and APPTAINER.exists() and Path(PYTHON).exists()):
         pytest.skip("needs Debian's podman and python3, and `make .venv/.apptainer`")
     with Rig(1) as rig:

@@ -20,6 +20,8 @@ from tests.support.harness import wait_until
 from tests.support.hosts import Rig
 from tests.support.steps import finish, script
 
+pytestmark = pytest.mark.integration
+
 SHOW = """
     import json, os, sys
     print(json.dumps({**os.environ, "argv": sys.argv[1:]}))
@@ -168,6 +170,7 @@ def test_a_signal_to_one_host_stops_all(ws, node):
     assert [finish(job)[0] for job in jobs] == [143, 143]
 
 
+@pytest.mark.root
 def test_each_survivor_says_that_the_leader_is_lost(ws):
     script(ws, "ready(); idle()")
     command = ["muster", "torchrun", "--nnodes=3", "--master-addr=n1", "--host-timeout=3"]

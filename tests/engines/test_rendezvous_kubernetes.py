@@ -1,5 +1,6 @@
 """The example's command, on test hosts, with the variables that Kubernetes and Kubeflow set."""
 
+import pytest
 import yaml
 
 from tests.support.clusters import EXAMPLES
@@ -17,6 +18,7 @@ def run_pods(ws, rig, command, variables):
     return [finish(pod)[0] for pod in pods], [(ws.path / f"message{index}").read_text() for index in range(2)]
 
 
+@pytest.mark.root
 def test_the_indexed_job_leaves_the_verdict_in_each_pods_message(ws):
     service, job = yaml.safe_load_all((EXAMPLES / "kubernetes-job.yaml").read_text())
     pod = job["spec"]["template"]["spec"]

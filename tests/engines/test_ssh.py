@@ -31,7 +31,7 @@ ALL_REDUCE = """
 
 
 @pytest.fixture
-def own_rig():
+def own_rig(needs_root):
     with Rig(3) as rig:
         yield rig
 

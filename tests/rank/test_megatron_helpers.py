@@ -13,6 +13,8 @@ from tests.support import megatron_peer as peer
 from tests.support.harness import BIN, ROOT
 from tests.support.hosts import muster_on
 
+pytestmark = pytest.mark.integration
+
 FLAG = "--megatron-helpers"
 GOLDEN = ROOT.parent / "shared" / "data" / "golden"
 

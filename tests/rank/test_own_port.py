@@ -4,6 +4,8 @@ import socket
 
 import pytest
 
+pytestmark = pytest.mark.integration
+
 OPT_OUT = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
 TRAIN = """
     import os, sys

@@ -9,6 +9,8 @@ import zipfile
 
 import pytest
 
+pytestmark = pytest.mark.integration
+
 FACTS = """
     import einops
     import gc, inspect, json, multiprocessing, os, resource, signal, sys, threading, warnings

@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.libraries import STAMP, Launcher, library
 
+pytestmark = pytest.mark.integration
+
 CUDA = """
 static int initialised;
 int cuInit(unsigned flags) { initialised = 1; return 0; }

@@ -1,6 +1,5 @@
 import hashlib
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -118,7 +117,7 @@ def test_kills_and_preemptions_change_nothing(lab, ws):
 
 
 @pytest.mark.root
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to mount a small disk")
+@pytest.mark.root
 def test_a_full_disk_loses_no_checkpoint(lab, ws):
     lab.run(1, first=PRETRAIN + "--exit-interval 2")
     kept = sum(path.stat().st_size + 4096 for path in (ws.path / "first/checkpoints").rglob("*"))

@@ -98,6 +98,7 @@ def test_a_released_loader_state_resumes_with_the_same_batches(released):
     assert [batch["tokens"].tolist() for batch in loader] == read_json("loader/remaining.json")
 
 
+@pytest.mark.integration
 def test_a_released_checkpoint_resumes_with_the_losses_of_an_unbroken_run(released):
     shutil.copytree(HERE / "pretrain/checkpoints", released.path / "out/checkpoints")
     released.muster("run", "-n", "2", "-m", "muster.recipes.pretrain", *PRETRAIN.split())

@@ -45,6 +45,7 @@ def test_a_command_accepts_its_released_flags(ws, command):
 
 
 @pytest.mark.parametrize("recipe", SURFACE["recipes"])
+@pytest.mark.integration
 def test_a_recipe_accepts_its_released_flags(ws, recipe):
     flags = arguments(SURFACE["recipes"][recipe], respell=True)
     result = ws.run(sys.executable, "-m", f"muster.recipes.{recipe}", *flags, "--help")

@@ -15,6 +15,8 @@ from muster.runs.writer import RunWriter
 from tests.support.harness import wait_until
 from tests.support.steps import finish, own_process, script, start
 
+pytestmark = pytest.mark.integration
+
 
 def newest(ws):
     return ws.home / "runs" / ws.why()["run"]

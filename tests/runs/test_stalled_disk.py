@@ -14,6 +14,8 @@ from muster.runs import writer
 from tests.support.harness import Live, wait_until
 from tests.support.steps import own_process, script
 
+pytestmark = pytest.mark.integration
+
 _HURRY = """
 import sys
 from muster.cli import main
@@ -91,7 +93,7 @@ def test_the_run_is_still_written_after_its_writer_is_killed(ws):
 
 
 @pytest.fixture
-def freeze(ws):
+def freeze(ws, needs_root):
     """Puts MUSTER_HOME on a file system of its own, and gives a function that freezes or thaws it."""
     ws.home.mkdir()
     image = ws.path / "image"

@@ -100,7 +100,7 @@ def test_a_script_that_would_not_be_shipped_is_refused_before_any_machine_starts
 
 
 @pytest.fixture(scope="module")
-def on_slurm(tmp_path_factory):
+def on_slurm(tmp_path_factory, needs_slurm):
     need_sky()
     with Rig(2) as rig:
         sky = Sky(rig, tmp_path_factory.mktemp("h"), ["n1", "n2"]).use_slurm()
@@ -167,6 +167,7 @@ def test_a_missing_package_is_named_with_both_hosts_and_the_machines_are_ended(w
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
+@pytest.mark.root
 def test_a_dry_run_against_a_mock_aws(tmp_path):
     need_sky()
     with Rig(1) as rig:

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from muster.errors import UsageError
 from muster.schedulers.slurm import parse
 from muster.schedulers.slurm.batch_script import batch_script
+from tests.support import own_ranks
 from tests.support.clusters import Login
 from tests.support.harness import Live, hurried, wait_until
 from tests.support.hosts import Rig
 from tests.support.steps import script
-from tests.takeover import test_own_ranks
 
 SHOW = """
     import os, socket, sys
@@ -49,7 +49,7 @@ TWO = ("--nnodes", "2", "--gpus", "1")
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(needs_slurm):
     with Rig(3) as rig:
         yield rig.start_slurm()
 
@@ -394,6 +394,8 @@ def test_a_job_that_runs_out_of_time_says_so(login):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("node", ["n2", "n3"])
+@pytest.mark.root
+@pytest.mark.slurm
 def test_a_failed_node_is_named_whether_or_not_it_ran_the_batch_script(ws, node):
     script(ws, "ready(); idle()")
     with Rig(3) as rig:
@@ -442,8 +444,8 @@ def test_a_submitted_command_runs_once_and_its_launch_on_every_node(ws, login):
     ],
 )
 def test_the_tasks_of_srun_are_ranks_on_musters_node(ws, login, command, ranks):
-    test_own_ranks.write_stand_in(ws)
-    where = test_own_ranks.write(ws, test_own_ranks.TASKS.replace("time.sleep(600)", ""))
+    own_ranks.write_stand_in(ws)
+    where = own_ranks.write(ws, own_ranks.TASKS.replace("time.sleep(600)", ""))
     result = login.run(*command.split(), "train.py", code=None)
     assert result.returncode
     causes = [row["cause"] for row in json.loads(login.muster("ps", "--json").stdout) if row["cause"]]

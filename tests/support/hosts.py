@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 import psutil
-import pytest
+
+from tests.support.needs import require_marker
 
 SCRIPT = Path(__file__).parent / "rig" / "hosts.sh"
 
@@ -17,8 +17,7 @@ class Rig:
     """Hosts n1, n2, ... at 10.77.0.1, ... They share the disk, but for /mnt/local, /run and /dev/shm."""
 
     def __init__(self, count):
-        if os.geteuid() != 0 or not shutil.which("ip") or not os.path.exists("/usr/sbin/sshd"):
-            pytest.skip("needs root, iproute2 and openssh-server")
+        require_marker("root")
         self.path = Path(tempfile.mkdtemp(prefix="muster-rig-"))
         self.do("up", str(count))
 
@@ -34,21 +33,21 @@ class Rig:
 
     def start_slurm(self):
         """Its controller is on n1, and each host has 4 cores and 2 GPUs that are null devices."""
-        self._start("slurm.sh", "slurmctld")
+        self._start("slurm")
         return self
 
     def start_docker(self, *hosts):
         """Each has the image `rig`, which is busybox."""
-        self._start("docker.sh", "dockerd", *hosts)
+        self._start("docker", *hosts)
         return self
 
     def make_image(self):
         """Leaves that image in the rig's folder, as `image` and `image.tar`."""
         subprocess.run(["env", f"RIG_DIR={self.path}", SCRIPT.with_name("docker.sh"), "image"], check=True, timeout=60)
 
-    def _start(self, script, daemon, *hosts):
-        if not shutil.which(daemon, path="/usr/sbin:/usr/bin"):
-            pytest.skip(f"needs {daemon}")
+    def _start(self, name, *hosts):
+        require_marker(name)
+        script = f"{name}.sh"
         subprocess.run(["env", f"RIG_DIR={self.path}", SCRIPT.with_name(script), "up", *hosts], check=True, timeout=200)
 
     def ask(self, host, *argv):

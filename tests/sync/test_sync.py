@@ -151,6 +151,7 @@ def test_a_shared_folder_is_untouched(ws, rig):
     assert stamps(ws.path) == before
 
 
+@pytest.mark.root
 def test_a_shared_folder_is_untouched_even_if_it_changes_meanwhile(ws):
     ws.write("train.py", "")
     inode = ws.write("log", "listed\n").stat().st_ino
@@ -162,6 +163,7 @@ def test_a_shared_folder_is_untouched_even_if_it_changes_meanwhile(ws):
     assert (ws.path / "log").stat().st_ino == inode
 
 
+@pytest.mark.root
 def test_a_file_that_changes_on_the_way_is_not_published_unless_it_only_grew(ws):
     with Rig(2) as rig:
         project = Project(ws, rig)
@@ -212,6 +214,7 @@ def test_check_says_that_it_writes_to_the_hosts(ws, project):
     assert "--sync writes to the hosts" in muster_on(ws, project, "check", "--hosts", "n2", "--sync", "train.py").stderr
 
 
+@pytest.mark.root
 def test_a_full_disk_is_a_finding(ws):
     with Rig(2) as rig:
         project = Project(ws, rig)
@@ -222,6 +225,7 @@ def test_a_full_disk_is_a_finding(ws):
         rig.shell("n2", f'test -z "$(ls -A /mnt/local/{project.name})"')
 
 
+@pytest.mark.root
 def test_a_slow_link_is_no_loss(ws):
     with Rig(2) as rig:
         project = Project(ws, rig)

@@ -10,6 +10,8 @@ import pytest
 from tests.support.harness import BIN, Live, wait_until
 from tests.support.steps import script
 
+pytestmark = pytest.mark.integration
+
 SHOW = """
     import json, os, sys
     print(json.dumps({"args": sys.argv[1:], "python": sys.executable, "path": sys.path, **os.environ}))

@@ -273,6 +273,7 @@ STALLS_AND_SAVES = """
 """
 
 
+@pytest.mark.integration
 def test_a_task_sees_the_stall_of_its_job_and_waits_for_its_save(ws):
     script(ws, STALLS_AND_SAVES, imports="import muster")
     ws.write("task.yaml", "name: outer\nrun: torchrun --nproc-per-node 2 train.py | tee log\n")
@@ -293,6 +294,7 @@ def test_a_task_sees_the_stall_of_its_job_and_waits_for_its_save(ws):
     assert "it launched stopped through should_stop()" in job.said
 
 
+@pytest.mark.integration
 def test_a_task_says_that_it_cut_a_save_short(ws):
     script(ws, STALLS_AND_SAVES, imports="import muster")
     ws.write("task.yaml", "run: torchrun train.py\n")
