@@ -1,10 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test slow check bench
+.PHONY: demo docs quick test slow check bench
 
 demo: .venv/.demo
 	$(BIN)/muster run -n 2 examples/byte_gpt.py
+	@printf '%s\n' '' 'What to try next:' \
+	  '  source .venv/bin/activate    put muster on your PATH' \
+	  '  muster ps                    list your runs' \
+	  '  muster report                write this run as an HTML page' \
+	  '  less docs/tutorial.md        see a failure, a hang and a restart, in five minutes'
+
+docs: .venv/.dev
+	$(BIN)/python scripts/generate_reference.py
+	$(BIN)/mkdocs build --strict
 
 test: .venv/.dev .venv/.sky
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
@@ -27,7 +36,7 @@ bench: .venv/.dev
 
 .venv/.demo: pyproject.toml requirements-dev.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint requirements-dev.txt torch numpy --editable .
+	$(BIN)/pip install --constraint requirements-dev.txt torch numpy --editable .
 	touch $@
 
 .venv/.dev: .venv/.demo

@@ -1,7 +1,14 @@
-"""Runs the commands that the docs show, on test hosts with Slurm and Docker."""
+"""Keeps the manual true: its commands run, its links lead somewhere, and its reference matches the code.
+
+The `muster` lines of every ```sh block are run, on test hosts with Slurm and Docker. A command that needs the reader's
+own libraries or models goes in a ```bash or ```console block, which is not run. The tutorial runs with its own script,
+and must print what it shows.
+"""
 
 import re
 import shlex
+import socket
+import sys
 
 import pytest
 
@@ -9,7 +16,10 @@ from tests.support.clusters import IMAGE, Login
 from tests.support.harness import ROOT, wait_until
 from tests.support.hosts import Rig
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = ROOT / "docs"
+TUTORIAL = DOCS / "tutorial.md"
+MANUAL = sorted(DOCS.rglob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *MANUAL]
 HOSTS = "abcd"
 
 TRAIN = """
@@ -22,17 +32,21 @@ STAND_INS = {
     "--image pytorch/pytorch": shlex.join([*IMAGE, "--mount=/bin/bash:/bin/bash:ro"]),
     "--mount /data:": "--mount /mnt/local:",
     "--tokenizer openai-community/gpt2": "--tokenizer tokenizer.json",
+    "--tokenizer-model openai-community/gpt2": "--tokenizer-model tokenizer.json",
     "--tokenizer gpt2": "--tokenizer tokenizer.json",
     "/shared/": "",
     "pretrain_gpt.py ...": "train.py",
 }
 
 
+def page_name(page):
+    return page.name
+
+
 def commands(page):
     blocks = re.findall(r"(?ms)^```sh\n(.*?)^```", page.read_text())
     lines = "".join(blocks).replace("\\\n", "").splitlines()
-    # The recipes' commands download models and train them; tests/recipes runs their flags on small ones.
-    return [line for line in lines if line.startswith("muster ") and not re.search("muster.recipes|examples/", line)]
+    return [line for line in lines if line.startswith("muster ")]
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +77,7 @@ def reader(ws, cluster):
     login.leave()
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page) and page != TUTORIAL], ids=page_name)
 def test_a_pages_commands_run_in_order(ws, reader, page):
     for line in commands(page):
         for theirs, ours in STAND_INS.items():
@@ -85,12 +99,52 @@ def test_a_pages_commands_run_in_order(ws, reader, page):
     wait_until(lambda: not ws.processes())
 
 
+def steady(output):
+    """Return the output without what differs from one run, machine or version of torch to the next."""
+    output = re.sub(rf"(?<=[ :])(node-a|{re.escape(socket.gethostname().partition('.')[0])})\b", "HOST", output)
+    output = re.sub(r"\d{4}-\d{4}-train(\+\d+)?", "RUN", output)
+    output = re.sub(r"\b(\d+m)?[\d.]+s\b", "TIME", output)
+    return re.sub(r"(torch/\S+\.py:|#)\d+", r"\1N", output)
+
+
+def assert_prints(result, shown):
+    """Compare a command's output with the page's, in which `...` stands for any lines of stderr.
+
+    The two streams are compared apart, since nothing fixes the order between them.
+    """
+    stdout, lines = result.stdout.splitlines(), shown.splitlines()
+    assert [line for line in lines if line in stdout] == stdout, f"{result.args} printed:\n{result.stdout}"
+    lines = [line for line in lines if line not in stdout]
+    pattern = "".join(r"(?:.*\n)*" if line == "..." else re.escape(steady(line)) + r"\n" for line in lines)
+    assert re.fullmatch(pattern, steady(result.stderr)), f"The page shows:\n{shown}\nbut stderr was:\n{result.stderr}"
+
+
+def test_the_tutorial_prints_what_it_shows(ws):
+    page = TUTORIAL.read_text()
+    (script,) = re.findall(r"(?ms)^```python\n(.*?)^```", page)
+    ws.write("train.py", script)
+    steps = re.findall(r"(?m)^```sh\n(.*)\n```\n(?:```text\n((?s:.*?))^```)?", page)
+    assert [command for command, _ in steps] == commands(TUTORIAL)
+    for command, shown in steps:
+        result = ws.run(*shlex.split(command), env={"CUDA_VISIBLE_DEVICES": ""})
+        assert result.returncode == (1 if "job failed" in shown else 0), result.stderr
+        if shown:
+            assert_prints(result, shown)
+    wait_until(lambda: not ws.processes())
+
+
+def test_the_reference_matches_the_code(ws):
+    result = ws.run(sys.executable, ROOT / "scripts/generate_reference.py", "--check")
+    assert result.returncode == 0, result.stderr
+
+
 def anchors(page):
-    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    prose = re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    headings = re.findall(r"(?m)^#+ (.*)", prose)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
         target = page.parent / file if file else page
@@ -98,9 +152,17 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
-def test_the_readme_lists_every_page_and_the_architecture_every_folder():
-    readme, architecture = PAGES[0].read_text(), (ROOT / "docs/reference/architecture.md").read_text()
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
+@pytest.mark.parametrize(
+    ("contents", "entry"), [("README.md", "(docs/{})"), ("docs/index.md", "({})"), ("mkdocs.yml", " {}\n")]
+)
+def test_every_page_is_listed(contents, entry):
+    text = (ROOT / contents).read_text()
+    others = [page.relative_to(DOCS) for page in MANUAL if page != ROOT / contents]
+    assert [str(page) for page in others if entry.format(page) not in text] == []
+
+
+def test_the_architecture_page_lists_every_folder():
+    architecture = (DOCS / "reference/architecture.md").read_text()
     package = ROOT / "src" / "muster"
     folders = {str(path.parent.relative_to(package)) for path in package.glob("*/**/__init__.py")}
     assert set(re.findall(r"`([a-z/]+)/`", architecture)) - {"src/muster", "tests/support/rig"} == folders

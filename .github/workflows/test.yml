@@ -17,3 +17,4 @@ jobs:
       # Not as root, so the tests that make hosts of their own skip. `.ci/run` runs those too.
       - run: make check
       - run: make test
+      - run: make docs

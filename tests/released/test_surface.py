@@ -135,7 +135,8 @@ def test_a_python_name_accepts_its_released_arguments(name):
 
 
 def test_the_docs_list_the_released_surface():
-    page = (ROOT / "docs/public-surface.md").read_text()
+    page = "".join((ROOT / "docs/reference" / name).read_text() for name in ("commands.md", "python-api.md"))
+    page = re.sub(r"`(-[\w-]+) [^`]*`", r"`\1`", page)  # without the flags' values
     flags = {flag.split()[0] for group in ("commands", "recipes") for each in SURFACE[group].values() for flag in each}
     expected = [f"`{flag}`" for flag in sorted(flags)]
     expected += [f"`muster {command}" for command in SURFACE["commands"]]

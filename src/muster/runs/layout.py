@@ -1,4 +1,4 @@
-"""Where a run's files are. `docs/formats.md` describes them."""
+"""Where a run's files are. `docs/reference/formats.md` describes them."""
 
 import os
 import re

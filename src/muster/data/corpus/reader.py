@@ -1,6 +1,6 @@
 """`data.open`: read a corpus, which is a memory-mapped pair of Megatron `.bin` and `.idx` files.
 
-docs/formats.md describes the layout of both files.
+docs/reference/formats.md describes the layout of both files.
 """
 
 import functools
