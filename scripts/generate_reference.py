@@ -30,7 +30,8 @@ This page is generated from the argument parsers, so it says what `muster COMMAN
 `muster --version` prints the version. `muster PROGRAM [ARGS...]` is short for `muster exec -- PROGRAM [ARGS...]`."""
 SHARED_FLAGS_INTRODUCTION = """\
 `muster run`, `torchrun`, `deepspeed`, `exec` and `check` all take these flags, before the script or the command.
-Write them in full, with hyphens or with underscores."""
+Write them in full, with hyphens or with underscores. They also all take `--hostfile`, `--include`, `--exclude` and
+`--nnodes`, which are listed with each command because torchrun or deepspeed has its own form of them."""
 API_INTRODUCTION = """\
 This page is generated from the docstrings of the names in `muster.__all__` and `muster.data.__all__`. All other modules
 are private. The three functions of `muster` need no other package, and `muster.data` needs the extra `data`."""
@@ -190,7 +191,7 @@ def docstring_blocks(target: Any) -> Iterator[str]:
 def api_section(name: str, target: Any, heading: str = "##") -> Iterator[str]:
     """Yield the blocks that describe one function, or one class with its public methods."""
     yield f"{heading} {name.removeprefix('muster.data.') if heading == '###' else name}"
-    yield f"```python\n{signature(name, target)}\n```"
+    yield f"```text\n{signature(name, target)}\n```"
     yield from docstring_blocks(target)
     if inspect.isclass(target):
         for method, function in vars(target).items():
