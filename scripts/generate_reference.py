@@ -102,8 +102,7 @@ def flag_rows(parser: argparse.ArgumentParser) -> list[tuple[str, str]]:
         meaning = prose(formatter._expand_help(action)) if action.help else ""
         names = list(action.option_strings) or [str(action.metavar or action.dest.upper())]
         if action.option_strings and action.nargs != 0:
-            value = "VALUE" if action.choices else action.dest.upper()
-            names[-1] += f" {action.metavar or value}"
+            names[-1] += f" {action.metavar or 'VALUE'}"
             if action.nargs in ("+", "*"):
                 names[-1] += "..."
         if action.choices:
