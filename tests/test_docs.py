@@ -50,7 +50,7 @@ def commands(page):
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(needs_slurm, needs_docker):
     with Rig(len(HOSTS)) as rig:
         names = "".join(f"10.77.0.{number} {name}\n" for number, name in enumerate(HOSTS, 1))
         for number in range(1, len(HOSTS) + 1):
@@ -119,6 +119,7 @@ def assert_prints(result, shown):
     assert re.fullmatch(pattern, steady(result.stderr)), f"The page shows:\n{shown}\nbut stderr was:\n{result.stderr}"
 
 
+@pytest.mark.integration
 def test_the_tutorial_prints_what_it_shows(ws):
     page = TUTORIAL.read_text()
     (script,) = re.findall(r"(?ms)^```python\n(.*?)^```", page)
