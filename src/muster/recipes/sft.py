@@ -219,12 +219,12 @@ def parse(world: World) -> argparse.Namespace:
     switch("--answers_only", help="leave prompts out of the loss")
     switch("--skip_malformed", help="skip and count malformed rows instead of failing")
     switch("--pack", help="pack several whole examples into each row of --max_seq_len tokens")
-    flag("--max_seq_len", type=POSITIVE_INT, default=512)
+    flag("--max_seq_len", type=POSITIVE_INT, default=512, help="the most tokens in a sample")
     switch("--add_eot_token", help="add --eot_token to the vocabulary")
-    flag("--eot_token", default="<|endoftext|>")
-    flag("--seed", type=SEED, default=1234)
+    flag("--eot_token", default="<|endoftext|>", help="the end-of-text token")
+    flag("--seed", type=SEED, default=1234, help="the seed of the data's order and of new weights")
 
-    flag("--model_name_or_path", required=True)
+    flag("--model_name_or_path", required=True, help="a model on the Hub, or its directory")
     flag("--dropout", type=FRACTION, help="the dropout rate (default: the model's own)")
     flag(
         "--dtype",
@@ -232,18 +232,25 @@ def parse(world: World) -> argparse.Namespace:
         default="auto",
         help="the type to compute in; auto is bf16 on a GPU, fp16 on a GPU without bf16, and fp32 on a CPU",
     )
-    switch("--gradient_checkpointing")
+    switch("--gradient_checkpointing", help="recompute activations in the backward pass, to save memory")
     flags.directory("--output_dir", help="where to write the model, its checkpoints and metrics.jsonl")
 
-    flag("--per_device_train_batch_size", type=POSITIVE_INT, default=16)
-    flag("--per_device_eval_batch_size", type=POSITIVE_INT, default=16)
-    flag("--learning_rate", type=NON_NEGATIVE_FLOAT, default=1e-3)
-    flag("--weight_decay", type=NON_NEGATIVE_FLOAT, default=0.0)
+    flag(
+        "--per_device_train_batch_size", type=POSITIVE_INT, default=16, help="the samples in each rank's training batch"
+    )
+    flag(
+        "--per_device_eval_batch_size",
+        type=POSITIVE_INT,
+        default=16,
+        help="the samples in each rank's evaluation batch",
+    )
+    flag("--learning_rate", type=NON_NEGATIVE_FLOAT, default=1e-3, help="the peak learning rate")
+    flag("--weight_decay", type=NON_NEGATIVE_FLOAT, default=0.0, help="AdamW's weight decay")
     flag("--num_train_epochs", type=POSITIVE_INT, help="(default: 1, or as many as --max_steps needs)")
-    flag("--max_steps", type=POSITIVE_INT)
-    flag("--gradient_accumulation_steps", type=POSITIVE_INT, default=1)
-    flag("--num_warmup_steps", type=NON_NEGATIVE_INT, default=0)
-    flag("--lr_scheduler_type", choices=SCHEDULES, default="cosine")
+    flag("--max_steps", type=POSITIVE_INT, help="stop after this many optimizer steps")
+    flag("--gradient_accumulation_steps", type=POSITIVE_INT, default=1, help="the batches in each optimizer step")
+    flag("--num_warmup_steps", type=NON_NEGATIVE_INT, default=0, help="the steps over which the learning rate rises")
+    flag("--lr_scheduler_type", choices=SCHEDULES, default="cosine", help="how the learning rate decays")
     flag("--save_interval", type=POSITIVE_INT, default=500, help="steps between checkpoints")
     flag("--keep_checkpoints", type=POSITIVE_INT, default=2, help="how many checkpoints to keep")
     switch("--eval", default=True, help="evaluate at the start, and after each epoch")
@@ -261,10 +268,10 @@ def parse(world: World) -> argparse.Namespace:
     flag("--lora_alpha", type=NON_NEGATIVE_FLOAT, default=1.0, help="adapters are scaled by this divided by --lora_dim")
     flag("--lora_module_name", default="decoder.layers.", help="adapt each linear layer whose name contains this text")
     switch("--only_optimize_lora", help="freeze everything but the adapters")
-    flag("--lora_learning_rate", type=NON_NEGATIVE_FLOAT, default=5e-4)
+    flag("--lora_learning_rate", type=NON_NEGATIVE_FLOAT, default=5e-4, help="the learning rate of the LoRA weights")
 
-    switch("--enable_tensorboard")
-    flags.directory("--tensorboard_path", default="step1_tensorboard")
+    switch("--enable_tensorboard", help="write metrics for TensorBoard")
+    flags.directory("--tensorboard_path", default="step1_tensorboard", help="the directory for TensorBoard's files")
     switch("--print_loss", help="print the loss at every step")
     switch("--compute_fp32_loss", help="no effect: the loss is always computed in fp32")
     flag("--data_output_path", help="no effect: tokens are cached in $MUSTER_CACHE")

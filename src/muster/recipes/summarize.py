@@ -197,8 +197,20 @@ def parse(world: World) -> argparse.Namespace:
     """Parse the command line, and tell the user about flags that override each other."""
     flags = Flags("summarize", __doc__)
     flag, switch = flags.flag, flags.switch
-    flag("--model_name", "--model_name_or_path", default="google-t5/t5-base")
-    flag("--data_path", "--train_file", nargs="+", default=["data/wikihowAll.csv"], metavar="FILE")
+    flag(
+        "--model_name",
+        "--model_name_or_path",
+        default="google-t5/t5-base",
+        help="a sequence-to-sequence model on the Hub, or its directory",
+    )
+    flag(
+        "--data_path",
+        "--train_file",
+        nargs="+",
+        default=["data/wikihowAll.csv"],
+        metavar="FILE",
+        help="the files of texts and summaries",
+    )
     flag(
         "--validation_path",
         "--validation_file",
@@ -211,8 +223,8 @@ def parse(world: World) -> argparse.Namespace:
     flag("--split", default="90,5,5", help="the shares of train, valid and test, by a hash of the title")
     flag("--titles", nargs="+", metavar="PATH", help="split by WikiHow's lists of titles instead of --split")
     flag("--source_prefix", default="", help='text to put before each source; T5 was trained with "summarize: "')
-    flag("--max_source_length", type=POSITIVE_INT, default=512)
-    flag("--max_target_length", type=POSITIVE_INT, default=150)
+    flag("--max_source_length", type=POSITIVE_INT, default=512, help="the most tokens in a text")
+    flag("--max_target_length", type=POSITIVE_INT, default=150, help="the most tokens in a summary")
     switch("--skip_malformed", help="skip and count malformed rows instead of failing")
 
     flag(
@@ -222,28 +234,38 @@ def parse(world: World) -> argparse.Namespace:
         default=4,
         help="samples per rank in each forward pass",
     )
-    flag("--test-batch-size", type=POSITIVE_INT, default=4)
-    flag("--gradient_accumulation_steps", type=POSITIVE_INT, default=1)
+    flag("--test-batch-size", type=POSITIVE_INT, default=4, help="the samples in each rank's validation batch")
+    flag("--gradient_accumulation_steps", type=POSITIVE_INT, default=1, help="the batches in each optimizer step")
     flag("--epochs", type=POSITIVE_INT, help="(default: 2, or as many as --max_steps needs)")
-    flag("--max_steps", type=POSITIVE_INT)
-    flag("--lr", "--learning_rate", type=NON_NEGATIVE_FLOAT, default=0.002)
+    flag("--max_steps", type=POSITIVE_INT, help="stop after this many optimizer steps")
+    flag("--lr", "--learning_rate", type=NON_NEGATIVE_FLOAT, default=0.002, help="the learning rate")
     flag(
         "--gamma",
         type=NON_NEGATIVE_FLOAT,
         default=0.85,
         help="the learning rate is multiplied by this after each epoch",
     )
-    flag("--weight_decay", type=NON_NEGATIVE_FLOAT, default=0.01)
+    flag("--weight_decay", type=NON_NEGATIVE_FLOAT, default=0.01, help="AdamW's weight decay")
     flag("--clip_grad", type=NON_NEGATIVE_FLOAT, default=0.0, help="the maximum gradient norm; 0 does not clip")
     flag("--dropout", type=FRACTION, help="the dropout rate (default: the model's own)")
-    flag("--seed", type=SEED, default=1)
+    flag("--seed", type=SEED, default=1, help="the seed of the data's order and of new weights")
 
-    switch("--run_validation", default=True)
+    switch("--run_validation", default=True, help="validate after each epoch")
     flag("--max_eval_samples", type=POSITIVE_INT, help="validate on at most this many rows")
     flag("--rouge_samples", type=NON_NEGATIVE_INT, default=64, help="how many summaries to write and score")
-    switch("--track_memory", default=True)
-    flag("--sharding_strategy", type=str.upper, choices=STRATEGIES, default="FULL_SHARD")
-    switch("--fsdp_activation_checkpointing", "--activation_checkpointing")
+    switch("--track_memory", default=True, help="report the peak memory of a rank")
+    flag(
+        "--sharding_strategy",
+        type=str.upper,
+        choices=STRATEGIES,
+        default="FULL_SHARD",
+        help="how FSDP shards the model",
+    )
+    switch(
+        "--fsdp_activation_checkpointing",
+        "--activation_checkpointing",
+        help="recompute activations in the backward pass, to save memory",
+    )
     switch("--mixed_precision", default=True, help="compute in bf16 on a GPU that supports it")
     switch("--use_fp16", help="compute in fp16; T5 overflows in fp16, and uses fp32 instead")
     flag("--dtype", choices=precision.TYPES, help="the type to compute in; overrides --mixed_precision and --use_fp16")
@@ -251,7 +273,7 @@ def parse(world: World) -> argparse.Namespace:
     flags.directory("--output_dir", help="where to write the model, its checkpoints and metrics.jsonl")
     flag("--save_interval", type=POSITIVE_INT, default=500, help="steps between checkpoints")
     flag("--keep_checkpoints", type=POSITIVE_INT, default=2, help="how many checkpoints to keep")
-    flags.directory("--tensorboard_path")
+    flags.directory("--tensorboard_path", help="the directory for TensorBoard's files")
     args = flags.parse()
     ways = [name for name in ("validation_path", "titles", "split") if name in flags.given]
     for unused in ways[1:]:
