@@ -234,7 +234,7 @@ FAULTS = {
         stalls=True,
     ),
     "race": Fault("a load during another rank's save", job(SLOW_SAVE), "Rank 0 was still writing state.json"),
-    "skipped": Fault("a call skipped some steps ago", job(SKIPPED_CALL), "parted at collective #7", hangs=True),
+    "skipped": Fault("a call skipped some steps ago", job(SKIPPED_CALL), "diverged at collective #7", hangs=True),
     "port": Fault(
         "a port of one rank's own *",
         meeting("'tcp://127.0.0.1:9' if rank == 1 else 'env://', rank=rank, world_size=3"),

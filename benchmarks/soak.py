@@ -299,11 +299,11 @@ class Faults:
     def host(self) -> bool:
         self._job.rig.do("off", host := self._host(remote=True))
         self._job.alive.remove(host)
-        return self._lose(host, "host-lost", "nothing was heard")
+        return self._lose(host, "host-lost", "did not respond")
 
     def partition(self) -> bool:
         self._job.rig.do("cut", host := self._host(remote=True))
-        return self._lose(host, "host-lost", "nothing was heard")
+        return self._lose(host, "host-lost", "did not respond")
 
     def shutdown(self) -> bool:
         self._job.named(host := self._host(), "muster-agent").terminate()

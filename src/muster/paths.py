@@ -1,16 +1,19 @@
-"""Paths that Muster is to write to."""
+"""Finds the directories that Muster writes to, and checks the paths that a user gives for output."""
 
 import os
 import re
 
 from muster.errors import MusterError, UsageError
 
-# pathlib turns `s3://bucket` into `s3:/bucket`, which only a well-known scheme tells from a folder's name.
+# pathlib turns `s3://bucket` into `s3:/bucket`. That form counts as a URL only if its scheme is a well-known one.
 _URL = r"(?i)((?:[a-z][\w+.-]*::)*[a-z][\w+.-]*(?=://)|(?:s3a?|gs|gcs|az|abfss?|adl|oci|r2|hf|hdfs|https?|file)(?=:/))"
 
 
 def home() -> str:
-    """The user's home folder. An account with neither HOME nor a name, as in a container, gets a private one."""
+    """Return the user's home directory.
+
+    An account with neither HOME nor a name, as in a container, gets a private directory under TMPDIR.
+    """
     if not (folder := os.path.expanduser("~")).startswith("~"):
         return folder
     folder = os.path.join(os.environ.get("TMPDIR") or "/tmp", f"muster-home-{os.geteuid()}")
@@ -20,27 +23,29 @@ def home() -> str:
         if (status := os.lstat(folder)).st_uid != os.geteuid() or status.st_mode & 0o022:
             raise MusterError(f"HOME is not set, and {folder} is not private to you", hint="set HOME") from None
     except OSError:
-        pass  # the first write below it says so
+        pass  # The first write into it reports the error.
     return folder
 
 
 def in_home(path: str) -> str:
-    """`os.path.expanduser`, which without a home would leave a folder named `~` to be made."""
+    """Expand `~`. Unlike `os.path.expanduser`, this does so even for a user with no home directory."""
     return home() + path[1:] if path.partition("/")[0] == "~" else os.path.expanduser(path)
 
 
 def for_output(path: "str | os.PathLike[str]", what: str, error: type[UsageError] = UsageError) -> str:
-    """Return the path with `~` expanded. Raise if writing to it would make a local folder that was not meant."""
+    """Return the path with `~` expanded. Raise if writing to it would make a local directory by mistake."""
     text = os.fspath(path)
-    if found := re.match(_URL, text):  # the rest may hold credentials
+    if found := re.match(_URL, text):  # Only the scheme is shown, because the rest may hold credentials.
         scheme = found[1]
         raise error(
             f"{what} is a URL ({scheme}://...), and Muster writes only to local paths",
-            evidence=f"its files would go to a local folder named `{scheme}:`",
+            evidence=f"its files would go to a local directory named `{scheme}:`",
             hint="give a path on a disk or on a mounted bucket, and upload the files from there",
         )
     if (expanded := os.path.expanduser(text)).partition("/")[0] == "~":
-        raise error(f"{what} begins with ~, and this user has no home folder", hint="set HOME, or give the full path")
+        raise error(
+            f"{what} begins with ~, and this user has no home directory", hint="set HOME, or give the full path"
+        )
     return expanded
 
 
@@ -51,7 +56,7 @@ def home_folder() -> str:
 
 
 def remove_tree(path: str) -> None:
-    """shutil.rmtree, without the 10 ms that importing it takes."""
+    """Delete a directory, ignoring errors. This avoids the 10 ms that importing `shutil` takes."""
     try:
         for entry in list(os.scandir(path)):
             if entry.is_dir(follow_symlinks=False):

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from muster.diagnosis.memory_growth import Growth
+from muster.diagnosis.memory_growth import MemoryGrowthDetector
 from tests.support.harness import Live, wait_until
 from tests.support.steps import finish, own_process, pid_in, script, start
 
@@ -195,7 +195,7 @@ CURVES = {
 
 
 def forecasts(curve, noise):
-    growth = Growth()
+    growth = MemoryGrowthDetector()
     used = ((second, (2000 + curve(second) + noise.randint(0, 20)) << 20) for second in range(600))
     return [found for now, size in used if (found := growth.add(now, size, (16 << 30) - size, training=True))]
 

@@ -146,7 +146,7 @@ def test_without_a_home_no_folder_is_named_tilde(ws):
     env = dict.fromkeys(["HOME", "MUSTER_HOME", "XDG_STATE_HOME"]) | {"TMPDIR": str(ws.path.parent)}
     assert ws.run(sys.executable, "-c", no_account, "run", "train.py", env=env).returncode == 7
     assert "code 7" in ws.run(sys.executable, "-c", no_account, "why", env=env).stdout
-    assert "no home folder" in ws.run(sys.executable, "-c", no_account, "report", "-o", "~/a", env=env).stderr
+    assert "no home directory" in ws.run(sys.executable, "-c", no_account, "report", "-o", "~/a", env=env).stderr
     assert os.listdir(ws.path) == ["train.py"]
 
 

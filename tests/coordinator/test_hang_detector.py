@@ -9,9 +9,10 @@ import pytest
 
 from muster.coordinator.state.hang_detector import DEVICE_CONFIRMATION, HangDetector
 from muster.diagnosis.hangs.hang_report import HangReport
-from muster.diagnosis.hangs.wait_graph import Waits
-from muster.diagnosis.rank_outcomes import Ranks
-from muster.diagnosis.stragglers import Arrivals
+from muster.diagnosis.hangs.stack_listing import stack_blocks
+from muster.diagnosis.hangs.wait_graph import WaitGraph
+from muster.diagnosis.rank_outcomes import RankOutcomes
+from muster.diagnosis.stragglers import StragglerDetector
 from muster.job.model import Job, Program
 from muster.protocol import codec, events
 from muster.protocol.commands import AskStacks
@@ -41,7 +42,7 @@ def stack(rank, frames, *groups, **fields):
 
 
 def waits(*stacks, size=None, finished=()):
-    return Waits({each.rank: each for each in stacks}, size or len(stacks) + len(finished), set(finished))
+    return WaitGraph({each.rank: each for each in stacks}, size or len(stacks) + len(finished), set(finished))
 
 
 def lines(found):
@@ -53,7 +54,7 @@ class Driver:
 
     def __init__(self, *stacks, **settings):
         self.stacks, self.now, self.said = stacks, 0, []
-        self.ranks = Ranks("/work", (PlannedHost("node-a", 0, len(stacks)),))
+        self.ranks = RankOutcomes("/work", (PlannedHost("node-a", 0, len(stacks)),))
         self.watch = HangDetector(Job(Program("script", "train.py"), "/work", **settings), self.ranks, 0)
 
     def run(self, seconds, vitals):
@@ -251,7 +252,7 @@ def test_a_deadlock_is_declared_only_when_nothing_can_happen():
 def stragglers(chance, shares, seconds):
     """`shares` gives each rank's chance of being found waiting, in some second."""
     size = len(shares(0))
-    arrivals, named = Arrivals(size, 0), []
+    arrivals, named = StragglerDetector(size, 0), []
     for now in range(1, seconds):
         for rank, share in enumerate(shares(now)):
             arrivals.add(RankStatus(rank, samples=4, waits=sum(chance.random() < share for _ in range(4))), moved=True)
@@ -302,7 +303,7 @@ def test_the_work_of_a_look_grows_as_the_ranks_do(shape):
             else stack(rank, at("x", rank), each._replace(recent=()))
             for rank, each in enumerate(groups)
         ]
-        ranks = Ranks("/work", tuple(PlannedHost(f"h{rank}", rank, 1) for rank in range(size)))
+        ranks = RankOutcomes("/work", tuple(PlannedHost(f"h{rank}", rank, 1) for rank in range(size)))
         count = 0
 
         def trace(*_):
@@ -315,7 +316,7 @@ def test_the_work_of_a_look_grows_as_the_ranks_do(shape):
         try:
             telling = HangReport(waits(*stacks), "/work", ranks.hosts_of)
             telling.hang("no progress", "--hang-timeout")
-            telling.stacks()
+            stack_blocks(waits(*stacks), "/work", ranks.hosts_of)
         finally:
             sys.settrace(previous)
         return count

@@ -330,7 +330,7 @@ def test_a_save_that_fails_is_no_preemption(ws):
     job.finish(1)
     verdict = ws.why()
     assert (verdict["cause"]["kind"], verdict["cause"]["ranks"], verdict["attempts"]) == ("exception", [1], 1)
-    assert "the save may not be whole" in job.said
+    assert "the checkpoint may be incomplete" in job.said
 
 
 def test_a_rank_that_never_comes_to_its_next_call_is_ended(ws):

@@ -136,7 +136,7 @@ def test_a_signal_that_reached_one_host_alone_names_it(reached, named):
     (verdict,) = job.clear()
     assert (verdict.cause.hosts, verdict.cause.headline) == (
         named,
-        " ".join(["preempted:", *named, "received SIGTERM"]),
+        " ".join([*named, "received SIGTERM"]),
     )
 
 

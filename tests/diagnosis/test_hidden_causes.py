@@ -6,7 +6,7 @@ import pytest
 
 from muster.diagnosis import failures, file_races, known_errors
 from muster.diagnosis.hangs.hang_report import HangReport
-from muster.diagnosis.hangs.wait_graph import Waits
+from muster.diagnosis.hangs.wait_graph import WaitGraph
 from muster.protocol.stacks import BuildLock, Error, Frame, HandledException, InputFile, PendingRendezvous, Stack
 from tests.support import steps
 from tests.support.gloo_scripts import JOINED, TORCH, write
@@ -19,7 +19,7 @@ def hang(*stacks, hosts=1):
     def hosts_of(ranks):
         return tuple(dict.fromkeys(f"h{rank % hosts}" for rank in ranks))
 
-    waits = Waits({each.rank: each for each in stacks}, len(stacks), set())
+    waits = WaitGraph({each.rank: each for each in stacks}, len(stacks), set())
     return HangReport(waits, "/work", hosts_of).hang("no progress", "--hang-timeout")
 
 
@@ -31,7 +31,7 @@ def hang(*stacks, hosts=1):
         ([{}, {"rank": 0}], 1, (1,), "both claim to be rank 0"),
         ([{}, {"size": 3}], 1, (1,), "disagree on the world size"),
         ([{"size": 8}] * 2, 1, (0, 1), "a world size of 8, and the job has 2 ranks"),
-        ([{"address": "localhost"}] * 2, 2, (0, 1), "another machine for each of the 2 hosts"),
+        ([{"address": "localhost"}] * 2, 2, (0, 1), "a different machine on each of the 2 hosts"),
     ],
 )
 def test_a_rendezvous_that_can_never_finish_is_explained(asked, hosts, ranks, said):
@@ -85,11 +85,11 @@ def test_a_file_with_a_similar_name_is_no_proof_of_a_race(written, is_race):
     assert bool(file_races.explain(cause, error, {0: Stack(0, HERE, writing=(written,))}, "/work").hint) == is_race
 
 
-@pytest.mark.parametrize("row", [row for row in known_errors.SIGNATURES if row.advises], ids=lambda row: row.advises)
+@pytest.mark.parametrize("row", [row for row in known_errors.SIGNATURES if row.setting], ids=lambda row: row.setting)
 def test_what_is_set_already_is_not_advised(row):
     failure = failures.Failure(Error("RuntimeError", row.fragments[0], HERE), None)
     assert failures.explain(failure, "/work").hint == row.hint
-    assert failures.explain(failure, "/work", {row.advises}).hint == row.otherwise != row.hint
+    assert failures.explain(failure, "/work", {row.setting}).hint == row.hint_if_set != row.hint
 
 
 def test_a_variable_that_the_script_sets_counts_as_set(ws):
@@ -146,7 +146,7 @@ def test_ranks_that_drift_apart_are_told_where_they_parted(ws):
     at = write(ws, JOINED, body)
     result = ws.muster("run", "-n", "3", "train.py", code=1)
     sides = f"rank 1 called all_reduce at {at('# gradients')}, and ranks 0, 2 called all_reduce at {at('# loss')}"
-    assert f"the ranks parted at collective #6: {sides}" in result.stderr
+    assert f"the ranks diverged at collective #6: {sides}" in result.stderr
     assert f"rank 1 made 5 calls of all_reduce at {at('# loss')}, and ranks 0, 2 made 6" in result.stderr
 
 

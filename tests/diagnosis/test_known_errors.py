@@ -132,9 +132,9 @@ def test_the_users_frame_is_the_innermost_outside_libraries():
         "/usr/lib/python3.11/b.py",
     ]
     frames = tuple(Frame(file, 1, "f") for file in files)
-    assert tracebacks.own_frame(frames) == frames[2]
-    assert tracebacks.own_frame(frames[3:]) == frames[4]
-    assert tracebacks.own_frame(()) is None
+    assert tracebacks.user_frame(frames) == frames[2]
+    assert tracebacks.user_frame(frames[3:]) == frames[4]
+    assert tracebacks.user_frame(()) is None
 
 
 def explain(error=None, exited=None):

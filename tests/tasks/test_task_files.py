@@ -157,7 +157,7 @@ def test_values_stay_as_written_and_idle_keys_are_named(ws):
     task = read_task(str(ws.write("task.yaml", text)))
     assert task.envs == {"TIME": "12:30:00", "FLAG": "no", "RATE": "1e-4", "CODE": "007"}
     assert (task.gpus, task.file_mounts) == (4, {})
-    assert all(key in "".join(task.passed_over) for key in ("use_spot", "service", "/data"))
+    assert all(key in "".join(task.cloud_only_notices) for key in ("use_spot", "service", "/data"))
 
 
 def test_a_version_read_as_a_redirection_is_noticed(ws):
@@ -304,7 +304,7 @@ def test_a_task_says_that_it_cut_a_save_short(ws):
     ws.wait_for("told")
     job.process.terminate()
     job.finish(143)
-    assert "did not all stop through should_stop(), so a save may not be whole" in job.said
+    assert "did not all stop through should_stop(), so a checkpoint may be incomplete" in job.said
 
 
 def test_a_tasks_limits_hold_for_its_job(ws):

@@ -73,7 +73,7 @@ class Uplink:
         A network link can fail without closing.
         """
         self._channel.keep_alive()
-        self._channel.expect_beats(limit)
+        self._channel.expect_keepalives(limit)
 
     def when_uncongested(self, callback: Callable[[], object]) -> None:
         """Call `callback` once the queue of output has room again."""

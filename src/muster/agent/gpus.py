@@ -66,7 +66,7 @@ class Hardware:
         if kind == "cpu":
             return cpus
         if kind in ("gpu", "auto"):
-            number = len(devices.visible(self._env.get(devices.MASK), self.gpus)) if self.gpus() else 0
+            number = len(devices.visible(self._env.get(devices.VISIBLE_DEVICES), self.gpus)) if self.gpus() else 0
             if kind == "auto" and not self.gpus() and any(map(os.path.exists, _OTHER_ACCELERATORS)):
                 number = int(
                     self._ask_torch("torch.accelerator.device_count() if hasattr(torch, 'accelerator') else 0")
@@ -107,7 +107,7 @@ class Hardware:
         """
         import subprocess
 
-        env = {name: value for name, value in self._env.items() if not (unmasked and name == devices.MASK)}
+        env = {name: value for name, value in self._env.items() if not (unmasked and name == devices.VISIBLE_DEVICES)}
         argv = [self._python, "-c", f"{setup}; print(); print({expression})"]
         result = subprocess.run(argv, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL)
         if result.returncode:

@@ -54,7 +54,7 @@ class HostSetup:
         self.share = devices.choose_share(
             host,
             self.hardware.count(ranks) if isinstance(ranks, str) else ranks,
-            self.inherited.get(devices.MASK),
+            self.inherited.get(devices.VISIBLE_DEVICES),
             self.hardware.gpus,
             narrow=job.conventions.narrows_visible_devices,
         )
@@ -67,7 +67,7 @@ class HostSetup:
         if job.script:
             from muster.tasks.runner import TaskRunner
 
-            self.task = TaskRunner(job, job.script, scratch, self.share.mask, self.gpus())
+            self.task = TaskRunner(job, job.script, scratch, self.share.visible_devices, self.gpus())
         elif job.supervision.takes_over_launches:
             from muster.takeover import runner
 
@@ -76,7 +76,7 @@ class HostSetup:
     def environment(self, place: Placement) -> dict[str, str]:
         """Return the environment variables that every rank on this host gets."""
         if self.task:
-            return self.inherited | self.task.variables(place)
+            return self.inherited | self.task.environment(place)
         env = host_environment(self.job, self.assignment.master.run_id, self.share, place, self.inherited)
         env = network.interface_variables(place.own_address, env, joined=not self.assignment.sets_up_network) | env
         if self.job.binding and self.job.binding.mode == "cores":
@@ -95,7 +95,7 @@ class HostSetup:
 
     def gpus(self) -> tuple[str, ...]:
         """Return the GPUs that the ranks can see, in the order of their device numbers."""
-        return tuple(devices.visible(self.share.mask, self.hardware.gpus)) if self.hardware.gpus() else ()
+        return tuple(devices.visible(self.share.visible_devices, self.hardware.gpus)) if self.hardware.gpus() else ()
 
     def _check_share(self) -> None:
         ranks, mask = self.share
@@ -103,8 +103,8 @@ class HostSetup:
             raise UsageError("--exclude leaves no slot to run on", hint="exclude fewer GPUs or hosts")
         if self.job.virtual_local_rank and mask is not None and ranks > len(mask.split(",")):
             raise UsageError(
-                f"--virtual-local-rank needs a device for each of {ranks} ranks, but {devices.MASK}={mask}",
-                hint=f"start fewer ranks, or list more GPUs in {devices.MASK}",
+                f"--virtual-local-rank needs a device for each of {ranks} ranks, but {devices.VISIBLE_DEVICES}={mask}",
+                hint=f"start fewer ranks, or list more GPUs in {devices.VISIBLE_DEVICES}",
             )
 
     def _bind(self, notify: Callable[[str], None]) -> list[list[int]]:

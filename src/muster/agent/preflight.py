@@ -16,7 +16,7 @@ from muster.errors import MusterError, UsageError
 from muster.job import devices
 from muster.job.ranks import rank_variables
 from muster.protocol import codec
-from muster.protocol.events import VARIABLE_FACT, Checked, Finding
+from muster.protocol.events import ENV_VAR_FACT, Checked, Finding
 from muster.rank import ipc
 from muster.rank.ipc import with_hook
 from muster.system import network, processes
@@ -76,7 +76,7 @@ def _with_env_var_checks(scanned: Checked, setup: HostSetup, env: dict[str, str]
             text = f"the script reads {name}, which is set in the launching shell but not on this host"
             findings.append(Finding("warning", text, f"`--env {name}` gives every rank your shell's value"))
         else:
-            facts[VARIABLE_FACT + name] = hashlib.sha256(os.fsencode(env[name])).hexdigest() if name in env else ""
+            facts[ENV_VAR_FACT + name] = hashlib.sha256(os.fsencode(env[name])).hexdigest() if name in env else ""
     return Checked(tuple(findings), facts)
 
 
@@ -98,7 +98,7 @@ def _overridden_env_findings(setup: HostSetup) -> Iterator[Finding]:
     per_rank = {} if job.script else rank_variables(job, setup.share, place, 0, None)
     for name, value in job.env.items():
         # A job's GPUs are chosen from CUDA_VISIBLE_DEVICES, which is then narrowed to those GPUs.
-        if name in per_rank or (env.get(name) != value and name != devices.MASK):
+        if name in per_rank or (env.get(name) != value and name != devices.VISIBLE_DEVICES):
             yield Finding(
                 "warning", f"--env {name} has no effect on ranks: Muster sets that environment variable itself"
             )
@@ -106,13 +106,13 @@ def _overridden_env_findings(setup: HostSetup) -> Iterator[Finding]:
 
 def _gpu_count_findings(setup: HostSetup) -> Iterator[Finding]:
     """Warn if fewer GPUs are visible than the job needs."""
-    mask, gpus = setup.share.mask, setup.hardware.gpus
+    mask, gpus = setup.share.visible_devices, setup.hardware.gpus
     script = setup.job.script
     if script and setup.job.check == "never":
         return
     ranks = (script.gpus or 0) if script else setup.share.ranks
     visible = devices.visible(mask, gpus)
-    under = f" under {devices.MASK}={mask}" if mask is not None else ""
+    under = f" under {devices.VISIBLE_DEVICES}={mask}" if mask is not None else ""
     if script and ranks > len(setup.gpus()):
         text = f"the task asks for {formatting.count(ranks, 'GPU')} on each host, and {len(setup.gpus())} are visible"
         yield Finding("warning", text + under)
@@ -121,7 +121,7 @@ def _gpu_count_findings(setup: HostSetup) -> Iterator[Finding]:
         hint = "a rank that takes the GPU of its LOCAL_RANK will fail: start fewer ranks"
         yield Finding("warning", text, hint, foretells="invalid device ordinal")
     elif gpus() and mask and not visible and mask != "-1":
-        text = f"{devices.MASK}={mask} names none of this host's {formatting.count(len(gpus()), 'GPU')}"
+        text = f"{devices.VISIBLE_DEVICES}={mask} names none of this host's {formatting.count(len(gpus()), 'GPU')}"
         yield Finding("warning", text, "GPUs are numbered from 0", foretells="no cuda gpus")
 
 

@@ -19,7 +19,7 @@ from muster.system import processes
 from muster.system.event_loop import Loop
 
 if TYPE_CHECKING:
-    from muster.takeover.nested_jobs import Launched
+    from muster.takeover.nested_jobs import NestedJobMonitor
 
 
 class Progress(NamedTuple):
@@ -65,12 +65,12 @@ class Rank:
         self._args = script_arguments(job, local_rank)
         self._env = rank_variables(job, setup.share, place, local_rank, folder)
         self.task = setup.task
-        self.launched: Launched | None = None
+        self.launched: NestedJobMonitor | None = None
         if self.task:
             from muster.takeover import nested_jobs
 
             self._argv, self._env = self.task.begin(place), {}
-            self.launched = nested_jobs.Launched(loop, uplink, self.task.folder)
+            self.launched = nested_jobs.NestedJobMonitor(loop, uplink, self.task.folder)
         self._cpus = setup.cpus[local_rank]
         # A command, or the only rank of `muster run`, may start ranks of its own.
         may_start_ranks = job.supervision.defers_to_launches or (
@@ -106,9 +106,9 @@ class Rank:
         if not self.task:
             env = with_hook(env | self._env, "rank", self._hook)
         elif self.own_ranks_address:
-            env = self.task.intercepting(env) | {env_vars.OWN_RANKS: self.own_ranks_address}
+            env = self.task.with_interception(env) | {env_vars.OWN_RANKS: self.own_ranks_address}
         else:
-            env = self.task.intercepting(env)
+            env = self.task.with_interception(env)
         self.started(processes.spawn(self._argv, env, self._fds, self._cpus))
 
     def started(self, pid: int | None) -> None:

@@ -14,16 +14,16 @@ if TYPE_CHECKING:
 
 _COMMANDS = {
     "run": "run a script on several ranks",
-    "torchrun": "the same, with torchrun's flags, defaults and variables",
-    "deepspeed": "the same, with the deepspeed launcher's",
+    "torchrun": "the same, with torchrun's flags, defaults and environment variables",
+    "deepspeed": "the same, with those of the deepspeed launcher",
     "exec": "run any command, and take over where it starts ranks",
     "check": "check a job on its hosts, and print the plan",
     "why": "say how a run ended, and why",
     "ps": "list runs",
     "logs": "print or follow a run's output",
     "top": "watch a running job's hosts and ranks",
-    "stacks": "say where a running job's ranks are",
-    "stop": "ask a running job to save, and end it",
+    "stacks": "print the Python stacks of a running job's ranks",
+    "stop": "send a running job SIGTERM, and wait for it to end",
     "report": "write a run as one HTML page",
     "clean": "delete old runs",
     "data": "prepare and inspect training data",
@@ -39,14 +39,15 @@ _EXAMPLES = """\
 
 
 _LAUNCHES = ("run", "torchrun", "deepspeed", "exec", "check")
-# The rest of what these print is of no use once its reader has gone. Any other command still had work to do.
+# These commands only print, so a closed pipe is no failure. Any other command still had work to do.
 _ONLY_PRINTING = ("why", "ps", "logs", "top", "stacks", "report", "data info", "data show", "help", "--version")
 
 
 class _Stderr(io.FileIO):
-    """A notice that cannot be shown must neither keep a job from running, nor change its exit code."""
+    """A stderr that ignores errors, so that a notice which cannot be shown neither stops a job nor changes its code."""
 
     def write(self, data: "ReadableBuffer") -> int:
+        """Write what can be written, and report all of `data` as written if that fails."""
         try:
             return super().write(data) or memoryview(data).nbytes
         except OSError:
@@ -54,8 +55,9 @@ class _Stderr(io.FileIO):
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Run the `muster` command, and return its exit code."""
     args = sys.argv[1:] if argv is None else argv
-    # With a standard stream closed, the first socket that we open would take its place.
+    # If stdin, stdout or stderr is closed, the first socket to be opened would take its place.
     while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(fd, True)
     os.close(fd)
@@ -79,8 +81,8 @@ def main(argv: list[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains again as it flushes on exit
-        return 0 if {" ".join(args[:1]), " ".join(args[:2])}.intersection(_ONLY_PRINTING) else 141  # as for SIGPIPE
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Otherwise Python reports the error again as it exits.
+        return 0 if {" ".join(args[:1]), " ".join(args[:2])}.intersection(_ONLY_PRINTING) else 141  # 128 + SIGPIPE
 
 
 def _dispatch(args: list[str]) -> int:

@@ -1,4 +1,4 @@
-"""`--detach`: the command's work goes on in a session of its own, and the command returns once the job has started."""
+"""Implements `--detach`: the job runs in a session of its own, and the command returns once the job has started."""
 
 import os
 import signal
@@ -11,7 +11,10 @@ from muster.job.model import STDERR, STDOUT
 
 
 def detached(work: Callable[[Callable[[str], None]], int]) -> int:
-    """`work` calls its argument with the run's name when the job has started. Until then, it has the terminal."""
+    """Run `work` in a child process, and return an exit code once the job has started or failed to.
+
+    `work` calls its argument with the run's name when the job has started. Until then, it prints to the terminal.
+    """
     reading, writing = os.pipe()
     if pid := os.fork():
         os.close(writing)
@@ -20,16 +23,16 @@ def detached(work: Callable[[Callable[[str], None]], int]) -> int:
     os.setsid()
     null = os.open(os.devnull, os.O_RDWR)
     os.dup2(null, 0)
-    os.dup2(STDERR, STDOUT)  # standard output is for the run's name alone
+    os.dup2(STDERR, STDOUT)  # stdout is kept for the run's name alone.
 
-    def let_go(run: str) -> None:
+    def release_terminal(run: str) -> None:
         sys.stdout.flush()
         for fd in (STDOUT, STDERR):
             os.dup2(null, fd)
         os.write(writing, os.fsencode(run))
 
     try:
-        code = work(let_go)
+        code = work(release_terminal)
     except MusterError as error:
         print(error.render(), file=sys.stderr)
         code = error.exit_code

@@ -1,4 +1,4 @@
-"""What to type instead, for words and flags that belong to another launcher or to no command at all."""
+"""Suggests what to type instead of an unknown command, a flag of another launcher, or a script that is not Python."""
 
 import os
 import re
@@ -77,7 +77,7 @@ def unknown_command(word: str, commands: Iterable[str]) -> UsageError:
 def for_program(word: str) -> str:
     """Return the hint for a word that cannot be run as a program."""
     if re.match(r"[A-Za-z_]\w*=", word):
-        return "put variables before `muster`"
+        return "put environment variables before `muster`"
     if " " in word and not os.path.exists(word):
         return "leave out the quotes, or write `muster bash -c '...'` for a line of shell"
     if word.endswith(".py"):

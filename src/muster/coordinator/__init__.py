@@ -1,1 +1,1 @@
-"""The one process that reads all events and decides: a state machine, and the loop around it."""
+"""The one process that reads all events and makes every decision: a state machine, and the event loop around it."""

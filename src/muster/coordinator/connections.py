@@ -135,6 +135,6 @@ def _say_who_is_awaited(
         announce(events.Notice(f"still shipping files to {formatting.listing(names)}, after {waited}"))
     if unreached := {name: connection for name, connection in awaited if not connection.is_connected}:
         text = f"still waiting for {formatting.listing(list(unreached))}, after {waited}: {engine.waiting_for}"
-        said = next(filter(None, (connection.last_words for connection in unreached.values())), "")
+        said = next(filter(None, (connection.stderr_tail for connection in unreached.values())), "")
         announce(events.Notice(f"{text}; it last said: {said}" if said else text))
     return bool(awaited)

@@ -1,4 +1,4 @@
-"""The coordinator's end of one stream: to an agent, or between the leader and a follower of a joined job."""
+"""The coordinator's end of one connection: to an agent, or between the leader and a follower of a rendezvous."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -11,59 +11,64 @@ from muster.protocol import codec, commands, events
 from muster.protocol.channel import CHUNK, Channel
 from muster.system.event_loop import Loop
 
-_LAST_WORDS_WAIT = 0.2
+_STDERR_WAIT = 0.2
 
 
 class HostConnection:
-    """Passes on what arrives, and `Lost` once if the stream ends unasked. `gone` then means that the host is clean.
+    """Passes on a host's messages, and `HostLost` once if the connection ends unexpectedly.
 
-    With a `limit`, silence for that long ends it too. A stream on this machine has none: it always ends audibly.
+    `gone` turns true, and `on_gone` is called, once nothing of the job is left behind the connection. Silence for
+    `timeout` seconds counts as a loss. A local connection needs no timeout, because it always closes when its peer
+    dies. While `is_congested()` is true, output is not acknowledged, so the host stops sending it.
     """
 
     def __init__(
         self,
         loop: Loop,
-        limit: float | None,
+        timeout: float | None,
         on_message: Callable[[codec.Message], object],
         on_gone: Callable[[], object],
         is_congested: Callable[[], bool],
     ) -> None:
-        """While `is_congested`, the host is not told that there is room for more output."""
         self.gone = False
-        self.own_pause = 0.0  # if the host left because this process was paused, for how long that was
+        self.own_pause = 0.0  # If the host left because this process was paused, the length of that pause.
         self.is_shipping = False
-        self._loop, self._limit = loop, limit
+        self._loop, self._timeout = loop, timeout
         self._on_message, self._on_gone, self._is_congested = on_message, on_gone, is_congested
-        self._carrier: TransportProcess | None = None
+        self._transport: TransportProcess | None = None
         self._channel: Channel | None = None
-        self._early: list[codec.Message] = []
-        self._over = False
+        self._unsent: list[codec.Message] = []
+        self._is_closing = False
         self._unacknowledged = 0
         self._is_holding_back = False
-        self._is_ending_ranks = False  # the agent is lost, but its keeper is not
+        self._is_ending_ranks = False  # The agent is lost, but its keeper is alive and is ending the ranks.
 
-    def carried_by(self, carrier: TransportProcess) -> None:
-        self._carrier = carrier
+    def set_transport(self, transport: TransportProcess) -> None:
+        """Take note of the local process that carries the connection."""
+        self._transport = transport
 
     def connected(self, reading: int, writing: int) -> None:
+        """Start using the stream to the agent, given its file descriptors."""
         self.adopt(Channel(self._loop, reading, writing, self._receive, self._closed))
 
     def adopt(self, channel: Channel) -> None:
+        """Start using an open channel, and send the messages that were waiting for it."""
         self._channel = channel
         channel.on_message, channel.on_close = self._receive, self._closed
-        while self._early:
-            channel.send(self._early.pop(0))
-        if self._limit:
+        while self._unsent:
+            channel.send(self._unsent.pop(0))
+        if self._timeout:
             channel.keep_alive()
-            channel.expect_beats(self._limit)
-        if self._over:
+            channel.expect_keepalives(self._timeout)
+        if self._is_closing:
             self.hang_up()
 
     def ended(self) -> None:
+        """Take note that the engine has finished, and report the loss unless the channel is still open."""
         # A local agent can outlive its keeper, and then still reports.
         if self._channel is None or self._channel.closed:
             self._report_loss()
-            self._go()
+            self._mark_gone()
 
     @property
     def is_connected(self) -> bool:
@@ -71,28 +76,30 @@ class HostConnection:
 
     @property
     def is_awaited(self) -> bool:
-        """Whether its engine has yet to connect, or its files have yet to be sent."""
-        return not self._over and (self._channel is None or self.is_shipping)
+        """Whether the engine has yet to connect, or files have yet to be shipped."""
+        return not self._is_closing and (self._channel is None or self.is_shipping)
 
     @property
-    def last_words(self) -> str:
-        return self._carrier.last_words if self._carrier else ""
+    def stderr_tail(self) -> str:
+        return self._transport.stderr_tail if self._transport else ""
 
     def send(self, message: codec.Message) -> None:
+        """Send a message, or keep it until the host has connected."""
         if self._channel:
             self._channel.send(message)
         else:
-            self._early.append(message)
+            self._unsent.append(message)
 
     def ship(self, shipments: tuple[Shipment, ...], wanted: tuple[int, ...]) -> None:
-        pieces, channel = _pieces(shipments, wanted), self._channel
+        """Send the files that the host lacks, as fast as the connection takes them."""
+        chunks, channel = _file_chunks(shipments, wanted), self._channel
         assert channel
 
         def send_more() -> None:
             try:
-                self.is_shipping = (piece := next(pieces, None)) is not None
-                if piece is not None:
-                    channel.send(piece)
+                self.is_shipping = (chunk := next(chunks, None)) is not None
+                if chunk is not None:
+                    channel.send(chunk)
                     channel.when_drained(send_more)
             except OSError as error:
                 self.is_shipping = False
@@ -102,25 +109,27 @@ class HostConnection:
         send_more()
 
     def hang_up(self) -> None:
-        self._over = True
-        if self._channel is None and self._carrier and self._carrier.status is None:
-            self._carrier.kill()
+        """Close the connection on purpose, so that no loss is reported."""
+        self._is_closing = True
+        if self._channel is None and self._transport and self._transport.status is None:
+            self._transport.kill()
             return
-        if self._channel and self._carrier is None and not self._channel.closed:
+        if self._channel and self._transport is None and not self._channel.closed:
             # Closing with something unread would reset the connection, and could destroy the verdict on its way.
             self._channel.finish_writing()
             return
         if self._channel:
             self._channel.close()
-        if self._carrier is None or self._carrier.status is not None:
-            self._go()
+        if self._transport is None or self._transport.status is not None:
+            self._mark_gone()
 
     def abandon(self) -> None:
-        if self._carrier and self._limit:
-            self._carrier.kill()
+        """Kill the transport process of a remote host that no longer answers."""
+        if self._transport and self._timeout:
+            self._transport.kill()
 
     def _receive(self, message: codec.Message) -> None:
-        if self._over:
+        if self._is_closing:
             return
         self._on_message(message)
         if isinstance(message, events.Output):
@@ -141,32 +150,32 @@ class HostConnection:
         if self._channel.fell_silent:
             self._report_loss()
             self.abandon()
-        if self._carrier is None or self._carrier.status is not None:
+        if self._transport is None or self._transport.status is not None:
             self.ended()
-        else:  # the reason comes on standard error, a moment later
-            self._loop.after(_LAST_WORDS_WAIT, self._report_loss)
+        else:  # The reason arrives on the transport's stderr a moment later.
+            self._loop.after(_STDERR_WAIT, self._report_loss)
 
     def _report_loss(self) -> None:
-        if self._over:
+        if self._is_closing:
             return
-        self._over = True
-        self.own_pause = self._channel.own_pause(self._limit) if self._channel and self._limit else 0.0
+        self._is_closing = True
+        self.own_pause = self._channel.own_pause(self._timeout) if self._channel and self._timeout else 0.0
         if self.own_pause:
             text = f"it left because Muster's own process was paused for {formatting.duration(self.own_pause)}"
         elif self._channel and self._channel.fell_silent:
-            text = f"nothing was heard from it for {formatting.duration(self._limit or 0)}"
-        elif self._carrier and self._carrier.last_words:
-            text = self._carrier.last_words
-        elif self._channel and self._carrier and (status := self._carrier.status or 0) < 0:
+            text = f"the host did not respond for {formatting.duration(self._timeout or 0)} (--host-timeout)"
+        elif self._transport and self._transport.stderr_tail:
+            text = self._transport.stderr_tail
+        elif self._channel and self._transport and (status := self._transport.status or 0) < 0:
             text = f"the process that carried its connection {formatting.ending(status)}"
         else:
             text = "its connection closed" if self._channel else "the login never finished"
         fell_silent = self._channel is not None and self._channel.fell_silent
-        has_carrier = self._carrier is not None and self._carrier.status is None
-        self._is_ending_ranks = self._channel is not None and has_carrier and not fell_silent
+        has_transport = self._transport is not None and self._transport.status is None
+        self._is_ending_ranks = self._channel is not None and has_transport and not fell_silent
         self._on_message(events.HostLost(text, fell_silent, self._is_ending_ranks))
 
-    def _go(self) -> None:
+    def _mark_gone(self) -> None:
         if not self.gone:
             self.gone = True
             if self._is_ending_ranks:
@@ -174,8 +183,11 @@ class HostConnection:
             self._on_gone()
 
 
-def _pieces(shipments: tuple[Shipment, ...], wanted: tuple[int, ...]) -> Iterator[commands.FileChunk]:
-    """Only as much of a file as was listed, so that a log which has grown since still has its digest."""
+def _file_chunks(shipments: tuple[Shipment, ...], wanted: tuple[int, ...]) -> Iterator[commands.FileChunk]:
+    """Yield the wanted files in chunks.
+
+    Each is cut at its listed size, so a log that has grown still matches its digest.
+    """
     files = [
         (os.path.join(each.source, file.path) if file.path else each.source, file.size)
         for each in shipments

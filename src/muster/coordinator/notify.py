@@ -55,7 +55,7 @@ def notify_in_background(
 
     pid = processes.fork("muster-notify", main, keep=[their_errors])
     os.close(their_errors)
-    child: TransportProcess = TransportProcess(loop, pid, errors, lambda: on_done(child.said))
+    child: TransportProcess = TransportProcess(loop, pid, errors, lambda: on_done(child.stderr))
 
 
 def _describe_failure(ending: str, output: str) -> str:

@@ -1,4 +1,4 @@
-"""What the screen has yet to read. A screen that is suspended, or piped into a pager, must never hold up the job."""
+"""Queues what the screen has yet to read, so that a suspended screen or a pager never holds up the job."""
 
 import collections
 import os
@@ -11,25 +11,27 @@ from muster.protocol.verdict import Verdict
 from muster.runs.writer import has_room
 from muster.system.event_loop import Loop
 
-_COMFORTABLE = 4 << 20
-_MOST = 32 << 20
+_SPILL_AFTER = 4 << 20
+_MOST_IN_MEMORY = 32 << 20
 _BATCH = 4 * CHUNK
-_OVERHEAD = 200  # what Python spends on holding one item
+_OVERHEAD = 200  # The bytes that Python needs to hold one item.
 
 
 class _Batch:
-    """Frames of output that follow each other."""
+    """Consecutive frames of output, which move to the scratch file together."""
 
     def __init__(self) -> None:
-        self.frames: bytearray | None = bytearray()  # None while only the scratch file has them
-        self.output = 0  # the bytes that ranks wrote
-        self.place: range | None = None  # in the scratch file
+        self.frames: bytearray | None = bytearray()  # None while only the scratch file has them.
+        self.output = 0  # How many of the bytes the ranks wrote.
+        self.extent: range | None = None  # Where the frames are in the scratch file.
         self.is_sent = self.is_asked_for = False
 
 
 class ScreenQueue:
-    """A queue that moves to disk as it grows. Only if the disk is full or stalled does it drop output, and never an
-    event."""
+    """A queue that spills to disk as it grows.
+
+    It drops output only if the disk is full or stalled, and never an event.
+    """
 
     def __init__(self, loop: Loop, channel: Channel, folder: str, on_progress: Callable[[], object]) -> None:
         self._loop, self._channel, self._folder, self._on_progress = loop, channel, folder, on_progress
@@ -37,7 +39,7 @@ class ScreenQueue:
         self._in_memory = 0
         self._disk: DiskProcess | None = None
         self._file_size = 0
-        self._dropped = self._unread = 0
+        self._dropped = self._unreadable = 0
         self._is_closed = False
 
     @property
@@ -49,13 +51,14 @@ class ScreenQueue:
         return self._disk is not None and self._disk.is_catching_up
 
     def push(self, message: Entry | Output | Verdict) -> None:
+        """Queue a message, and send what the screen can take now."""
         if self._channel.closed:
             return
-        if isinstance(message, Output) and self._in_memory > _MOST:
+        if isinstance(message, Output) and self._in_memory > _MOST_IN_MEMORY:
             self._dropped += len(message.data)
             return
         if self._dropped:
-            self._add_event(_loss(self._dropped, "and no disk could take them"))
+            self._add_event(_loss_notice(self._dropped, "and the disk was full or stalled"))
             self._dropped = 0
         if isinstance(message, Output):
             self._add_output(message)
@@ -64,6 +67,7 @@ class ScreenQueue:
         self.pump()
 
     def pump(self) -> None:
+        """Send queued items for as long as the screen takes them without blocking."""
         while self._items and self._channel.idle and not self._channel.closed:
             item = self._items[0]
             frames = item if isinstance(item, bytes) else item.frames
@@ -72,11 +76,12 @@ class ScreenQueue:
             self._items.popleft()
             self._in_memory -= len(frames or b"") + _OVERHEAD
             if isinstance(item, _Batch):
-                item.is_sent, item.frames = True, None  # a timer may still refer to it
-                self._unread += item.output * (frames is None)
-            if self._unread and (frames or not self._items):
-                self._channel.write(_loss(self._unread, "and the disk that held them did not give them back"))
-                self._unread = 0
+                item.is_sent, item.frames = True, None  # A timer may still refer to the batch.
+                if frames is None:
+                    self._unreadable += item.output
+            if self._unreadable and (frames or not self._items):
+                self._channel.write(_loss_notice(self._unreadable, "and they could not be read back from disk"))
+                self._unreadable = 0
             if frames:
                 self._channel.write(bytes(frames))
         if self._disk and self._file_size and not self._items:
@@ -108,54 +113,54 @@ class ScreenQueue:
         batch.frames += (framed := frame(output))
         batch.output += len(output.data)
         self._in_memory += len(framed)
-        if len(batch.frames) >= _BATCH and self._in_memory > _COMFORTABLE:
+        if len(batch.frames) >= _BATCH and self._in_memory > _SPILL_AFTER:
             self._spill(batch, batch.frames)
 
     def _spill(self, batch: _Batch, frames: bytearray) -> None:
         self._disk = self._disk or DiskProcess(self._loop, _ScratchFile(self._folder), self._on_progress)
-        if self._disk.queued > _MOST // 2:
+        if self._disk.queued > _MOST_IN_MEMORY // 2:
             return
-        place = range(self._file_size, self._file_size + len(frames))
-        self._file_size = place.stop
+        extent = range(self._file_size, self._file_size + len(frames))
+        self._file_size = extent.stop
 
         def on_written(is_written: bool) -> None:
             if is_written and not batch.is_sent:
-                batch.frames, batch.place = None, place
-                self._in_memory -= len(place)
+                batch.frames, batch.extent = None, extent
+                self._in_memory -= len(extent)
 
-        self._disk.ask(("write", place.start, frames), on_written)
+        self._disk.ask(("write", extent.start, frames), on_written)
 
     def _fetch(self, batch: _Batch) -> bool:
         """Ask for a batch from the scratch file. Return whether it may still come."""
-        disk, place = self._disk, batch.place
-        if not disk or not place or disk.has_ended or disk.silence > STALLED_AFTER:
+        disk, extent = self._disk, batch.extent
+        if not disk or not extent or disk.has_ended or disk.silence > STALLED_AFTER:
             return False
 
         def on_read(frames: bytes) -> None:
-            if len(frames) != len(place):
-                batch.place = None
+            if len(frames) != len(extent):
+                batch.extent = None
             elif not batch.is_sent:
                 batch.frames = bytearray(frames)
                 self._in_memory += len(frames)
 
-        def look_again() -> None:
+        def check_again() -> None:
             if not batch.is_sent and not self._channel.closed:
-                self._loop.after(1, look_again)
+                self._loop.after(1, check_again)
                 self._on_progress()
 
         if not batch.is_asked_for:
             batch.is_asked_for = True
-            disk.ask(("read", place.start, len(place)), on_read)
-            self._loop.after(1, look_again)
+            disk.ask(("read", extent.start, len(extent)), on_read)
+            self._loop.after(1, check_again)
         return True
 
 
-def _loss(size: int, why: str) -> bytes:
+def _loss_notice(size: int, why: str) -> bytes:
     return frame(Entry(0, None, Notice(f"{size:,} bytes of output are not shown: the screen fell behind, {why}")))
 
 
 class _ScratchFile:
-    """Runs in the disk process. The file has no name, and is on the run's disk if that can be written."""
+    """Serves the queue's requests in the disk process. The file has no name, and is on the run's disk if possible."""
 
     def __init__(self, folder: str) -> None:
         self._folder = folder

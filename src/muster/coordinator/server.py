@@ -236,7 +236,7 @@ class Coordinator:
 
     def _record(self, host: int | None, event: events.Event, *, is_leaders: bool = False) -> None:
         if isinstance(event, events.Checked):  # A short secret could be recovered from its digest.
-            facts = {name: value for name, value in event.facts.items() if not name.startswith(events.VARIABLE_FACT)}
+            facts = {name: value for name, value in event.facts.items() if not name.startswith(events.ENV_VAR_FACT)}
             event = event._replace(facts=facts)
         entry = events.Entry(time.time(), host, event)
         self._observe(host, event)

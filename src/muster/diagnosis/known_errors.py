@@ -1,7 +1,13 @@
-"""Known error texts. A fragment counts only on a rank that failed.
+"""Known error messages of PyTorch, CUDA, NCCL and gloo, each with the hint that the verdict gives for it.
 
-The first row that matches wins, so causes stand before the symptoms and wrappers that may quote them. Wording and case
-drift between versions: fragments are short, in lower case, and have no space before a colon.
+To add an error:
+
+1. Add a `Signature` to `SIGNATURES`. The first row that matches wins, so put a cause above the timeouts, lost
+   connections and wrappers at the end, whose messages may quote it.
+2. Add the real message to `CAUSES` in `tests/diagnosis/test_known_errors.py`, with a word from its hint. A timeout or a
+   lost connection goes in `SYMPTOMS`. That file fails for a row that has no example.
+
+Only the exception or the last lines of stderr of a rank that failed are matched, so a row never affects a healthy job.
 """
 
 from collections.abc import Collection
@@ -12,17 +18,33 @@ from muster.rank.hook import hint_settings
 
 
 class Signature(NamedTuple):
+    """One known error.
+
+    Attributes:
+        fragments: The error matches if its text contains any of these. Keep them short, because the wording changes
+            between versions. Write them in lower case, with no space before a colon.
+        hint: What the user should do next.
+        role: "cause" if the rank itself is at fault. The other roles are symptoms of a failure on another rank.
+        kind: The verdict's `kind`, if it is more specific than "exception" or "signal".
+        setting: The environment variable or flag that `hint` recommends. For a name to be seen as set, it must be one
+            that `rank/hook/hint_settings.py` or the agent reports.
+        hint_if_set: The hint to give when the job already has that setting.
+        host_fault: The host is at fault, so a restart should use a spare in its place.
+        is_host_memory: The host ran out of memory, not the GPU, so the verdict shows the rank's resident memory.
+    """
+
     fragments: tuple[str, ...]
     hint: str | None = None
     role: Literal["cause", "lost-peer", "timeout"] = "cause"
     kind: Kind | None = None
-    advises: str = ""  # the setting that the hint advises, as `rank/hook/hint_settings.py` or the agent names it
-    otherwise: str | None = None  # the hint where that is so already
+    setting: str = ""
+    hint_if_set: str | None = None
     host_fault: bool = False
     is_host_memory: bool = False
 
-    def hint_given(self, settings: Collection[str]) -> str | None:
-        return self.otherwise if self.advises in settings else self.hint
+    def choose_hint(self, settings: Collection[str]) -> str | None:
+        """Return the hint for a job that already has these settings."""
+        return self.hint_if_set if self.setting in settings else self.hint
 
 
 _LESS_MEMORY = "use a smaller batch, activation checkpointing or sharding"
@@ -34,15 +56,16 @@ NO_MEGATRON_HELPERS = Signature(
         "c++ dataset helpers module failed",
         "no module named 'megatron.core.datasets.helpers",
         "cannot import name 'helpers' from 'megatron",
-        "helpers_cpp.cpython-",  # as make's target, or as a file that will not load
+        "helpers_cpp.cpython-",  # It appears as make's target, or as a file that cannot be loaded.
         ": helpers.cpython-",
     ),
     "Megatron's C++ dataset helper could not be built or loaded: add --megatron-helpers, and it needs no compiler",
-    advises=hint_settings.MEGATRON_HELPERS,
-    otherwise="--megatron-helpers does not cover this version of Megatron: install make and g++",
+    setting=hint_settings.MEGATRON_HELPERS,
+    hint_if_set="--megatron-helpers does not cover this version of Megatron: install make and g++",
 )
 
 SIGNATURES = (
+    # Causes. Most new rows belong in this part.
     Signature(
         ("cuda out of memory", "hip out of memory", "cuda error: out of memory", "outofmemoryerror"),
         f"{_LESS_MEMORY}, and look for other processes on the GPU with nvidia-smi",
@@ -57,14 +80,14 @@ SIGNATURES = (
     Signature(
         ("device-side assert triggered",),
         "a token id or label is probably out of range; rerun with --env CUDA_LAUNCH_BLOCKING=1 to get the true line",
-        advises="CUDA_LAUNCH_BLOCKING",
-        otherwise="a token id or label is probably out of range at that line",
+        setting="CUDA_LAUNCH_BLOCKING",
+        hint_if_set="a token id or label is probably out of range at that line",
     ),
     Signature(
         ("an illegal memory access was encountered",),
         "probably a kernel bug or a bad GPU; if the same step fails again, rerun with --env CUDA_LAUNCH_BLOCKING=1",
-        advises="CUDA_LAUNCH_BLOCKING",
-        otherwise="probably a bug in the kernel that this line starts, or a bad GPU",
+        setting="CUDA_LAUNCH_BLOCKING",
+        hint_if_set="probably a bug in the kernel that this line starts, or a bad GPU",
     ),
     Signature(("uncorrectable ecc error", "has fallen off the bus"), _BAD_GPU, host_fault=True),
     Signature(
@@ -91,8 +114,8 @@ SIGNATURES = (
     Signature(
         ("cannot re-initialize cuda in forked subprocess",),
         "if the script forks workers, start them with 'spawn'; if it does not, try --cold",
-        advises="--cold",
-        otherwise="the script forked after it had used CUDA: start its workers with 'spawn'",
+        setting="--cold",
+        hint_if_set="the script forked after it had used CUDA: start its workers with 'spawn'",
     ),
     Signature(
         ("duplicate gpu detected", "multiple ranks are using the same gpu"),
@@ -101,8 +124,8 @@ SIGNATURES = (
     Signature(
         ("no socket interface found",),
         "NCCL found no interface to use: name one from `ip address` with --env NCCL_SOCKET_IFNAME=NAME",
-        advises="NCCL_SOCKET_IFNAME",
-        otherwise="NCCL_SOCKET_IFNAME matches no interface on that host: see `ip address`",
+        setting="NCCL_SOCKET_IFNAME",
+        hint_if_set="NCCL_SOCKET_IFNAME matches no interface on that host: see `ip address`",
     ),
     Signature(("mismatched nccl version",), "install the same build of torch on every host"),
     Signature(
@@ -113,20 +136,20 @@ SIGNATURES = (
     Signature(
         ("error while creating shared memory segment", "failed to extend /dev/shm", "unable to allocate shared memory"),
         "/dev/shm is probably too small or full: enlarge or clean it (docker run --shm-size)",
-        advises=hint_settings.ENOUGH_SHM,
-        otherwise="/dev/shm has several GiB free, so look for one very large request, or a limit on memory",
+        setting=hint_settings.ENOUGH_SHM,
+        hint_if_set="/dev/shm has several GiB free, so look for one very large request, or a limit on memory",
     ),
     Signature(
         ("call to ibv_reg_mr",),
         "the limit on locked memory is probably too low: raise it (ulimit -l unlimited)",
-        advises=hint_settings.UNLIMITED_LOCKED_MEMORY,
-        otherwise="locked memory is unlimited already; the nvidia-peermem module may not be loaded",
+        setting=hint_settings.UNLIMITED_LOCKED_MEMORY,
+        hint_if_set="locked memory is unlimited already; the nvidia-peermem module may not be loaded",
     ),
     Signature(
         ("remote=[127.0.1.1]",),
         "a host's name resolves to its loopback address: set GLOO_SOCKET_IFNAME to a real interface",
-        advises="GLOO_SOCKET_IFNAME",
-        otherwise="a host was reached at its loopback address: check GLOO_SOCKET_IFNAME and /etc/hosts on each",
+        setting="GLOO_SOCKET_IFNAME",
+        hint_if_set="a host was reached at its loopback address: check GLOO_SOCKET_IFNAME and /etc/hosts on each",
     ),
     Signature(
         ("server socket has failed to listen", "eaddrinuse"),
@@ -144,8 +167,8 @@ SIGNATURES = (
     Signature(
         ("unexpected bus error", "killed by signal: bus error", "fatal python error: bus error"),
         "/dev/shm may be full (docker run --shm-size), or a memory-mapped file may have shrunk or gone away",
-        advises=hint_settings.ENOUGH_SHM,
-        otherwise="a memory-mapped file has probably shrunk or gone away",
+        setting=hint_settings.ENOUGH_SHM,
+        hint_if_set="a memory-mapped file has probably shrunk or gone away",
     ),
     Signature(
         ("no space left on device", "disk quota exceeded", "pytorchstreamwriter failed writing"),
@@ -179,9 +202,10 @@ SIGNATURES = (
     Signature(
         ("unrecognized arguments: --local_rank",),
         "deepspeed's launcher adds --local_rank: accept it in the script, or pass --no_local_rank",
-        advises="--no_local_rank",
-        otherwise="the launcher did not add --local_rank, so remove it from the script's arguments",
+        setting="--no_local_rank",
+        hint_if_set="the launcher did not add --local_rank, so remove it from the script's arguments",
     ),
+    # Symptoms: the rank waited for another rank, or lost its connection to one.
     Signature(
         (
             "watchdog caught collective operation timeout",
@@ -212,6 +236,7 @@ SIGNATURES = (
         ),
         role="lost-peer",
     ),
+    # NCCL's general errors. They come last, because their messages also quote the more specific ones above.
     Signature(
         ("watchdog got stuck for",),
         "probably a CUDA call blocked, or a thread held the GIL; TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC sets the limit",
@@ -219,12 +244,13 @@ SIGNATURES = (
     Signature(
         ("unhandled system error", "unhandled cuda error"),
         "rerun with --env NCCL_DEBUG=WARN, and read the first WARN line",
-        advises="NCCL_DEBUG",
-        otherwise="read the first line with NCCL WARN in that rank's log",
+        setting="NCCL_DEBUG",
+        hint_if_set="read the first line with NCCL WARN in that rank's log",
     ),
 )
 
 
 def match(text: str) -> Signature | None:
+    """Return the first signature that has a fragment in `text`, ignoring case."""
     text = text.lower().replace(" :", ":")
     return next((row for row in SIGNATURES if any(fragment in text for fragment in row.fragments)), None)

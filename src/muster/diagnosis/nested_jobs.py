@@ -1,14 +1,14 @@
-"""The verdict of a command, which is that of its last launch where there is one."""
+"""Explains the end of a `muster exec` command by the last job that it launched."""
 
 from muster.diagnosis import failures
 from muster.diagnosis.failures import Failure
-from muster.diagnosis.rank_outcomes import Ranks
+from muster.diagnosis.rank_outcomes import RankOutcomes
 from muster.diagnosis.verdict import Outcome
 from muster.protocol.verdict import Verdict
 
 
-def explain(failure: Failure, ranks: Ranks, run: str) -> Outcome:
-    """Say why the command failed. The exit code stays the command's own."""
+def explain(failure: Failure, ranks: RankOutcomes, run: str) -> Outcome:
+    """Return why the command failed. The exit code stays the command's own."""
     launch = failure.exited.inner if failure.exited else None
     if launch and launch.cause:
         logs = launch.cause.logs and launch.cause.logs.replace(f" {launch.run} ", f" {run} ")
@@ -20,11 +20,11 @@ def explain(failure: Failure, ranks: Ranks, run: str) -> Outcome:
     return Outcome(cause, failure.exit_code)
 
 
-def with_attempts(verdict: Verdict, ranks: Ranks) -> Verdict:
-    """Give a command's verdict the restarts of its last launch."""
+def with_attempts(verdict: Verdict, ranks: RankOutcomes) -> Verdict:
+    """Return the command's verdict with the attempts and restarts of its last launch."""
     exited = ranks.exited.get(0)
     if exited and (failed := exited.inner):
         return verdict._replace(attempts=max(failed.attempts, 1), earlier=failed.earlier, no_retry=failed.no_retry)
-    if last := ranks.inner.get(0):
+    if last := ranks.nested_jobs.get(0):
         return verdict._replace(attempts=last.attempts, earlier=last.earlier)
     return verdict

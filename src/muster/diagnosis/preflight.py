@@ -1,11 +1,14 @@
-"""What hosts found before the start, with each finding told once."""
+"""Turns the findings of preflight into warnings, or into a refusal to start.
+
+Hosts often report the same finding. It is shown once, with the names of those hosts.
+"""
 
 from muster import formatting
 from muster.diagnosis.verdict import Outcome
-from muster.protocol.events import VARIABLE_FACT, Finding
+from muster.protocol.events import ENV_VAR_FACT, Finding
 from muster.protocol.verdict import Cause
 
-Grouped = dict[Finding, list[int]]  # the hosts that reported each finding
+Grouped = dict[Finding, list[int]]  # The hosts that reported each finding.
 
 _MOST_SHOWN = 8
 
@@ -21,51 +24,56 @@ _SSH_HINTS = {
 }
 
 
-def unreachable(text: str, name: str, *, lone: bool) -> Finding:
+def unreachable(text: str, name: str, *, is_only_host: bool) -> Finding:
+    """Return the finding for a host that could not be reached. `text` is the error of ssh or srun."""
     hint = next((hint for fragment, hint in _SSH_HINTS.items() if fragment in text.lower()), "")
     if "ssh" in text or "login" in text:
         hint = hint or "check that `ssh HOST true` works from here"
-    if lone:
-        hint += f"{'; ' * bool(hint)}if {name} is this machine, write localhost instead"
-    # Without its name in it, the same fault on many hosts is one finding.
+    if is_only_host:
+        localhost = f"if {name} is this machine, write localhost instead"
+        hint = f"{hint}; {localhost}" if hint else localhost
+    # The host's name is taken out, so that the same fault on many hosts is one finding.
     text = text.replace(f"host {name} ", "the host ").replace(f"hostname {name}", "its name").replace(f"@{name}:", ":")
-    return Finding("fatal", f"cannot reach {name}: {text}" if lone else f"not reached: {text}", hint)
+    return Finding("fatal", f"cannot reach {name}: {text}" if is_only_host else f"not reached: {text}", hint)
 
 
 def differences(facts: dict[int, dict[str, str]], names: list[str]) -> Grouped:
-    """A warning for each fact that hosts give differently. It is filed under no host, since it names them itself."""
+    """Return a warning for each fact that differs between hosts, such as torch's version.
+
+    Each warning names the hosts in its own text, so its list of hosts is empty.
+    """
     values: dict[str, dict[str, list[str]]] = {}
     for host, known in sorted(facts.items()):
         for subject, value in known.items():
             values.setdefault(subject, {}).setdefault(value, []).append(names[host])
     found: Grouped = {}
     for subject, groups in values.items():
-        if len(groups) > 1 and subject.startswith(VARIABLE_FACT):
-            found[_differing_variable(subject.removeprefix(VARIABLE_FACT), groups)] = []
+        if len(groups) > 1 and subject.startswith(ENV_VAR_FACT):
+            found[_differing_env_var(subject.removeprefix(ENV_VAR_FACT), groups)] = []
         elif len(groups) > 1:
             is_file = subject.endswith(".py")
-            sides = [
+            parts = [
                 f"{'one version' if is_file else value} on {formatting.listing(hosts, 4)}"
                 for value, hosts in groups.items()
             ]
-            sides[1:] = [side.replace("one version", "another") for side in sides[1:]]
+            parts[1:] = [side.replace("one version", "another") for side in parts[1:]]
             hint = "--sync ships this machine's copy" if is_file else "ranks that differ can hang, or fail obscurely"
-            found[Finding("warning", f"{subject} differs between hosts: {'; '.join(sides[:4])}", hint)] = []
+            found[Finding("warning", f"{subject} differs between hosts: {'; '.join(parts[:4])}", hint)] = []
     return found
 
 
-def _differing_variable(name: str, hosts_by_digest: dict[str, list[str]]) -> Finding:
-    """The values may be secrets, so only the hosts are named."""
-    sides = [f"on {formatting.listing(hosts, 4)}" for digest, hosts in hosts_by_digest.items() if digest]
-    sides = [f"one value {sides[0]}", *(f"another {side}" for side in sides[1:3])]
+def _differing_env_var(name: str, hosts_by_digest: dict[str, list[str]]) -> Finding:
+    """Return the warning for an environment variable that differs. It shows no value, since one may be a secret."""
+    parts = [f"on {formatting.listing(hosts, 4)}" for digest, hosts in hosts_by_digest.items() if digest]
+    parts = [f"one value {parts[0]}", *(f"another {side}" for side in parts[1:3])]
     if "" in hosts_by_digest:
-        sides.append(f"none on {formatting.listing(hosts_by_digest[''], 4)}")
-    text = f"the script reads {name}, which differs between hosts: it has {', '.join(sides)}"
+        parts.append(f"none on {formatting.listing(hosts_by_digest[''], 4)}")
+    text = f"the script reads {name}, which differs between hosts: it has {', '.join(parts)}"
     return Finding("warning", text, f"`--env {name}=VALUE` gives every rank the same")
 
 
 def describe(grouped: Grouped, names: list[str]) -> list[list[str]]:
-    """The lines of each finding."""
+    """Return the lines that show each finding."""
     described = []
     for finding, hosts in list(grouped.items())[:_MOST_SHOWN]:
         where = f"{formatting.listing([names[host] for host in sorted(hosts)])}: " if hosts and len(names) > 1 else ""
@@ -76,16 +84,18 @@ def describe(grouped: Grouped, names: list[str]) -> list[list[str]]:
     return described
 
 
-def warnings(grouped: Grouped, names: list[str], *, with_doubts: bool) -> list[str]:
+def warnings(grouped: Grouped, names: list[str], *, with_unlikely: bool) -> list[str]:
+    """Return the text of each warning. `with_unlikely` includes those that healthy jobs often get too."""
     uncertain = {
         finding: hosts
         for finding, hosts in grouped.items()
-        if finding.severity == "warning" and (with_doubts or not finding.is_doubt)
+        if finding.severity == "warning" and (with_unlikely or not finding.is_doubt)
     }
     return ["warning: " + "\n".join(lines) for lines in describe(uncertain, names)]
 
 
 def refusal(grouped: Grouped, names: list[str]) -> Outcome | None:
+    """Return the outcome of a job that must not start, or None if all the findings are warnings."""
     certain = {finding: hosts for finding, hosts in grouped.items() if finding.severity != "warning"}
     if not certain:
         return None
@@ -102,22 +112,26 @@ def refusal(grouped: Grouped, names: list[str]) -> Outcome | None:
     return Outcome(cause, 2 if any(finding.severity == "wrong" for finding in certain) else 1)
 
 
-def recall(cause: Cause, grouped: Grouped, names: list[str]) -> Cause:
-    """The first host to fail stops the rest, but they would have failed too if the same warning named them."""
+def with_matching_warnings(cause: Cause, grouped: Grouped, names: list[str]) -> Cause:
+    """Add to `cause` the preflight warnings that predicted it, and their hosts.
+
+    The first host to fail stops the rest, but every host that had the same warning would have failed too.
+    """
     text = "\n".join([cause.summary, *cause.evidence]).lower()
-    foretold = {
+    matching = {
         finding: hosts
         for finding, hosts in grouped.items()
         if any(map(text.__contains__, finding.foretells.splitlines()))
     }
-    if len(names) == 1:  # then only a doubt that the error does not repeat adds anything
-        foretold = {
+    # With one host, a warning adds something only if it was not shown and the error does not repeat it.
+    if len(names) == 1:
+        matching = {
             each: hosts
-            for each, hosts in foretold.items()
+            for each, hosts in matching.items()
             if each.is_doubt and each.text.lower().partition(" in ")[0] not in text
         }
-    if not foretold or cause.kind == "check":
+    if not matching or cause.kind == "check":
         return cause
-    hosts = [names[host] for host in sorted({host for hosts in foretold.values() for host in hosts})]
-    warned = [f"Before the start, preflight found: {lines[0]}" for lines in describe(foretold, names)]
+    hosts = [names[host] for host in sorted({host for hosts in matching.values() for host in hosts})]
+    warned = [f"Before the start, preflight found: {lines[0]}" for lines in describe(matching, names)]
     return cause._replace(hosts=tuple(dict.fromkeys([*hosts, *cause.hosts])), evidence=(*cause.evidence, *warned))

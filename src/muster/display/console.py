@@ -1,4 +1,4 @@
-"""Printing a command's result and its notices. Results go to stdout, and Muster's own words to stderr."""
+"""Prints a command's result to stdout, and Muster's own notices to stderr."""
 
 import sys
 

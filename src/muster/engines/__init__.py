@@ -1,4 +1,4 @@
-"""Each engine starts an agent somewhere, and hands back its stream."""
+"""Engines start an agent on a host, and return a byte stream to it: by fork, ssh, a container or a TCP rendezvous."""
 
 import os
 import signal
@@ -11,14 +11,16 @@ from muster.system.event_loop import Loop
 
 
 class Client(Protocol):
-    """What an engine reports to."""
+    """The coordinator's side of one host's connection, to which an engine reports."""
 
-    def carried_by(self, carrier: "TransportProcess") -> None: ...
+    def set_transport(self, transport: "TransportProcess") -> None:
+        """Take note of the local process that carries the connection."""
 
-    def connected(self, reading: int, writing: int) -> None: ...
+    def connected(self, reading: int, writing: int) -> None:
+        """Start using the stream to the agent, given its file descriptors."""
 
     def ended(self) -> None:
-        """The engine has finished, whether or not it ever connected."""
+        """Take note that the engine has finished, whether or not it ever connected."""
 
 
 class Engine(Protocol):
@@ -34,7 +36,7 @@ class Engine(Protocol):
 
 
 class TransportProcess:
-    """The local process behind a stream, such as ssh. What it writes to standard error explains a loss."""
+    """The local process that carries a stream, such as ssh. Its stderr explains a lost connection."""
 
     def __init__(self, loop: Loop, pid: int, errors: int, on_exit: Callable[[], object]) -> None:
         self.status: int | None = None
@@ -45,22 +47,25 @@ class TransportProcess:
         loop.on_exit[pid] = self._exited
 
     @property
-    def said(self) -> str:
+    def stderr(self) -> str:
+        """The last few KiB that the process wrote to stderr."""
         return self._text.decode(errors="replace")
 
     @property
-    def last_words(self) -> str:
-        lines = [line.strip() for line in self.said.splitlines() if line.strip("@ ")]
+    def stderr_tail(self) -> str:
+        """The last lines of stderr, joined into one for a message."""
+        lines = [line.strip() for line in self.stderr.splitlines() if line.strip("@ ")]
         # Behind a jump host, ssh's last two lines say only that the jump failed. The reason is before them.
         count = 4 if lines and "UNKNOWN port" in lines[-1] else 2
         return "; ".join(lines[-count:])[-400:]
 
-    def forget_words(self) -> None:
-        """What a login script printed explains nothing later."""
+    def clear_stderr(self) -> None:
+        """Drop what was written so far, such as a login script's output, which would not explain a later failure."""
         self._read()
         self._text = b""
 
     def kill(self) -> None:
+        """Kill the process and its process group, unless it has exited."""
         if self.status is None:
             processes.send([-self._pid], signal.SIGKILL)
 
@@ -86,7 +91,7 @@ class TransportProcess:
 def spawn_transport(
     loop: Loop, argv: Sequence[str], env: Mapping[str, str], on_exit: Callable[[], object]
 ) -> tuple[TransportProcess, int, int]:
-    """With the descriptors from which to read its output, and to which to write its input."""
+    """Start a transport process. Return it with the file descriptors that read its stdout and write its stdin."""
     (reading, their_output), (their_input, writing), (errors, their_errors) = os.pipe(), os.pipe(), os.pipe()
     pid = processes.spawn(argv, env, {0: their_input, 1: their_output, 2: their_errors})
     for fd in (their_input, their_output, their_errors):

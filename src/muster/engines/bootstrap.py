@@ -1,7 +1,13 @@
 """Turns a POSIX shell at the far end of a stream into an agent.
 
-The shell's command is a constant. The interpreter's path, the code and the package all follow as data, each when the
-far end asks with a mark. Whatever else arrives before the last mark, such as a login script's greeting, is noise.
+The shell's command is a constant, so no shell ever parses the user's text. Everything else follows as data, when the
+far end asks for it by printing a marker and one character:
+
+    .   send the interpreter's path and the code of `bootstrap_remote.py`
+    ?   send the package, which this host does not have yet
+    !   the agent is running, and the stream is now its own
+
+Any other output before the last marker, such as a login script's greeting, is ignored.
 """
 
 import functools
@@ -18,7 +24,7 @@ from muster.job.model import Job
 from muster.job.plan import Host
 from muster.system.event_loop import Loop
 
-_MARK = b"<muster-5c1e>"
+_MARKER = b"<muster-5c1e>"
 
 # One line, with no single quote, backslash or `!`, so that it passes through csh and fish as it does through bash.
 SHELL_SCRIPT = (
@@ -31,28 +37,28 @@ SHELL_SCRIPT = (
 
 @functools.cache
 def _package() -> tuple[str, bytes, int]:
-    """Its digest, its bytes, and the checksum of its files."""
+    """Return the package's digest, its compressed bytes, and the checksum of its files."""
     files = bootstrap_remote.read_files(os.path.dirname(os.path.abspath(muster.__file__)))
-    data = marshal.dumps(files, 2)  # later versions encode object identity, and so differ from run to run
+    data = marshal.dumps(files, 2)  # Later formats encode object identity, so they differ between runs.
     return hashlib.sha256(data).hexdigest()[:24], zlib.compress(data, 1), bootstrap_remote.checksum(files)
 
 
 def unpacked_package() -> tuple[str, str]:
-    """Its digest, and a folder here that holds nothing else, for an engine that copies files itself."""
+    """Return the package's digest and a local directory that holds only it, for an engine that copies files."""
     digest, data, checksum = _package()
     root = os.path.join(bootstrap_remote.private_folder(), digest)
     bootstrap_remote.mark_in_use(root)
-    if not bootstrap_remote.is_whole(root, checksum):
-        bootstrap_remote.write_out(data, root)
+    if not bootstrap_remote.is_intact(root, checksum):
+        bootstrap_remote.unpack(data, root)
     return digest, root
 
 
 @functools.cache
 def code(*, relay: bool) -> str:
-    """For `python -I -S -c`. With `relay`, the code starts the agent in a container."""
+    """Return the program for `python -I -S -c`. With `relay`, it starts the agent in a container."""
     digest, data, checksum = _package()
     with open(bootstrap_remote.__file__, encoding="utf-8") as file:
-        source = f"{file.read()}\nmain({_MARK!r}, {digest!r}, {checksum}, {len(data)}, {relay})"
+        source = f"{file.read()}\nmain({_MARKER!r}, {digest!r}, {checksum}, {len(data)}, {relay})"
     return f"exec({source!a})"
 
 
@@ -60,11 +66,18 @@ OnReady = Callable[[int, int], object]
 
 
 class Bootstrap:
-    """Hands the descriptors to `on_ready`, or closes them if the stream ends first."""
+    """Answers the far end's markers.
+
+    It passes the descriptors to `on_ready`, or closes them if the stream ends first.
+    """
 
     @classmethod
     def of_shell(cls, loop: Loop, reading: int, writing: int, job: Job, host: Host, on_ready: OnReady) -> None:
-        """With a container, the job's Python is the image's, and the host may well have ours."""
+        """Bootstrap an agent through a shell that runs `SHELL_SCRIPT`.
+
+        With a container, the job's Python is the image's. The host's shell then tries this Python's path, which the
+        host may well have.
+        """
         python = sys.executable if job.container else host.python or job.program.python
         lines = [python.replace("\n", ""), code(relay=job.container is not None), ""]
         cls(loop, reading, writing, on_ready, os.fsencode("\n".join(lines)))
@@ -83,14 +96,14 @@ class Bootstrap:
             data = os.read(self._reading, 1 << 16)
         except BlockingIOError:
             return
-        _, mark, after = (self._seen + data).partition(_MARK)
-        self._seen = mark + after if mark else (self._seen + data)[-len(_MARK) :]
+        _, marker, after = (self._seen + data).partition(_MARKER)
+        self._seen = marker + after if marker else (self._seen + data)[-len(_MARKER) :]
         if not data:
-            self._let_go()
+            self._stop_watching()
             os.close(self._reading)
             os.close(self._writing)
         elif after[:1] == b"!":
-            self._let_go()
+            self._stop_watching()
             self._on_ready(self._reading, self._writing)
         elif after:
             self._seen = after[1:]
@@ -107,6 +120,6 @@ class Bootstrap:
         if not self._unsent:
             self._loop.on_writable(self._writing, None)
 
-    def _let_go(self) -> None:
+    def _stop_watching(self) -> None:
         self._loop.on_readable(self._reading, None)
         self._loop.on_writable(self._writing, None)

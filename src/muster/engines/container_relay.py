@@ -1,7 +1,9 @@
-"""Stands in for the agent on a host whose job runs in a container: it starts the real one inside, and relays.
+"""Stands in for the agent on a host whose job runs in a container.
 
-The container's first process is a keeper whose stream is the runtime's standard input. So however this process or the
-runtime's client ends, the agent sees its stream close, ends its ranks and exits, and the container goes with it.
+It starts the real agent inside, and relays messages.
+
+The container's first process is a keeper whose stream is the runtime's stdin. However this process or the runtime's
+client ends, the agent sees its stream close, ends its ranks and exits, and the container ends with it.
 """
 
 import os
@@ -23,31 +25,34 @@ from muster.system.event_loop import Loop
 
 
 class ContainerRelay:
+    """Relays between the coordinator (`_outside`) and the agent in the container (`_inside`)."""
+
     def __init__(self, reading: int, writing: int, keeper: int, scratch: str) -> None:
         self._loop = loop = Loop()
-        self._outside = Channel(loop, reading, writing, self._on_command, self._leave)
+        self._outside = Channel(loop, reading, writing, self._on_command, self._on_coordinator_gone)
         self._inside: Channel | None = None
         self._receiver: SyncReceiver | None = None
         self._runtime: Runtime | None = None
-        self._client: TransportProcess | None = None
+        self._transport: TransportProcess | None = None
         self._may_be_saving = False
         self._save_grace = 0.0
         if reading != writing:
             self._outside.keep_alive()
 
     def run(self) -> None:
+        """Serve until the coordinator or the container has gone, and then make sure that the container is removed."""
         self._loop.on_signals([signal.SIGCHLD, *processes.signals_to_handle(processes.STOP_SIGNALS)], self._on_signal)
         self._loop.run()
-        if self._runtime and self._client and self._client.status != 0:
-            self._client.kill()
+        if self._runtime and self._transport and self._transport.status != 0:
+            self._transport.kill()
             self._runtime.remove()
 
     def _on_command(self, command: codec.Message) -> None:
         match command:
-            case commands.Assign(assignment) if self._runtime and self._inside:  # the next stage of a task
+            case commands.Assign(assignment) if self._runtime and self._inside:  # The next stage of a task.
                 self._inside.send(command._replace(assignment=self._runtime.assignment_inside(assignment)))
             case commands.Assign():
-                self._receive(command)
+                self._receive_files(command)
             case commands.FileChunk(data) if self._receiver:
                 self._receiver.add_chunk(data)
             case _ if self._inside:
@@ -57,22 +62,22 @@ class ContainerRelay:
             case commands.Stop():
                 self._outside.send(events.Cleared())
 
-    def _receive(self, assign: commands.Assign) -> None:
-        """Shipped files go on the host, and are then mounted."""
+    def _receive_files(self, assign: commands.Assign) -> None:
+        """Receive the shipped files on the host, and then start the container with them mounted."""
         assignment, job = assign.assignment, assign.assignment.job
         self._save_grace = job.save_grace
         if not assignment.host.local:
-            self._outside.expect_beats(job.host_timeout)
+            self._outside.expect_keepalives(job.host_timeout)
 
-        def enter(folder: str) -> None:
+        def on_received(folder: str) -> None:
             try:
-                self._enter(assign, assignment.in_folder(folder))
+                self._start_container(assign, assignment.in_folder(folder))
             except MusterError as error:
                 self._refuse(error)
 
-        self._receiver = SyncReceiver(assignment, self._outside.send, enter, self._refuse)
+        self._receiver = SyncReceiver(assignment, self._outside.send, on_received, self._refuse)
 
-    def _enter(self, assign: commands.Assign, assignment: Assignment) -> None:
+    def _start_container(self, assign: commands.Assign, assignment: Assignment) -> None:
         self._runtime = runtime = Runtime(
             assignment, dict(os.environ), lambda text: self._outside.send(events.Notice(text))
         )
@@ -83,19 +88,19 @@ class ContainerRelay:
             self._inside.send(assign._replace(assignment=runtime.assignment_inside(assignment)))
 
         argv = runtime.command(["-I", "-S", "-c", bootstrap.code(relay=False)])
-        self._client, reading, writing = spawn_transport(self._loop, argv, runtime.env, self._on_client_exit)
+        self._transport, reading, writing = spawn_transport(self._loop, argv, runtime.env, self._on_transport_exit)
         bootstrap.Bootstrap(self._loop, reading, writing, on_ready)
-        client = self._client
+        transport = self._transport
 
-        def say_why(waited: str) -> bool:
-            if self._inside or client.status is not None:
+        def remind(waited: str) -> bool:
+            if self._inside or transport.status is not None:
                 return False
-            # With several hosts the screen puts the name in front, and says the same words only once.
+            # With several hosts, the screen puts the host's name in front, and shows equal notices only once.
             where = "" if assignment.sets_up_network else f" on {os.uname().nodename}"
             self._outside.send(events.Notice(f"still waiting{where}, after {waited}, for {runtime.awaited}"))
             return True
 
-        wait_notices.remind(self._loop, say_why)
+        wait_notices.remind(self._loop, remind)
 
     def _refuse(self, error: MusterError) -> None:
         self._outside.send(preflight.refusal(error))
@@ -106,21 +111,21 @@ class ContainerRelay:
         else:
             self._outside.send(events.Interrupted(number))
 
-    def _on_client_exit(self) -> None:
-        assert self._client and self._runtime
+    def _on_transport_exit(self) -> None:
+        assert self._transport and self._runtime
         if self._outside.closed:
             self._loop.stop()
         elif self._inside is None:
-            self._refuse(self._runtime.explain(self._client.said))
+            self._refuse(self._runtime.explain(self._transport.stderr))
         else:
-            ending = formatting.ending(self._client.status or 0)
+            ending = formatting.ending(self._transport.status or 0)
             print(f"its container ended: {self._runtime.name} {ending}", file=sys.stderr, flush=True)
-            self._loop.after(0.05, self._loop.stop)  # what the agent said last is still to be passed on
+            self._loop.after(0.05, self._loop.stop)  # The agent's last messages are still to be relayed.
 
-    def _leave(self) -> None:
-        if self._inside and self._client and self._client.status is None:
+    def _on_coordinator_gone(self) -> None:
+        if self._inside and self._transport and self._transport.status is None:
             self._inside.close()
-            # A host that has only been cut off must not write while the job restarts without it.
+            # A host that was only cut off must not write a checkpoint while the job restarts without it.
             for_saving = self._save_grace if self._may_be_saving and not self._outside.fell_silent else 0
             self._loop.after(for_saving + FAILURE_GRACE + processes.KILL_WAIT, self._loop.stop)
         else:

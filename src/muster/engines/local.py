@@ -1,4 +1,4 @@
-"""An agent on this machine. It is forked, which saves starting an interpreter, and its ranks share our input."""
+"""Starts an agent on this machine. It is forked, which saves starting an interpreter, and its ranks share our stdin."""
 
 import functools
 import os
@@ -31,7 +31,10 @@ def start(loop: Loop, client: Client, assign: Assign) -> None:
         if job.container:
             from muster.engines.container_relay import ContainerRelay
 
-            run_keeper(theirs, theirs, lambda *stream: ContainerRelay(*stream).run())
+            def relay(reading: int, writing: int, keeper: int, scratch: str) -> None:
+                ContainerRelay(reading, writing, keeper, scratch).run()
+
+            run_keeper(theirs, theirs, relay)
         elif stays:
             from muster.agent.warm_start.idle_agent import serve_and_stay
 
@@ -43,12 +46,15 @@ def start(loop: Loop, client: Client, assign: Assign) -> None:
     pid = kept or processes.fork(procfs.KEPT_WARM if stays else "muster-keeper", main, keep=(theirs, their_errors))
     os.close(theirs)
     os.close(their_errors)
-    client.carried_by((_KeptCarrier if kept or stays else TransportProcess)(loop, pid, errors, client.ended))
+    client.set_transport((_KeptWarmTransport if kept or stays else TransportProcess)(loop, pid, errors, client.ended))
     client.connected(ours, ours)
 
 
-class _KeptCarrier(TransportProcess):
-    """A keeper that may outlive the job, and need not be our child. Its agent says when the host is clean."""
+class _KeptWarmTransport(TransportProcess):
+    """A keeper that may outlive the job, and need not be our child.
+
+    Its agent reports when the job's processes are gone.
+    """
 
     def _read(self) -> None:
         was_open = self._errors >= 0
@@ -60,7 +66,7 @@ class _KeptCarrier(TransportProcess):
             self._await_keeper()
 
     def _await_keeper(self) -> None:
-        """The agent has ended, and the keeper is ending what it left."""
+        """Poll until the keeper has exited. The agent has ended, and the keeper is killing what it left."""
         status = procfs.status(self._pid)
         if self.status is None and status and status.state != "Z":
             self._loop.after(0.01, self._await_keeper)

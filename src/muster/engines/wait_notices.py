@@ -1,4 +1,4 @@
-"""Notices for a wait that has no deadline, or a long one."""
+"""Schedules notices for a wait that has no deadline, or a long one."""
 
 from collections.abc import Callable
 
@@ -10,12 +10,12 @@ _LONGEST_GAP = 600.0
 
 
 def next_notice(waited: float) -> float:
-    """The age of a wait at its next notice. The gaps grow, so that a wait of hours does not fill the screen."""
+    """Return how long the wait will have lasted at its next notice. The gaps grow, so hours do not fill the screen."""
     return waited + min(max(2 * waited, FIRST_NOTICE), _LONGEST_GAP)
 
 
 def remind(loop: Loop, say: Callable[[str], bool], waited: float = 0.0) -> None:
-    """Call `say` with the time waited, in words, for as long as it returns true."""
+    """Call `say` at growing intervals with the time waited so far, for as long as it returns true."""
     due = next_notice(waited)
 
     def on_due() -> None:

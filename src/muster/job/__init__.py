@@ -1,1 +1,1 @@
-"""What the user asked for, and how that becomes ranks. Nothing here starts a process or opens a socket."""
+"""Describes what the user asked for, and how that becomes ranks. Nothing here starts a process or opens a socket."""

@@ -1,6 +1,6 @@
-"""`--include` and `--exclude`: `host[:slot,slot][@host...]`.
+"""Applies `--include` and `--exclude`, whose syntax is `host[:slot,slot][@host...]`.
 
-Only the hosts are settled here. Whether a slot exists is for the host to say: see `devices`.
+Only the hosts are chosen here. Each host checks its own slots, in `devices.py`.
 """
 
 import re
@@ -11,7 +11,10 @@ from muster.job.plan import Host
 
 
 def select_hosts(hosts: tuple[Host, ...], include: str, exclude: str, aliases: set[str]) -> tuple[Host, ...]:
-    """`aliases` are this machine's names, any of which picks any other."""
+    """Return the hosts that the filters leave.
+
+    `aliases` are this machine's names, and any of them matches any other.
+    """
     if include and exclude:
         raise UsageError("--include and --exclude cannot be used together", hint="keep one of them")
     if include:
@@ -28,7 +31,7 @@ def select_hosts(hosts: tuple[Host, ...], include: str, exclude: str, aliases: s
 
 
 def _parse(flag: str, text: str, hosts: tuple[Host, ...], aliases: set[str]) -> dict[str, tuple[str, ...]]:
-    """Each named host's slots; none means the whole host."""
+    """Return the slots of each host that the filter names. An empty tuple means the whole host."""
     names = {alias: host.name for host in hosts if host.name.rpartition("@")[2].lower() in aliases for alias in aliases}
     names |= {host.name.rpartition("@")[2].lower(): host.name for host in hosts}
     users = {host.name.rpartition("@")[0] for host in hosts}
@@ -36,7 +39,7 @@ def _parse(flag: str, text: str, hosts: tuple[Host, ...], aliases: set[str]) -> 
     for part in filter(None, map(str.strip, text.split("@"))):
         name, _, slot_list = (part, "", "") if part.lower() in names else part.partition(":")
         if name.lower() not in names:
-            if part in users:  # the first half of user@host
+            if part in users:  # This is the first half of user@host.
                 continue
             raise _unknown_host(flag, name, hosts)
         host = names[name.lower()]

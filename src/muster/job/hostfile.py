@@ -1,4 +1,4 @@
-"""Hostfiles and host lists, in the spellings of DeepSpeed, Open MPI and MPICH."""
+"""Parses hostfiles and `--hosts`, in the formats of DeepSpeed, Open MPI and MPICH."""
 
 import re
 
@@ -16,6 +16,7 @@ _ENTRY = (
 
 
 def read_hostfile(path: str) -> tuple[Host, ...]:
+    """Read a hostfile, and raise `UsageError` if it cannot be used."""
     try:
         with open(path, encoding="utf-8-sig") as file:
             text = file.read(MAX_BYTES + 1)
@@ -32,11 +33,13 @@ def read_hostfile(path: str) -> tuple[Host, ...]:
 
 
 def parse_hostfile(text: str, path: str) -> tuple[Host, ...]:
+    """Return the hosts in a hostfile's text. `path` is only for error messages."""
     entries = [(f"{path}:{number}", line.partition("#")[0]) for number, line in enumerate(text.split("\n"), 1)]
     return _hosts(entries, f"the hostfile {path}")
 
 
 def parse_host_list(text: str) -> tuple[Host, ...]:
+    """Return the hosts in the value of `--hosts`, such as "a:2,b:2"."""
     return _hosts([("--hosts", entry) for entry in text.split(",")], "--hosts")
 
 

@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from muster import formatting
-from muster.job.devices import MASK, Share
+from muster.job.devices import VISIBLE_DEVICES, Share
 from muster.job.model import AGENT_STORE, STDOUT, Job
 from muster.job.plan import Placement
 
@@ -64,7 +64,7 @@ def rank_command(job: Job, local_rank: int | None) -> list[str]:
 
 def late_variables(job: Job) -> tuple[str, ...]:
     """Return the names of the environment variables that a rank gets only when it starts."""
-    return (*LATE_VARIABLES, MASK) if job.virtual_local_rank else LATE_VARIABLES
+    return (*LATE_VARIABLES, VISIBLE_DEVICES) if job.virtual_local_rank else LATE_VARIABLES
 
 
 def host_environment(
@@ -73,8 +73,8 @@ def host_environment(
     """Return the environment variables that are the same for every rank on a host."""
     env = {name: value for name, value in inherited.items() if name not in LATE_VARIABLES}
     env["WORLD_SIZE"] = str(place.world_size)
-    if share.mask is not None:
-        env[MASK] = share.mask
+    if share.visible_devices is not None:
+        env[VISIBLE_DEVICES] = share.visible_devices
     if job.conventions.deepspeed_variables:
         env |= {"LOCAL_SIZE": str(share.ranks), "CROSS_RANK": str(place.host_index)}
         env["CROSS_SIZE"] = str(place.host_count)
@@ -109,8 +109,12 @@ def rank_variables(job: Job, share: Share, place: Placement, local_rank: int, fo
         env["TORCHELASTIC_RESTART_COUNT"] = str(place.restarts)
         env["TORCHELASTIC_ERROR_FILE"] = os.path.join(folder, str(local_rank), "error.json") if folder else ""
     if job.virtual_local_rank:
-        devices = share.mask.split(",") if share.mask is not None else [str(slot) for slot in range(share.ranks)]
-        env |= {"LOCAL_RANK": "0", MASK: devices[local_rank].strip()}
+        devices = (
+            share.visible_devices.split(",")
+            if share.visible_devices is not None
+            else [str(slot) for slot in range(share.ranks)]
+        )
+        env |= {"LOCAL_RANK": "0", VISIBLE_DEVICES: devices[local_rank].strip()}
     return env
 
 

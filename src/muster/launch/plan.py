@@ -5,7 +5,7 @@ import pwd
 
 from muster.errors import UsageError
 from muster.job import environment
-from muster.job.devices import MASK
+from muster.job.devices import VISIBLE_DEVICES
 from muster.job.model import Job
 from muster.job.options import Notices
 from muster.job.plan import ForwardedEnvironment, Host, Plan, Shipment
@@ -91,9 +91,10 @@ def _forwarded(request: Request, hosts: tuple[Host, ...]) -> ForwardedEnvironmen
         return ForwardedEnvironment(templates=templates)
     if not processes.which("ssh", os.environ):
         raise UsageError("other hosts are reached with ssh, which is not on PATH", hint="install an OpenSSH client")
-    if MASK in os.environ and MASK not in job.env:
+    if VISIBLE_DEVICES in os.environ and VISIBLE_DEVICES not in job.env:
         request.notices.say(
-            f"{MASK}={os.environ[MASK]} applies to this machine only; `--env {MASK}` applies it on every host"
+            f"{VISIBLE_DEVICES}={os.environ[VISIBLE_DEVICES]} applies to this machine only; "
+            f"`--env {VISIBLE_DEVICES}` applies it on every host"
         )
     values = environment.carried(os.environ)
     return ForwardedEnvironment(values, tuple(name for name in os.environ if name not in values), templates)

@@ -114,7 +114,7 @@ def _with_task(request: Request) -> Request:
         raise UsageError(f"a task file takes no arguments, and {options.args[0]} follows it", hint="put flags first")
     task = read_task(options.script)
     is_read_whole = options.on is not None and SCHEDULERS[options.on].reads_task_files
-    for text in task.notices if is_read_whole else task.notices + task.passed_over:
+    for text in task.notices if is_read_whole else task.notices + task.cloud_only_notices:
         request.notices.say(text)
     # In a submitted job, --nnodes has already replaced the file's num_nodes.
     if task.num_nodes and not options.on and not (request.allocation.name and options.nnodes):

@@ -1,4 +1,4 @@
-"""Messages as JSON. Decoding checks every value against its annotation, so a reader can trust the types."""
+"""Encodes messages as JSON. Decoding checks every value against its annotation, so a reader can trust the types."""
 
 import functools
 import json
@@ -17,7 +17,7 @@ LOG_LINE_MARK = "muster-verdict:"
 
 
 class Malformed(ValueError):
-    pass
+    """The bytes are not a valid message."""
 
 
 class Unknown(Malformed):
@@ -90,6 +90,7 @@ _TAGS_BY_TYPE = {kind: tag for tag, kind in TYPES_BY_TAG.items()}
 
 
 def encode(message: Message) -> bytes:
+    """Return a message as one line of JSON."""
     if isinstance(message, Entry):
         fields = {"at": round(message.at, 3), "host": message.host, **_tagged(message.event)}
     else:
@@ -99,6 +100,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(data: bytes) -> Message:
+    """Return the message that `encode` wrote. Raise `Malformed` for anything else."""
     try:
         fields = json.loads(data)
         kind = TYPES_BY_TAG.get(fields["is"])
@@ -132,6 +134,7 @@ def _tagged(message: Any) -> dict[str, Any]:
 
 
 def plain(value: Any) -> Any:
+    """Convert named tuples to dicts and other tuples to lists, at any depth."""
     if hasattr(value, "_fields"):
         return {name: plain(item) for name, item in zip(value._fields, value, strict=True)}
     return [plain(item) for item in value] if isinstance(value, tuple) else value

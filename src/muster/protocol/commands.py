@@ -15,85 +15,101 @@ class Terminal(NamedTuple):
 
 
 class ProbeTarget(NamedTuple):
-    """Another host to try to reach. It answers a connection with its nonce."""
+    """A host that other hosts are to try to reach. It answers each connection with `nonce`."""
 
     host: int
-    addresses: tuple[str, ...]  # the most promising first
+    addresses: tuple[str, ...]  # The one that is likeliest to work comes first.
     port: int
     nonce: str
 
 
 @message
 class Assign(NamedTuple):
+    """Gives an agent its job. The agent prepares, runs preflight, and answers with `Arrived` and `Checked`."""
+
     assignment: Assignment
     terminal: Terminal = Terminal()
 
 
 @message
 class FileChunk(NamedTuple):
-    """The next bytes of the shipped file that is due; none marks its end."""
+    """The next bytes of the file that is being shipped. An empty chunk ends the file."""
 
     data: bytes
 
 
 @message
 class Probe(NamedTuple):
+    """Try to connect to these hosts, and answer with `Probed`."""
+
     targets: tuple[ProbeTarget, ...]
 
 
 @message
 class OpenStore(NamedTuple):
-    pass
+    """Bind the port of the TCPStore, and answer with `StoreOpened`."""
 
 
 @message
 class Start(NamedTuple):
+    """Start this host's ranks for one attempt."""
+
     placement: Placement
 
 
 @message
 class Stop(NamedTuple):
-    """End the attempt. Without a signal, the ranks have finished and what they left may use the grace to finish too."""
+    """End the attempt: send `signal`, wait for `grace` seconds, and kill what is left.
+
+    `signal` is None when the ranks have finished. The processes that they left may then use the time to finish too.
+    """
 
     signal: int | None
     grace: float
-    spares_saves: bool = False  # the job's coordinator is gone, so the agent is to wait for a save that was asked for
+    # The coordinator is gone, so the agent itself must wait for a checkpoint that was asked for.
+    spares_saves: bool = False
 
 
 @message
 class AskStacks(NamedTuple):
-    patience: float = 1.0
-    stalled: bool = False  # no rank is making progress, so one that cannot answer may be signalled
-    inner: str = ""  # the endpoint of a job that a task launched, to ask in its place
-    group: int = 0  # the process group of own ranks, to ask in place of the process that started them
+    """Send a `Stack` for each rank."""
+
+    patience: float = 1.0  # How many seconds a rank has to answer.
+    stalled: bool = False  # No rank is making progress, so one that cannot answer may be sent a signal.
+    inner: str = ""  # The control endpoint of a nested job, whose ranks are to be asked instead.
+    group: int = 0  # The number of a process group of the script's own ranks, which are to be asked instead.
     detail: Literal["stack", "collectives", "history"] = "collectives"
 
 
 @message
 class HoldShouldStop(NamedTuple):
-    """Keep ranks from passing their next call of should_stop, and say how many they have made."""
+    """Make ranks wait in their next call of `should_stop()`, and answer with `ShouldStopHeld`."""
 
 
 @message
 class StopAtCall(NamedTuple):
-    call: int  # 0 only ends a hold
+    """Make `should_stop()` return true from this call on, so that all ranks save at the same step."""
+
+    call: int  # Calls are counted from 1. With 0, the ranks only stop waiting.
 
 
 @message
 class ForwardSignal(NamedTuple):
-    """Send this signal to the ranks that catch it."""
+    """Send this signal to the ranks that have a handler for it."""
 
     signal: int
 
 
 @message
 class Resize(NamedTuple):
+    """The user's terminal has changed its size."""
+
     terminal: Terminal
 
 
 @message
 class OutputReceived(NamedTuple):
-    """Makes room for that much more output on the stream."""
+    """Acknowledges output, so that the agent may send that many more bytes."""
 
     size: int
 

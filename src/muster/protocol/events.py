@@ -1,13 +1,11 @@
-"""The vocabulary of a job: commands go down to agents, and events come up and are recorded.
+"""The events that agents and the coordinator report.
 
 Events are also the format of a run on disk. A new field needs a default, and a name never changes its meaning.
 """
 
 from typing import Literal, NamedTuple
 
-from muster.protocol.commands import (
-    ProbeTarget,
-)
+from muster.protocol.commands import ProbeTarget
 from muster.protocol.message import message
 from muster.protocol.stacks import (
     Error,
@@ -23,67 +21,76 @@ from muster.protocol.verdict import Cause, FailedAttempt, Verdict
 
 
 class Finding(NamedTuple):
-    """Something wrong that was seen before the start. `wrong` means in the command line, or a file that it names."""
+    """A problem that preflight found.
+
+    A "warning" lets the job start. "fatal" refuses it with exit code 1. "wrong" refuses it with exit code 2, and is for
+    a mistake in the command line or in a file that it names.
+    """
 
     severity: Literal["warning", "fatal", "wrong"]
     text: str
     hint: str = ""
     evidence: str = ""
     where: str | None = None
-    foretells: str = ""  # on each line, in lower case, a piece of an error that a warning predicts
-    is_doubt: bool = False  # healthy jobs have it too, so it is shown only by `muster check`, or once it has come true
+    foretells: str = ""  # Fragments of the errors that this warning predicts, in lower case, one on each line.
+    # Healthy jobs get this warning too, so it is shown only by `muster check`, or after the predicted error.
+    is_doubt: bool = False
 
 
 class ProbeResult(NamedTuple):
+    """An address at which another host was reached."""
+
     host: int
     address: str
-    source: str  # the address that the connection came from
-    resolved: str = ""  # the address, if it was given as a name
+    source: str  # The address that the connection came from.
+    resolved: str = ""  # The IP address, if `address` is a name.
 
 
 class PlannedHost(NamedTuple):
+    """One host of an attempt, which runs `ranks` ranks from `first_rank` on."""
+
     name: str
     first_rank: int
     ranks: int
     devices: tuple[str, ...] = ()
     address: str = ""
-    stream: int | None = None  # its number in the run's entries, if that is not its place in the plan
+    stream: int | None = None  # The host's number in the run's entries, if that is not its index in the plan.
 
 
 class RankStatus(NamedTuple):
-    """One rank, since the last pulse."""
+    """What one rank has done since the last heartbeat."""
 
     rank: int
-    moves: int = 0  # changes with each collective and each report of progress
-    waiting: bool = False  # in torch.distributed, or for a collective to finish
-    busy: bool = False  # on CPU or GPU
-    samples: int = 0
-    waits: int = 0  # the samples that found it waiting
+    moves: int = 0  # A counter that changes with each collective and each call of `muster.progress()`.
+    waiting: bool = False  # It is inside `torch.distributed`, or waits for a collective to finish.
+    busy: bool = False  # It is using the CPU or a GPU.
+    samples: int = 0  # How many times it was sampled.
+    waits: int = 0  # How many of those samples found it waiting.
     step: int | None = None
-    told: bool = False  # should_stop has returned true
-    listens: bool = False  # it has been called
-    trains_alone: bool = False  # it has built an optimizer, and has never joined a process group
+    told: bool = False  # `should_stop()` has returned true.
+    listens: bool = False  # The script calls `should_stop()`.
+    trains_alone: bool = False  # It has built an optimizer, and has never joined a process group.
 
 
 class RankUsage(NamedTuple):
-    """What one rank uses, with the processes that it started."""
+    """What one rank uses, together with the processes that it started."""
 
     rank: int
-    cpu: float = 0.0  # cores
-    memory: int = 0  # resident bytes
-    shared: int = 0  # those that other processes have too
-    own: int = 0  # its fair part of those that the kernel cannot drop
-    gpu: int | None = None  # percent of the time at work
+    cpu: float = 0.0  # In cores.
+    memory: int = 0  # Resident bytes.
+    shared: int = 0  # The resident bytes that other processes map too.
+    own: int = 0  # Its proportional share of the memory that the kernel cannot reclaim.
+    gpu: int | None = None  # Utilization, in percent.
     gpu_memory: int = 0
 
 
 class MemoryGrowth(NamedTuple):
-    """A rank's memory, as it was sampled."""
+    """A rank's resident bytes at the first sample and at the peak."""
 
     first: int
     peak: int
-    shared: int  # at the peak
-    seconds: float  # from the first to the peak
+    shared: int  # The part of the peak that was shared with other processes.
+    seconds: float  # From the first sample to the peak.
 
 
 # Events from agents
@@ -91,55 +98,66 @@ class MemoryGrowth(NamedTuple):
 
 @message
 class FilesWanted(NamedTuple):
-    """The shipped files that this host lacks, numbered through all shipments."""
+    """The shipped files that this host lacks. Files are numbered consecutively through all shipments."""
 
     files: tuple[int, ...]
 
 
 @message
 class Preparing(NamedTuple):
-    """The step that an agent is about to take before the start, in case it never returns from it."""
+    """The step that an agent is about to take before the start, so that it can be named if it hangs."""
 
     step: str
 
 
 @message
 class Arrived(NamedTuple):
+    """An agent has its assignment, and says how many ranks its host will run."""
+
     name: str
     ranks: int
-    devices: tuple[str, ...] = ()  # the GPUs that the ranks see, in order
-    machine: str = ""
-    target: ProbeTarget | None = None
-    pinned: str = ""  # the user's setting that limits its addresses
+    devices: tuple[str, ...] = ()  # The GPUs that the ranks see, in order.
+    machine: str = ""  # Equal for hosts that are the same machine.
+    target: ProbeTarget | None = None  # How other hosts can test their connection to this one.
+    pinned: str = ""  # The user's setting, such as NCCL_SOCKET_IFNAME, that limits which addresses it uses.
 
 
 @message
 class Probed(NamedTuple):
+    """The answer to `Probe`: the hosts that this one could reach."""
+
     reached: tuple[ProbeResult, ...]
 
 
-VARIABLE_FACT = "$"  # begins the name of a fact that is the digest of an environment variable
+ENV_VAR_FACT = "$"  # The prefix of a fact that holds the digest of an environment variable.
 
 
 @message
 class Checked(NamedTuple):
+    """The result of preflight on one host."""
+
     findings: tuple[Finding, ...] = ()
-    facts: dict[str, str] = {}  # noqa: RUF012  (what ought to be the same on every host)
+    # Values that should be the same on every host, such as torch's version.
+    facts: dict[str, str] = {}  # noqa: RUF012
 
 
 @message
 class StoreOpened(NamedTuple):
+    """The first host has bound the TCPStore's port. These become MASTER_ADDR and MASTER_PORT."""
+
     address: str
     port: int
 
 
 @message
 class Started(NamedTuple):
+    """A host has started its ranks."""
+
     pids: tuple[int, ...]
-    preloaded: tuple[str, ...] = ()
-    seconds: float = 0.0
-    reason: str | None = None  # why no more was preloaded
-    settings: tuple[str, ...] = ()  # what a hint might advise, and is so already
+    preloaded: tuple[str, ...] = ()  # The libraries that were imported once, before the ranks were forked.
+    seconds: float = 0.0  # How long those imports took.
+    reason: str | None = None  # Why no more was preloaded.
+    settings: tuple[str, ...] = ()  # What the job has already set, so that no hint recommends it.
 
 
 @message
@@ -148,56 +166,65 @@ class Raised(NamedTuple):
 
     rank: int
     error: Error
-    final: bool = True  # false behind a wrapper, which may yet succeed
-    signalled: bool = False  # Muster had already told the rank to stop
-    earlier: HandledException | None = (
-        None  # the exception that the rank was handling when a collective raised this one
-    )
-    workers: tuple[Worker, ...] = ()  # those that had died
+    final: bool = True  # False behind a wrapper script, which may still succeed.
+    signalled: bool = False  # Muster had already signalled the rank to stop.
+    earlier: HandledException | None = None  # What the rank was handling when a collective raised this exception.
+    workers: tuple[Worker, ...] = ()  # The rank's child processes that had died.
 
 
 @message
 class Exited(NamedTuple):
+    """A rank's process has ended."""
+
     rank: int
-    status: int  # the exit code, or the negated signal
-    signalled: bool = False
-    tail: str = ""  # the end of its standard error
-    peak: int = 0  # resident bytes
-    memory: OomKill | None = None
-    command: Frame | None = None  # in a task, the one that failed
-    inner: Verdict | None = None  # in a task, the failed job that it launched
-    went_on: bool = False  # its wrapper started another program after the last exception
-    old_tail: bool = False  # it went on working after it wrote the tail
-    step: int | None = None  # the last that it reported
-    told: bool = False  # should_stop had returned true
+    status: int  # The exit code, or the negated number of the signal.
+    signalled: bool = False  # Muster had already signalled the rank to stop.
+    tail: str = ""  # The end of its stderr.
+    peak: int = 0  # Its peak resident bytes.
+    memory: OomKill | None = None  # Set if the kernel killed a process for lack of memory at that moment.
+    command: Frame | None = None  # In a task, the line of the script that failed.
+    inner: Verdict | None = None  # In a task or a command, the verdict of the failed job that it launched.
+    went_on: bool = False  # Its wrapper script started another program after the last exception.
+    old_tail: bool = False  # It went on working after it wrote `tail`, so `tail` does not explain the exit.
+    step: int | None = None  # The last step that it reported.
+    told: bool = False  # `should_stop()` had returned true.
     footprint: MemoryGrowth | None = None
-    out_of_grace: bool = False  # it was killed because its time to stop ran out
-    workers: tuple[Worker, ...] = ()  # those that had died
-    trained_alone: bool = False
+    out_of_grace: bool = False  # It was killed because it did not exit within the shutdown timeout.
+    workers: tuple[Worker, ...] = ()  # The rank's child processes that had died.
+    trained_alone: bool = False  # It built an optimizer, and never joined a process group.
 
 
 @message
 class Heartbeat(NamedTuple):
+    """An agent's periodic report on its ranks, for the hang detector."""
+
     ranks: tuple[RankStatus, ...]
-    store_starting: bool = False  # ranks that wait for it are waiting for Muster, and not for each other
-    is_congested: bool = False  # Muster cannot pass on output as fast as it comes, so ranks may wait to write
+    store_starting: bool = False  # The TCPStore is still starting, so ranks wait for Muster and not for each other.
+    is_congested: bool = False  # Muster cannot forward output as fast as it comes, so ranks may block as they print.
 
 
 @message
 class HostUsage(NamedTuple):
+    """An agent's periodic report on the CPU, memory and GPUs that its ranks use."""
+
     ranks: tuple[RankUsage, ...]
-    limit: int = 0  # of the host's memory, or the job's cgroup's
-    room: int = 0  # left below that
-    metrics: dict[str, str] = {}  # noqa: RUF012  (the first rank's)
+    limit: int = 0  # The bytes of memory of the host, or the limit of the job's cgroup.
+    room: int = 0  # The bytes that are left below that limit.
+    # What the host's first rank last passed to `muster.progress()`.
+    metrics: dict[str, str] = {}  # noqa: RUF012
 
 
 @message
 class ShouldStopHeld(NamedTuple):
-    calls: int  # the most that a rank here has made
+    """The answer to `HoldShouldStop`."""
+
+    calls: int  # The most calls of `should_stop()` that a rank on this host has made.
 
 
 @message
 class SignalForwarded(NamedTuple):
+    """The answer to `ForwardSignal`: the ranks that were sent the signal."""
+
     ranks: tuple[int, ...]
 
 
@@ -217,24 +244,26 @@ class Cleared(NamedTuple):
 
 @message
 class Unkillable(NamedTuple):
-    """Processes of the attempt have outlived SIGKILL, and may still hold devices. `Cleared` follows if they end."""
+    """Processes of the attempt have survived SIGKILL, and may still hold GPUs. `Cleared` follows if they end."""
 
     text: str
 
 
 @message
 class Notice(NamedTuple):
+    """A line for the user's screen."""
+
     text: str
 
 
 @message
 class Output(NamedTuple):
-    """Bytes that a rank wrote; none marks the end of the stream. It goes to the rank's log, not the event log."""
+    """Bytes that a rank wrote. Empty `data` ends the stream. It goes to the rank's log, not to the event log."""
 
     rank: int
     stream: int
     data: bytes
-    traceback: bool = False  # this is the text of the exception that ended the rank
+    traceback: bool = False  # This is the traceback of the exception that ended the rank.
 
 
 # Events from the coordinator
@@ -242,7 +271,7 @@ class Output(NamedTuple):
 
 @message
 class RunOpened(NamedTuple):
-    """A coordinator took up the run."""
+    """A coordinator has started to write the run."""
 
     format: int
     run: str
@@ -250,10 +279,10 @@ class RunOpened(NamedTuple):
     folder: str
     machine: str = ""
     pid: int = 0
-    endpoint: str = ""
-    node: str = ""  # the name of its host
-    task: str = ""  # the run of the task or command that launched this job
-    is_command: bool = False  # this run is of `muster exec`, and stands for the jobs that it launches
+    endpoint: str = ""  # The address of its control socket.
+    node: str = ""  # The name of its host.
+    task: str = ""  # The run of the task or command that launched this job.
+    is_command: bool = False  # This is a run of `muster exec`, and stands for the jobs that it launches.
 
 
 @message
@@ -269,24 +298,30 @@ class Submitted(NamedTuple):
 
 @message
 class Planned(NamedTuple):
+    """An attempt is about to start on these hosts. A task's setup is attempt 0."""
+
     attempt: int
     hosts: tuple[PlannedHost, ...]
     spares: tuple[str, ...] = ()
-    leader: str = ""  # on a joined host that does not lead, the run of the one that does
+    leader: str = ""  # On a follower of a rendezvous, the name of the leader's run.
 
 
 @message
 class Interrupted(NamedTuple):
+    """The job was asked to stop: by a signal, by `muster stop`, or because the `muster` command was killed."""
+
     signal: int
     by: Literal["signal", "command", "screen-lost"] = "signal"
 
 
 @message
 class Joined(NamedTuple):
+    """A host has joined the rendezvous."""
+
     name: str
-    run: str  # its own, which has its ranks' logs
+    run: str  # That host's own run, which has its ranks' logs.
     address: str
-    our_address: str
+    our_address: str  # The address at which it reached the leader.
 
 
 @message
@@ -298,37 +333,45 @@ class RendezvousComplete(NamedTuple):
 
 @message
 class HostLost(NamedTuple):
-    """A host's stream ended before the job did, or never began."""
+    """The connection to a host ended before the job did, or was never made."""
 
     text: str
-    fell_silent: bool = False
-    is_ending_ranks: bool = False  # its keeper lives, and `Cleared` follows once that has ended the ranks
+    fell_silent: bool = False  # The connection stayed open, but nothing arrived for --host-timeout.
+    is_ending_ranks: bool = False  # The host's keeper is alive, and `Cleared` follows once it has ended the ranks.
 
 
 @message
 class Retrying(NamedTuple):
+    """An attempt has failed, and the job is restarting."""
+
     cause: Cause
     restarts_left: int
 
 
 @message
 class Stalled(NamedTuple):
+    """Ranks have made no progress for `seconds`. `lines` is the report."""
+
     seconds: float
     lines: tuple[str, ...]
-    ranks: tuple[int, ...] = ()  # those that the others wait for
+    ranks: tuple[int, ...] = ()  # The ranks that the others wait for.
     hosts: tuple[str, ...] = ()
 
 
 @message
 class StallEnded(NamedTuple):
-    seconds: float  # for which it stood still
+    """The stalled ranks are making progress again."""
+
+    seconds: float  # How long the stall lasted.
 
 
 @message
 class Straggling(NamedTuple):
+    """These ranks are steadily the last to arrive at collectives."""
+
     ranks: tuple[int, ...]
     hosts: tuple[str, ...]
-    cost: float  # the share of their time that the other ranks wait for these
+    cost: float  # The share of their time that the other ranks spend waiting for these.
 
 
 # Events from the agents of a task or a command, about a job that it launched
@@ -336,18 +379,18 @@ class Straggling(NamedTuple):
 
 @message
 class NestedJob(NamedTuple):
-    """It comes from the host that coordinates that job."""
+    """The state of a job that a task or a command launched. The host that coordinates that job reports it."""
 
     run: str
     folder: str
     pid: int
     endpoint: str
-    began: float  # by that host's monotonic clock
+    began: float  # By that host's monotonic clock.
     hosts: tuple[PlannedHost, ...] = ()
     live: bool = True
     stall: Stalled | None = None
-    listens: bool = False  # it calls should_stop, and has not ended by itself
-    saved: bool = False  # every rank stopped through that
+    listens: bool = False  # Its ranks call `should_stop()`, and it has not ended by itself.
+    saved: bool = False  # Every rank stopped through `should_stop()`.
     attempts: int = 1
     earlier: tuple[FailedAttempt, ...] = ()
     step: int | None = None
@@ -356,8 +399,10 @@ class NestedJob(NamedTuple):
 
 @message
 class NestedStack(NamedTuple):
+    """The stack of a rank of a nested job, or of one of a script's own ranks."""
+
     stack: Stack
-    group: int = 0  # if it is an own rank's
+    group: int = 0  # The own rank's process group, or 0 for a nested job.
 
 
 # Events about own ranks: processes that a script, srun or mpirun started, and that joined a process group. Groups are
@@ -366,21 +411,25 @@ class NestedStack(NamedTuple):
 
 @message
 class GroupJoined(NamedTuple):
+    """An own rank has called `init_process_group`."""
+
     group: int
     rank: int
     size: int
-    is_certain: bool = True  # its ranks are known to have met at the same place, and so cannot be of two groups
+    is_certain: bool = True  # The ranks are known to use the same TCPStore, so they cannot belong to two groups.
 
 
 @message
 class GroupRaised(NamedTuple):
+    """An exception ended an own rank."""
+
     group: int
     raised: Raised
 
 
 @message
 class GroupLeft(NamedTuple):
-    """The rank's process ended, or joined another group. `signalled` is also set where its status is not known."""
+    """An own rank's process ended, or joined another group. `signalled` is also set if its status is unknown."""
 
     group: int
     exited: Exited
@@ -388,18 +437,20 @@ class GroupLeft(NamedTuple):
 
 @message
 class GroupHeartbeat(NamedTuple):
+    """The heartbeat of the own ranks in one process group."""
+
     group: int
-    pulse: Heartbeat
+    pulse: Heartbeat  # The same report as for ordinary ranks.
 
 
-# Too many, or of no later use: a run does not record these.
+# A run does not record these, because they are too frequent or of no later use.
 UnrecordedEvent = Stack | NestedStack | Heartbeat | GroupHeartbeat | HostUsage | ShouldStopHeld | Preparing
 RankEvent = Raised | Exited | SignalForwarded | NestedJob | GroupJoined | GroupRaised | GroupLeft | UnrecordedEvent
 HostEvent = (
     Arrived | Probed | Checked | StoreOpened | Started | InternalError | Cleared | Unkillable | Notice | Interrupted
 )
 AgentEvent = RankEvent | HostEvent
-Announcement = Notice | Retrying | Stalled | StallEnded | Straggling  # for every screen of a job
+Announcement = Notice | Retrying | Stalled | StallEnded | Straggling  # Every screen of a job shows these.
 Event = (
     AgentEvent
     | Announcement
@@ -415,8 +466,8 @@ Event = (
 
 
 class Entry(NamedTuple):
-    """An event as the run records it. Its place in the log orders it; `at` is the coordinator's clock, for people."""
+    """An event as the run records it. Its position in the log orders it, and `at` is only for display."""
 
-    at: float
-    host: int | None
+    at: float  # The Unix time on the coordinator's clock.
+    host: int | None  # The number of the connection that it came from, or None for the coordinator's own.
     event: Event

@@ -6,6 +6,8 @@ from muster.protocol.message import message
 
 
 class Frame(NamedTuple):
+    """One frame of a Python stack, or one line of a task's script."""
+
     file: str
     line: int
     function: str
@@ -13,8 +15,10 @@ class Frame(NamedTuple):
 
 
 class InputFile(NamedTuple):
+    """A file that a failing call was given."""
+
     path: str
-    is_fresh: bool = False  # it had been written within the last two seconds
+    is_fresh: bool = False  # It had been written within the last two seconds.
 
 
 class Error(NamedTuple):
@@ -22,21 +26,21 @@ class Error(NamedTuple):
 
     type: str
     message: str
-    frames: tuple[Frame, ...] = ()  # outermost first
-    causes: tuple[str, ...] = ()  # the exceptions that led to it, each as `Type: message`
-    address: str | None = None  # what it was downloading, without credentials
-    python: str | None = None
-    installer: str | None = None  # the command that installs a package for that interpreter
-    size: str = ""  # of the tensor in the collective that raised it, written as a `Collective`'s
-    files: tuple[InputFile, ...] = ()  # those that the failing call was given
-    settings: tuple[str, ...] = ()  # what a hint might advise, and was so already
+    frames: tuple[Frame, ...] = ()  # The outermost comes first.
+    causes: tuple[str, ...] = ()  # The exceptions that led to it, each as `Type: message`.
+    address: str | None = None  # The URL that was being downloaded, without credentials.
+    python: str | None = None  # The interpreter's path. It is None if the exception was parsed from stderr.
+    installer: str | None = None  # The command that installs a package for that interpreter.
+    size: str = ""  # The size of the tensor in the collective that raised it, as in "4 x float".
+    files: tuple[InputFile, ...] = ()  # The files that the failing call was given.
+    settings: tuple[str, ...] = ()  # What the rank had already set, so that no hint recommends it.
 
 
 class HandledException(NamedTuple):
     """An exception that a rank is still handling."""
 
     error: Error
-    is_caught: bool = False  # the rank is in an `except` block, which may go on; else in `finally` or `__exit__`
+    is_caught: bool = False  # True in an `except` block, which may recover. False in `finally` or `__exit__`.
 
 
 class OomKill(NamedTuple):
@@ -52,76 +56,84 @@ class Worker(NamedTuple):
 
     pid: int
     name: str
-    frames: tuple[Frame, ...] = ()  # where it is, or where it crashed
-    state: str = "S"
+    frames: tuple[Frame, ...] = ()  # Where it is, or where it crashed.
+    state: str = "S"  # The process state, as `ps` shows it.
     status: int | None = None
     error: Error | None = None
     memory: OomKill | None = None
-    age: float = 0.0  # since it died
+    age: float = 0.0  # Seconds since it died.
 
 
 class PendingRendezvous(NamedTuple):
-    """What a rank that is in `init_process_group` has asked for."""
+    """The arguments of a rank that is inside `init_process_group`."""
 
     address: str
     port: str
     rank: int
     size: int
-    given_port: str = ""  # the launcher's MASTER_PORT
-    is_unserved: bool = False  # it is a client of a port on which it expects the launcher to serve
+    given_port: str = ""  # The MASTER_PORT that the launcher set.
+    is_unserved: bool = False  # It expects the launcher to serve a TCPStore on this port, and nothing does.
 
 
 class BuildLock(NamedTuple):
+    """The lock file of a torch C++ extension that a rank waits for, and its age in seconds."""
+
     path: str
     age: float
 
 
 class Collective(NamedTuple):
-    number: int  # in its group's order, from 1
+    """One entry of torch's flight recorder."""
+
+    number: int  # Its sequence number in its process group, from 1.
     name: str
-    size: str = ""  # where every rank must give the same
+    size: str = ""  # As in "4 x float". It is set only where every rank must pass the same size.
     unfinished: bool = False
-    on_device: bool = False
+    on_device: bool = False  # It runs on a GPU, as under NCCL.
 
 
 class CallSite(NamedTuple):
-    name: str  # of the collective
-    frames: tuple[Frame, ...] = ()  # the innermost few outside torch
+    """A place from which a rank has called a collective."""
+
+    name: str  # The collective's name.
+    frames: tuple[Frame, ...] = ()  # The innermost few frames outside torch.
 
 
 class ProcessGroup(NamedTuple):
     """A process group, as one rank knows it."""
 
     name: str
-    ranks: tuple[int, ...] = ()  # none stands for all
-    recent: tuple[Collective, ...] = ()  # oldest first
-    stride: int = 0  # if its ranks are evenly spaced; then only the first and the last are given
+    ranks: tuple[int, ...] = ()  # Empty for a group of all ranks.
+    recent: tuple[Collective, ...] = ()  # The oldest comes first.
+    stride: int = 0  # Set if the ranks are evenly spaced. `ranks` then holds only the first and the last.
     sites: tuple[CallSite, ...] = ()
-    history: tuple[int, ...] = ()  # an index into those for each collective, up to the last of `recent`
+    history: tuple[int, ...] = ()  # An index into `sites` for each collective, up to the last one of `recent`.
 
 
 @message
 class Stack(NamedTuple):
+    """Where one rank is, with everything else that may explain why it is not making progress."""
+
     rank: int
     frames: tuple[Frame, ...]
-    joining: bool = False  # it waits in init_process_group for every rank of the job
+    joining: bool = False  # It waits in `init_process_group` for every rank of the job.
     groups: tuple[ProcessGroup, ...] = ()
     stage: Literal["starting", "running", "exiting", "exited"] = "running"
-    state: str = "S"  # the kernel's letter
-    busy: bool = False
-    silent: bool = False  # its hook did not answer
-    age: float | None = None  # of the frames, if they are only its last known position
-    alone: bool = False  # it has no other thread that might make a collective call
-    gave_up: bool = False  # the frames are those of torch's timeout
+    state: str = "S"  # The process state, as `ps` shows it.
+    busy: bool = False  # It is using the CPU or a GPU.
+    silent: bool = False  # Its hook did not answer.
+    age: float | None = None  # Set if `frames` is only its last known position: the seconds since then.
+    alone: bool = False  # It has no other thread that might call a collective.
+    gave_up: bool = False  # torch's timeout has expired, and `frames` shows where.
     step: int | None = None
     metrics: dict[str, str] = {}  # noqa: RUF012
-    metrics_step: int | None = None  # they are not read at every step
-    blocked: bool = False  # its innermost call is proved to return only when a collective does
-    may_time_out: bool = False  # the script has set a timeout of its own, and may catch the error
-    saving: bool = False  # going by the names of its calls
-    writing: tuple[str, ...] = ()  # the files that it has open for writing
+    metrics_step: int | None = None  # The step of `metrics`, which are not read at every step.
+    blocked: bool = False  # Its innermost call is known to return only when a collective completes.
+    may_time_out: bool = False  # The script has set a timeout of its own, and may catch the error.
+    saving: bool = False  # The names of its functions suggest that it is saving a checkpoint.
+    writing: tuple[str, ...] = ()  # The files that it has open for writing.
     handling: HandledException | None = None
     rendezvous: PendingRendezvous | None = None
     lock: BuildLock | None = None
     workers: tuple[Worker, ...] = ()
-    unseen: str = ""  # a process of this rank that may be training, and that has no hook
+    unseen: str = ""  # The name of a process of this rank that may be training, and that has no hook.

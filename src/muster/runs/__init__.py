@@ -1,1 +1,1 @@
-"""The record of a job on disk: writing it, reading it, and showing it."""
+"""Writes and reads a run: the record of one job on disk."""

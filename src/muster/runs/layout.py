@@ -1,4 +1,4 @@
-"""Where a run's files are. `docs/reference/formats.md` describes them."""
+"""The names of a run's files. `docs/reference/formats.md` describes their contents."""
 
 import os
 import re
@@ -10,38 +10,47 @@ from muster.paths import home_folder
 FORMAT = 1
 
 EVENTS = "events.jsonl"
-CREATED = "created"  # empty and never touched again: its time orders the runs
-ALIVE = "alive"
-SUBMITTED = "queued"  # which scheduler holds the job; apart from the events, since two hosts may write it at once
+CREATED = "created"  # An empty file that is never touched again. Its modification time orders the runs.
+ALIVE = "alive"  # The coordinator touches this file every `HEARTBEAT` seconds.
+# Names the scheduler that holds the job. It is separate from the events, because two hosts may write it at once.
+SUBMITTED = "queued"
 LATEST = "latest.json"
 HISTORY = "history.jsonl"
 HEARTBEAT = 5.0
 
-# One piece of output: its rank, stream and length. The logs hold the bytes, and this file their order.
-PIECE = struct.Struct("<IBI")
+# The rank, stream and length of one write. The logs hold the bytes, and the order file says how they interleave.
+ORDER_RECORD = struct.Struct("<IBI")
 
 
 def runs_folder() -> str:
+    """Return the directory that holds all runs."""
     return os.path.join(home_folder(), "runs")
 
 
 def unrecorded_mark(endpoint: str) -> str:
-    """An empty file on the coordinator's machine, off the run's disk, which says that the verdict was not written."""
+    """Return the path of an empty file which says that a run's verdict could not be written.
+
+    It is in the memory of the coordinator's machine, because the run's disk is what failed.
+    """
     return f"/dev/shm/{safe_name(endpoint)}.unrecorded"
 
 
 def default_name(program: Program) -> str:
+    """Return the name of a run that was given no --name: that of its script or module."""
     name = os.path.basename(program.target.rstrip("/"))
     return name.rpartition(".")[2] if program.kind == "module" else os.path.splitext(name)[0]
 
 
 def safe_name(name: str) -> str:
+    """Return the name in a form that is safe as a file name."""
     return re.sub(r"[^\w.-]+", "_", name)[:50] or "job"
 
 
 def log_file(attempt: int, rank: int, stream: int) -> str:
+    """Return the path of a rank's stdout or stderr, relative to the run's directory."""
     return f"attempt-{attempt}/rank-{rank}.{'stdout' if stream == STDOUT else 'stderr'}"
 
 
 def order_file(attempt: int) -> str:
+    """Return the path of an attempt's order file, relative to the run's directory."""
     return f"attempt-{attempt}/order"

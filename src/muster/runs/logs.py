@@ -1,4 +1,4 @@
-"""Reading back what an attempt's ranks wrote."""
+"""Reads back the stdout and stderr of an attempt's ranks."""
 
 import contextlib
 import os
@@ -11,26 +11,26 @@ from muster.runs import layout
 
 
 class LogReader:
-    """Each call goes on from where the last one ended."""
+    """Reads the logs of the `wanted` ranks. Each call continues from where the last one ended."""
 
     def __init__(self, folder: str, attempt: int, wanted: Callable[[int], bool]) -> None:
         self._folder, self._attempt, self._wanted = folder, attempt, wanted
         self._offsets: dict[tuple[int, int], int] = {}
-        self._pieces_read = 0
+        self._records_read = 0
 
     def so_far(self) -> Iterator[Output]:
-        """The wanted ranks' output, in the order in which it arrived."""
+        """Yield the new output, in the order in which it arrived."""
         path = os.path.join(self._folder, layout.order_file(self._attempt))
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as order:
-            order.seek(self._pieces_read * layout.PIECE.size)
-            while len(piece := order.read(layout.PIECE.size)) == layout.PIECE.size:
-                self._pieces_read += 1
-                rank, stream, length = layout.PIECE.unpack(piece)
+            order.seek(self._records_read * layout.ORDER_RECORD.size)
+            while len(record := order.read(layout.ORDER_RECORD.size)) == layout.ORDER_RECORD.size:
+                self._records_read += 1
+                rank, stream, length = layout.ORDER_RECORD.unpack(record)
                 if self._wanted(rank):
                     yield from self._read(rank, stream, length)
 
     def to_the_end(self, size: int) -> Iterator[Output]:
-        """With whatever the order file missed, and the end of each stream."""
+        """Yield all remaining output of `size` ranks, even what the order file missed, and then end each stream."""
         yield from self.so_far()
         for rank in filter(self._wanted, range(size)):
             for stream in (STDOUT, STDERR):

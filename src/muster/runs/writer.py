@@ -1,4 +1,7 @@
-"""Writing a run. No failure to write ever reaches the caller: the job matters more than its record."""
+"""Writes a run.
+
+A failure to write is a warning and never an exception, because the job matters more than its record.
+"""
 
 import contextlib
 import itertools
@@ -11,24 +14,26 @@ from muster.protocol import codec, events
 from muster.protocol.verdict import Verdict
 from muster.runs import layout
 
-_RESERVE = 64 << 10  # held in the heartbeat file, and given up so that a verdict fits on a full disk
-_LEAVE_FREE = 256 << 20  # logs must not take the space that the job's checkpoints need
+_RESERVE = 64 << 10  # The heartbeat file holds this much space, and frees it so that the verdict fits on a full disk.
+_LEAVE_FREE = 256 << 20  # Logs must not take the space that the job's checkpoints need.
 _CHECK_EVERY = 256 << 10
-_OTHER_FILES = 64  # of the limit on open files, these are left for the rest of the process
+_OTHER_FILES = 64  # This much of the limit on open files is left for the rest of the process.
 
 
 def has_room(fd: int) -> bool:
+    """Return whether the disk of an open file has enough free space for more logs."""
     disk = os.fstatvfs(fd)
     # Some FUSE mounts report no size at all.
     return not disk.f_blocks or disk.f_bavail * disk.f_frsize > _LEAVE_FREE
 
 
 def dated(name: str) -> str:
+    """Return a run's name with the date and time in front, as in "1225-1041-train"."""
     return f"{time.strftime('%m%d-%H%M')}-{layout.safe_name(name)}"
 
 
 def new_folder(name: str) -> str:
-    """The first write reports a folder that could not be made."""
+    """Make a directory for a new run, and return its path. If that fails, the first write reports it."""
     base = os.path.join(layout.runs_folder(), dated(name))
     folder = base
     with contextlib.suppress(OSError):
@@ -43,6 +48,7 @@ def new_folder(name: str) -> str:
 
 
 def replace_file(folder: str, name: str, data: bytes) -> None:
+    """Replace a file atomically, ignoring errors."""
     temporary = os.path.join(folder, f".{name}.{os.urandom(4).hex()}")
     try:
         with open(os.open(temporary, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
@@ -54,19 +60,21 @@ def replace_file(folder: str, name: str, data: bytes) -> None:
 
 
 def note_submitted(folder: str, submitted: events.Submitted) -> None:
+    """Record which scheduler holds the run's job."""
     replace_file(folder, layout.SUBMITTED, codec.encode(submitted))
 
 
 def record_verdict(folder: str, verdict: Verdict) -> None:
-    """For a run whose coordinator could not."""
+    """Add the verdict to a run whose coordinator could not write one."""
     run = RunWriter(folder, lambda _: None, verdict.attempts)
     run.write(events.Entry(time.time(), None, verdict))
     run.leave()
 
 
 class RunWriter:
+    """Appends to the run in `folder`, which has had `attempts` attempts. A later coordinator can reopen a run so."""
+
     def __init__(self, folder: str, warn: Callable[[str], None], attempts: int = 0) -> None:
-        """Takes up the run in `folder`, which has had so many attempts. A later coordinator can reopen one this way."""
         self.name = os.path.basename(folder)
         self.attempts = attempts
         self.folder, self._warn = folder, warn
@@ -75,47 +83,56 @@ class RunWriter:
         self._warned = False
         self._logging = True
         self._unchecked = 0
-        with contextlib.suppress(OSError):  # a coordinator that was killed left its own
+        with contextlib.suppress(OSError):  # A coordinator that was killed has left its reserve there.
             os.truncate(os.path.join(folder, layout.ALIVE), 0)
         self._append(layout.ALIVE, bytes(_RESERVE))
         if os.path.exists(os.path.join(folder, layout.EVENTS)):
-            self._append(layout.EVENTS, b"\n")  # in case the last line was cut short
+            self._append(layout.EVENTS, b"\n")  # The last line may have been cut short.
 
     def write(self, entry: events.Entry) -> None:
+        """Append an entry to the event log."""
         if isinstance(entry.event, events.Planned):
             self.begin_attempt(entry.event.attempt)
         (self.write_verdict if isinstance(entry.event, Verdict) else self.write_event)(codec.encode(entry))
 
     def begin_attempt(self, attempt: int) -> None:
+        """Close the last attempt's logs, and make the directory for the next."""
         self.attempts = attempt
-        self._close([name for name in self._fds if os.path.dirname(name)])  # the logs of the attempt before
+        self._close([name for name in self._fds if os.path.dirname(name)])
         with contextlib.suppress(OSError):
             os.mkdir(os.path.join(self.folder, os.path.dirname(layout.order_file(attempt))))
 
     def write_event(self, line: bytes) -> bool:
+        """Append an encoded entry, and return whether it was written."""
         return self._append(layout.EVENTS, line + b"\n")
 
     def write_verdict(self, line: bytes) -> bool:
+        """Free the reserved space, append the encoded verdict, and return whether it was written."""
         with contextlib.suppress(OSError):
             os.truncate(os.path.join(self.folder, layout.ALIVE), 0)
         return self.write_event(line)
 
     def leave(self) -> None:
-        """The verdict is written, and nothing of the job is left."""
+        """Close the files and remove the heartbeat file, which tells readers that nothing of the job is left."""
         self._close(list(self._fds))
         with contextlib.suppress(OSError):
             os.unlink(os.path.join(self.folder, layout.ALIVE))
 
     def write_output(self, output: events.Output) -> None:
+        """Append one rank's output to its log."""
         self.write_outputs([output])
 
     def write_outputs(self, outputs: Sequence[events.Output]) -> None:
-        """With one write for each log, since a network disk takes its time over each."""
-        pieces: dict[tuple[int, int], list[bytes]] = {}
-        for rank, stream, data, _ in outputs:
-            pieces.setdefault((rank, stream), []).append(data)
-        written = {key for key, parts in pieces.items() if self._write_log(*key, b"".join(parts))}
-        order = [layout.PIECE.pack(*each[:2], len(each.data)) for each in outputs if each.data and each[:2] in written]
+        """Append output with one write for each log, because each write to a network disk is slow."""
+        by_log: dict[tuple[int, int], list[bytes]] = {}
+        for output in outputs:
+            by_log.setdefault((output.rank, output.stream), []).append(output.data)
+        written = {log for log, parts in by_log.items() if self._write_log(*log, b"".join(parts))}
+        order = [
+            layout.ORDER_RECORD.pack(output.rank, output.stream, len(output.data))
+            for output in outputs
+            if output.data and (output.rank, output.stream) in written
+        ]
         if order:
             self._append(layout.order_file(self.attempts), b"".join(order))
 
@@ -126,17 +143,19 @@ class RunWriter:
         self._unchecked += len(data)
         if self._unchecked > _CHECK_EVERY:
             self._unchecked = 0
-            with contextlib.suppress(OSError):  # the next write reports a disk that has gone
+            with contextlib.suppress(OSError):  # If the disk has gone, the next write reports that.
                 self._logging = has_room(self._fds[log])
             if not self._logging:
                 self._warn(f"no longer keeping logs in {self.folder}: the disk is nearly full; the job goes on")
         return True
 
     def write_history(self, line: bytes) -> None:
+        """Append an encoded point to the history of measurements."""
         if self._logging:
             self._append(layout.HISTORY, line + b"\n")
 
     def beat(self) -> None:
+        """Touch the heartbeat file, which shows other hosts that the coordinator is alive."""
         with contextlib.suppress(OSError):
             os.utime(os.path.join(self.folder, layout.ALIVE))
 
@@ -146,11 +165,11 @@ class RunWriter:
                 os.close(self._fds.pop(name))
 
     def _append(self, name: str, data: bytes) -> bool:
-        """All of `data` or none of it."""
+        """Append all of `data` or none of it, and return whether it was written."""
         written = 0
         try:
             if name not in self._fds:
-                # Ranks write in turn, so closing the oldest would close each log just before it is needed.
+                # The newest is closed. Ranks write in turn, so the oldest is the one that is needed next.
                 if len(self._fds) >= self._most_open:
                     self._close([next(reversed(self._fds))])
                 path = os.path.join(self.folder, name)

@@ -1,4 +1,4 @@
-"""Lists the files to ship: the working folder for `--sync`, and a task's `file_mounts`."""
+"""Lists the files to ship: the working directory for `--sync`, and a task's `file_mounts`."""
 
 import itertools
 import os
@@ -14,7 +14,7 @@ from muster.sync.receiver import describe, identity
 MOST_FILES = 100_000
 MOST_BYTES = 20 << 30
 
-Rules = list[tuple[str, Any]]  # each .gitignore's folder and patterns, the nearest last
+Rules = list[tuple[str, Any]]  # The directory and the patterns of each .gitignore, with the nearest last.
 
 
 def list_shipment(source: str, target: str, *, filtered: bool) -> Shipment:
@@ -40,6 +40,7 @@ def list_shipment(source: str, target: str, *, filtered: bool) -> Shipment:
 
 
 def _tracked_though_ignored(folder: str) -> list[str]:
+    """Return the files that git tracks although .gitignore matches them."""
     argv = ["git", "ls-files", "-z", "--cached", "--ignored", "--exclude-standard"]
     try:
         listed = subprocess.run(argv, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True).stdout
@@ -65,7 +66,8 @@ def _is_left_out(path: str, is_folder: bool, rules: Rules) -> bool:
     # A virtual environment works only where it was made.
     if os.path.basename(path) in (".git", "__pycache__") or os.path.isfile(os.path.join(path, "pyvenv.cfg")):
         return True
-    answers = (spec.check_file(os.path.relpath(path, folder) + "/" * is_folder).include for folder, spec in rules[::-1])
+    suffix = "/" if is_folder else ""
+    answers = (spec.check_file(os.path.relpath(path, folder) + suffix).include for folder, spec in rules[::-1])
     return next((answer for answer in answers if answer is not None), False)
 
 
@@ -79,7 +81,7 @@ def _rules_in(folder: str) -> Rules:
         if os.path.isfile(path := os.path.join(folder, name)):
             with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
                 lines = file.read().split("\n")
-            # git passes over a pattern that it cannot read, where pathspec refuses the whole file.
+            # git skips a pattern that it cannot read, whereas pathspec would refuse the whole file.
             rules.append(
                 (folder, GitIgnoreSpec.from_lines(line for line in lines if line != "!" and line[-1:] != "\\"))
             )
@@ -87,7 +89,7 @@ def _rules_in(folder: str) -> Rules:
 
 
 def _rules_above(folder: str) -> Rules:
-    """Those of the enclosing repository, if there is one, and unless it ignores this very folder."""
+    """Return the rules of the enclosing git repository, or none if there is none or it ignores this directory."""
     start, above = folder, []
     while not os.path.exists(os.path.join(folder, ".git")):
         if folder == os.path.dirname(folder):

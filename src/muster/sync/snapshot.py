@@ -10,13 +10,13 @@ from muster.sync.receiver import StagedFile, changed_during_sync
 
 
 def snapshot(folder: str, name: str) -> str:
-    """A copy of what would be shipped, with links to what would be left out, such as data.
+    """Copy the files that `--sync` would ship, and return the copy's path. Ignored files, such as data, are linked.
 
-    It lies in the folder itself, which the nodes must share anyway, and not in the run, which `muster clean` deletes:
-    the job may write its checkpoints there.
+    The copy is inside `folder`, which the nodes must share anyway. It is not in the run, because `muster clean` deletes
+    runs and the job may write its checkpoints into the copy.
     """
     root = os.path.join(folder, ".muster-sync", name)
-    while os.path.lexists(root):  # of a run that was deleted, or that is in another MUSTER_HOME
+    while os.path.lexists(root):  # It belongs to a run that was deleted, or that is in another MUSTER_HOME.
         root += "+"
     files = {file.path: file for file in list_shipment(folder, folder, filtered=True).files or ()}
     try:
@@ -39,15 +39,16 @@ def _copy_into(root: str, folder: str, paths: dict[str, ShippedFile]) -> None:
             os.makedirs(os.path.join(root, parent), exist_ok=True)
             for entry in os.scandir(os.path.join(folder, parent)):
                 path = os.path.join(parent, entry.name)
-                leads_out = entry.is_symlink() and os.path.normpath(
-                    os.path.join(parent, os.readlink(entry))
-                ).startswith("..")
-                if path in paths and not leads_out:
+                target = os.path.join(parent, os.readlink(entry)) if entry.is_symlink() else path
+                links_outside = entry.is_symlink() and os.path.normpath(target).startswith("..")
+                if path in paths and not links_outside:
                     _copy(paths[path], entry.path, os.path.join(root, path))
                 elif path not in parents and not entry.name.startswith((".muster-sync", "__pycache__")):
                     os.symlink(entry.path, os.path.join(root, path))
     except OSError as error:
-        raise UsageError(f"cannot copy the folder to {root}: {error}", hint="make room, or leave out --sync") from None
+        raise UsageError(
+            f"cannot copy the directory to {root}: {error}", hint="make room, or leave out --sync"
+        ) from None
 
 
 def _copy(file: ShippedFile, source: str, target: str) -> None:

@@ -13,15 +13,15 @@ _PACKAGE = os.path.dirname(os.path.abspath(muster.__file__))
 _KEEP_HOOK = os.path.join(_PACKAGE, "takeover", "keep_hook.bash")
 _USERS_BASH_ENV = "MUSTER_USERS_BASH_ENV"
 
-# Python programs that may launch ranks. Their shims put the hook back, where a script has replaced PYTHONPATH.
+# These Python programs may launch ranks. Their shims put the hook back if a script has replaced PYTHONPATH.
 _PYTHON_PROGRAMS = (
     "python", "python3", *(f"python3.{minor}" for minor in range(8, 16)), "torchrun", "deepspeed", "ds", "accelerate",
     "accelerate-launch", "axolotl", "fabric", "litgpt", "llamafactory-cli", "swift", "trl", "tune", "uv", "xtuner",
 )  # fmt: skip
-# These turn a name into a path, which may be kept or used on another host. Their shims also take the shims off PATH.
+# These resolve a name to a path, which may be stored or used on another host. So their shims take the shims off PATH.
 _RESOLVING_PROGRAMS = ("which", "srun", "sbatch", "salloc", "mpirun", "mpiexec")
 
-# Its variables have a prefix, since assigning to a name that the user has exported would change that variable.
+# The shim's shell variables have a prefix, so that they cannot overwrite an environment variable of the user's.
 _SHIM = """\
 _m_name=${0##*/} _m_shims=${0%/*}
 case ${PYTHONPATH-} in
@@ -52,13 +52,18 @@ def with_interception(env: Mapping[str, str], folder: str) -> dict[str, str]:
         env_vars.MUSTER_PYTHON: sys.executable,
         env_vars.MUSTER_PATH: os.path.dirname(_PACKAGE),
     }
-    # In an allocation of several nodes, a script may hand `$(command -v python)` to nodes that lack this folder.
+    # In an allocation of several nodes, a script may pass `$(command -v python)` to nodes that lack the shims.
     has_other_nodes = env.get("SLURM_JOB_NUM_NODES", "1") != "1"
-    users_own = env.get("BASH_ENV", "")
-    # bash expands the name in BASH_ENV, and we would not. A node that lacks our file would not read the user's either.
-    is_ours = users_own == _KEEP_HOOK
-    if not is_ours and {"$", "`"}.isdisjoint(users_own + _KEEP_HOOK) and not (has_other_nodes and users_own):
-        env |= {"BASH_ENV": _KEEP_HOOK, _USERS_BASH_ENV: users_own}
+    users_bash_env = env.get("BASH_ENV", "")
+    # Muster leaves BASH_ENV alone if it needs expanding, which bash does and `keep_hook.bash` does not. It also does so
+    # if other nodes use the user's file, since a node that lacks ours would then read neither.
+    is_already_set = users_bash_env == _KEEP_HOOK
+    if (
+        not is_already_set
+        and {"$", "`"}.isdisjoint(users_bash_env + _KEEP_HOOK)
+        and not (has_other_nodes and users_bash_env)
+    ):
+        env |= {"BASH_ENV": _KEEP_HOOK, _USERS_BASH_ENV: users_bash_env}
     if has_other_nodes or os.pathsep in folder:
         return env
     shims = _shims(folder)
@@ -67,19 +72,19 @@ def with_interception(env: Mapping[str, str], folder: str) -> dict[str, str]:
 
 
 def remove_interception(env: MutableMapping[str, str]) -> None:
-    """Leave `env` as the command would have had it without Muster."""
+    """Restore `env` to what the command would have had without Muster."""
     shims = _shims(env.get(TASK_FOLDER, ""))
     if "PATH" in env and TASK_FOLDER in env:
         env["PATH"] = os.pathsep.join(entry for entry in env["PATH"].split(os.pathsep) if entry != shims)
     env_vars.remove_boot(env)
-    users_own = env.pop(_USERS_BASH_ENV, "")
+    users_bash_env = env.pop(_USERS_BASH_ENV, "")
     if env.get("BASH_ENV") == _KEEP_HOOK:
         del env["BASH_ENV"]
-        if users_own:
-            env["BASH_ENV"] = users_own
+        if users_bash_env:
+            env["BASH_ENV"] = users_bash_env
     for name in (TASK_RUN, *env_vars.ALL):
         env.pop(name, None)
-    for function in ("muster", "torchrun", "deepspeed", "command"):  # a task's, from `tasks/strict.bash`
+    for function in ("muster", "torchrun", "deepspeed", "command"):  # `tasks/strict.bash` exports these.
         name = f"BASH_FUNC_{function}%%"
         if "muster" in env.get(name, "").lower():
             del env[name]

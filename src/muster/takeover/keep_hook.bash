@@ -1,8 +1,8 @@
 # bash reads this file through BASH_ENV, before each script that a command or a task runs.
 #
-# Muster's hook is an entry on PYTHONPATH. A script may replace that variable, and nothing would lead to Muster then. It
-# may also read it, as in `${PYTHONPATH:-lib}` or `cd $PYTHONPATH`, and must then get its own value. So a DEBUG trap
-# takes the entry out before a command that reads the variable, and puts it back before any other.
+# Muster's hook is an entry on PYTHONPATH. A script may replace PYTHONPATH, which would lose the hook. It may also read
+# it, as in `${PYTHONPATH:-lib}` or `cd $PYTHONPATH`, and must then get its own value. So a DEBUG trap takes the entry
+# out before a command that reads PYTHONPATH, and puts it back before any other.
 # `$?`, `$_`, PIPESTATUS and BASH_REMATCH keep their values.
 
 {
@@ -34,7 +34,7 @@
     word='("[^"]*"|'\''[^'\'']*'\''|\$\([^)]*\)|[^ "'\''])*'
     pattern="^(([A-Za-z_][A-Za-z0-9_]*=$word|exec|env) +)+([A-Za-z0-9][A-Za-z0-9_.-]*)( |\$)"
     [[ $1 =~ $pattern ]] && name=${BASH_REMATCH[4]} || exit
-    # A shim takes `exec` of its own name for a loop, and shells do that. What they run has shims of its own.
+    # Shells and env get no shim: they `exec` their own name, which a shim takes for a loop. What they run has shims.
     [[ $name != env && $name != *sh && $(type -t "$name") == file ]] &&
       builtin command -p ln -s "$MUSTER_TASK/shim" "$MUSTER_TASK/bin/$name"
   )
@@ -86,7 +86,7 @@ fi
   [[ ! ${MUSTER_TASK_PATH-} ]] || __muster_add_hook
   __muster_text=${BASH_EXECUTION_STRING-}
   if [[ ! $__muster_text && -f $0 ]]; then IFS= read -r -d '' -n 1000000 __muster_text <"$0" || true; fi
-  # Only a script that names the variable, or sources a file that may, pays for the trap.
+  # Only a script that mentions PYTHONPATH, or sources a file that might, gets the trap, since it slows every command.
   [[ ! ${MUSTER_TASK_PATH-} ]] || case " $__muster_text" in
     *PYTHONPATH* | *[[:space:]\;]source[[:blank:]]* | *[[:space:]\;].[[:blank:]]*)
       if [[ $- == *T* ]]; then __muster_traces=; else __muster_traces=1; fi

@@ -1,4 +1,4 @@
-"""The jobs that a command or a task launches, as its agent sees them. `nested_report.py` is the other side."""
+"""Reads the state of the jobs that a command or a task has launched. `nested_report.py` writes it."""
 
 import contextlib
 import os
@@ -13,14 +13,19 @@ from muster.system import procfs
 from muster.system.event_loop import Loop
 
 
-class Launched:
+class NestedJobMonitor:
+    """Runs in the command's agent, and reports the nested job that matters most to the coordinator."""
+
     def __init__(self, loop: Loop, uplink: Uplink, folder: str) -> None:
         self.job: NestedJob | None = None
         self._loop, self._uplink, self._folder = loop, uplink, folder
         self._reported: NestedJob | None = None
 
     def review(self) -> None:
-        """Of several jobs, one that is stalled speaks for all, else the live one that began last, else the last."""
+        """Read the jobs' files, and report any change.
+
+        Of several jobs, a stalled one is chosen first, then the live one that began last, and then the last of all.
+        """
         jobs = self._read()
         if not jobs:
             return
@@ -30,12 +35,13 @@ class Launched:
             if not jobs[path].live:
                 with contextlib.suppress(OSError):
                     os.unlink(path)
-        # The figures change all the time, and travel in pulses.
-        if (news := self.job._replace(step=None, metrics={})) != self._reported:
-            self._reported = news
-            self._uplink.send(news)
+        # The step and the metrics change all the time, so they travel in heartbeats instead.
+        if (state := self.job._replace(step=None, metrics={})) != self._reported:
+            self._reported = state
+            self._uplink.send(state)
 
     def ask(self, ask: commands.AskStacks) -> None:
+        """Pass a request for stacks on to the nested job, and relay the answers."""
         job = self.job
         if not (job and job.endpoint == ask.inner and (connection := control_socket.connect(job.endpoint, job.pid))):
             return

@@ -1,4 +1,4 @@
-"""Tells the command or task that launched this job how it is doing. `nested_jobs.py` reads these files."""
+"""Reports a nested job's state to the command or task that launched it. `nested_jobs.py` reads these files."""
 
 import contextlib
 import os
@@ -9,10 +9,12 @@ from muster.protocol import codec, events
 from muster.protocol.verdict import FailedAttempt, Verdict
 from muster.runs.writer import replace_file
 
-_LATEST_FILE = "latest"  # its time is the start of the latest launch that has ended by itself
+_LATEST_FILE = "latest"  # Its modification time is the start of the latest launch that has ended by itself.
 
 
 class NestedJobReporter:
+    """Runs in a nested job's coordinator, and keeps a file of its state in the parent's private directory."""
+
     def __init__(self, task_folder: str, opened: events.RunOpened) -> None:
         self._folder = task_folder
         self._job = events.NestedJob(opened.run, opened.folder, opened.pid, opened.endpoint, time.monotonic())
@@ -20,41 +22,51 @@ class NestedJobReporter:
         self._began = time.time()
 
     def add(self, event: events.Event) -> None:
-        job = self._job
-        match event:
-            case events.Planned(attempt, hosts):
-                job = job._replace(hosts=hosts, stall=None, step=None, attempts=attempt)
-            case FailedAttempt(attempt):
-                job = job._replace(earlier=(*(each for each in job.earlier if each.attempt != attempt), event))
-            case events.Stalled():
-                job = job._replace(stall=event)
-            case events.StallEnded():
-                job = job._replace(stall=None)
-            case events.Heartbeat(ranks):
-                job = _reached(job, *(each.step for each in ranks))
-                job = job._replace(listens=job.listens or any(each.listens for each in ranks))
-            case events.Exited():
-                job = _reached(job, event.step)
-            case events.HostUsage(ranks) if ranks and ranks[0].rank == 0:
-                job = job._replace(metrics=event.metrics)
-            case Verdict():
-                listens, saved = job.listens and event.status == "stopped", bool(event.cause and event.cause.saved)
-                job = job._replace(live=False, stall=None, listens=listens, saved=saved, earlier=event.earlier)
-                if event.status == "stopped":  # perhaps because the process that reports the verdict was killed
-                    report_verdict(self._folder, event, self._began)
-        self._job, now = job, time.monotonic()
+        """Take in one of the job's events, and rewrite the file if the state has changed."""
+        job = self._job = _updated(self._job, event)
+        # The process that usually reports the verdict may be the one that was killed.
+        if isinstance(event, Verdict) and event.status == "stopped":
+            report_verdict(self._folder, event, self._began)
+        now = time.monotonic()
         can_wait = isinstance(event, events.UnrecordedEvent) and now - self._written_at < 0.5
         if job.hosts and job != self._written and not can_wait:
             self._written, self._written_at = job, now
             replace_file(self._folder, f"{TASK_JOB_FILES}{job.endpoint}", codec.encode(job))
 
 
+def _updated(job: events.NestedJob, event: events.Event) -> events.NestedJob:
+    match event:
+        case events.Planned(attempt, hosts):
+            return job._replace(hosts=hosts, stall=None, step=None, attempts=attempt)
+        case FailedAttempt(attempt):
+            return job._replace(earlier=(*(each for each in job.earlier if each.attempt != attempt), event))
+        case events.Stalled():
+            return job._replace(stall=event)
+        case events.StallEnded():
+            return job._replace(stall=None)
+        case events.Heartbeat(ranks):
+            job = _with_highest_step(job, *(each.step for each in ranks))
+            return job._replace(listens=job.listens or any(each.listens for each in ranks))
+        case events.Exited():
+            return _with_highest_step(job, event.step)
+        case events.HostUsage(ranks) if ranks and ranks[0].rank == 0:
+            return job._replace(metrics=event.metrics)
+        case Verdict():
+            listens, saved = job.listens and event.status == "stopped", bool(event.cause and event.cause.saved)
+            return job._replace(live=False, stall=None, listens=listens, saved=saved, earlier=event.earlier)
+    return job
+
+
 def report_verdict(folder: str, verdict: Verdict, since: float) -> None:
-    """Leave a failure for the parent. A success clears one from before `since`, but not one that ran beside it."""
+    """Write the verdict of a launch that began at `since` for its parent, if it did not succeed.
+
+    A success removes the failure of an earlier launch, but not that of one which ran at the same time.
+    """
     path, latest = os.path.join(folder, TASK_VERDICT_FILE), os.path.join(folder, _LATEST_FILE)
     with contextlib.suppress(OSError):
         is_latest = not os.path.exists(latest) or os.stat(latest).st_mtime < since
-        if verdict.status == "stopped" and not is_latest:  # as when a script kills a server once training has ended
+        # For example, a script kills a server once training has ended.
+        if verdict.status == "stopped" and not is_latest:
             return
         if verdict.status != "stopped" and is_latest:
             with open(latest, "w"):
@@ -66,5 +78,5 @@ def report_verdict(folder: str, verdict: Verdict, since: float) -> None:
             os.unlink(path)
 
 
-def _reached(job: events.NestedJob, *steps: int | None) -> events.NestedJob:
+def _with_highest_step(job: events.NestedJob, *steps: int | None) -> events.NestedJob:
     return job._replace(step=max((step for step in (job.step, *steps) if step is not None), default=None))

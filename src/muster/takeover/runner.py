@@ -13,22 +13,24 @@ from muster.takeover import environment, settings
 
 
 class CommandRunner:
+    """Prepares each attempt of a command on one host, and reads what failed from its private directory."""
+
     def __init__(self, job: Job, scratch: str) -> None:
         self._job, self._scratch = job, scratch
         self.folder = scratch
 
-    def variables(self, place: Placement) -> dict[str, str]:
-        """Return the variables that say where this host stands in the job. A command gets none."""
+    def environment(self, place: Placement) -> dict[str, str]:
+        """Return the environment variables that give this host's place in the job. A command gets none."""
         return {}
 
     def begin(self, place: Placement) -> list[str]:
-        """Make the attempt's private folder, and return the command line."""
+        """Make the attempt's private directory, and return the command line."""
         self.folder = os.path.join(self._scratch, str(place.attempt))
         os.makedirs(self._scratch, mode=0o700, exist_ok=True)
         os.mkdir(self.folder, mode=0o700)
         return self._command_line()
 
-    def intercepting(self, env: dict[str, str]) -> dict[str, str]:
+    def with_interception(self, env: dict[str, str]) -> dict[str, str]:
         """Return `env` with what makes Muster take over each launch."""
         settings.write(self.folder, self._job, env)
         return environment.with_interception(env, self.folder)

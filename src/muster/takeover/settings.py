@@ -16,13 +16,16 @@ _STEP_VARIABLES = ("SLURM_JOB_ID", "SLURM_STEP_ID", "OMPI_COMM_WORLD_SIZE", "PMI
 
 
 class Settings(NamedTuple):
+    """What a nested job needs to know of the command or task that launched it."""
+
     run: str
     is_command: bool
     takeover: Takeover
-    checksums: dict[str, int]  # of each variable that the command started with; the values may be secrets
+    # One for each environment variable that the command started with. The values themselves may be secrets.
+    checksums: dict[str, int]
 
     def changed(self, env: Mapping[str, str]) -> dict[str, str]:
-        """Return the variables in `env` that the command has set or changed."""
+        """Return the environment variables in `env` that the command has set or changed."""
         return {name: value for name, value in env.items() if self.checksums.get(name) != _checksum(value)}
 
     def is_in_a_step(self, env: Mapping[str, str]) -> bool:
@@ -31,6 +34,7 @@ class Settings(NamedTuple):
 
 
 def write(folder: str, job: Job, env: Mapping[str, str]) -> None:
+    """Write the settings of `job`, which starts with `env`, into its private directory."""
     checksums = {name: _checksum(value) for name, value in env.items()}
     settings = Settings(env.get(TASK_RUN, ""), job.supervision.defers_to_launches, job.takeover, checksums)
     with open(os.path.join(folder, _FILE), "w") as file:
@@ -38,7 +42,7 @@ def write(folder: str, job: Job, env: Mapping[str, str]) -> None:
 
 
 def read(folder: str) -> Settings | None:
-    """Return None where the folder cannot be seen: on another host, or after the command has ended."""
+    """Return the settings, or None if the directory cannot be seen: on another host, or after the command has ended."""
     try:
         with open(os.path.join(folder, _FILE)) as file:
             settings: Settings = codec.build(Settings, json.load(file))

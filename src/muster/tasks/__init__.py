@@ -1,1 +1,1 @@
-"""SkyPilot-style task files: reading one, making a job of it, and running its scripts on a host."""
+"""Reads SkyPilot-style task files, makes a job of one, and runs its scripts on a host."""

@@ -1,4 +1,7 @@
-"""SkyPilot task files. Every value is taken as the text that was written: `12:30:00` is not 45000, nor `no` false."""
+"""Parses a SkyPilot task file.
+
+Every value is kept as the text that was written, so `12:30:00` does not become 45000, nor `no` false.
+"""
 
 import difflib
 import os
@@ -13,7 +16,7 @@ from muster.tasks import shell_lint
 MAX_BYTES = 1 << 20
 
 _APPLIED = ("name", "num_nodes", "resources", "envs", "secrets", "workdir", "file_mounts", "setup", "run")
-_FOR_CLOUDS = ("volumes", "config", "service", "pool", "experimental", "event_callback", "inputs", "outputs")
+_CLOUD_ONLY = ("volumes", "config", "service", "pool", "experimental", "event_callback", "inputs", "outputs")
 _RESOURCES = (
     "accelerators", "infra", "cloud", "region", "zone", "cpus", "memory", "instance_type", "use_spot", "disk_size",
     "disk_tier", "network_tier", "image_id", "ports", "labels", "autostop", "job_recovery", "max_hourly_cost", "any_of",
@@ -22,20 +25,23 @@ _RESOURCES = (
 
 
 class Task(NamedTuple):
+    """The keys of a task file that Muster uses."""
+
     name: str | None
     num_nodes: int | None
     gpus: int | None
-    envs: dict[str, str | None]  # None where the user is to give the value
+    envs: dict[str, str | None]  # The value is None where the user must supply it.
     secrets: dict[str, str | None]
     workdir: str | None
-    file_mounts: dict[str, str]  # the source of each target
-    setup: str | None  # each with blank lines in front, so that its lines are numbered as in the file
+    file_mounts: dict[str, str]  # The source of each target.
+    setup: str | None  # Both scripts start with blank lines, so that their line numbers are those of the file.
     run: str | None
     notices: list[str]
-    passed_over: list[str]  # notices of what only SkyPilot can do
+    cloud_only_notices: list[str]  # Notices of the keys that have an effect only under SkyPilot.
 
 
 def read_task(path: str) -> Task:
+    """Read a task file. Raise `UsageError`, with the line number, if it is not a valid task."""
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -62,14 +68,17 @@ def _is_null(node: yaml.Node | None) -> bool:
 
 
 class _Reader:
+    """Converts YAML nodes to a `Task`, and collects notices on the way."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._notices: list[str] = []
-        self._passed_over: list[str] = []
+        self._cloud_only_notices: list[str] = []
 
     def task(self, root: yaml.Node) -> Task:
-        keys = self._mapping(root, "a task", _APPLIED + _FOR_CLOUDS)
-        self._pass_over([key for key in keys if key in _FOR_CLOUDS])
+        """Return the task that the file's root node describes."""
+        keys = self._mapping(root, "a task", _APPLIED + _CLOUD_ONLY)
+        self._note_cloud_only([key for key in keys if key in _CLOUD_ONLY])
         count = self._text(keys.get("num_nodes"), "num_nodes")
         if count is not None and not re.fullmatch(r"0*[1-9]\d{0,5}", count):
             raise self._error(keys["num_nodes"], f"num_nodes is {count!r}", "write a whole number, at least 1")
@@ -77,14 +86,14 @@ class _Reader:
             name=self._text(keys.get("name"), "name"),
             num_nodes=int(count) if count else None,
             gpus=self._gpus(keys.get("resources")),
-            envs=self._variables(keys.get("envs"), "envs"),
-            secrets=self._variables(keys.get("secrets"), "secrets"),
+            envs=self._env_vars(keys.get("envs"), "envs"),
+            secrets=self._env_vars(keys.get("secrets"), "secrets"),
             workdir=self._workdir(keys.get("workdir")),
             file_mounts=self._mounts(keys.get("file_mounts")),
             setup=self._script(keys.get("setup"), "setup"),
             run=self._script(keys.get("run"), "run"),
             notices=self._notices,
-            passed_over=self._passed_over,
+            cloud_only_notices=self._cloud_only_notices,
         )
         if task.setup is None and task.run is None:
             raise self._error(root, "the task has nothing to run", "add a `run:` key")
@@ -116,22 +125,24 @@ class _Reader:
             return None
         if not isinstance(node, yaml.ScalarNode) or "\0" in node.value:
             raise self._error(node, f"{what} must be text", "put it in quotes, or start a block of lines with |")
-        return os.fsdecode(node.value.encode(errors="replace"))  # in any locale, it reaches the hosts as UTF-8
+        return os.fsdecode(node.value.encode(errors="replace"))  # Whatever the locale, it reaches the hosts as UTF-8.
 
-    def _variables(self, node: yaml.Node | None, what: str) -> dict[str, str | None]:
+    def _env_vars(self, node: yaml.Node | None, what: str) -> dict[str, str | None]:
         entries = self._mapping(node, what)
         for name, value in entries.items():
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-                raise self._error(value, f"{name!r} cannot be a variable's name", "use letters, digits and _")
+                raise self._error(
+                    value, f"{name!r} cannot be the name of an environment variable", "use letters, digits and _"
+                )
         return {name: self._text(value, name) for name, value in entries.items()}
 
     def _gpus(self, node: yaml.Node | None) -> int | None:
         resources = self._mapping(node, "resources", _RESOURCES)
-        self._pass_over([f"resources.{key}" for key in resources if key != "accelerators"])
+        self._note_cloud_only([f"resources.{key}" for key in resources if key != "accelerators"])
         wanted = resources.get("accelerators")
         if wanted is None or _is_null(wanted):
             return None
-        # A list or a set gives choices; here the hardware is already chosen, and only the count applies.
+        # A list or a set offers alternatives. The hardware is already chosen here, so only the count applies.
         first = wanted.value[0] if not isinstance(wanted, yaml.ScalarNode) and wanted.value else wanted
         parts = [self._text(part, "accelerators") for part in (first if isinstance(first, tuple) else [first])]
         count = re.search(r":\s*(\d{1,4})(\.\d+)?\+?$", ":".join(filter(None, parts)))
@@ -139,7 +150,9 @@ class _Reader:
 
     def _workdir(self, node: yaml.Node | None) -> str | None:
         if isinstance(node, yaml.MappingNode):
-            raise self._error(node, "a workdir from a git address cannot be used here", "clone it, and name the folder")
+            raise self._error(
+                node, "a workdir from a git address cannot be used here", "clone it, and name that directory"
+            )
         return self._text(node, "workdir")
 
     def _mounts(self, node: yaml.Node | None) -> dict[str, str]:
@@ -150,7 +163,7 @@ class _Reader:
             if text and "://" not in text:
                 mounts[target] = text
             else:
-                self._passed_over.append(
+                self._cloud_only_notices.append(
                     f"{self._at(value)}: file_mounts {target} is not mounted: its source is not local"
                 )
         return mounts
@@ -159,7 +172,9 @@ class _Reader:
         text = self._text(node, what)
         if not isinstance(node, yaml.ScalarNode) or not text or not text.strip():
             return None
-        text = "\n" * (node.start_mark.line + (node.style in ("|", ">"))) + text
+        # The text of a block starts on the line after its `|` or `>`.
+        lines_before = node.start_mark.line + 1 if node.style in ("|", ">") else node.start_mark.line
+        text = "\n" * lines_before + text
         for line, word in shell_lint.version_redirections(text):
             self._notices.append(
                 f"warning: {self._path}:{line}: the shell reads {word} as a redirection, so the version is ignored"
@@ -172,9 +187,11 @@ class _Reader:
             )
         return text
 
-    def _pass_over(self, keys: list[str]) -> None:
+    def _note_cloud_only(self, keys: list[str]) -> None:
         if keys:
-            self._passed_over.append(f"{self._path}: no effect on machines that you already have: {', '.join(keys)}")
+            self._cloud_only_notices.append(
+                f"{self._path}: no effect on machines that you already have: {', '.join(keys)}"
+            )
 
     def _at(self, node: yaml.Node) -> str:
         return f"{self._path}:{node.start_mark.line + 1}"

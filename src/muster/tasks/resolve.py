@@ -26,7 +26,7 @@ class ResolvedTask(NamedTuple):
 def resolve_task(task: Task, job: Job, *, gpus: int | None, workdir: str | None, with_setup: bool) -> ResolvedTask:
     """Resolve the task that `job` names as its script, and raise `UsageError` if the task cannot run."""
     path = job.program.target
-    env = _variables(task, job.env, path)
+    env = _environment(task, job.env, path)
     setup = Script("setup", task.setup, gpus) if task.setup and with_setup else None
     run = Script("run", task.run or "", gpus)
     for stage in filter(None, [setup, run]):
@@ -56,7 +56,11 @@ def _check_syntax(script: Script, path: str) -> None:
         raise UsageError(f"{path}:{found[1]}: bash cannot read `{script.stage}`: {found[2]}", hint="correct the script")
 
 
-def _variables(task: Task, given: dict[str, str], path: str) -> dict[str, str]:
+def _environment(task: Task, given: dict[str, str], path: str) -> dict[str, str]:
+    """Return the task's environment variables.
+
+    `--env` wins over the file, and this shell fills what the file leaves empty.
+    """
     env = {
         TOKEN: os.environ.get(TOKEN) or os.urandom(16).hex(),
         "SKYPILOT_TASK_ID": f"muster-{os.urandom(6).hex()}_{re.sub(r'[^A-Za-z0-9-]', '-', task.name or 'task')}",
@@ -67,7 +71,7 @@ def _variables(task: Task, given: dict[str, str], path: str) -> dict[str, str]:
     for name, default in (task.envs | task.secrets).items():
         value = given.get(name, os.environ.get(name) if default is None else default)
         if value is None:
-            raise UsageError(f"{path} leaves {name} for you to give", hint=f"export {name} in this shell")
+            raise UsageError(f"{path} gives no value for {name}", hint=f"export {name} in this shell")
         env[name] = value
     return env | given
 

@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 
-from muster.job.devices import MASK
+from muster.job.devices import VISIBLE_DEVICES
 from muster.job.environment import TASK_SECRETS
 from muster.job.model import Job, Script
 from muster.job.plan import Placement
@@ -16,14 +16,18 @@ _PRELUDE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "strict.bash
 
 
 class TaskRunner(CommandRunner):
-    def __init__(self, job: Job, script: Script, scratch: str, mask: str | None, gpus: tuple[str, ...]) -> None:
+    """Prepares one stage of a task on one host."""
+
+    def __init__(
+        self, job: Job, script: Script, scratch: str, visible_devices: str | None, gpus: tuple[str, ...]
+    ) -> None:
         super().__init__(job, scratch)
         self._script = script
         self._gpu_count = len(gpus) if script.gpus is None else script.gpus
-        self._mask = ",".join(gpus[: script.gpus]) if gpus and script.gpus else mask
+        self._visible_devices = ",".join(gpus[: script.gpus]) if gpus and script.gpus else visible_devices
 
-    def variables(self, place: Placement) -> dict[str, str]:
-        """Return SkyPilot's variables, unless SkyPilot started the task and has set them itself."""
+    def environment(self, place: Placement) -> dict[str, str]:
+        """Return SkyPilot's environment variables, unless SkyPilot started the task and has set them itself."""
         prefix = "SKYPILOT_SETUP_" if self._script.stage == "setup" else "SKYPILOT_"
         env = {TASK_SECRETS: " ".join(self._job.secrets)}
         if self._script.placed:
@@ -34,9 +38,10 @@ class TaskRunner(CommandRunner):
             f"{prefix}NUM_GPUS_PER_NODE": str(self._gpu_count),
             "SKYPILOT_NUM_NODES": str(place.host_count),
         }
-        return env if self._mask is None else env | {MASK: self._mask}
+        return env if self._visible_devices is None else env | {VISIBLE_DEVICES: self._visible_devices}
 
     def failed_line(self, status: int) -> Frame:
+        """Return the line of the script that failed with this status. Its number is 0 if that is not known."""
         line = 0
         # An inner subshell reports first, and then whatever encloses it, with the same status.
         for code, number in re.findall(r"(\d+) (\d+)", self._read("failed").decode()):

@@ -1,9 +1,9 @@
-# Sourced in front of a task's `setup` or `run`. Arguments: a private folder, and for each line of a pipeline
+# Sourced in front of a task's `setup` or `run`. Arguments: a private directory, and for each line of a pipeline
 # whose status the script does not test, `LINE:FIRST`, where FIRST is the line on which its statement starts.
 #
-# A failed command ends the script, as under `set -e`, but is judged one command later: by then it is known whether the
+# A failed command ends the script, as under `set -e`, but only one command later, when it is known whether the
 # script reads `$?`. No shell option changes, so every condition and every `$?` has the value that it would have had.
-# Only the task's own lines are judged, not the insides of what it sources, such as conda's functions.
+# Only the task's own lines are checked, not the code that it sources, such as conda's functions.
 
 export MUSTER_TASK=$1
 __muster_pipelines=()
@@ -76,7 +76,7 @@ __muster_on_error() {
 }
 
 # Looks for a failure on the left of the pipeline that has just ended. Arguments: PIPESTATUS as one word, and the line
-# that is about to run. This also runs between the parts of a pipeline, while PIPESTATUS is still the one before's.
+# that is about to run. This also runs between the parts of a pipeline, while PIPESTATUS is still the previous one's.
 __muster_review() {
   local code IFS=' ' statement=${__muster_pipelines[__muster_line]-}
   [[ $statement && ! $__muster_failure$__muster_lenient && $1 == *' 0' ]] || return 0
@@ -99,7 +99,7 @@ __muster_before_command() {
   [[ $2 == "$__muster_script" && ! $__muster_ignore ]] || return 0
   if [[ $BASHPID != "$__muster_shell" ]]; then
     __muster_shell=$BASHPID
-    # What a substitution's insides do is for the command around it to judge.
+    # A failure inside `$(...)` is left to the command around it.
     local breaks=${__muster_command//[!$'\n']/}
     if [[ $__muster_command == *'$('*"${BASH_COMMAND%% *}"* || $__muster_command == *'`'*"${BASH_COMMAND%% *}"* ]] &&
       (($1 <= __muster_line + ${#breaks})); then

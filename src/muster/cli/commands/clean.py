@@ -1,4 +1,4 @@
-"""`muster clean`"""
+"""`muster clean`: deletes old runs, and stops the processes that `--keep-warm` kept."""
 
 import argparse
 import contextlib
@@ -25,12 +25,13 @@ _EXAMPLES = "  muster clean --dry-run\n  muster clean --older-than 12h --keep 5\
 
 
 def main(argv: list[str]) -> int:
-    parser = Parser("clean", "Delete the runs that have ended, and end what --keep-warm keeps.", examples=_EXAMPLES)
-    parser.add_argument("--older-than", metavar="AGE", help="those that ended this long ago, as in 12h (30d)")
-    parser.add_argument("--keep", type=whole(0), metavar="N", help="all but the newest N")
-    parser.add_argument("--all", action="store_true", help="all that have ended")
-    parser.add_argument("--dry-run", action="store_true", help="only say which")
-    parser.add_argument("--json", action="store_true", help="print them as JSON")
+    """Run the command, and return its exit code."""
+    parser = Parser("clean", "Delete old runs, and stop the processes that --keep-warm kept.", examples=_EXAMPLES)
+    parser.add_argument("--older-than", metavar="AGE", help="delete runs that ended this long ago, as in 12h (30d)")
+    parser.add_argument("--keep", type=whole(0), metavar="N", help="delete all but the newest N runs")
+    parser.add_argument("--all", action="store_true", help="delete every run that has ended")
+    parser.add_argument("--dry-run", action="store_true", help="list the runs, and delete nothing")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
     options = parser.parse_args(argv)
     age = options.older_than or ("0s" if options.all or options.keep is not None else "30d")
     try:
@@ -47,7 +48,7 @@ def main(argv: list[str]) -> int:
     for name in names[options.keep :]:
         try:
             run = Run(os.path.join(layout.runs_folder(), name))
-            if run.last <= before and not is_alive(run) and not _is_being_born(run):
+            if run.last <= before and not is_alive(run) and not _is_being_created(run):
                 size = _size(run.folder)
                 if not options.dry_run:
                     shutil.rmtree(run.folder)
@@ -73,7 +74,7 @@ def main(argv: list[str]) -> int:
 
 
 def _end_kept_warm(*, dry_run: bool) -> list[str]:
-    """Return the programs that were being kept warm."""
+    """Stop the agents that `--keep-warm` kept, and return the paths of their programs."""
     waiting = keep_warm.idle_agents()
     for kept in waiting:
         if not dry_run:
@@ -97,8 +98,8 @@ def _delete_profiles(before: float) -> None:
                 os.unlink(entry.path)
 
 
-def _is_being_born(run: Run) -> bool:
-    """Between the making of its folder and its first record, as while `--sync` copies."""
+def _is_being_created(run: Run) -> bool:
+    """Return whether the run has a directory but no record yet, as while `--sync` copies files."""
     return not (run.opened or run.submitted or run.recorded) and time.time() - run.began < 3600
 
 

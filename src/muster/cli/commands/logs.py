@@ -1,4 +1,4 @@
-"""`muster logs`"""
+"""`muster logs`: prints or follows the output of a run's ranks."""
 
 import argparse
 import json
@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 
 from muster import formatting
 from muster.cli.parser import RunParser, whole
-from muster.diagnosis.rank_outcomes import Ranks
+from muster.diagnosis.rank_outcomes import RankOutcomes
 from muster.display import messages
-from muster.display.line_buffer import MOST_HELD, Lines
+from muster.display.line_buffer import MOST_HELD, LineBuffer
 from muster.errors import MusterError, UsageError
 from muster.job.model import STDOUT
 from muster.protocol.events import Output, Stalled, StallEnded
@@ -21,46 +21,29 @@ _EXAMPLES = "  muster logs --rank 5\n  muster logs -f --host node-b"
 
 
 def main(argv: list[str]) -> int:
-    parser = RunParser("logs", "Print what a run's ranks wrote, on both streams.", _EXAMPLES)
-    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends, and show its verdict")
+    """Run the command, and return its exit code."""
+    parser = RunParser("logs", "Print the stdout and stderr of a run's ranks.", _EXAMPLES)
+    parser.add_argument(
+        "-f", "--follow", action="store_true", help="keep printing until the job ends, then its verdict"
+    )
     parser.add_argument("--rank", type=whole(0), metavar="N", help="only this rank, with no prefix")
     parser.add_argument("--host", metavar="NAME", help="only this host's ranks")
-    parser.add_argument("--attempt", type=whole(0), metavar="N", help="only this attempt: from 1, or 0 for a setup")
+    parser.add_argument("--attempt", type=whole(0), metavar="N", help="only this attempt, from 1; 0 is a task's setup")
     parser.add_argument("--json", action="store_true", help="print each line as a JSON object")
     options = parser.parse_args(argv)
     run = find_run(options.run, prefer_live=options.follow)
-    lines = Lines()
-    whole_run, run = run, _part(run, options, lines)
+    lines = LineBuffer()
+    whole_run, run = run, _run_with_output(run, options, lines)
     following = options.follow and is_alive(run)
     attempts = run.logged_ranks()
     if attempts or not following:
-        _check(run, options, following=following)
+        _check_selection(run, options, following=following)
     if not attempts and not following:
         lines.say(f"muster: {run.name} started no rank; see `muster why {run.name}`")
-
-    here = {part.name for part in run.followers()}
-    if attempts and (elsewhere := [joined for joined in run.joined if joined.run not in here]):
-        places = formatting.listing([f"{joined.run} on {joined.name}" for joined in elsewhere], 3)
-        lines.say(formatting.printable(f"muster: other hosts keep their ranks' logs in runs of their own: {places}"))
-
-    unfinished: dict[tuple[int, int], bytes] = {}
-    shown, tell_news = None, _news(run, lines)
-    for attempt, size, output in _outputs(run, options, following, tell_news):
-        rank, stream, data, _ = output
-        if options.json:
-            for line in _whole_lines(unfinished, output):
-                lines.say(_as_json(run, attempt, output, line), STDOUT)
-        else:
-            if attempt != shown and (len(attempts) > 1 or shown is not None):
-                lines.say(f"muster: attempt {attempt}" if attempt else "muster: setup")
-            prefix = b"[rank %d] " % rank if options.rank is None and size > 1 else b""
-            lines.write((rank, stream), STDOUT, prefix, data)
-        shown = attempt
-        if lines.failure:
-            raise MusterError(f"cannot write the logs: {lines.failure.strerror}")
-        if lines.all_closed:
-            return 0
-    if options.follow:
+    if attempts:
+        _mention_other_hosts(run, lines)
+    _print_logs(run, options, lines, following=following, attempt_count=len(attempts))
+    if options.follow and not lines.is_stdout_closed:
         while run is not whole_run and options.attempt is None and is_alive(whole_run):
             time.sleep(0.1)
             whole_run.refresh()
@@ -68,7 +51,37 @@ def main(argv: list[str]) -> int:
     return 0
 
 
-def _part(run: Run, options: argparse.Namespace, lines: Lines) -> Run:
+def _mention_other_hosts(run: Run, lines: LineBuffer) -> None:
+    here = {part.name for part in run.followers()}
+    if elsewhere := [joined for joined in run.joined if joined.run not in here]:
+        places = formatting.listing([f"{joined.run} on {joined.name}" for joined in elsewhere], 3)
+        lines.say(formatting.printable(f"muster: other hosts keep their ranks' logs in runs of their own: {places}"))
+
+
+def _print_logs(
+    run: Run, options: argparse.Namespace, lines: LineBuffer, *, following: bool, attempt_count: int
+) -> None:
+    """Print the selected output, until it ends or stdout is closed."""
+    unfinished: dict[tuple[int, int], bytes] = {}
+    shown, announce = None, _announcer(run, lines)
+    for attempt, size, output in _outputs(run, options, following, announce):
+        rank, stream, data, _ = output
+        if options.json:
+            for line in _whole_lines(unfinished, output):
+                lines.say(_as_json(run, attempt, output, line), STDOUT)
+        else:
+            if attempt != shown and (attempt_count > 1 or shown is not None):
+                lines.say(f"muster: attempt {attempt}" if attempt else "muster: setup")
+            prefix = b"[rank %d] " % rank if options.rank is None and size > 1 else b""
+            lines.write((rank, stream), STDOUT, prefix, data)
+        shown = attempt
+        if lines.failure:
+            raise MusterError(f"cannot write the logs: {lines.failure.strerror}")
+        if lines.is_stdout_closed:
+            return
+
+
+def _run_with_output(run: Run, options: argparse.Namespace, lines: LineBuffer) -> Run:
     """Return the run that has the wanted output. A command's own log has everything, but not by rank."""
     selects = options.rank is not None or options.host is not None or options.attempt is not None
     while run.is_command and options.follow and selects and is_alive(run) and not (run.nested_job or run.own_groups):
@@ -82,28 +95,28 @@ def _part(run: Run, options: argparse.Namespace, lines: Lines) -> Run:
     return run
 
 
-def _news(run: Run, lines: Lines) -> Callable[[], None]:
-    """Says how the job stands now, and from then on what its own screen would."""
-    told: int | None = None
+def _announcer(run: Run, lines: LineBuffer) -> Callable[[], None]:
+    """Return a function that first says whether the job is queued or stalled, and later prints each announcement."""
+    announced: int | None = None
 
-    def tell() -> None:
-        nonlocal told
+    def announce() -> None:
+        nonlocal announced
         lines.release_due()
-        if told is None and (
+        if announced is None and (
             (verdict := current_verdict(run)).waiting or (verdict.status == "running" and verdict.cause)
         ):
             lines.say(messages.verdict(verdict))
-        elif told is not None:
-            is_in_the_logs = run.nested_job or run.is_relayed  # as what a launched job said
-            for attempt, event in run.announcements[told:]:
+        elif announced is not None:
+            is_in_the_logs = run.nested_job or run.is_relayed  # The nested job has printed its stalls there.
+            for attempt, event in run.announcements[announced:]:
                 if not (is_in_the_logs and isinstance(event, Stalled | StallEnded)):
-                    lines.say(messages.news(event, attempt))
-        told = len(run.announcements)
+                    lines.say(messages.announcement(event, attempt))
+        announced = len(run.announcements)
 
-    return tell
+    return announce
 
 
-def _check(run: Run, options: argparse.Namespace, *, following: bool) -> None:
+def _check_selection(run: Run, options: argparse.Namespace, *, following: bool) -> None:
     attempts = run.logged_ranks()
     if options.attempt is not None and options.attempt not in attempts and not following:
         raise UsageError(
@@ -118,13 +131,13 @@ def _check(run: Run, options: argparse.Namespace, *, following: bool) -> None:
 
 
 def _outputs(
-    run: Run, options: argparse.Namespace, following: bool, idle: Callable[[], object]
+    run: Run, options: argparse.Namespace, following: bool, on_idle: Callable[[], object]
 ) -> Iterator[tuple[int, int, Output]]:
-    """Each piece, with its attempt and that attempt's size."""
+    """Yield each piece of output, with its attempt and that attempt's number of ranks."""
     readers: dict[tuple[str, int], LogReader] = {}
     folders = [run.folder]
     finished: set[int] = set()
-    asked = time.monotonic()
+    checked_at = time.monotonic()
     sizes = run.logged_ranks()
     while True:
         if len(folders) <= len(run.joined):
@@ -135,16 +148,21 @@ def _outputs(
                 reader = readers.setdefault((folder, attempt), LogReader(folder, attempt, wanted))
                 for output in reader.to_the_end(sizes[attempt]) if is_over else reader.so_far():
                     yield attempt, sizes[attempt], output
-            finished |= {attempt} if is_over else set()
+            if is_over:
+                finished.add(attempt)
         if not following or options.attempt in finished:
             return
-        idle()
+        on_idle()
         time.sleep(0.1)
         run.refresh()
-        sizes |= {attempt: sum(host.ranks for host in plan.hosts) for attempt, plan in run.plans.items()}
+        sizes |= _planned_sizes(run)
         is_over = run.recorded is not None and not run.recorded.requeued
-        if is_over or time.monotonic() - asked > (5 if run.submitted else 1):
-            asked, following = time.monotonic(), is_alive(run)
+        if is_over or time.monotonic() - checked_at > (5 if run.submitted else 1):
+            checked_at, following = time.monotonic(), is_alive(run)
+
+
+def _planned_sizes(run: Run) -> dict[int, int]:
+    return {attempt: sum(host.ranks for host in plan.hosts) for attempt, plan in run.plans.items()}
 
 
 def _wanted(run: Run, attempt: int, options: argparse.Namespace) -> Callable[[int], bool]:
@@ -154,16 +172,18 @@ def _wanted(run: Run, attempt: int, options: argparse.Namespace) -> Callable[[in
 
 
 def _whole_lines(unfinished: dict[tuple[int, int], bytes], output: Output) -> list[bytes]:
-    *lines, rest = (unfinished.pop(output[:2], b"") + output.data).split(b"\n")
+    """Return the lines that `output` completes, and keep the rest in `unfinished`."""
+    source = output.rank, output.stream
+    *lines, rest = (unfinished.pop(source, b"") + output.data).split(b"\n")
     if output.data and len(rest) < MOST_HELD // 64:
-        unfinished[output[:2]] = rest
+        unfinished[source] = rest
     elif rest:
         lines.append(rest)
     return lines
 
 
 def _as_json(run: Run, attempt: int, output: Output, line: bytes) -> str:
-    host = Ranks("", run.plans[attempt].hosts).hosts_of([output.rank])[0] if attempt in run.plans else None
+    host = RankOutcomes("", run.plans[attempt].hosts).hosts_of([output.rank])[0] if attempt in run.plans else None
     stream = "stdout" if output.stream == STDOUT else "stderr"
     text = line.decode(errors="replace")
     return json.dumps({"attempt": attempt, "rank": output.rank, "host": host, "stream": stream, "text": text})

@@ -1,4 +1,4 @@
-"""`muster ps`"""
+"""`muster ps`: lists runs."""
 
 import json
 import os
@@ -11,7 +11,6 @@ from muster.agent.warm_start import keep_warm
 from muster.cli.parser import Parser
 from muster.display import messages
 from muster.display.console import notice, show
-from muster.display.tables import table
 from muster.errors import MusterError
 from muster.runs import layout, metrics, status
 from muster.runs.find import might_be_live, run_names
@@ -22,6 +21,7 @@ _MOST_ENDED = 20
 
 
 def main(argv: list[str]) -> int:
+    """Run the command, and return its exit code."""
     description = f"List the live runs, and the newest {_MOST_ENDED} that have ended."
     parser = Parser("ps", description, examples="  muster ps\n  muster ps --all --json")
     parser.add_argument("-a", "--all", action="store_true", help="list every run")
@@ -34,10 +34,11 @@ def main(argv: list[str]) -> int:
         try:
             if has_room or might_be_live(folder):
                 run = Run(folder)
-                if not options.all and (run.leader() or run.command()):  # whose line stands for the whole job
+                if not options.all and (run.leader() or run.command()):  # That run's line stands for the whole job.
                     continue
                 row = describe(run)
-                found += [row] * (has_room or row["status"] == "running")
+                if has_room or row["status"] == "running":
+                    found.append(row)
                 ended += row["status"] != "running"
         except MusterError as error:
             notice(error.message)
@@ -47,9 +48,14 @@ def main(argv: list[str]) -> int:
         notice(f"there are no runs in {layout.runs_folder()}")
     else:
         rows = [("RUN", "STATE", "AGE", "SIZE", "STEP", "CAUSE"), *map(_cells, found)]
-        show("\n".join(table(rows, (2, 4), os.get_terminal_size().columns if sys.stdout.isatty() else None)))
+        show("\n".join(formatting.table(rows, (2, 4), os.get_terminal_size().columns if sys.stdout.isatty() else None)))
     if len(found) < len(names) and not options.all:
         notice(f"--all lists {len(names) - len(found)} more")
+    _list_kept_warm()
+    return 0
+
+
+def _list_kept_warm() -> None:
     for kept in keep_warm.idle_agents():
         what = f"{formatting.listing(kept.libraries) or 'nothing'} for {kept.program} in {kept.folder}"
         notice(
@@ -58,10 +64,10 @@ def main(argv: list[str]) -> int:
                 "`muster clean` ends that"
             )
         )
-    return 0
 
 
 def describe(run: Run) -> dict[str, Any]:
+    """Return a run's entry in `muster ps --json`."""
     verdict, latest = current_verdict(run), metrics.read_latest(run.folder)
     hosts = run.hosts
     return messages.verdict_json(verdict) | {
@@ -75,9 +81,9 @@ def describe(run: Run) -> dict[str, Any]:
 
 
 def _cells(row: dict[str, Any]) -> tuple[str, ...]:
-    size = (
-        formatting.count(row["ranks"], "rank") + f"/{row['hosts']} hosts" * (row["hosts"] > 1) if row["ranks"] else "-"
-    )
+    size = formatting.count(row["ranks"], "rank") if row["ranks"] else "-"
+    if row["ranks"] and row["hosts"] > 1:
+        size += f"/{row['hosts']} hosts"
     cause = row["cause"]["summary"] if row["cause"] else row["waiting"] or ""
     step = "-" if row["step"] is None else str(row["step"])
     return (

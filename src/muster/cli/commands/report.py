@@ -1,4 +1,4 @@
-"""`muster report`"""
+"""`muster report`: writes a run as one HTML page."""
 
 from muster import paths
 from muster.cli.parser import RunParser
@@ -9,9 +9,10 @@ from muster.schedulers.runs import current_verdict, find_run
 
 
 def main(argv: list[str]) -> int:
+    """Run the command, and return its exit code."""
     description = "Write a run as one HTML page that needs no network, to attach to a bug report."
     parser = RunParser("report", description, "  muster report\n  muster report train --output train.html")
-    parser.add_argument("-o", "--output", metavar="FILE", help="where to write it, or - for standard output (RUN.html)")
+    parser.add_argument("-o", "--output", metavar="FILE", help="the file to write, or - for stdout (RUN.html)")
     options = parser.parse_args(argv)
     output = paths.for_output(options.output or "", "--output")
     run = find_run(options.run)

@@ -1,4 +1,4 @@
-"""`muster stop`"""
+"""`muster stop`: asks a running job to stop, and waits for its verdict."""
 
 import contextlib
 import json
@@ -20,10 +20,14 @@ from muster.schedulers.runs import current_verdict, find_run, is_alive, live_job
 
 
 def main(argv: list[str]) -> int:
-    description = "Ask a running job to save, as SIGTERM does, and wait for its end."
+    """Run the command, and return its exit code."""
+    description = (
+        "Stop a running job as SIGTERM does, and wait for it to end. A script that calls muster.should_stop() or "
+        "handles SIGTERM gets time to save a checkpoint."
+    )
     parser = RunParser("stop", description, "  muster stop\n  muster stop train", live=True)
     parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
-    parser.add_argument("--no-wait", action="store_true", help="return once the job has been asked")
+    parser.add_argument("--no-wait", action="store_true", help="return as soon as the request has been sent")
     options = parser.parse_args(argv)
     is_at_a_terminal = os.isatty(0) and os.isatty(2)
     if options.run is None and is_at_a_terminal and len(live := live_jobs()) > 1:
@@ -36,19 +40,19 @@ def main(argv: list[str]) -> int:
         _ask(run)
         if options.no_wait:
             return 0
-        notice(f"asked {run.name} to stop, and waiting for its end")
-        told = len(run.announcements)
+        notice(f"asked {run.name} to stop; waiting for it to end")
+        announced = len(run.announcements)
         while is_alive(run):
             time.sleep(0.05 if run.is_here else 0.5)
             run.refresh()
-            for attempt, event in run.announcements[told:]:
-                print(messages.news(event, attempt), file=sys.stderr)
-            told = len(run.announcements)
+            for attempt, event in run.announcements[announced:]:
+                print(messages.announcement(event, attempt), file=sys.stderr)
+            announced = len(run.announcements)
     while not options.no_wait and status.is_cleaning_up(run):
         time.sleep(0.05 if run.is_here else 0.5)
     verdict = current_verdict(run)
     if run.submitted and verdict != run.recorded and verdict.cause and verdict.cause.kind != "unknown":
-        writer.record_verdict(run.folder, verdict)  # Slurm will soon have forgotten
+        writer.record_verdict(run.folder, verdict)  # The scheduler will soon forget the job.
     if options.json:
         show(json.dumps(messages.verdict_json(verdict)))
     else:
@@ -57,6 +61,7 @@ def main(argv: list[str]) -> int:
 
 
 def _choose(live: list[Run]) -> Run:
+    """Ask the user which of several live runs to stop."""
     notice(f"{len(live)} runs are live:")
     for number, run in enumerate(live, 1):
         age = formatting.age(time.time() - run.began)

@@ -1,4 +1,4 @@
-"""`muster top`"""
+"""`muster top`: shows a job's hosts and ranks, and keeps the view up to date."""
 
 import contextlib
 import json
@@ -26,10 +26,11 @@ _PAGE = {b" ": 1, b"\x1b[6~": 1, b"b": -1, b"\x1b[5~": -1}
 
 
 def main(argv: list[str]) -> int:
-    description = "Watch a job's hosts and ranks. Away from a terminal, print them once."
+    """Run the command, and return its exit code."""
+    description = "Watch a job's hosts and ranks. If the output is not a terminal, print them once."
     parser = RunParser("top", description, "  muster top\n  muster top train --json", live=True)
     parser.add_argument("--once", action="store_true", help="print every rank once, and exit")
-    parser.add_argument("--json", action="store_true", help="the same, as JSON")
+    parser.add_argument("--json", action="store_true", help="print every rank once, as JSON")
     options = parser.parse_args(argv)
     run = find_run(options.run, prefer_live=True)
     verdict = current_verdict(run)
@@ -44,7 +45,7 @@ def main(argv: list[str]) -> int:
     elif options.once or verdict.status != "running" or not (sys.stdout.isatty() and sys.stdin.isatty()):
         show("\n".join(_view(run, verdict).lines(200, None)))
     else:
-        with _whole_screen():
+        with _full_screen():
             verdict = _watch(run, verdict)
         if verdict.status != "running":
             print(messages.verdict(verdict), file=sys.stderr)
@@ -52,13 +53,17 @@ def main(argv: list[str]) -> int:
 
 
 def _view(run: Run, verdict: Verdict) -> Overview:
-    """A task's own ranks are only its shells."""
+    """Return the view of the run or, while it has launched one, of its nested job.
+
+    A task's own ranks are only shells.
+    """
     launched = run.launched() if verdict.status == "running" and not verdict.waiting else None
     return Overview(launched, current_verdict(launched)) if launched else Overview(run, verdict)
 
 
 def _watch(run: Run, verdict: Verdict) -> Verdict:
-    by_host, skip, asked = None, 0, time.monotonic()
+    """Redraw the view until the job ends or the user quits, and return the last verdict."""
+    by_host, skip, checked_at = None, 0, time.monotonic()
     while verdict.status == "running":
         width, height = os.get_terminal_size()
         width, height = width or 80, height or 24
@@ -77,33 +82,34 @@ def _watch(run: Run, verdict: Verdict) -> Verdict:
             by_host, skip = key == b"h", 0
         skip += _SCROLL.get(key or b"", 0) + _PAGE.get(key or b"", 0) * max(height - 8, 1)
         run.refresh()
-        if run.recorded or time.monotonic() - asked > (1 if run.is_here else 5):
-            asked, verdict = time.monotonic(), current_verdict(run)
+        if run.recorded or time.monotonic() - checked_at > (1 if run.is_here else 5):
+            checked_at, verdict = time.monotonic(), current_verdict(run)
     return verdict
 
 
 @contextlib.contextmanager
-def _whole_screen() -> Iterator[None]:
+def _full_screen() -> Iterator[None]:
+    """Switch to the terminal's alternate screen, and switch back on exit and on Ctrl-Z."""
     before = termios.tcgetattr(0)
 
-    def take(*_: object) -> None:
+    def enter(*_: object) -> None:
         tty.setcbreak(0)
         os.write(1, b"\x1b[?1049h\x1b[?25l")
 
-    def give_back() -> None:
+    def restore() -> None:
         with contextlib.suppress(OSError, termios.error):
             os.write(1, b"\x1b[?25h\x1b[?1049l")
             termios.tcsetattr(0, termios.TCSADRAIN, before)
 
     def suspend(*_: object) -> None:
-        give_back()
+        restore()
         os.kill(os.getpid(), signal.SIGSTOP)
-        take()
+        enter()
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGTSTP, suspend)
-    take()
+    enter()
     try:
         yield
     finally:
-        give_back()
+        restore()

@@ -1,4 +1,4 @@
-"""`muster why`"""
+"""`muster why`: prints a run's verdict."""
 
 import json
 
@@ -9,6 +9,7 @@ from muster.schedulers.runs import current_verdict, find_run
 
 
 def main(argv: list[str]) -> int:
+    """Run the command, and return its exit code."""
     parser = RunParser("why", "Say how a run ended, and why.", "  muster why\n  muster why train --json")
     parser.add_argument("--json", action="store_true", help="print the verdict as JSON")
     options = parser.parse_args(argv)

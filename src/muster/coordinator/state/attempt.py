@@ -32,7 +32,7 @@ class Attempt:
     @property
     def nested_jobs(self) -> list[events.NestedJob]:
         """The jobs that the attempt's task or command has launched and that are still running."""
-        return [job for job in self.evidence.ranks.inner.values() if job.live]
+        return [job for job in self.evidence.ranks.nested_jobs.values() if job.live]
 
     @property
     def due(self) -> float:

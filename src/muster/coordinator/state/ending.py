@@ -12,15 +12,14 @@ from muster.protocol.verdict import Cause
 
 def complete_cause(cause: Cause, job: Job, run: str, attempt: Attempt, hosts: Hosts, signals: StopSignals) -> Cause:
     """Add the preflight warnings that foretold the cause, the command that shows its logs, and the signalled host."""
-    cause = preflight.recall(cause, hosts.startup.findings, hosts.startup.names)
+    cause = preflight.with_matching_warnings(cause, hosts.startup.findings, hosts.startup.names)
     cause = cause._replace(logs=_logs_command(cause, job, run, attempt, hosts))
     signalled = signals.only_host_signalled
     if signalled and len(attempt.hosts) > 1 and cause.kind in ("preempted", "interrupted"):
         # A signal that reached just one of several hosts was that host's doing, and the user must know which.
         host, number = signalled
         there = signalled_host(hosts.name(host), attempt.evidence.ranks.on(attempt.places.get(host)), number).cause
-        headline = f"preempted: {there.summary}" if cause.kind == "preempted" else there.summary
-        return cause._replace(headline=headline, summary=there.summary, ranks=there.ranks, hosts=there.hosts)
+        return cause._replace(headline=there.summary, summary=there.summary, ranks=there.ranks, hosts=there.hosts)
     return cause
 
 
@@ -36,7 +35,9 @@ def _logs_command(cause: Cause, job: Job, run: str, attempt: Attempt, hosts: Hos
         return whole_log
     if not cause.logs and (not cause.ranks or cause.kind == "check"):
         return None
-    if job.container and ranks.inner:  # The run of a job that was launched in a container ends with the container.
+    if (
+        job.container and ranks.nested_jobs
+    ):  # The run of a job that was launched in a container ends with the container.
         return whole_log
     if cause.logs:
         return cause.logs

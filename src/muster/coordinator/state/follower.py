@@ -72,7 +72,7 @@ class Follower:
         """Return whether the event ends this host's part before it has a leader, and keep it as the cause if so."""
         is_connecting = self.phase is FollowerPhase.CONNECTING
         if host is None and isinstance(event, events.Checked):  # The leader has turned this host away.
-            self._evidence.refuse(preflight.refusal({finding: [] for finding in event.findings}, []))
+            self._evidence.set_cause(preflight.refusal({finding: [] for finding in event.findings}, []))
         elif is_connecting and isinstance(event, events.Interrupted):
             self._evidence.interrupt(event, now)
         elif is_connecting and host != _AGENT and isinstance(event, events.InternalError):

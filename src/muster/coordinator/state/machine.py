@@ -156,10 +156,10 @@ class StateMachine:
         if not startup.is_complete:
             return
         self._hosts.enrol(startup.usable)
-        texts = preflight.warnings(startup.findings, startup.names, with_doubts=only_checks)
+        texts = preflight.warnings(startup.findings, startup.names, with_unlikely=only_checks)
         warnings = [Record(events.Notice(text)) for text in texts]
         if refusal := preflight.refusal(startup.findings, startup.names):
-            self._attempt.evidence.refuse(refusal)
+            self._attempt.evidence.set_cause(refusal)
             self._actions += warnings
         elif only_checks:
             self._actions += [Record(self._hosts.planned(self._attempt.number + 1)), *warnings]
@@ -193,7 +193,7 @@ class StateMachine:
             )
             self._actions.append(Send(host, commands.Start(placement)))
         if sigusr1 := self._signals.last_sigusr1:
-            attempt.evidence.warn(sigusr1.event, sigusr1.at)
+            attempt.evidence.request_checkpoint(sigusr1.event, sigusr1.at)
             self._broadcast(commands.StopAtCall(1))
         attempt.hang_detector = HangDetector(self._job, attempt.evidence.ranks, now)
         self._enter(Trigger.STORE_OPENED, None)
@@ -232,7 +232,7 @@ class StateMachine:
             return
         detector.may_time_out = not attempt.is_saving(now)
         if attempt.own_groups and attempt.own_groups.any_live:
-            detector.excuse(now)
+            detector.reset_timers(now)
             self._carry_out(attempt.own_groups.review(now), now)
         if now >= detector.due:
             self._carry_out(detector.review(now), now)
@@ -242,13 +242,13 @@ class StateMachine:
         attempt = self._attempt
         for each in conclusions:
             if isinstance(each, Cause):
-                attempt.evidence.refuse(Outcome(each, 1))
+                attempt.evidence.set_cause(Outcome(each, 1))
                 if attempt.save:
                     attempt.save.give_up()
             elif isinstance(each, commands.Stop):
                 self._stop_ranks(each.signal, each.grace, now)
             elif isinstance(each, Command):
-                attempt.evidence.cooperative |= attempt.save is not None and attempt.save.uses_should_stop
+                attempt.evidence.uses_should_stop |= attempt.save is not None and attempt.save.uses_should_stop
                 self._broadcast(each)
             else:
                 self._actions.append(Record(each))
@@ -283,7 +283,7 @@ class StateMachine:
             return
         leftovers.expect_lost_ranks_until(now + self._job.grace(failed=True) + 1)
         if attempt.hang_detector:
-            attempt.hang_detector.lose(attempt.places[host])
+            attempt.hang_detector.remove_host(attempt.places[host])
         if is_ending_ranks and (attempt.save or self._signals.first_stop):
             leftovers.stopping_alone.add(host)
             self._say(f"waiting for the ranks on {self._hosts.name(host)}, which may be saving, to end")
@@ -313,7 +313,7 @@ class StateMachine:
             return
         self._signals.last_sigusr1 = Received(event, now)
         if self.phase is Phase.RUNNING:
-            self._attempt.evidence.warn(event, now)
+            self._attempt.evidence.request_checkpoint(event, now)
             self._ask_to_save(event.signal, now, ends_attempt=False)
         else:
             self._say("got SIGUSR1 while no rank runs; should_stop() will return true from its first call")
@@ -416,7 +416,7 @@ class StateMachine:
             return
         evidence, is_first = self._attempt.evidence, self.phase not in AFTER_A_FAILURE
         wait = self._evidence_wait(event)
-        if not wait or (evidence.all_heard and not evidence.awaits_stacks):
+        if not wait or (evidence.all_reported and not evidence.awaits_stacks):
             self._stop_after_failure(now)
             return
         if is_first:

@@ -1,7 +1,7 @@
-"""Follows the process groups that a script forms by itself: their failures, and their stalls. No I/O.
+"""Watches the process groups that a script forms by itself, as with `mp.spawn`, for failures and stalls.
 
-These ranks are the script's to start and stop, so a failure of theirs ends nothing here. It explains the script's
-own failure, if that follows.
+The script starts and stops these ranks, so a failure of one does not end the job. It explains the script's own failure,
+if that follows. There is no I/O here.
 """
 
 from muster.coordinator.state.hang_detector import Conclusion, HangDetector
@@ -17,64 +17,68 @@ GroupEvent = events.GroupJoined | events.GroupRaised | events.GroupLeft | events
 
 
 class OwnGroups:
+    """Keeps a record and a hang detector for each process group of one script."""
+
     def __init__(self, job: Job, host: str) -> None:
-        self._job, self._host = (
-            job._replace(supervision=RANKS),
-            host,
-        )  # so that `HangDetector` takes these for ordinary ranks
+        self._job = job._replace(supervision=RANKS)  # The hang detector is to treat these as ordinary ranks.
+        self._host = host
         self._records: dict[int, GroupRecord] = {}
-        self._watches: dict[int, HangDetector] = {}  # of the groups that have a live rank
-        self._uncertain: set[int] = set()
+        self._detectors: dict[int, HangDetector] = {}  # For the groups that have a live rank.
+        self._uncertain: set[int] = set()  # Groups whose ranks may really belong to several groups.
 
     @property
     def due(self) -> float | None:
-        return min((watch.due for watch in self._watches.values()), default=None)
+        return min((detector.due for detector in self._detectors.values()), default=None)
 
     @property
     def any_live(self) -> bool:
-        return bool(self._watches)
+        return bool(self._detectors)
 
     def add(self, event: GroupEvent, now: float) -> list[Conclusion]:
+        """Take in one event about an own rank, and return what follows from it."""
         if isinstance(event, events.GroupJoined):
             self._join(event, now)
             return []
-        record, watch = self._records.get(event.group), self._watches.get(event.group)
-        if not (record and watch):
+        record, detector = self._records.get(event.group), self._detectors.get(event.group)
+        if not (record and detector):
             return []
         if isinstance(event, events.GroupLeft):
-            found = watch.add(0, record.leave(event.exited, now), now)
+            found = detector.add(0, record.leave(event.exited, now), now)
             if not record.live:
-                del self._watches[event.group]
-                found += [] if record.has_failed else watch.close(now)
+                del self._detectors[event.group]
+                found += [] if record.has_failed else detector.close(now)
             return found
         if isinstance(event, events.GroupRaised):
             record.evidence.add(0, event.raised, now)
             return []
-        news = event.pulse if isinstance(event, events.GroupHeartbeat) else event.stack
-        record.evidence.add(0, news, now)
-        return self._addressed(event.group, watch.add(0, news, now))
+        report = event.pulse if isinstance(event, events.GroupHeartbeat) else event.stack
+        record.evidence.add(0, report, now)
+        return self._for_group(event.group, detector.add(0, report, now))
 
     def review(self, now: float) -> list[Conclusion]:
+        """Check the timers of the groups that are due, and return what follows."""
         found = []
-        for group, watch in self._watches.items():
-            # Ending the script would end its other groups too, and a rank that is not seen may be at work.
-            is_whole = not self._records[group].unseen and group not in self._uncertain
-            watch.may_end_deadlock = is_whole and len(self._watches) == 1
-            if now >= watch.due:
-                found += self._addressed(group, watch.review(now))
+        for group, detector in self._detectors.items():
+            # Ending the script would end its other groups too, and a rank that Muster has not seen may be working.
+            is_fully_seen = not self._records[group].unseen and group not in self._uncertain
+            detector.may_end_deadlock = is_fully_seen and len(self._detectors) == 1
+            if now >= detector.due:
+                found += self._for_group(group, detector.review(now))
         return found
 
     def explain(self, failure: Failure, run: str, now: float) -> Outcome | None:
+        """Return the outcome that the own ranks give, or None if the script's own `failure` explains more."""
         return own_ranks.explain(list(self._records.values()), failure, run, now)
 
     def _join(self, event: events.GroupJoined, now: float) -> None:
         if event.group not in self._records:
             record = self._records[event.group] = GroupRecord(self._job.folder, self._host, event.size)
-            self._watches[event.group] = HangDetector(self._job, record.evidence.ranks, now)
+            self._detectors[event.group] = HangDetector(self._job, record.evidence.ranks, now)
         self._records[event.group].join(event.rank)
         if not event.is_certain:
             self._uncertain.add(event.group)
 
     @staticmethod
-    def _addressed(group: int, found: list[Conclusion]) -> list[Conclusion]:
+    def _for_group(group: int, found: list[Conclusion]) -> list[Conclusion]:
+        """Address each request for stacks to this group's ranks, and not to the script that started them."""
         return [each._replace(group=group) if isinstance(each, commands.AskStacks) else each for each in found]

@@ -101,7 +101,7 @@ class Startup:
 
     def _on_lost(self, host: int, text: str) -> list[Action]:
         is_only_host = len(self.names) == 1 and not self._plan.hosts[0].local
-        self._lost[host] = finding = preflight.unreachable(text, self.names[host], lone=is_only_host)
+        self._lost[host] = finding = preflight.unreachable(text, self.names[host], is_only_host=is_only_host)
         self._unprobed.discard(host)
         return self._on_checked(host, () if self._can_do_without_lost() else (finding,))
 

@@ -1,10 +1,12 @@
-"""Who waits for whom, from one look at every rank.
+"""Works out which ranks wait for which, from one stack of every rank.
 
-Collectives of a group are matched by their order, so the group and a number name one. A rank whose count in that group
-is lower never entered it. Where the flight recorder has nothing to say, the call at the top of a stack has to do.
+PyTorch matches the collectives of a process group by their order, so a group and a sequence number identify one
+collective. torch's flight recorder gives each rank's latest numbers. A rank whose latest number is lower than a
+collective's has not entered it. Where the flight recorder has nothing, as for `init_process_group`, `send` and `recv`,
+the call at the top of the stack is used instead.
 
-`culprits` and `mismatched` only choose words, and so may guess. `deadlocked` and `abandoned` end a job, and so take
-everything that is not known in the job's favour.
+`culprits` and `mismatched` only choose the wording of a report, so they may guess. `deadlocked` and `abandoned` end a
+job, so they are true only when that is certain: anything unknown is assumed to let the job go on.
 """
 
 import collections
@@ -14,53 +16,57 @@ from typing import NamedTuple
 
 from muster.protocol.stacks import Collective, ProcessGroup, Stack
 
-_PLUMBING = ("wrapper", "<lambda>", "inner", "__init__")
-_WITHOUT_NUMBER = ("init_process_group", "new_group", "send", "recv", "monitored_barrier", "destroy_process_group")
-# In these, some members can exchange their data, and even leave, before the others have come.
+_WRAPPERS = ("wrapper", "<lambda>", "inner", "__init__")
+_UNNUMBERED = ("init_process_group", "new_group", "send", "recv", "monitored_barrier", "destroy_process_group")
+# In these collectives, some ranks can exchange their data, and even return, before the others have entered.
 _ROOTED = ("broadcast", "gather", "scatter", "reduce")
 
 
-class Slot(NamedTuple):
-    """A place in a group's order of collectives."""
+class CollectiveId(NamedTuple):
+    """Identifies one collective by its process group and its sequence number."""
 
     group: str
-    ranks: Sequence[int]  # none stands for all
+    ranks: Sequence[int]  # The group's ranks. It is empty for a group of all ranks.
     number: int
 
 
 class Wait(NamedTuple):
+    """The call in which a rank waits. `collective` is None if the flight recorder does not number that call."""
+
     name: str
-    slot: Slot | None = None
+    collective: CollectiveId | None = None
     size: str = ""
     on_device: bool = False
 
 
 def call_of(stack: Stack) -> str | None:
-    """The function of torch.distributed that the rank is inside."""
+    """Return the name of the `torch.distributed` function that the rank is inside, if any."""
     names = []
     for frame in reversed(stack.frames):
         if "/torch/distributed/" not in frame.file:
             break
-        if frame.function not in _PLUMBING:
+        if frame.function not in _WRAPPERS:
             names.append((frame.file.endswith("distributed_c10d.py"), frame.function))
     return max(reversed(names), key=lambda name: name[0])[1] if names else None
 
 
 def wait_of(stack: Stack) -> Wait | None:
+    """Return the call in which the rank waits, or None if it is not known to be waiting."""
     if stack.age is not None or stack.state in ("T", "t") or stack.stage in ("exited", "starting"):
         return None
     call, unfinished = call_of(stack), _unfinished(stack)
-    # A collective may be under way while its rank does something else, but any line may wait for a GPU.
-    if unfinished and call not in _WITHOUT_NUMBER and (call or unfinished[0].on_device or _is_in_a_wait(stack)):
+    # An asynchronous collective may be unfinished while its rank does other work. On a GPU, though, any line may be
+    # waiting for it.
+    if unfinished and call not in _UNNUMBERED and (call or unfinished[0].on_device or _is_in_a_wait(stack)):
         return next((wait for wait in unfinished if wait.name == call), unfinished[0])
     return Wait(call) if call and not (stack.busy and call.startswith(("save", "load", "write", "_", "<"))) else None
 
 
 def _unfinished(stack: Stack) -> list[Wait]:
-    """The oldest in each group."""
+    """Return the rank's oldest unfinished collective in each process group."""
     oldest = ((group, next((each for each in group.recent if each.unfinished), None)) for group in stack.groups)
     return [
-        Wait(each.name, Slot(group.name, _ranks_of(group), each.number), each.size, each.on_device)
+        Wait(each.name, CollectiveId(group.name, _ranks_of(group), each.number), each.size, each.on_device)
         for group, each in oldest
         if each
     ]
@@ -73,152 +79,164 @@ def _ranks_of(group: ProcessGroup) -> Sequence[int]:
 
 
 def _is_in_a_wait(stack: Stack) -> bool:
-    if not stack.blocked or call_of(stack) in _WITHOUT_NUMBER:
+    if not stack.blocked or call_of(stack) in _UNNUMBERED:
         return False
-    return stack.gave_up or not stack.busy or any(wait.on_device for wait in _unfinished(stack))  # CUDA spins
+    # A wait for CUDA spins.
+    return stack.gave_up or not stack.busy or any(wait.on_device for wait in _unfinished(stack))
 
 
 def _is_blocked(stack: Stack) -> bool:
-    """Whether it can do nothing more until one of its collectives ends."""
+    """Return whether the rank can do nothing more until one of its collectives completes."""
     return _is_in_a_wait(stack) and not stack.may_time_out
 
 
-class Waits:
-    """`stacks` are those of ranks that have not finished. Any other rank of the `size` has, or was not heard from."""
+class WaitGraph:
+    """Who waits for whom among `size` ranks. A rank with no stack has either `finished` or not answered."""
 
     def __init__(self, stacks: Mapping[int, Stack], size: int, finished: Collection[int]) -> None:
         self.stacks = {rank: stacks[rank] for rank in sorted(stacks) if rank not in finished and 0 <= rank < size}
         self.size, self.finished = size, finished
-        self.of = {rank: wait for rank, stack in self.stacks.items() if (wait := wait_of(stack))}
+        self.waiting = {rank: wait for rank, stack in self.stacks.items() if (wait := wait_of(stack))}
         self._recent = {
             (rank, group.name): group.recent for rank, stack in self.stacks.items() for group in stack.groups
         }
-        # Thousands of ranks ask these about the same collective.
+        # These are cached, because thousands of ranks may wait in the same collective.
         self._absent = functools.cache(self._find_absent)
         self._calls = functools.cache(self._find_calls)
-        self.sides = functools.cache(self._find_sides)
-        self._is_hopeless = functools.cache(self._find_hopeless)
+        self.variants = functools.cache(self._find_variants)
+        self._can_never_complete = functools.cache(self._find_can_never_complete)
         self._lacks_only_finished = functools.cache(self._find_lacks_only_finished)
 
-    def members(self, slot: Slot | None) -> Sequence[int]:
-        if slot is None or not slot.ranks:
+    def members(self, collective: CollectiveId | None) -> Sequence[int]:
+        """Return the ranks that take part in a collective. With None, return all ranks."""
+        if collective is None or not collective.ranks:
             return range(self.size)
-        ranks = slot.ranks[: self.size] if isinstance(slot.ranks, range) else slot.ranks
+        ranks = collective.ranks[: self.size] if isinstance(collective.ranks, range) else collective.ranks
         return [rank for rank in ranks if 0 <= rank < self.size]
 
     def absent(self, wait: Wait) -> dict[int, bool]:
-        """The members that are not known to have entered it, and for each whether it is known not to have."""
-        return self._absent(wait.slot or wait.name)
+        """Return the members that are not known to have entered the call, each with whether it certainly has not."""
+        return self._absent(wait.collective or wait.name)
 
     @functools.cached_property
     def clusters(self) -> list[tuple[Wait, list[int]]]:
-        """The largest first."""
+        """The waiting ranks, grouped by what they wait in, with the largest group first."""
         found = collections.defaultdict(list)
-        for rank, wait in self.of.items():
+        for rank, wait in self.waiting.items():
             found[wait].append(rank)
         return sorted(found.items(), key=lambda cluster: -len(cluster[1]))
 
     @functools.cached_property
     def distinct(self) -> list[Wait]:
-        """One wait for each collective, though ranks may differ about what it is."""
-        found: dict[Slot | str, Wait] = {}
+        """One wait for each collective, even if its ranks disagree about its name or size."""
+        found: dict[CollectiveId | str, Wait] = {}
         for wait, _ in self.clusters:
-            found.setdefault(wait.slot or wait.name, wait)
+            found.setdefault(wait.collective or wait.name, wait)
         return list(found.values())
 
     def culprits(self) -> list[int]:
-        """Those that others wait for, and that wait for nobody. Failing that, those that differ from most."""
-        if needed := {rank for wait in self.distinct for rank in self.absent(wait)} - self.of.keys():
+        """Return the ranks that others wait for and that wait for nobody, or else those that differ from most."""
+        if needed := {rank for wait in self.distinct for rank in self.absent(wait)} - self.waiting.keys():
             # A finished rank may have done its part, and so is blamed only when nobody else can be.
             return sorted(needed.difference(self.finished) or needed)
-        if odd := self.mismatched():
-            return odd
+        if minority := self.mismatched():
+            return minority
         if not self.clusters:
             return [rank for rank, stack in self.stacks.items() if stack.state in ("T", "t", "D")] or list(self.stacks)
         return sorted(rank for _, ranks in self.clusters[1:] for rank in ranks) or self.clusters[0][1]
 
     def mismatched(self) -> list[int]:
-        """The smaller sides of the first collective that has several; all sides, if none is the largest."""
+        """Return the minority in the first collective that ranks called differently. In a tie, return all its ranks."""
         for wait in self.distinct:
-            if wait.slot and len(sides := sorted(self.sides(wait.slot).values(), key=len)) > 1:
-                odd = sides[:-1] if len(sides[-1]) > len(sides[-2]) else sides
-                return sorted(rank for side in odd for rank in side)
+            if wait.collective and len(variants := sorted(self.variants(wait.collective).values(), key=len)) > 1:
+                minority = variants[:-1] if len(variants[-1]) > len(variants[-2]) else variants
+                return sorted(rank for ranks in minority for rank in ranks)
         return []
 
     def deadlocked(self) -> bool:
-        """Every rank that has not finished is blocked in a collective, and none of those can ever complete."""
-        if not self.of or not self._all_wait:
+        """Return whether every unfinished rank is blocked in a collective, and none of those can ever complete."""
+        if not self.waiting or not self._all_wait:
             return False
         return all(
-            self.of[rank].slot and stack.alone and _is_blocked(stack) and self._all(stack, self._is_hopeless)
+            self.waiting[rank].collective
+            and stack.alone
+            and _is_blocked(stack)
+            and self._all_unfinished(stack, self._can_never_complete)
             for rank, stack in self.stacks.items()
         )
 
     def abandoned(self) -> list[int]:
-        """The ranks that are blocked for lack of a finished one, and of nobody else."""
-        return [rank for rank in self.of if self._is_abandoned(rank)] if self.finished else []
+        """Return the ranks that are blocked only because they wait for a rank that has finished."""
+        return [rank for rank in self.waiting if self._is_abandoned(rank)] if self.finished else []
 
     def _is_abandoned(self, rank: int) -> bool:
         stack = self.stacks[rank]
-        if self.of[rank].slot is None:
+        if self.waiting[rank].collective is None:
             return stack.joining and not stack.busy and not stack.may_time_out
-        if not _is_blocked(stack) or stack.frames[0].file.endswith("/threading.py"):  # the script may not need that one
+        # The script may be able to finish without that thread.
+        if not _is_blocked(stack) or stack.frames[0].file.endswith("/threading.py"):
             return False
-        # The script's own `work.wait()` may be for a message, which the recorder does not show.
+        # The script's own `work.wait()` may be for a `send` or `recv`, which the flight recorder does not show.
         is_for_a_collective = "/torch/" in stack.frames[-1].file or self._all_wait
-        return is_for_a_collective and self._all(stack, self._lacks_only_finished)
+        return is_for_a_collective and self._all_unfinished(stack, self._lacks_only_finished)
 
     @staticmethod
-    def _all(stack: Stack, test: Callable[[Slot], bool]) -> bool:
-        """Nothing shows which of its unfinished collectives a rank is blocked in."""
-        return all(wait.slot and test(wait.slot) for wait in _unfinished(stack))
+    def _all_unfinished(stack: Stack, test: Callable[[CollectiveId], bool]) -> bool:
+        """Apply `test` to all of a rank's unfinished collectives, since nothing shows which one it is blocked in."""
+        return all(wait.collective and test(wait.collective) for wait in _unfinished(stack))
 
     @property
     def _all_wait(self) -> bool:
-        return len(self.of) + len(self.finished) >= self.size
+        return len(self.waiting) + len(self.finished) >= self.size
 
     @functools.cached_property
     def _all_numbered(self) -> bool:
-        """A rank gives its groups only if torch numbers it as the launcher does."""
+        """Whether every rank reported its groups, which it does only if its torch rank equals its RANK."""
         return sum(bool(stack.groups) for stack in self.stacks.values()) + len(self.finished) >= self.size
 
-    def _find_hopeless(self, slot: Slot) -> bool:
-        sides = self.sides(slot)
-        if len({name for name, _ in sides}) > 1:
+    def _find_can_never_complete(self, collective: CollectiveId) -> bool:
+        variants = self.variants(collective)
+        if len({name for name, _ in variants}) > 1:
             return True
-        return not self._may_be_flowing(slot) and (len(sides) > 1 or any(self._absent(slot).values()))
+        return not self._may_be_transferring(collective) and (
+            len(variants) > 1 or any(self._absent(collective).values())
+        )
 
-    def _find_lacks_only_finished(self, slot: Slot) -> bool:
-        absent = self._absent(slot)
-        if not absent or self._may_be_flowing(slot) or (slot.ranks and not self._all_numbered):
+    def _find_lacks_only_finished(self, collective: CollectiveId) -> bool:
+        absent = self._absent(collective)
+        if not absent or self._may_be_transferring(collective) or (collective.ranks and not self._all_numbered):
             return False
         return all(rank in self.finished for rank in absent)
 
-    def _may_be_flowing(self, slot: Slot) -> bool:
-        return sum(call.unfinished and call.name in _ROOTED for call in self._calls(slot).values()) > 1
+    def _may_be_transferring(self, collective: CollectiveId) -> bool:
+        return sum(call.unfinished and call.name in _ROOTED for call in self._calls(collective).values()) > 1
 
-    def _find_absent(self, key: Slot | str) -> dict[int, bool]:
-        if isinstance(key, Slot):
+    def _find_absent(self, key: CollectiveId | str) -> dict[int, bool]:
+        if isinstance(key, CollectiveId):
             known = ((rank, self._recent.get((rank, key.group))) for rank in self.members(key))
             return {
                 rank: recent is not None for rank, recent in known if not (recent and recent[-1].number >= key.number)
             }
-        placed = {rank for rank, stack in self.stacks.items() if stack.frames and stack.age is None}
-        absent = (rank for rank in range(self.size) if self.of.get(rank) != Wait(key))
-        return {rank: key == "init_process_group" and rank in placed for rank in absent}
+        located = {rank for rank, stack in self.stacks.items() if stack.frames and stack.age is None}
+        absent = (rank for rank in range(self.size) if self.waiting.get(rank) != Wait(key))
+        return {rank: key == "init_process_group" and rank in located for rank in absent}
 
-    def _find_calls(self, slot: Slot) -> dict[int, Collective]:
-        """NCCL records each part of a coalesced collective under one number, and then the whole."""
+    def _find_calls(self, collective: CollectiveId) -> dict[int, Collective]:
+        """Return each member's record of a collective.
+
+        NCCL records each part of a coalesced collective under the same number, and then the whole, so the last record
+        is kept.
+        """
         return {
             rank: each
-            for rank in self.members(slot)
-            for each in self._recent.get((rank, slot.group), ())
-            if each.number == slot.number
+            for rank in self.members(collective)
+            for each in self._recent.get((rank, collective.group), ())
+            if each.number == collective.number
         }
 
-    def _find_sides(self, slot: Slot) -> dict[tuple[str, str], list[int]]:
-        """The members by the name and size of what they called. More than one side is a mismatch."""
-        sides = collections.defaultdict(list)
-        for rank, call in self._calls(slot).items():
-            sides[call.name, call.size].append(rank)
-        return sides
+    def _find_variants(self, collective: CollectiveId) -> dict[tuple[str, str], list[int]]:
+        """Group the members by the name and size of what they called. More than one variant is a mismatch."""
+        variants = collections.defaultdict(list)
+        for rank, call in self._calls(collective).items():
+            variants[call.name, call.size].append(rank)
+        return variants

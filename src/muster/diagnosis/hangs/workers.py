@@ -1,4 +1,4 @@
-"""What a stalled rank's child processes show."""
+"""Picks and describes the child processes of a stalled rank, such as its DataLoader workers."""
 
 from muster import formatting
 from muster.diagnosis import failures, tracebacks
@@ -12,43 +12,48 @@ _MOST_WORKERS = 3
 
 
 def has_died(worker: Worker) -> bool:
+    """Return whether the worker has exited or raised."""
     return worker.status is not None or worker.error is not None
 
 
-def own_frames(worker: Worker) -> tuple[Frame, ...]:
-    """A forked worker's stack begins with its parent's."""
+def frames_since_fork(worker: Worker) -> tuple[Frame, ...]:
+    """Return a worker's stack without the frames that it inherited from its parent."""
     frames = worker.frames
     starts = [at for at, frame in enumerate(frames) if frame.function == "_bootstrap" and "process.py" in frame.file]
     return frames[starts[-1] + 1 :] if starts else frames
 
 
 def of_interest(stack: Stack) -> list[Worker]:
-    """Return those that have died or are stopped, and those that the rank may be waiting for."""
+    """Return the rank's workers that have died or are stopped, and those that the rank may be waiting for."""
     is_waiting = any(part in frame.file for frame in stack.frames[-8:] for part in _WAITS_FOR_A_CHILD)
     is_waiting |= bool(stack.frames) and any(call in stack.frames[-1].source for call in _WAITING_CALLS)
     dead = [each for each in stack.workers if has_died(each)]
     stopped = [each for each in stack.workers if each.state in ("T", "D") and not has_died(each)]
     at_work = [each for each in stack.workers if each not in dead + stopped and not _is_idle(each)]
-    in_own_code = [each for each in at_work if any(map(tracebacks.is_own, own_frames(each)))]
-    return [*dead, *stopped, *(in_own_code or at_work * is_waiting)][:_MOST_WORKERS]
+    in_user_code = [each for each in at_work if any(map(tracebacks.is_user_code, frames_since_fork(each)))]
+    awaited = in_user_code or (at_work if is_waiting else [])
+    return [*dead, *stopped, *awaited][:_MOST_WORKERS]
 
 
 def describe(worker: Worker, folder: str) -> str:
-    frames = worker.error.frames if worker.error else own_frames(worker)
-    frame = tracebacks.own_frame(frames)
-    place = f"{failures.place(frame, folder)} in {frame.function}" if frame else ""
+    """Say where a worker is, or how it died."""
+    frames = worker.error.frames if worker.error else frames_since_fork(worker)
+    frame = tracebacks.user_frame(frames)
+    where = f"{tracebacks.location(frame, folder)} in {frame.function}" if frame else ""
     is_loader = any(each.function == "_worker_loop" for each in frames)
     name = failures.worker_name(worker, is_loader=is_loader)
     if has_died(worker):
-        detail = f" at {place}: {formatting.shorten(tracebacks.summary(worker.error), 200)}" if worker.error else ""
+        detail = f" at {where}: {formatting.shorten(tracebacks.summary(worker.error), 200)}" if worker.error else ""
         return f"{name} {failures.worker_ending(worker)} {formatting.duration(worker.age)} ago{detail}"
     verb = {"T": "is stopped", "D": "is blocked in the kernel", "R": "runs"}.get(worker.state, "sleeps")
-    return f"{name} {verb} in {place}" if place else f"{name} {verb}"
+    return f"{name} {verb} in {where}" if where else f"{name} {verb}"
 
 
 def _is_idle(worker: Worker) -> bool:
-    frames = own_frames(worker)
+    frames = frames_since_fork(worker)
     if frames and frames[-1].file.endswith(("/resource_tracker.py", "/forkserver.py")):
         return True
-    loops = [at for at, frame in enumerate(frames) if frame.function in _WORKER_LOOPS and not tracebacks.is_own(frame)]
+    loops = [
+        at for at, frame in enumerate(frames) if frame.function in _WORKER_LOOPS and not tracebacks.is_user_code(frame)
+    ]
     return bool(loops) and any(frame.file.endswith("/queues.py") for frame in frames[loops[0] + 1 : loops[0] + 2])

@@ -1,1 +1,1 @@
-"""A run as one HTML page."""
+"""Writes a run as one HTML page, for `muster report`."""

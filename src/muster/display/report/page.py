@@ -1,4 +1,4 @@
-"""The page's sections. Every piece of a run's text goes through `_text`, which redacts it and then escapes it."""
+"""Builds the sections of the HTML report. All text from the run goes through `_text`, which redacts and escapes it."""
 
 import base64
 import collections
@@ -36,6 +36,8 @@ _KINDS: dict[timeline.Kind, str] = {
 
 
 class Page:
+    """The report of one run."""
+
     def __init__(self, run: Run, verdict: Verdict) -> None:
         self._run, self._verdict = run, verdict
         self._entries = list(run.entries())
@@ -45,6 +47,7 @@ class Page:
         self._redact = Redactor(os.environ)
 
     def html(self) -> str:
+        """Return the whole page. It loads nothing from the network."""
         with open(os.path.join(os.path.dirname(__file__), "page.html"), encoding="utf-8") as file:
             template = file.read()
         script = template.partition("<script>")[2].partition("</script>")[0]
@@ -100,25 +103,32 @@ class Page:
         )
         return (
             f'<h2>Timeline</h2><p id="useful">Useful time: {useful}.</p><div class="track">{"".join(bars)}</div>'
-            f'<p class="key">{key}</p>{self._table(["after", "what happened"], self._happenings())}'
+            f'<p class="key">{key}</p>{self._table(["after", "what happened"], self._event_rows())}'
         )
 
-    def _happenings(self) -> Iterable[tuple[str, str]]:
-        attempt, said = 1, set()
-        for at, _, event in self._entries:
+    def _event_rows(self) -> Iterable[tuple[str, str]]:
+        attempt, seen = 1, set()
+        names = self._host_names()
+        for at, number, event in self._entries:
             match event:
                 case events.Planned(attempt, hosts):
                     where = formatting.listing([host.name for host in hosts], 4)
                     text = f"attempt {attempt} begins on {where}" if attempt else f"setup begins on {where}"
                 case events.Retrying() | events.Stalled() | events.StallEnded() | events.Straggling():
-                    text = messages.news(event, attempt)
-                case events.Notice(text) | events.HostLost(text) if text not in said:
-                    said.add(text)
+                    text = messages.announcement(event, attempt)
+                case events.HostLost(reason):
+                    text = f"lost {names.get(number, 'a host')}: {reason}"
+                case events.Notice(text) if text not in seen:
+                    seen.add(text)
                 case Verdict():
                     text = messages.verdict(event).partition("\n")[0]
                 case _:
                     continue
             yield formatting.duration(max(at - self._run.began, 0)), text.removeprefix("muster: ")
+
+    def _host_names(self) -> dict[int | None, str]:
+        """Return the name of each host that had ranks, by the number that the run's entries give it."""
+        return {host.stream: host.name for plan in self._run.plans.values() for host in plan.hosts}
 
     def _start_up(self) -> str:
         parts = timeline.start_up(self._entries, self._history)
@@ -134,7 +144,7 @@ class Page:
 
     def _plots(self) -> str:
         def lines(value: Callable[[metrics.Point], object], style: str = "first") -> list[Line]:
-            """One for each attempt."""
+            """Return a line for each attempt."""
             return [
                 Line([(p.at - self._run.began, float(str(value(p)))) for p in points if value(p) is not None], style)
                 for _, points in itertools.groupby(self._history, key=lambda point: point.attempt)
@@ -158,18 +168,12 @@ class Page:
         note = (
             '<p class="faint">Loss and rate are plotted for a script that calls muster.progress(step, loss=loss).</p>'
         )
-        return f'<h2>Plots</h2><div class="plots">{"".join(figures)}</div>{note * (not has_steps)}'
+        return f'<h2>Plots</h2><div class="plots">{"".join(figures)}</div>{"" if has_steps else note}'
 
     def _hosts(self) -> str:
         if not (plan := self._run.plan):
             return ""
-        names = {host.stream: host.name for each in self._run.plans.values() for host in each.hosts}
-        facts: dict[str, dict[str, list[str]]] = {}
-        for _, host, event in self._entries:
-            if isinstance(event, events.Checked) and host in names:
-                for subject, value in event.facts.items():
-                    hosts = facts.setdefault(subject, {}).setdefault(value, [])
-                    hosts += [names[host]] * (names[host] not in hosts)
+        facts = self._facts()
         differences = [
             (subject, formatting.shorten(value, 80), formatting.listing(hosts, 8))
             for subject, values in facts.items()
@@ -187,29 +191,46 @@ class Page:
         common = [f"{subject} {next(iter(values))}" for subject, values in facts.items() if len(values) == 1]
         common = [fact for fact in common if ".py " not in fact]
         compared = "Preflight found no difference between them." if facts else "Preflight did not compare them."
-        return (
-            f"<h2>Hosts</h2>{self._table(['host', 'ranks', 'GPUs'], rows)}"
-            + (self._table(["differs", "value", "on"], differences) or f"<p>{compared}</p>" * (len(rows) > 1))
-            + f'<p class="faint">On every host: {self._text("; ".join(common))}</p>' * bool(common)
-        )
+        section = f"<h2>Hosts</h2>{self._table(['host', 'ranks', 'GPUs'], rows)}"
+        if differences:
+            section += self._table(["differs", "value", "on"], differences)
+        elif len(rows) > 1:
+            section += f"<p>{compared}</p>"
+        if common:
+            section += f'<p class="faint">On every host: {self._text("; ".join(common))}</p>'
+        return section
+
+    def _facts(self) -> dict[str, dict[str, list[str]]]:
+        """Return the hosts that reported each value of each fact that preflight compares."""
+        names = self._host_names()
+        facts: dict[str, dict[str, list[str]]] = {}
+        for _, host, event in self._entries:
+            if isinstance(event, events.Checked) and host in names:
+                for subject, value in event.facts.items():
+                    hosts = facts.setdefault(subject, {}).setdefault(value, [])
+                    if names[host] not in hosts:
+                        hosts.append(names[host])
+        return facts
 
     def _logs(self) -> str:
         found, left_out = excerpts(self._run, self._verdict)
-        many = len({excerpt.attempt for excerpt in found}) > 1
+        has_several_attempts = len({excerpt.attempt for excerpt in found}) > 1
         lines = []
         for attempt, rank, stream, texts in found:
-            label = f"{f'attempt {attempt} ' if attempt else 'setup '}" * many + f"rank {rank}"
+            label = f"rank {rank}"
+            if has_several_attempts:
+                label = f"attempt {attempt} {label}" if attempt else f"setup {label}"
             kind = "stdout" if stream == STDOUT else "stderr"
             lines += [
                 f'<div class="{kind}" data-rank="{rank}" data-label="{label}">{self._text(t)}</div>' for t in texts
             ]
         ranks = "".join(f'<option value="{n}">rank {n}</option>' for n in sorted({excerpt.rank for excerpt in found}))
-        note = f"{formatting.count(left_out, 'more log')} did not fit. " * bool(left_out)
+        note = f"{formatting.count(left_out, 'more log')} did not fit. " if left_out else ""
         return (
             '<h2>Logs</h2><input id="search" type="search" placeholder="Search" aria-label="Search the logs"> '
             f'<select id="rank" aria-label="Rank"><option value="">every rank</option>{ranks}</select> '
             f'<span id="count" class="faint"></span><div id="log">{"".join(lines)}</div>'
-            f'<p class="faint">{note}A bar marks standard error. What looked like a secret is shown as ***.</p>'
+            f'<p class="faint">{note}A bar marks stderr. What looked like a secret is shown as ***.</p>'
         )
 
 

@@ -23,8 +23,12 @@ _ASSIGNMENTS = re.compile(
 
 
 class Redactor:
+    """Replaces secrets with `***`: tokens of known formats, values assigned to names like `api_key`, and known values.
+
+    The known values come from `environ`, because the shell that asks for a report probably has the job's secrets.
+    """
+
     def __init__(self, environ: Mapping[str, str]) -> None:
-        """The shell that asks for a report most likely has the secrets that the job had."""
         named = environ.get(TASK_SECRETS, "").split()
         likely = [name for name in environ if re.search(rf"(?i)(?:{_NAME}|_key|_pass)$", name)]
         self._known = Secrets([environ.get(name, "") for name in [*named, *likely] if len(environ.get(name, "")) >= 6])

@@ -1,4 +1,4 @@
-"""Where a run's time went."""
+"""Divides a run's time into starting, useful work, stalls and repeated steps."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -18,59 +18,100 @@ _MILESTONES: dict[type, str] = {
 
 
 class Span(NamedTuple):
+    """A stretch of a run's time that was spent in one way."""
+
     kind: Kind
     begin: float
     end: float
     attempt: int
 
 
+class _Mark(NamedTuple):
+    """The start of a span."""
+
+    at: float
+    kind: Kind
+    attempt: int
+
+
 def spans(entries: Sequence[events.Entry], history: Sequence[Point], began: float, ended: float) -> list[Span]:
-    """They cover the run without overlap. An attempt that reports no steps and makes no collective call is useful
-    from the start of its ranks, since nothing says otherwise."""
-    marks: list[tuple[float, Kind, int]] = [(began, "queued", 0)]
-    attempt, working, reached = 0, began, None
-    kind: Kind = "starting"
-    has_started = is_ending = False
-    members: set[int | None] = set()
-    for at, host, event in entries:
-        match event:
-            case events.RunOpened():
-                marks.append((at, "starting", attempt + 1))
-            case events.Planned():
-                attempt, has_started, is_ending = event.attempt, False, False
-                members = {place if each.stream is None else each.stream for place, each in enumerate(event.hosts)}
-                marks.append((at, "starting", attempt))
-            case events.Started() if not has_started:
-                has_started = True
-                own = [point for point in history if point.attempt == attempt and point.at >= at - 0.01]
-                working = next((point.at for point in own if point.moved), at)
-                kind = "useful" if attempt else "setup"
-                steps = [point for point in own if point.step is not None]
-                if reached is not None and steps and (steps[0].step or 0) < reached:
-                    marks.append((working, "redone", attempt))
-                    working = next((point.at for point in steps if (point.step or 0) >= reached), own[-1].at)
-                marks.append((working, kind, attempt))
-                reached = max([reached or 0, *(point.step or 0 for point in steps)]) if steps else reached
-            case events.Stalled(seconds) if not is_ending:
-                marks.append((max(at - seconds, marks[-1][0] if marks[-1][0] <= at else began), "stalled", attempt))
-            case events.StallEnded() if not is_ending:
-                marks.append((at, kind, attempt))
-            case events.HostLost() if host not in members:  # a spare
-                pass
-            case events.Raised(final=True) | events.HostLost() | events.Exited() if not is_ending:
-                if not isinstance(event, events.Exited) or event.status:
-                    is_ending = True
-                    marks = [mark for mark in marks if mark[0] <= at] + [(at, "stopping", attempt)]
-            case Verdict():
-                marks.append((at, "queued", attempt))
-    marks.sort(key=lambda mark: mark[0])
-    ends = [at for at, _, _ in marks[1:]] + [ended]
-    found = (Span(kind, at, min(end, ended), number) for (at, kind, number), end in zip(marks, ends, strict=True))
+    """Return spans that cover the run from `began` to `ended`, without overlap."""
+    timeline = _Timeline(history, began)
+    for entry in entries:
+        timeline.add(entry)
+    marks = sorted(timeline.marks, key=lambda mark: mark.at)
+    ends = [mark.at for mark in marks[1:]] + [ended]
+    found = (Span(mark.kind, mark.at, min(end, ended), mark.attempt) for mark, end in zip(marks, ends, strict=True))
     return [span for span in found if span.end > span.begin]
 
 
+class _Timeline:
+    """Reads a run's entries in order, and marks each time at which the job changed what it was doing."""
+
+    def __init__(self, history: Sequence[Point], began: float) -> None:
+        self.marks = [_Mark(began, "queued", 0)]
+        self._history, self._began = history, began
+        self._attempt = 0
+        self._highest_step: int | None = None  # Of all attempts so far.
+        self._working: Kind = "starting"  # What the job goes back to after a stall.
+        self._has_started = self._is_ending = False
+        self._members: set[int | None] = set()  # The attempt's hosts, without the spares.
+
+    def add(self, entry: events.Entry) -> None:
+        """Take in the next entry."""
+        at, host, event = entry
+        match event:
+            case events.RunOpened():
+                self.marks.append(_Mark(at, "starting", self._attempt + 1))
+            case events.Planned(attempt, hosts):
+                self._attempt, self._has_started, self._is_ending = attempt, False, False
+                self._members = {index if each.stream is None else each.stream for index, each in enumerate(hosts)}
+                self._mark(at, "starting")
+            case events.Started() if not self._has_started:
+                self._on_started(at)
+            case events.Stalled(seconds) if not self._is_ending:
+                last = self.marks[-1].at
+                self._mark(max(at - seconds, last if last <= at else self._began), "stalled")
+            case events.StallEnded() if not self._is_ending:
+                self._mark(at, self._working)
+            case events.HostLost() if host in self._members:
+                self._on_failure(at)
+            case events.Exited() if event.status:
+                self._on_failure(at)
+            case events.Raised(final=True):
+                self._on_failure(at)
+            case Verdict():
+                self._mark(at, "queued")
+
+    def _mark(self, at: float, kind: Kind) -> None:
+        self.marks.append(_Mark(at, kind, self._attempt))
+
+    def _on_started(self, at: float) -> None:
+        """Mark where the attempt's useful work begins: at its first progress, and after any repeated steps.
+
+        An attempt that never reports progress counts as useful from the start of its ranks.
+        """
+        self._has_started = True
+        self._working = "useful" if self._attempt else "setup"
+        points = [point for point in self._history if point.attempt == self._attempt and point.at >= at - 0.01]
+        steps = [(point.at, point.step) for point in points if point.step is not None]
+        begins = next((point.at for point in points if point.moved), at)
+        if self._highest_step is not None and steps and steps[0][1] < self._highest_step:
+            self._mark(begins, "redone")
+            begins = next((when for when, step in steps if step >= self._highest_step), points[-1].at)
+        self._mark(begins, self._working)
+        if steps:
+            self._highest_step = max(self._highest_step or 0, *(step for _, step in steps))
+
+    def _on_failure(self, at: float) -> None:
+        if not self._is_ending:
+            self._is_ending = True
+            self.marks = [mark for mark in self.marks if mark.at <= at]
+            self._mark(at, "stopping")
+
+
 def start_up(entries: Sequence[events.Entry], history: Sequence[Point]) -> list[tuple[str, float]]:
-    """The parts of the time to the first step. Each ends when the last host has got that far."""
+    """Return the phases before the first step, each with its seconds. A phase ends when the last host finishes it."""
     reached: dict[str, float] = {}
     attempt = 0
     for at, _, event in entries:
@@ -83,7 +124,7 @@ def start_up(entries: Sequence[events.Entry], history: Sequence[Point]) -> list[
             if attempt or _MILESTONES[events.StoreOpened] not in reached:
                 reached[name] = at
         if isinstance(event, events.Planned) and not attempt:
-            reached[_MILESTONES[events.StoreOpened]] = at  # a setup begins
+            reached[_MILESTONES[events.StoreOpened]] = at  # A task's setup begins.
     if moved := next((point.at for point in history if point.moved and point.attempt == attempt), None):
         reached["the script, until its first collective or step"] = moved
     parts, before = [], entries[0].at if entries else 0.0

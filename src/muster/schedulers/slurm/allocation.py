@@ -80,7 +80,7 @@ class SlurmHooks(SchedulerHooks):
         record = None
         with contextlib.suppress(client.Unanswered):
             record = client.show_job(job.id, job.array_task)
-        messages = [step.said for step in self._srun.steps] if self._srun else []
+        messages = [step.stderr for step in self._srun.steps] if self._srun else []
         messages.append(time_limit.log_since_start(record) if record else "")
         ending = diagnose.ending(job.id, record, "\n".join(messages), job.requeues)
         if record and not ending and time_limit.is_near and cause.kind == "preempted":
@@ -113,7 +113,7 @@ class _TimeLimit:
         if self._log_start is None:
             return ""
         read = functools.partial(client.end_of_log, record.log, self._log_start)
-        return disk_process.within(self.loop, _LOG_TIMEOUT, read) or ""
+        return disk_process.call_with_timeout(self.loop, _LOG_TIMEOUT, read) or ""
 
     def _ask_scontrol(self) -> None:
         output = bytearray()
@@ -133,7 +133,9 @@ class _TimeLimit:
 
     def _on_record(self, record: Record | None) -> None:
         if record and self._log_start is None:
-            self._log_start = disk_process.within(self.loop, _LOG_TIMEOUT, functools.partial(_file_size, record.log))
+            self._log_start = disk_process.call_with_timeout(
+                self.loop, _LOG_TIMEOUT, functools.partial(_file_size, record.log)
+            )
         if not record or not record.limit:
             self.loop.after(_RECHECK if record else _RETRY, self._ask_scontrol)
             return

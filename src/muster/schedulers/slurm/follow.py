@@ -6,7 +6,7 @@ import time
 from muster import formatting
 from muster.diagnosis.verdict import exit_code
 from muster.display import messages
-from muster.display.line_buffer import Lines
+from muster.display.line_buffer import LineBuffer
 from muster.engines.wait_notices import next_notice
 from muster.job.model import STDERR, STDOUT
 from muster.runs import writer
@@ -41,7 +41,7 @@ def follow(run: Run) -> int:
     return _conclude(run, status, screen.lines)
 
 
-def _conclude(run: Run, status: SlurmStatus, lines: Lines) -> int:
+def _conclude(run: Run, status: SlurmStatus, lines: LineBuffer) -> int:
     run.refresh()
     verdict = current_verdict(run, SlurmStatus)
     if verdict != run.recorded:
@@ -58,7 +58,7 @@ class _Screen:
     """Prints the batch job's logs as they grow, and notices about its place in the queue."""
 
     def __init__(self, run_folder: str) -> None:
-        self.lines = Lines()
+        self.lines = LineBuffer()
         self.lines.alone = True
         self._folder = run_folder
         self._offsets = dict.fromkeys(LOG_FILES, 0)

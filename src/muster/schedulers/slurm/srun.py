@@ -36,7 +36,7 @@ class Srun:
         argv, env = slurm.step_command(self._id, host.name, options)
         step, reading, writing = spawn_transport(self._loop, [*argv, "sh", "-c", SHELL_SCRIPT], env, client.ended)
         self.steps.append(step)
-        client.carried_by(step)
+        client.set_transport(step)
         Bootstrap.of_shell(self._loop, reading, writing, self._job, host, client.connected)
 
     def cancel(self) -> None:
