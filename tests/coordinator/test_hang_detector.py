@@ -373,4 +373,4 @@ def test_nccls_records_are_read_apart_from_gloos(monkeypatch):
 def test_the_parts_of_a_coalesced_collective_are_no_mismatch(monkeypatch):
     nccl = [entry(1, name, retired=False) for name in ("nccl:broadcast", "nccl:reduce", "nccl:coalesced")]
     found = waits(*(stack(rank, at("loss.item()"), *recorded(monkeypatch, rank, nccl=nccl)) for rank in (0, 1)))
-    assert (len(found.of), found.mismatched(), found.deadlocked()) == (2, [], False)
+    assert (len(found.waiting), found.mismatched(), found.deadlocked()) == (2, [], False)

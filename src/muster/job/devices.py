@@ -105,7 +105,7 @@ def _match(
         if host.slots is not None and len(available) == host.slots:
             origin = f"according to {host.source}"
         else:
-            origin = "one for each GPU" if gpus() else "since it has no GPU, and no slots= in a hostfile"
+            origin = "which are its GPUs" if gpus() else "since it has no GPU, and no slots= in a hostfile"
         raise UsageError(
             f"{flag} names the unknown slot {slot} on {host.name}",
             evidence=f"{host.name} has slots {', '.join(available)}, {origin}",

@@ -109,7 +109,7 @@ class _Reader:
         for key_node, value in node.value:
             key = self._text(key_node, f"a key of {what}") or ""
             if key == "<<" and isinstance(value, yaml.MappingNode):
-                merged |= {str(inner.value): inner_value for inner, inner_value in value.value}
+                merged |= {str(name.value): entry for name, entry in value.value}
             elif known and key not in known:
                 nearest = difflib.get_close_matches(key.lower(), known, n=1)
                 hint = f"did you mean {nearest[0]!r}?" if nearest else f"the keys are: {', '.join(known)}"
