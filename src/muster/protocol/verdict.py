@@ -6,7 +6,7 @@ from muster.protocol.message import message
 
 Kind = Literal[
     "exception", "exit", "signal", "out-of-memory", "early-exit", "hang", "mismatch", "host-lost", "check", "setup",
-    "interrupted", "preempted", "unknown",
+    "interrupted", "preempted", "hardware", "unknown",
 ]  # fmt: skip
 
 
