@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 
 from muster import formatting
-from muster.diagnosis import failures, file_races, mismatch, tracebacks
+from muster.diagnosis import failures, file_races, tracebacks
 from muster.diagnosis.failures import Failure
-from muster.diagnosis.hangs import collective_order, rendezvous
+from muster.diagnosis.hangs import mismatch, rendezvous
 from muster.diagnosis.hangs.hang_report import HangReport
 from muster.diagnosis.hangs.wait_graph import WaitGraph, call_of
 from muster.diagnosis.verdict import Outcome
@@ -96,8 +96,8 @@ class RankOutcomes:
         stacks = self._last_stacks()
         others = {rank: stack for rank, stack in stacks.items() if rank not in same_failure}
         if cause.kind == "mismatch":
-            cause = mismatch.explain(cause, stacks, self.failures, self.size, self.folder, self.hosts_of)
-            cause = cause._replace(evidence=(*cause.evidence, *collective_order.explain(stacks, self.folder)))
+            cause = mismatch.blame_odd_size(cause, stacks, self.failures, self.size, self.folder, self.hosts_of)
+            cause = cause._replace(evidence=(*cause.evidence, *mismatch.describe_divergence(stacks, self.folder)))
         elif self.stacks.get(culprit, Stack(0, ())).rendezvous:
             if disagreement := rendezvous.disagreement(stacks, self.size, len(self.hosts)):
                 cause = cause._replace(evidence=(*cause.evidence, disagreement.text), hint=disagreement.hint)

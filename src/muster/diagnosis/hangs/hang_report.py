@@ -9,8 +9,14 @@ import functools
 
 from muster import formatting
 from muster.diagnosis import failures, tracebacks
-from muster.diagnosis.hangs import collective_order, rendezvous, workers
-from muster.diagnosis.hangs.descriptions import HostsOf, RankDescriber
+from muster.diagnosis.hangs import mismatch, rendezvous
+from muster.diagnosis.hangs.descriptions import (
+    HostsOf,
+    RankDescriber,
+    describe_worker,
+    has_died,
+    notable_workers,
+)
 from muster.diagnosis.hangs.wait_graph import WaitGraph
 from muster.protocol.stacks import BuildLock, Error, Stack, Worker
 from muster.protocol.verdict import Cause, Kind
@@ -68,7 +74,7 @@ class HangReport:
         elif self.culprits:
             blamed = describer.sentence(describer.group(self.culprits)[0])
             if self._dead_workers:
-                blamed += f"; its {workers.describe(self._dead_workers[0], self._folder)}"
+                blamed += f"; its {describe_worker(self._dead_workers[0], self._folder)}"
         else:
             blamed = "no rank answers"
         hint = self._remedy() or (f"if it is only slow, raise {timeout}" if self._may_only_be_slow() else None)
@@ -117,15 +123,15 @@ class HangReport:
         if lock := self._stale_lock:
             lines.append(f"the lock {lock.path} is {formatting.age(lock.age)} old, and no rank of this job is building")
         for rank in self.culprits[:2]:
-            found = workers.of_interest(self._waits.stacks.get(rank, Stack(rank, ())))
-            lines += [f"rank {rank}'s {workers.describe(worker, self._folder)}" for worker in found]
+            found = notable_workers(self._waits.stacks.get(rank, Stack(rank, ())))
+            lines += [f"rank {rank}'s {describe_worker(worker, self._folder)}" for worker in found]
         return [*lines, *self._why_calls_cannot_match(), *self._divergence]
 
     @functools.cached_property
     def _dead_workers(self) -> list[Worker]:
         """The workers of the first culprit that have died."""
         stack = self._waits.stacks.get(self.culprits[0]) if self.culprits else None
-        return list(filter(workers.has_died, workers.of_interest(stack))) if stack else []
+        return list(filter(has_died, notable_workers(stack))) if stack else []
 
     @functools.cached_property
     def _stale_lock(self) -> BuildLock | None:
@@ -138,7 +144,7 @@ class HangReport:
 
     @functools.cached_property
     def _divergence(self) -> list[str]:
-        return collective_order.explain(self._waits.stacks, self._folder)
+        return mismatch.describe_divergence(self._waits.stacks, self._folder)
 
     def _remedy(self) -> str | None:
         if self._disagreement:

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from muster import formatting
 from muster.diagnosis import tracebacks
-from muster.diagnosis.hangs import workers
-from muster.diagnosis.hangs.descriptions import HostsOf
+from muster.diagnosis.hangs.descriptions import HostsOf, frames_since_fork, notable_workers
 from muster.diagnosis.hangs.hang_report import MOST_FRAMES, HangReport
 from muster.diagnosis.hangs.wait_graph import WaitGraph
 from muster.protocol.stacks import Frame, Stack
@@ -35,8 +34,8 @@ def _stack_lines(rank: int, stack: Stack, folder: str) -> list[str]:
     if outer := stack.frames[:-MOST_FRAMES]:
         lines += [*_innermost(list(filter(tracebacks.is_user_code, outer)), folder), "..."]
     lines += _innermost(stack.frames, folder)
-    for worker in workers.of_interest(stack):
-        if frames := workers.frames_since_fork(worker):
+    for worker in notable_workers(stack):
+        if frames := frames_since_fork(worker):
             lines.append(f"the stack of rank {rank}'s worker {worker.pid}:")
             lines += [f"  {line}" for line in _innermost(frames, folder)]
     return lines
