@@ -26,7 +26,8 @@ TOY = """
             return verdict._replace(warnings=("the toy was told",))
 
     class Toy:
-        title, reads_task_files, flags = "Toy", False, (Flag("--toy-queue", "the queue", "NAME"),)
+        title, reads_task_files = "Toy", False
+        flags = (Flag("--toy-queue", "the queue", "NAME"), Flag("--time", "the time limit", "LIMIT"))
 
         def submit(self, submission):
             options = submission.options
@@ -54,6 +55,12 @@ def test_a_new_scheduler_gets_its_flags_and_the_submission(toy):
     assert json.loads(submitted.stdout) == ["fast", 2, ["run", "--nnodes=2", "train.py", "--lr", "1"]]
     assert "--toy-queue needs --on toy" in toy("run", "--toy-queue", "fast", "train.py").stderr
     assert "Toy (--on toy)" in toy("run", "--help").stdout
+
+
+def test_two_schedulers_may_have_the_same_flag(toy):
+    assert "#SBATCH --time=5" in toy("run", "--on", "slurm", "--time", "5", "--dry-run", "train.py").stdout
+    assert toy("run", "--on", "toy", "--time", "5", "train.py").returncode == 0
+    assert "--time needs --on toy or slurm" in toy("run", "--time", "5", "train.py").stderr
 
 
 def test_a_job_in_a_new_schedulers_allocation_uses_its_hooks(ws, toy):

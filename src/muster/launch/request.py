@@ -77,7 +77,9 @@ def _check_flags(options: Options, notices: Notices) -> None:
         notices.unused("mount container_runtime", "it needs --image")
     allowed = {"dry_run": list(SCHEDULERS), "gpus": list(SCHEDULERS)}
     for name, scheduler in SCHEDULERS.items():
-        allowed |= {flag.option: [name] for flag in scheduler.flags if flag.needs_on}
+        for flag in scheduler.flags:
+            if flag.needs_on:
+                allowed.setdefault(flag.option, []).append(name)
     for option in allowed.keys() & spellings.keys():
         if options.on not in allowed[option]:
             needed = " or ".join(sorted(allowed[option], reverse=True))

@@ -2,7 +2,9 @@
 
 A scheduler is used at three times. `submit` runs on the user's machine, and hands the scheduler the same `muster`
 command. `detect` runs when a command starts on the scheduler's hosts, and says which hosts the job has. `status`,
-`cancel` and `exec_on` serve commands such as `muster why` and `muster stop` afterwards.
+`cancel` and `exec_on` serve commands such as `muster why` and `muster stop` afterwards. They are called only for a run
+that holds an `events.Submitted` with the scheduler's name, which `runs.writer.note_submitted` records at submission,
+and `SchedulerHooks.submission` inside an allocation that the user made.
 
 Every launch imports each scheduler's `__init__.py`, so that file must import its other modules only when they are used.
 """
@@ -29,7 +31,10 @@ _RENDEZVOUS_PORTS = range(20000, 29000)  # These lie below the kernel's ephemera
 
 
 class Flag(NamedTuple):
-    """A command-line flag that belongs to one scheduler. Its value arrives in `Options.scheduler_flags`."""
+    """A command-line flag of a scheduler. Its value arrives in `Options.scheduler_flags`.
+
+    Several schedulers may have a flag such as --time, if they give it the same `kind`, `default` and `needs_on`.
+    """
 
     name: str
     help: str

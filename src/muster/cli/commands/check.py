@@ -1,4 +1,4 @@
-"""`muster check`"""
+"""`muster check`: runs the preflight checks of a job, and starts no rank."""
 
 from muster.cli import launching
 from muster.cli.commands import run

@@ -1,4 +1,4 @@
-"""`muster run`"""
+"""`muster run`: runs a script or a task file."""
 
 import argparse
 

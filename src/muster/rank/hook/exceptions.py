@@ -1,4 +1,4 @@
-"""Describe exceptions and stack frames as plain values, with the fields of `events.Error` and `events.Frame`."""
+"""Describe exceptions and stack frames as plain values, with the fields of the records in `protocol/stacks.py`."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _is_reraising(frame: FrameType) -> bool:
 
 
 def describe(exception: BaseException) -> dict[str, Any]:
-    """Return the fields of an `events.Error` for this exception."""
+    """Return the fields of an `Error` for this exception."""
     chain = _chain(exception)
     walked = walk(exception.__traceback__)
     found = describe_frames(walked)
@@ -78,7 +78,7 @@ def describe(exception: BaseException) -> dict[str, Any]:
 
 
 def describe_in_flight(exception: BaseException) -> dict[str, Any] | None:
-    """Return the fields of an `events.InFlight`, for an exception that is still being handled."""
+    """Return the fields of a `HandledException`, for an exception that is still being handled."""
     from . import frame_source
 
     *_, first = (each for each in _chain(exception) if each is exception or _was_interrupted_by(each, exception))
@@ -88,7 +88,7 @@ def describe_in_flight(exception: BaseException) -> dict[str, Any] | None:
 
 
 def describe_interrupted(exception: BaseException) -> dict[str, Any] | None:
-    """Return the fields of an `events.InFlight` for what was being handled when a collective raised `exception`."""
+    """Return the fields of a `HandledException` for what was being handled when a collective raised `exception`."""
     return next(
         (describe_in_flight(each) for each in _chain(exception)[1:] if _was_interrupted_by(each, exception)), None
     )
@@ -161,7 +161,7 @@ def walk(start: TracebackType | FrameType | None) -> list[tuple[FrameType, int]]
 
 
 def describe_frames(walked: list[tuple[FrameType, int]]) -> list[dict[str, Any]]:
-    """Return the fields of an `events.Frame` for each frame, except Muster's own and the middle of a deep stack."""
+    """Return the fields of a `Frame` for each frame, except Muster's own and the middle of a deep stack."""
     import linecache
 
     walked = [each for each in walked if each[0].f_globals.get("__package__") not in _OWN_PACKAGES]
@@ -205,7 +205,7 @@ def _failed_url(chain: list[BaseException]) -> str | None:
 
 
 def _files_being_read(exception: BaseException, walked: list[tuple[FrameType, int]]) -> list[dict[str, object]]:
-    """Return the files that the failing call was reading, with the fields of `events.ReadFile`.
+    """Return the files that the failing call was reading, with the fields of an `InputFile`.
 
     The diagnosis uses them to tell whether another rank was writing one of those files at the time.
     """

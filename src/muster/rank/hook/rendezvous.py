@@ -22,7 +22,7 @@ class LaunchSettings:
 
 
 def describe(frames: list[FrameType]) -> dict[str, Any] | None:
-    """Return the fields of `events.Rendezvous` if the stack is inside `init_process_group`."""
+    """Return the fields of a `protocol.stacks.PendingRendezvous` if the stack is inside `init_process_group`."""
     if (frame := find_distributed_frame(frames, "init_process_group")) is None:
         return None
     arguments = frame.f_locals

@@ -41,7 +41,7 @@ def sample(main_thread: int, *, position: bool) -> tuple[bool, list[tuple[str, i
 
 
 def describe(main_thread: int, size: str | None, *, with_exception: bool) -> dict[str, Any]:
-    """Return those fields of an `events.Stack` that a rank can find out by itself. `size` is the job's world size."""
+    """Return those fields of a `protocol.stacks.Stack` that a rank can find out by itself. `size` is the world size."""
     threads = _current_frames()
     training = _training_frame(threads, main_thread)
     walked = walk(training)

@@ -63,7 +63,7 @@ def may_catch_timeout(frames: list[FrameType]) -> bool:
 
 
 def describe_build_lock(frames: list[FrameType]) -> dict[str, Any] | None:
-    """Return the fields of `events.BuildLock` if the stack is waiting for the lock file of a torch C++ extension."""
+    """Return the fields of a `protocol.stacks.BuildLock` if the stack waits for a torch C++ extension's lock file."""
     if _module_of(frames[-1]) != "torch.utils.file_baton":
         return None
     path = os.fsdecode(frames[-1].f_locals["self"].lock_file_path)
