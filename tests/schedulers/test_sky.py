@@ -36,6 +36,19 @@ MULTINODE = f"""
         deepspeed --hostfile hostfile main.py --deepspeed 2>&1 | tee training.log
       fi
 """
+# A job that runs until it is cancelled.
+SDK = """
+    import threading, types
+
+    cancelled = threading.Event()
+    Task = types.SimpleNamespace(from_yaml_config=dict)
+    launch = get = lambda request, **_: request
+    stream_and_get = lambda request, **_: [1]
+    tail_logs = lambda *_, **__: cancelled.wait(100)
+    cancel = lambda name, job_ids: cancelled.set()
+    job_status = lambda *_: {1: types.SimpleNamespace(value="CANCELLED", is_terminal=cancelled.is_set)}
+    status = lambda names: []
+"""
 
 
 def generated(ws, *args, **options):
@@ -43,6 +56,13 @@ def generated(ws, *args, **options):
     result = ws.muster("run", "--on", "sky", "--dry-run", *args, code=2, **options)
     assert "[sky]" in result.stderr
     return result.stdout
+
+
+def test_stop_needs_no_skypilot_of_its_own(ws):
+    ws.write("sdk/sky.py", SDK)
+    ws.write("train.py", "")
+    ws.muster("run", "--on", "sky", "--detach", "train.py", env={"PYTHONPATH": str(ws.path / "sdk")})
+    assert json.loads(ws.muster("stop", "--json").stdout)["status"] == "stopped"
 
 
 @pytest.fixture

@@ -293,7 +293,6 @@ class Submitted(NamedTuple):
     id: str
     program: str
     log: str = ""  # The file to which the scheduler writes the job's stderr, if Muster submitted the job.
-    job: str = ""  # Where `id` names a cluster, this is the job's id on it.
 
 
 @message

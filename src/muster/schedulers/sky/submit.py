@@ -7,6 +7,7 @@ and the nodes' verdict into a local run, which outlives the machines.
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,8 +19,7 @@ from muster.display.console import notice, show
 from muster.errors import MusterError, UsageError
 from muster.protocol import events
 from muster.protocol.verdict import Verdict
-from muster.runs import writer
-from muster.runs.reader import Run, read_submitted
+from muster.runs.reader import Run
 from muster.runs.relayed import RelayedRun
 from muster.schedulers.base import Submission
 from muster.schedulers.sky import diagnose
@@ -28,7 +28,8 @@ from muster.schedulers.sky.log import JobLog
 from muster.schedulers.sky.task import as_yaml, task_config
 
 _NOT_FOR_A_TASK = "ranks python cold max_restarts hang_warn hang_timeout shutdown_timeout host_timeout include exclude"
-_STOP_REQUEST = "stop-requested"  # `muster stop` makes this file in the run, in case there is no job to cancel yet.
+_STOP_REQUEST = "stop-requested"  # `muster stop` makes this file in the run, and the follower acts on it.
+_STOP_POLL_INTERVAL = 0.2
 
 
 def submit(submission: Submission) -> int:
@@ -47,16 +48,13 @@ def submit(submission: Submission) -> int:
 
 
 def cancel(run: Run) -> None:
-    """Cancel the run's job, or leave a request for the follower if the machines are still starting."""
-    # The follower records the job id and then looks for the request, so one of the two sides sees the other's file.
-    writer.replace_file(run.folder, _STOP_REQUEST, b"")
-    submitted = read_submitted(run.folder)
-    if submitted and submitted.job:
-        cluster = Cluster(submitted.id)
-        try:
-            cluster.cancel(int(submitted.job))
-        except Exception as error:
-            raise MusterError("SkyPilot would not cancel the job", evidence=describe(error)) from None
+    """Ask the process that follows the run to cancel its job. This one may lack SkyPilot, or use another API server."""
+    try:
+        with open(os.path.join(run.folder, _STOP_REQUEST), "w"):
+            pass
+    except OSError as error:
+        hint = "cancel the job with `sky cancel`"
+        raise MusterError(f"cannot write in {run.folder}: {error.strerror}", hint=hint) from None
 
 
 def _check(submission: Submission) -> None:
@@ -95,9 +93,9 @@ class _Follower:
         self._job, self._flags, self._cluster = submission.job, submission.options.scheduler_flags, cluster
         self._task = cluster.parse_task(config)
         self._began = time.monotonic()
-        self._submitted = events.Submitted("sky", cluster.name, self._job.program.target)
+        submitted = events.Submitted("sky", cluster.name, self._job.program.target)
         nodes = config.get("num_nodes", 1)
-        self._run = RelayedRun(self._job, self._submitted, [f"node {index}" for index in range(nodes)], notice)
+        self._run = RelayedRun(self._job, submitted, [f"node {index}" for index in range(nodes)], notice)
         self._log = JobLog(self._run, nodes, self._on_stall)
         self._job_id: int | None = None
 
@@ -128,10 +126,18 @@ class _Follower:
     def _launch(self) -> None:
         flags = self._flags
         self._job_id = self._cluster.launch(self._task, idle_minutes=flags["idle_minutes"], down=flags["down"])
-        writer.note_submitted(self._run.folder, self._submitted._replace(job=str(self._job_id or "")))
-        if self._job_id and os.path.exists(os.path.join(self._run.folder, _STOP_REQUEST)):
+        if self._job_id:
+            threading.Thread(target=self._cancel_on_request, args=(self._job_id,), daemon=True).start()
+
+    def _cancel_on_request(self, job_id: int) -> None:
+        while True:
             try:
-                self._cluster.cancel(self._job_id)
+                os.remove(os.path.join(self._run.folder, _STOP_REQUEST))
+            except OSError:
+                time.sleep(_STOP_POLL_INTERVAL)
+                continue
+            try:
+                self._cluster.cancel(job_id)
             except Exception as error:
                 notice(f"SkyPilot would not cancel the job: {describe(error)}")
 
