@@ -166,4 +166,4 @@ def test_the_architecture_page_lists_every_folder():
     architecture = (DOCS / "reference/architecture.md").read_text()
     package = ROOT / "src" / "muster"
     folders = {str(path.parent.relative_to(package)) for path in package.glob("*/**/__init__.py")}
-    assert set(re.findall(r"`([a-z/]+)/`", architecture)) - {"src/muster", "tests/support/rig"} == folders
+    assert set(re.findall(r"`(?!src/|tests/)([a-z_/]+)/`", architecture)) == folders
