@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from muster.coordinator.state.hang_detector import DEVICE_CONFIRMATION, HangDetector
+from muster.coordinator.state.hang_detector import HangDetector
 from muster.diagnosis.hangs.hang_report import HangReport
 from muster.diagnosis.hangs.stack_listing import stack_blocks
 from muster.diagnosis.hangs.wait_graph import WaitGraph
@@ -154,8 +154,10 @@ def test_only_a_rank_that_is_surely_blocked_is_part_of_a_deadlock(stacks, deadlo
 
 def test_a_deadlock_on_gpus_must_outlast_a_long_kernel():
     job = Driver(*crossed(inside("all_reduce"), on_device=True, busy=True))
-    assert job.run(59, lambda rank: RankStatus(rank, 9, waiting=True, busy=True)) == [Cause]
-    assert (job.said[-1].kind, job.now > DEVICE_CONFIRMATION) == ("mismatch", True)
+    job.run(30, lambda rank: RankStatus(rank, 9, waiting=True, busy=True))
+    assert all(isinstance(each, AskStacks) for each in job.said)
+    assert job.run(20, lambda rank: RankStatus(rank, 9, waiting=True, busy=True)) == []
+    assert any(isinstance(each, events.Notice) and "cannot match" in each.text for each in job.said)
 
 
 PAIR = {"called": "1", "ranks": (0, 2)}
@@ -349,6 +351,8 @@ def recorded(monkeypatch, rank, **recorders):
         f"_dump_{name}_trace_json": lambda _, entries=entries: json.dumps({"entries": entries}).encode()
         for name, entries in recorders.items()
     }
+    dumps |= {name.removesuffix("_json"): dump for name, dump in dumps.items()}
+    monkeypatch.setitem(sys.modules, "torch.version", types.SimpleNamespace(__version__="2.13.0"))
     monkeypatch.setitem(sys.modules, "torch.distributed.distributed_c10d", types.SimpleNamespace(_world=state))
     monkeypatch.setitem(sys.modules, "torch._C._distributed_c10d", types.SimpleNamespace(**dumps))
     monkeypatch.setattr(flight_recorder, "_launched_as", [str(rank), "2"])

@@ -257,6 +257,33 @@ def test_a_straggler_is_named(ws):
     job.finish()
 
 
+def test_a_rank_that_compiles_is_at_work(ws):
+    """The compiler is slowed down, so that it outlasts the timeout on any machine."""
+    write(
+        ws,
+        TORCH,
+        """
+        import subprocess, torch._dynamo
+        def backend(graph, inputs):
+            spin = "import time\\nend = time.monotonic() + 6\\nwhile time.monotonic() < end: pass"
+            exec(spin)
+            subprocess.run([sys.executable, "-c", spin])
+            return graph.forward
+        step = torch.compile(lambda x: x.sin() + 1, backend=backend)
+        dist.init_process_group("gloo")
+        dist.barrier()
+        if rank == 1:
+            step(x)
+            print("compiled", flush=True)
+            while True:
+                step(x)
+        dist.barrier()
+        """,
+    )
+    result = ws.muster("run", "-n", "2", "--hang-timeout", "5", "train.py", code=1)
+    assert (result.stdout, ws.why()["cause"]["ranks"]) == ("compiled\n", [1]), result.stderr
+
+
 def test_two_hosts(ws, rig):
     write(ws, JOINED, "if rank == 1:\n    hold('go')\ndist.barrier()\ndist.destroy_process_group()\n")
     job = Live(ws, *rig.on("n1"), "muster", "run", "--hosts", "n1,n2", "-n", "1", "--hang-warn", "1", "train.py")
@@ -401,6 +428,57 @@ def test_a_torch_without_the_private_api_falls_back_to_stacks(ws):
     )
     result = ws.muster("run", "-n", "2", "--cold", "--hang-timeout", "1.5", "train.py", code=1)
     assert re.search(rf"rank 0 waits in all_reduce \(.*\n  rank 1 on \S+ {HELD}", result.stderr)
+
+
+def fake_torch(ws, files):
+    for name in ("__init__", "cuda/__init__", "distributed/__init__", "autograd/__init__"):
+        ws.write(f"torch/{name}.py", "")
+    for name, source in files.items():
+        ws.write(f"torch/{name}.py", source)
+
+
+def test_a_rank_that_spins_in_init_process_group_as_nccl_does_is_waiting(ws):
+    source = """
+        def init_process_group():
+            _new_process_group_helper("nccl")
+        def _new_process_group_helper(backend):
+            while True:
+                pass
+    """
+    fake_torch(ws, {"distributed/distributed_c10d": source})
+    ws.write("train.py", "from torch.distributed import distributed_c10d\ndistributed_c10d.init_process_group()\n")
+    ws.muster("run", "-n", "2", "--cold", "--hang-timeout", "1.5", "train.py", code=1)
+    assert ws.why()["cause"]["summary"].endswith("entered init_process_group, so suspect a GPU or the network")
+
+
+def test_replaying_a_cuda_graph_is_progress(ws):
+    fake_torch(ws, {"cuda/graphs": "import time\nclass CUDAGraph:\n    def replay(self):\n        time.sleep(0.1)\n"})
+    write(
+        ws,
+        HOLDS,
+        """
+        from torch.cuda.graphs import CUDAGraph
+        muster.progress(0)
+        for _ in range(30):
+            CUDAGraph().replay()
+        hold("never")
+        """,
+    )
+    ws.muster("run", "--cold", "--hang-timeout", "1.5", "train.py", code=1)
+    assert ws.why()["cause"]["summary"].endswith("in hold")
+
+
+def test_a_hook_that_autograd_runs_in_its_own_thread_is_shown(ws):
+    source = """
+        import _thread, time
+        def _engine_run_backward(hook):
+            _thread.start_new_thread(hook, ("never",))
+            time.sleep(1000)
+    """
+    fake_torch(ws, {"autograd/graph": source})
+    write(ws, HOLDS, "from torch.autograd import graph\ngraph._engine_run_backward(hold)\n")
+    ws.muster("run", "--cold", "--hang-timeout", "1", "train.py", code=1)
+    assert ws.why()["cause"]["summary"].endswith("in hold")
 
 
 def test_stacks_do_not_pass_an_earlier_steps_metrics_off_as_the_last_ones(ws):

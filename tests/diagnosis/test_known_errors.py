@@ -1,4 +1,7 @@
-"""Known error texts, and reading tracebacks and crash dumps."""
+"""Known error texts, and reading tracebacks and crash dumps.
+
+The texts of CUDA, NCCL, cuBLAS, Triton and ROCm come from their source or binaries, and not from real faults.
+"""
 
 import traceback
 
@@ -14,6 +17,22 @@ from muster.protocol.stacks import Error, Frame, OomKill
 GLOO = "RuntimeError: [/pytorch/third_party/gloo/gloo/transport/tcp/pair.cc:534]"
 NCCL = "DistBackendError: NCCL error in: NCCLUtils.cpp:77, unhandled system error, NCCL version 2.21.5\nLast error:\n"
 
+ROCM = "by GPU node-2 (Agent handle: 0x55d0)"
+
+# The texts that prove a fault of the host, each with a word that its next step must have.
+HARDWARE = [
+    ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "hardware"),
+    ("CUDA error: uncorrectable ECC error encountered\nwe are taking the entire process down.", "hardware"),
+    ("AcceleratorError: CUDA error: uncorrectable NVLink error detected during the execution", "hardware"),
+    (f"Memory access fault {ROCM} on address 0x7f00. Reason: DRAM ECC failure.", "hardware"),
+    (f"HW Exception {ROCM} reason :ECC", "hardware"),
+    (f"{NCCL}NET/IB : mlx5_3:1 async fatal event: local catastrophic error", "adapter"),
+    ("RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized", "fabric"),
+    ("RuntimeError: CUDA error: system not yet initialized", "fabric"),
+    ("Error 803: system has unsupported display driver / cuda driver combination", "reboot"),
+    ("Error 804: forward compatibility was attempted on non supported HW", "compat"),
+]
+
 # Each text, and a word that its next step must have.
 CAUSES = [
     ("train.py: error: unrecognized arguments: --local-rank=1", "hyphen"),
@@ -23,12 +42,25 @@ CAUSES = [
     ("RuntimeError: DefaultCPUAllocator: can't allocate memory: you tried to allocate 4000000 bytes.", "fewer ranks"),
     ("RuntimeError: CUDA error: device-side assert triggered", "out of range"),
     ("RuntimeError: CUDA error: an illegal memory access was encountered", "CUDA_LAUNCH_BLOCKING"),
-    ("RuntimeError: CUDA error: uncorrectable ECC error encountered", "hardware"),
-    ("NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.", "hardware"),
+    ("RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", "batch"),
+    ("RuntimeError: Triton Error [CUDA]: out of memory", "batch"),
+    (f"{NCCL}Cuda failure 2 'out of memory'", "batch"),
+    (f"{NCCL}Cuda failure 'out of memory'", "batch"),
+    ("RuntimeError: CUDA error: unspecified launch failure", "kernel bug or a bad GPU"),
+    ("RuntimeError: CUDA error: Invalid access of peer GPU memory over nvlink or a hardware error", "kernel bug"),
+    (f"Memory access fault {ROCM} on address 0x7f00. Reason: Write access to a read-only page.", "kernel bug"),
+    (f"HW Exception {ROCM} reason :GPU Hang", "kernel bug"),
+    ("RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable", "exclusive"),
+    ("RuntimeError: CUDA driver initialization failed, you might not have a CUDA gpu.", "nvidia-smi"),
+    ("RuntimeError: CUDA error: CUBLAS_STATUS_NOT_INITIALIZED when calling `cublasCreate(handle)`", "full GPU"),
+    ("OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 101376.", "stages"),
+    ("RuntimeError: No HIP GPUs are available", "HIP_VISIBLE_DEVICES"),
+    (f"{NCCL}Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 : CUDA error 1", "NCCL_NVLS_ENABLE"),
+    (f"we are taking the entire process down.\n{NCCL}NET/IB : mlx5_3:1 async fatal event on QP (0x7f)", "adapter"),
+    (f"{NCCL}Call to ibv_modify_qp failed with 110 Connection timed out, on dev mlx5_3:1", "ibstat"),
     ("RuntimeError: CUDA error: invalid device ordinal", "visible"),
     ("RuntimeError: CUDA error: no kernel image is available for execution on the device", "build"),
     ("RuntimeError: The NVIDIA driver on your system is too old (found version 11040).", "driver"),
-    ("RuntimeError: Unexpected error from cudaGetDeviceCount(). Error 802: system not yet initialized", "fabric"),
     ("AssertionError: Torch not compiled with CUDA enabled", "CPU build"),
     ("RuntimeError: No CUDA GPUs are available", "CUDA_VISIBLE_DEVICES"),
     ("ERROR: Failed to compile the C++ dataset helper functions", "--megatron-helpers"),
@@ -55,10 +87,14 @@ CAUSES = [
     ("ZeRORuntimeException: The checkpoint being loaded used a DP world size of 32 but the current", "convert"),
     ("train.py: error: unrecognized arguments: --local_rank=0", "--no_local_rank"),
     ("[Rank 1] ProcessGroupNCCL's watchdog got stuck for 480 seconds without making progress", "GIL"),
-    ("CUDA error: uncorrectable ECC error encountered\nwe are taking the entire process down.", "hardware"),
+    *HARDWARE,
 ]
 
 SYMPTOMS = [
+    ("Aborting process on rank 1 due to timeout - timeout watchdog detected operation timeout", "timeout"),
+    ("DistBackendError: Watchdog caught collective operation timeout: NCCL operation timed out", "timeout"),
+    ("Aborting process on rank 1 due to error - timeout watchdog detected operation error", "lost-peer"),
+    ("DistBackendError: NCCL communicator was aborted on rank 1.", "lost-peer"),
     ("[Rank 3] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=122, OpType=ALLREDUCE)", "timeout"),
     ("[Rank 0] Received a dump signal due to a collective timeout from rank 3", "timeout"),
     (f"{GLOO} Timed out waiting 1800000ms for recv operation to complete", "timeout"),
@@ -81,6 +117,7 @@ UNKNOWN = [
     "[WARNING] async_io requires the dev libaio .so object and headers but these were not found.",
     "Warning: Unable to resolve hostname to a (local) address. Using the loopback address as fallback.",
     "ConnectionResetError: [Errno 104] Connection reset by peer",
+    "error: (28, 'Operation timed out after 30000 milliseconds with 0 bytes received')",
     "TimeoutError: The read operation timed out",
     "RuntimeError: DataLoader timed out after 5 seconds",
     "ValueError: bad batch 1412",
@@ -92,6 +129,12 @@ def test_a_known_cause_has_a_next_step(text, word):
     found = known_errors.match(text)
     assert found.role == "cause"
     assert word in found.hint
+
+
+@pytest.mark.parametrize("case", CAUSES)
+def test_only_proof_of_a_fault_blames_the_host(case):
+    cause = explain(Error("RuntimeError", case[0]))
+    assert (cause.kind == "hardware") == cause.host_fault == (case in HARDWARE)
 
 
 @pytest.mark.parametrize(("text", "role"), SYMPTOMS)

@@ -61,6 +61,18 @@ class Failure(NamedTuple):
         return known_errors.match("\n".join(tracebacks.lines_of(text)[-60 if self.exited.status < 0 else -8 :]))
 
     @property
+    def text(self) -> str:
+        """The exception's message or, without one, the end of stderr."""
+        return self.error.message if self.error else self.exited.tail if self.exited else ""
+
+    @property
+    def known_line(self) -> str:
+        """The last line of `text` that matches `signature`, or "" if there is none."""
+        found = self.signature
+        lines = reversed(tracebacks.lines_of(self.text)) if found else ()
+        return next((line.strip() for line in lines if known_errors.match(line) is found), "")
+
+    @property
     def is_symptom(self) -> bool:
         """Whether this is a lost connection or a timeout, which another rank probably caused."""
         if self.exited and self.exited.inner:
@@ -91,6 +103,8 @@ def explain(failure: Failure, folder: str, settings: Collection[str] = ()) -> Ca
     if (known := failure.signature) and known.role == "cause":
         hint = known.choose_hint({*settings, *(error.settings if error else ())}) if known.hint else cause.hint
         cause = cause._replace(kind=known.kind or cause.kind, hint=hint, host_fault=known.host_fault)
+        if known.kind == "hardware":
+            cause = _with_proof(cause, failure)
     if failure.workers:
         cause = _with_dead_worker(cause, failure, folder)
     if not exited:
@@ -102,6 +116,15 @@ def explain(failure: Failure, folder: str, settings: Collection[str] = ()) -> Ca
     if exited.command:
         cause = _with_task_command(cause, exited.command, exited.status, folder)
     return _with_memory_evidence(cause, failure, exited)
+
+
+def _with_proof(cause: Cause, failure: Failure) -> Cause:
+    """Quote the line that shows a hardware fault, which may be far from the end of a long message."""
+    line = formatting.shorten(failure.known_line, _WIDTH)
+    if not line or line[:80] in cause.summary:
+        return cause
+    is_shown = any(line[:80] in each for each in cause.evidence)
+    return cause._replace(summary=line, evidence=cause.evidence if is_shown else (*cause.evidence, line))
 
 
 def _with_memory_evidence(cause: Cause, failure: Failure, exited: Exited) -> Cause:

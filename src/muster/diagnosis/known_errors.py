@@ -1,4 +1,4 @@
-"""Known error messages of PyTorch, CUDA, NCCL and gloo, each with the hint that the verdict gives for it.
+"""Known error messages of PyTorch and the libraries below it, each with the hint that the verdict gives for it.
 
 To add an error:
 
@@ -8,8 +8,10 @@ To add an error:
    lost connection goes in `SYMPTOMS`. That file fails for a row that has no example.
 
 Only the exception or the last lines of stderr of a rank that failed are matched, so a row never affects a healthy job.
+A row has the kind "hardware" only if no bug in the script could give its text, because that retires the host.
 """
 
+import re
 from collections.abc import Collection
 from typing import Literal, NamedTuple
 
@@ -64,10 +66,64 @@ NO_MEGATRON_HELPERS = Signature(
     hint_if_set="--megatron-helpers does not cover this version of Megatron: install make and g++",
 )
 
+# torch's ProcessGroupNCCL.cpp, and its nccl2 backend.
+NCCL_TIMEOUT = Signature(
+    (
+        "watchdog caught collective operation timeout",
+        "due to a collective timeout",
+        "timed out in blocking wait",
+        "nccl operation timed out",
+        "collective operation timed out",
+        "watchdog detected operation timeout",
+    ),
+    role="timeout",
+)
+
 SIGNATURES = (
+    # Hardware faults. They come first, because other errors follow from them.
+    # libcudart's cudaErrorECCUncorrectable and cudaErrorNvlinkUncorrectable.
+    Signature(("uncorrectable ecc error", "uncorrectable nvlink error"), _BAD_GPU, kind="hardware", host_fault=True),
+    # ROCm's runtime, in its handlers of memory faults and of hardware exceptions.
+    Signature(
+        ("reason: dram ecc failure", "reason: sram ecc failure", ") reason:ecc"),
+        _BAD_GPU,
+        kind="hardware",
+        host_fault=True,
+    ),
+    # NCCL's net_ib/common.cc, for IBV_EVENT_DEVICE_FATAL.
+    Signature(
+        ("async fatal event:",),
+        "that network adapter has failed: take the host out of service, and run on another",
+        kind="hardware",
+        host_fault=True,
+    ),
+    # libcudart's cudaErrorSystemNotReady.
+    Signature(
+        ("system not yet initialized",),
+        "nvidia-fabricmanager is probably not running, or not in the driver's version",
+        kind="hardware",
+        host_fault=True,
+    ),
+    # libcudart's cudaErrorSystemDriverMismatch and cudaErrorCompatNotSupportedOnDevice.
+    Signature(
+        ("system has unsupported display driver", "forward compatibility was attempted on non supported hw"),
+        "libcuda does not match the loaded driver: reboot the host if its driver was updated, "
+        "or take CUDA's compat libraries off LD_LIBRARY_PATH",
+        kind="hardware",
+        host_fault=True,
+    ),
     # Causes. Most new rows belong in this part.
     Signature(
-        ("cuda out of memory", "hip out of memory", "cuda error: out of memory", "outofmemoryerror"),
+        (
+            "cuda out of memory",
+            "hip out of memory",
+            "cuda error: out of memory",
+            "outofmemoryerror",
+            "cublas_status_alloc_failed",  # cuBLAS's cublas_api.h
+            "triton error [cuda]: out of memory",  # Triton's nvidia/driver.c
+            "cuda failure 'out of memory'",  # NCCL's checks.h
+            "cuda failure 2 'out of memory'",  # NCCL's cudawrap.h
+        ),
         f"{_LESS_MEMORY}, and look for other processes on the GPU with nvidia-smi",
         kind="out-of-memory",
     ),
@@ -89,7 +145,56 @@ SIGNATURES = (
         setting="CUDA_LAUNCH_BLOCKING",
         hint_if_set="probably a bug in the kernel that this line starts, or a bad GPU",
     ),
-    Signature(("uncorrectable ecc error", "has fallen off the bus"), _BAD_GPU, host_fault=True),
+    # libcudart's errors that either a kernel or the GPU may cause, and the same two from ROCm's runtime.
+    Signature(
+        (
+            "unspecified launch failure",
+            "an illegal instruction was encountered",
+            "cuda error: misaligned address",
+            "hardware stack error",
+            "invalid access of peer gpu memory over nvlink",
+            "memory access fault by gpu",
+            "hw exception by gpu",
+        ),
+        "a kernel bug or a bad GPU: suspect the kernel if the same step fails again, and the GPU if the same host does",
+    ),
+    # libcudart's cudaErrorDevicesUnavailable.
+    Signature(
+        ("is/are busy or unavailable",),
+        "another process may hold that GPU in exclusive mode, or the GPU may need a reset: see nvidia-smi on that host",
+    ),
+    # torch's c10/cuda/CUDAFunctions.cpp, and libcudart's cudaErrorUnknown.
+    Signature(
+        ("cuda driver initialization failed", "cuda unknown error", "cuda error: unknown error"),
+        "if nvidia-smi fails on that host, suspect its driver or a GPU; if not, look for a fork after CUDA was used",
+    ),
+    # cuBLAS's cublas_api.h.
+    Signature(
+        ("cublas_status_not_initialized", "cublas_status_execution_failed", "cublas_status_internal_error"),
+        "cuBLAS often reports a full GPU, or an earlier kernel's error: rerun with --env CUDA_LAUNCH_BLOCKING=1",
+        setting="CUDA_LAUNCH_BLOCKING",
+        hint_if_set="the GPU may be full, or cuBLAS may not be the version that torch was built with",
+    ),
+    # Triton's runtime/errors.py.
+    Signature(
+        ("out of resource: shared memory",),
+        "that Triton kernel needs more shared memory than this GPU has: use smaller blocks or fewer stages",
+    ),
+    # NCCL's transport/nvls.cc.
+    Signature(
+        ("failed to bind nvlink sharp",),
+        "check nvidia-fabricmanager and the NVSwitches on that host, or do without them: --env NCCL_NVLS_ENABLE=0",
+    ),
+    # NCCL's net_ib/common.cc. An error of one queue may also come from a bad request, so it proves no fault.
+    Signature(
+        ("async fatal event on qp", "async fatal event on cq", "communicator encountered a fatal error"),
+        "the network adapter on that host reported an error: check it with ibstat and dmesg",
+    ),
+    # NCCL's misc/ibvwrap.cc.
+    Signature(
+        ("call to ibv_modify_qp failed",),
+        "NCCL could not connect two adapters: check the ports with ibstat, and NCCL_IB_HCA and NCCL_IB_GID_INDEX",
+    ),
     Signature(
         ("invalid device ordinal",),
         "a rank asked for a GPU that it cannot see: start no more ranks than there are visible GPUs",
@@ -99,17 +204,16 @@ SIGNATURES = (
         "install a build of torch that fits this GPU and driver",
     ),
     Signature(
-        ("error 802: system not yet initialized",),
-        "nvidia-fabricmanager is probably not running, or not in the driver's version",
-        host_fault=True,
-    ),
-    Signature(
         ("torch not compiled with cuda", "doesn't have nccl built in"),
         "this is a CPU build of torch: install a CUDA build, or use the CPU and the gloo backend",
     ),
     Signature(
-        ("no cuda gpus are available", "found no nvidia driver"),
+        ("no cuda gpus are available", "found no nvidia driver", "no cuda-capable device is detected"),
         "check nvidia-smi and CUDA_VISIBLE_DEVICES on that host",
+    ),
+    # The same check of torch, in its build for ROCm.
+    Signature(
+        ("no hip gpus are available",), "check rocm-smi, HIP_VISIBLE_DEVICES and access to /dev/kfd on that host"
     ),
     Signature(
         ("cannot re-initialize cuda in forked subprocess",),
@@ -206,10 +310,9 @@ SIGNATURES = (
         hint_if_set="the launcher did not add --local_rank, so remove it from the script's arguments",
     ),
     # Symptoms: the rank waited for another rank, or lost its connection to one.
+    NCCL_TIMEOUT,
     Signature(
         (
-            "watchdog caught collective operation timeout",
-            "due to a collective timeout",
             "ms for recv operation to complete",
             "ms for send operation to complete",
             "seconds waiting for clients",
@@ -227,6 +330,9 @@ SIGNATURES = (
             "got completion from peer",
             "net/ib: got completion",
             "is setting up nccl communicator and retr",
+            "nccl communicator was aborted",
+            "nccl hit async error",
+            "watchdog detected operation error",
             "connectfullmesh failed",
             "gloo/transport/",
             "failed to recv, got 0 bytes",
@@ -248,6 +354,14 @@ SIGNATURES = (
         hint_if_set="read the first line with NCCL WARN in that rank's log",
     ),
 )
+
+
+def failed_link(text: str) -> str | None:
+    """Say which peer and adapter NCCL names in an InfiniBand error, as net_ib/p2p.cc words it."""
+    found = re.search(r"Got completion from peer ([^\s<]+)\S* with (?:status=|error )(\w+)(?:.* hca (\w+))?", text)
+    if not found:
+        return None
+    return f"got error {found[2]} on its link to {found[1]}" + (f", through {found[3]}" if found[3] else "")
 
 
 def match(text: str) -> Signature | None:

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterable
 
 from muster import formatting
-from muster.diagnosis import failures, file_races, tracebacks
+from muster.diagnosis import failures, file_races, known_errors, tracebacks
 from muster.diagnosis.failures import Failure
 from muster.diagnosis.hangs import mismatch, rendezvous
 from muster.diagnosis.hangs.hang_report import HangReport
-from muster.diagnosis.hangs.wait_graph import WaitGraph, call_of
+from muster.diagnosis.hangs.wait_graph import WaitGraph, call_of, wait_of
 from muster.diagnosis.verdict import Outcome
 from muster.protocol.events import Exited, NestedJob, PlannedHost, Raised
 from muster.protocol.stacks import Frame, Stack
@@ -37,6 +37,7 @@ class RankOutcomes:
         self.ended: set[int] = set()  # Finished, failed or lost with a host: these make no more collective calls.
         self.settings: set[str] = set()  # What the job has already set, so that no hint recommends it.
         self.stacks: dict[int, Stack] = {}  # As they were just after the first failure.
+        self.stalled_stacks: dict[int, Stack] = {}  # From before any failure, of ranks that have not moved since.
         self._latest_stacks: dict[int, Stack] = {}
         self.nested_jobs: dict[int, NestedJob] = {}  # In a task, the last job that each host coordinated.
         self.unseen: set[int] = set()  # Ranks of a script's own that have not joined, or are on another host.
@@ -92,7 +93,11 @@ class RankOutcomes:
         identity = failure.identity
         same_failure = {rank for rank, other in self.failures.items() if other.identity == identity}
         same_failure |= {rank for rank, raised in self.raised.items() if tracebacks.identity(raised.error) == identity}
-        cause = self._with_ranks(sorted(same_failure), failures.explain(failure, self.folder, self.settings))
+        # NCCL's watchdog aborts the culprit and its victims alike, and only their messages differ.
+        same_failure -= self.symptoms
+        cause = self._with_ranks(
+            sorted(same_failure | {culprit}), failures.explain(failure, self.folder, self.settings)
+        )
         stacks = self._last_stacks()
         others = {rank: stack for rank, stack in stacks.items() if rank not in same_failure}
         if cause.kind == "mismatch":
@@ -159,8 +164,26 @@ class RankOutcomes:
             frames = error.frames if error else tracebacks.parse_crash(exited.tail if exited else "")
             stacks[rank] = Stack(rank, frames, gave_up=self.timed_out())
         stacks = self.stacks | stacks | {rank: stack for rank, stack in self.stacks.items() if stack.gave_up}
+        if self._timed_out_on_device():
+            stacks = self._with_stalled_stacks(stacks)
         earlier = {rank: each.earlier for rank, each in self.raised.items() if each.earlier and not each.signalled}
         return {rank: stack._replace(handling=earlier.get(rank, stack.handling)) for rank, stack in stacks.items()}
+
+    def _timed_out_on_device(self) -> bool:
+        return next((failure.signature for failure in self.failures.values()), None) is known_errors.NCCL_TIMEOUT
+
+    def _with_stalled_stacks(self, stacks: dict[int, Stack]) -> dict[int, Stack]:
+        """Fill in what NCCL's watchdog has wiped out, from the stacks that were taken during the stall."""
+        found = {rank: stack._replace(on_device=stack.on_device or stack.gave_up) for rank, stack in stacks.items()}
+        for rank, before in self.stalled_stacks.items():
+            now = found.get(rank)
+            if wait_of(before):
+                if not (now and now.groups and wait_of(now)):
+                    found[rank] = before._replace(gave_up=rank in self.failures)
+            # torch also aborts the rank that never came, once it hears of the timeout.
+            elif now is None or (now.gave_up and before.groups and not before.on_device):
+                found[rank] = before
+        return found
 
     def unexplained(self) -> Outcome:
         """Return the outcome when there are only symptoms, so that no rank is known to be at fault."""
@@ -169,16 +192,18 @@ class RankOutcomes:
             return Outcome(Cause("unknown", text, text), 1)
         rank, failure = next(iter(self.failures.items()))
         symptom = failures.explain(failure, self.folder)
-        timed_out = self.timed_out()
+        timed_out, said = self.timed_out(), symptom.summary if failure.error else failure.known_line or symptom.summary
         waits = WaitGraph(self._last_stacks(), self.size, set(self.finished))
-        if timed_out and self.stacks and waits.waiting:
+        if timed_out and (self.stacks or self.stalled_stacks) and waits.waiting:
             cause = HangReport(waits, self.folder, self.hosts_of).hang("torch's timeout ran out", "torch's timeout")
-            return Outcome(cause._replace(evidence=(*cause.evidence, f"Rank {rank}: {symptom.summary[:300]}")), 1)
+            return Outcome(cause._replace(evidence=(*cause.evidence, f"Rank {rank}: {said[:300]}")), 1)
         silent = self.silent()
         waiting = formatting.ranks(sorted(self.symptoms))
         text = f"{waiting} {'timed out waiting for' if timed_out else 'lost the connection to'} another rank"
         text += f"; {formatting.ranks(silent)} reported nothing" if silent else ", and no rank shows why"
-        suspects = silent or sorted(self.symptoms)
+        suspects = silent or ([] if self._timed_out_on_device() else sorted(self.symptoms))
+        links = (known_errors.failed_link(each.text) for each in self.failures.values())
+        link_lines = [f"Rank {each} {link}." for each, link in zip(self.failures, links, strict=True) if link]
         cause = symptom._replace(
             kind="hang" if timed_out else "unknown",
             headline=text,
@@ -186,7 +211,8 @@ class RankOutcomes:
             ranks=tuple(suspects),
             hosts=self.hosts_of(suspects),
             where=None,
-            evidence=(f"Rank {rank} {symptom.headline}:", *symptom.evidence),
+            evidence=(f"Rank {rank} {symptom.headline}:", *symptom.evidence, *link_lines[:_MOST_LOCATIONS]),
+            hint=symptom.hint if suspects else "if every rank had made the same calls, suspect a GPU or the network",
             transient=True,
         )
         return Outcome(cause, 1)

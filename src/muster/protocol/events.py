@@ -70,6 +70,7 @@ class RankStatus(NamedTuple):
     told: bool = False  # `should_stop()` has returned true.
     listens: bool = False  # The script calls `should_stop()`.
     trains_alone: bool = False  # It has built an optimizer, and has never joined a process group.
+    working: bool = False  # It is compiling, autotuning or replaying CUDA graphs, which `moves` does not count.
 
 
 class RankUsage(NamedTuple):

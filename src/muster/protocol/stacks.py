@@ -90,6 +90,16 @@ class Collective(NamedTuple):
     size: str = ""  # As in "4 x float". It is set only where every rank must pass the same size.
     unfinished: bool = False
     on_device: bool = False  # It runs on a GPU, as under NCCL.
+    started: bool = False  # The GPU has begun it. Only TORCH_NCCL_ENABLE_TIMING=1 shows that.
+    at: int = 0  # When it was called, in nanoseconds by its host's clock.
+
+
+class Transfer(NamedTuple):
+    """An unfinished `send` or `recv` on a GPU."""
+
+    name: str
+    peer: int  # The global rank at the other end.
+    at: int = 0
 
 
 class CallSite(NamedTuple):
@@ -108,6 +118,8 @@ class ProcessGroup(NamedTuple):
     stride: int = 0  # Set if the ranks are evenly spaced. `ranks` then holds only the first and the last.
     sites: tuple[CallSite, ...] = ()
     history: tuple[int, ...] = ()  # An index into `sites` for each collective, up to the last one of `recent`.
+    transfers: tuple[Transfer, ...] = ()  # The oldest comes first.
+    is_numbered: bool = True  # False if its sequence numbers cannot be compared between ranks. `recent` is then empty.
 
 
 @message
@@ -137,3 +149,5 @@ class Stack(NamedTuple):
     lock: BuildLock | None = None
     workers: tuple[Worker, ...] = ()
     unseen: str = ""  # The name of a process of this rank that may be training, and that has no hook.
+    unread: str = ""  # Why the flight recorder of one of its backends cannot be read.
+    on_device: bool = False  # It may be waiting for other ranks on a GPU, in a way that `groups` cannot show.

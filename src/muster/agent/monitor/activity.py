@@ -50,6 +50,8 @@ class RankActivity:
         self._local_rank, self._hooks, self._warm_parent_pid = local_rank, hooks, warm_parent_pid
         self.collectives: dict[int, int] = {}  # the count of collectives in each process, by pid
         self.waiting = self.busy = self.exiting = False
+        self.connecting = self.compiling = False
+        self.replays = self._replays_reported = 0  # of CUDA graphs
         self.has_had_a_hook = self.trains_alone = False
         self.samples = self.waits = 0  # since the last heartbeat
         self.position: list[tuple[str, int, str]] = []
@@ -92,10 +94,19 @@ class RankActivity:
     def is_responsive(self) -> bool:
         return (link := self.link) is not None and link.unanswered_for < UNRESPONSIVE_AFTER
 
+    def take_work(self) -> bool:
+        """Return whether the rank is compiling, or has replayed a CUDA graph since the last call.
+
+        Autotuning waits for the GPU, and so spins for ever behind a collective that is stuck. That is not work.
+        """
+        has_replayed, self._replays_reported = self.replays != self._replays_reported, self.replays
+        return has_replayed or (self.compiling and self.busy and not self.waiting)
+
     def measure_cpu(self, pid: int, table: Callable[[], procfs.ProcessTable]) -> None:
         """Update `busy` from the CPU time that the rank has used since the last call.
 
-        Listing all processes is expensive, so descendants are counted only for an idle rank that reports no progress.
+        Listing all processes is expensive, so descendants are counted only for an idle rank that reports no progress,
+        or that waits for a compiler.
         """
         now, status = time.monotonic(), procfs.status(pid)
         if status is None:
@@ -105,7 +116,7 @@ class RankActivity:
         own = status.cpu - self.hook_cpu
         worked, runnable = own - self._cpu > enough, status.state == "R"
         self._cpu, self._cpu_at = own, now
-        if not worked and not self.progress_count:
+        if not worked and (self.compiling or not self.progress_count):
             others = [table().statuses[each] for each in table().below(self.rank.pid or pid) if each != pid]
             before, self._cpu_below = self._cpu_below, sum(each.cpu for each in others)
             worked = self._cpu_below - before > enough

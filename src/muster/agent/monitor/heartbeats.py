@@ -95,6 +95,7 @@ class RankMonitor:
         match report:
             case ("hello", *_) if not link.is_worker:
                 activity.exiting, activity.position, activity.has_had_a_hook = False, [], True
+                activity.connecting = activity.compiling = False
             case ("exiting", trains_alone) if not link.is_worker:
                 activity.exiting, activity.waiting = True, False
                 activity.trains_alone = trains_alone
@@ -123,10 +124,11 @@ class RankMonitor:
             activity.collectives[link.pid] = sample["collectives"]
         if link is activity.link:
             activity.waiting, activity.hook_cpu = sample["waiting"], sample["hook_cpu"]
+            activity.connecting, activity.replays = sample["connecting"], sample["replays"]
             activity.samples, activity.waits = activity.samples + 1, activity.waits + activity.waiting
             if sample["position"]:
                 activity.position, activity.position_at = sample["position"], time.monotonic()
-                activity.trains_alone = sample["trains_alone"]
+                activity.trains_alone, activity.compiling = sample["trains_alone"], sample["compiling"]
         if not self._has_seen_progress and activity.progress_count:
             self._has_seen_progress = True
             self._send_heartbeat()  # at once, because the duration of a restart is measured up to this heartbeat
@@ -175,8 +177,10 @@ class RankMonitor:
                     told=progress.told,
                     listens=progress.listens,
                     trains_alone=activity.trains_alone,
+                    working=activity.take_work(),
                 )
-                found.append(status)
+                # NCCL spins while it waits for the other ranks to connect.
+                found.append(status._replace(busy=False) if status.waiting and activity.connecting else status)
                 activity.samples = activity.waits = 0
         is_store_starting = bool(self.store and self.store.is_starting())
         self._send(Heartbeat(tuple(found), is_store_starting, self._uplink.take_congestion()))

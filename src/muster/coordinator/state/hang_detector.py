@@ -2,13 +2,14 @@
 
 A rank makes progress when its count of collectives changes, or when it calls `muster.progress()`. Until some rank has
 done either, using the CPU or a GPU counts as progress too, unless a rank is waiting in `torch.distributed`.
+Compiling, autotuning and replaying CUDA graphs always count.
 
 Heartbeats are cheap, and only show that progress has stopped. The detector then asks every rank for its stack:
 
 - After `--hang-warn` seconds, it reports a stall, and the job goes on.
 - After `--hang-timeout` seconds, it ends the attempt.
 - When all ranks wait, or some wait and others have ended, it checks for a deadlock much sooner. It ends the attempt
-  only if two sets of stacks in a row show the same deadlock.
+  only if two sets of stacks in a row show the same deadlock, and `may_end_unasked` allows it.
 
 Time does not count while Muster cannot observe the ranks: when an agent's heartbeats are late, when output is backed
 up, or when the training runs in a process that has no hook.
@@ -56,6 +57,15 @@ class _Stall(NamedTuple):
 Conclusion = AskStacks | events.Stalled | events.StallEnded | events.Straggling | events.Notice | Cause
 
 
+def may_end_unasked(waits: WaitGraph, stuck: list[int]) -> bool:
+    """Return whether the deadlock of these ranks may end the attempt before `--hang-timeout` runs out.
+
+    How Muster reads NCCL's records follows torch's source, and has not met real NCCL. A misreading must not stop a
+    healthy job, so evidence that involves a GPU gives only a warning. Every automatic ending passes through here.
+    """
+    return not waits.involves_device(stuck)
+
+
 class HangDetector:
     """Watches the ranks of one attempt. `add` takes in events, and `review` is to be called when it is `due`."""
 
@@ -75,6 +85,7 @@ class HangDetector:
         self._checked_at = now
         self._suspected_deadlock: object = None  # The deadlock that the last stacks showed, if any.
         self._confirmation_due = now
+        self._tolerated_deadlock: object = None  # The deadlock that has been confirmed, and only warned about.
         self._reported_stall: _Stall | None = None
         # Each with its start, by the nested job's host.
         self._nested_stalls: dict[int, tuple[events.Stalled, float]] = {}
@@ -225,11 +236,12 @@ class HangDetector:
         moved = status.moves != (before.moves if before else 0)
         self._statuses[status.rank] = status
         self._stragglers.add(status, moved=moved)
-        if moved:
+        if moved or status.working:
             self._progress_at[status.rank] = self.moved_at = now
-            self.has_moved = True
+            self.has_moved |= moved
             self._found_waiting_at.pop(status.rank, None)
-        return moved
+            self._ranks.stalled_stacks.pop(status.rank, None)
+        return moved or status.working
 
     def _on_nested_job(self, host: int, job: events.NestedJob, now: float) -> list[Conclusion]:
         """Report a task or a command as stalled for as long as a job that it launched is."""
@@ -289,8 +301,19 @@ class HangDetector:
         assert self._request
         request, self._request, self._checked_at = self._request, None, now
         waits = WaitGraph(request.stacks, self._ranks.size, self._ranks.ended)
-        if cause := self._confirmed_deadlock(waits, request, now):
-            return [cause]
+        # NCCL's watchdog aborts a rank with no warning, and its records are lost with it.
+        self._ranks.stalled_stacks |= waits.stacks
+        found = self._confirmed_deadlock(waits, request, now)
+        if not any(isinstance(each, Cause) for each in found):
+            found += self._judge_stall(waits, now)
+        unread = next((stack.unread for stack in waits.stacks.values() if stack.unread), "")
+        if unread and any(isinstance(each, Cause | events.Stalled) for each in found):
+            text = f"torch's flight recorder cannot be used, so stalls are explained from stacks alone: {unread}"
+            return self._notice_once(text) + found
+        return found
+
+    def _judge_stall(self, waits: WaitGraph, now: float) -> list[Conclusion]:
+        """Return the timeout or the new stall that the stacks explain, if there is one."""
         timeout = self._hang_timeout
         timed_out = self._stalled_ranks(timeout, now)
         unseen = {rank: stack.unseen for rank, stack in waits.stacks.items() if stack.unseen}
@@ -301,6 +324,8 @@ class HangDetector:
                 "which Muster cannot see into, so that time is not counted as a stall"
             )
         if report := self._explain(timed_out, waits, now):
+            if self._tolerated_deadlock and waits.abandoned():
+                return [self._deadlock_cause(waits)]
             return [report.hang(f"no progress for {formatting.duration(timeout)}", "--hang-timeout")]
         if report := self._explain(stalled := self._newly_stalled(now), waits, now):
             self._reported_stall = _Stall(max(self._progress_at[rank] for rank in stalled), stalled)
@@ -309,8 +334,11 @@ class HangDetector:
             return [events.Stalled(self._job.hang_warn, tuple(report.warning()), tuple(report.culprits), hosts)]
         return []
 
-    def _confirmed_deadlock(self, waits: WaitGraph, request: _StackRequest, now: float) -> Cause | None:
-        """Return the cause if these stacks show the same deadlock as the last ones. Otherwise plan the next check."""
+    def _confirmed_deadlock(self, waits: WaitGraph, request: _StackRequest, now: float) -> list[Conclusion]:
+        """Return the cause, or a warning, if these stacks show the same deadlock as the last ones.
+
+        Otherwise plan the next check.
+        """
         abandoned = waits.abandoned()
         stuck = abandoned or (list(waits.waiting) if waits.deadlocked() and request.moved_at == self.moved_at else [])
         # Ending the job would cut short the checkpoint of a rank that is not stuck.
@@ -319,18 +347,36 @@ class HangDetector:
         deadlock = [
             (rank, waits.waiting[rank], waits.stacks[rank].frames, self._progress_at.get(rank)) for rank in stuck
         ]
+        if deadlock and deadlock == self._tolerated_deadlock:
+            deadlock = []
         if deadlock != self._suspected_deadlock:
-            on_device = any(waits.waiting[rank].on_device for rank in stuck)
             self._suspected_deadlock = deadlock
-            self._confirmation_due = now + (DEVICE_CONFIRMATION if on_device else CONFIRMATION)
+            self._confirmation_due = now + (DEVICE_CONFIRMATION if waits.involves_device(stuck) else CONFIRMATION)
         elif deadlock and now >= self._confirmation_due:
-            report = HangReport(waits, self._job.folder, self._ranks.hosts_of)
-            if abandoned and not report.stuck_exceptions:
-                return self._ranks.left_waiting(waits, abandoned[0])
-            return report.mismatch()
+            if may_end_unasked(waits, stuck):
+                return [self._deadlock_cause(waits)]
+            self._tolerated_deadlock, self._suspected_deadlock = deadlock, None
+            return self._warn_of_deadlock(self._deadlock_cause(waits))
         if not deadlock:
             self._deadlock_check_after = min(2 * self._deadlock_check_after, 60)
-        return None
+        return []
+
+    def _deadlock_cause(self, waits: WaitGraph) -> Cause:
+        report, abandoned = HangReport(waits, self._job.folder, self._ranks.hosts_of), waits.abandoned()
+        if abandoned and not report.stuck_exceptions:
+            return self._ranks.left_waiting(waits, abandoned[0])
+        return report.mismatch()
+
+    def _warn_of_deadlock(self, cause: Cause) -> list[Conclusion]:
+        if not (self._warns and self._job.hang_warn):
+            return []
+        ending = "torch's timeout, or pass --hang-timeout SECONDS to end it sooner"
+        if self._job.hang_timeout:
+            ending = f"--hang-timeout, after {formatting.duration(self._job.hang_timeout)} without progress"
+        return self._notice_once(
+            f"warning: the job looks deadlocked: {cause.headline}. "
+            f"On GPUs Muster does not end a job for that: it is left to {ending}"
+        )
 
     def _explain(self, stalled: set[int], waits: WaitGraph, now: float) -> HangReport | None:
         """Return the report on the stalled ranks, or None if they only wait for a rank that is making progress.

@@ -2,7 +2,8 @@
 
 A report starts with the collective in which most ranks wait, goes on to the ranks that are elsewhere, and ends with
 remarks on why they cannot continue. The ranks to blame are, in this order: those that are stuck handling an exception,
-those that call `init_process_group` wrongly, and those that the others wait for.
+those that call `init_process_group` wrongly, and those that the others wait for. If every rank has made its call on
+a GPU, the report blames none of them.
 """
 
 import functools
@@ -23,6 +24,7 @@ from muster.protocol.verdict import Cause, Kind
 
 MOST_FRAMES = 12
 _MOST_LINES = 8
+_UNSEEN = "Muster cannot see which ranks wait for a collective on their GPU"
 _STALE_LOCK_AFTER = 2.0  # The process that took a build lock would have started to build within this many seconds.
 
 
@@ -48,7 +50,8 @@ class HangReport:
         largest = max(in_collectives, key=len, default=None)
         if largest is None and len(groups) == 1:
             return [describer.sentence(groups[0]), *self.remarks()]
-        head = describer.sentence(largest, with_hosts=False) if largest else "no rank waits in a collective"
+        nobody = _UNSEEN if self._waits.may_wait_unseen else "no rank waits in a collective"
+        head = describer.sentence(largest, with_hosts=False) if largest else nobody
         named = waiting[largest[0]] if largest else None
         others = [ranks for ranks in groups if ranks is not largest]
         rest = [describer.sentence(ranks, already_named=named) for ranks in others[:_MOST_LINES]]
@@ -65,18 +68,21 @@ class HangReport:
         """Return the cause of a job that timed out. `timeout` names the limit, and `opening` starts the headline."""
         if self.stuck_exceptions:
             return self.exception(timeout)
-        if self._waits.mismatched() or self._waits.deadlocked():
+        if self._waits.mismatched() or self._waits.deadlocked() or self._is_out_of_order:
             return self.mismatch()
         describer, lines = self.describer, self.lines()
         if self._disagreement:
             blamed = f"{describer.subject(self.culprits)} cannot finish the rendezvous: {self._disagreement.text}"
             lines = [line for line in lines if line != self._disagreement.text]
+        elif self._hardware_suspicion:
+            blamed = self._hardware_suspicion
+            lines = [line for line in lines if line != blamed]
         elif self.culprits:
             blamed = describer.sentence(describer.group(self.culprits)[0])
             if self._dead_workers:
                 blamed += f"; its {describe_worker(self._dead_workers[0], self._folder)}"
         else:
-            blamed = "no rank answers"
+            blamed = "nothing shows which rank is at fault" if self._waits.stacks else "no rank answers"
         hint = self._remedy() or (f"if it is only slow, raise {timeout}" if self._may_only_be_slow() else None)
         kind: Kind = "out-of-memory" if any(worker.memory for worker in self._dead_workers) else "hang"
         text = f"{opening}: {blamed}"
@@ -125,6 +131,7 @@ class HangReport:
         for rank in self.culprits[:2]:
             found = notable_workers(self._waits.stacks.get(rank, Stack(rank, ())))
             lines += [f"rank {rank}'s {describe_worker(worker, self._folder)}" for worker in found]
+        lines += [self._hardware_suspicion] if self._hardware_suspicion else []
         return [*lines, *self._why_calls_cannot_match(), *self._divergence]
 
     @functools.cached_property
@@ -146,11 +153,34 @@ class HangReport:
     def _divergence(self) -> list[str]:
         return mismatch.describe_divergence(self._waits.stacks, self._folder)
 
+    @functools.cached_property
+    def _hardware_suspicion(self) -> str | None:
+        """What to suspect if every rank has made the call that the ranks wait in on their GPUs."""
+        waits = self._waits
+        if not waits.all_entered or self._disagreement or self._divergence:
+            return None
+        first = min(waits.distinct, key=lambda wait: wait.collective.number if wait.collective else 0)
+        name = f"{first.name} #{first.collective.number}" if first.collective else first.name
+        if self.culprits:
+            gpu = f"the GPU of {self.describer.subject(self.culprits)}"
+            return f"every rank has made its call, but {gpu} has not begun it: suspect that GPU, or a long kernel"
+        entered = "every send has its recv" if first.transfers else f"every rank has entered {name}"
+        return f"{entered}, so suspect a GPU or the network"
+
+    @property
+    def _is_out_of_order(self) -> bool:
+        """Whether the ranks called their groups in different orders, and none of them is simply missing."""
+        return self._waits.crossed and all(rank in self._waits.waiting for rank in self.culprits)
+
     def _remedy(self) -> str | None:
         if self._disagreement:
             return self._disagreement.hint
         if lock := self._stale_lock:
             return f"a killed build has probably left that lock: unless another job is building, delete {lock.path}"
+        if self._hardware_suspicion and not self.culprits:
+            if any(wait.collective or wait.transfers for wait in self._waits.distinct):
+                return "a long kernel looks the same; if there is none, rerun with --env NCCL_DEBUG=WARN"
+            return "if NCCL cannot connect, check the firewall and NCCL_SOCKET_IFNAME; --env NCCL_DEBUG=INFO shows more"
         return None
 
     def _may_only_be_slow(self) -> bool:
@@ -182,7 +212,7 @@ class HangReport:
                     for (name, size), ranks in sorted(variants.items(), key=lambda variant: len(variant[1]))[:4]
                 ]
                 return [f"collective #{collective.number} cannot match: {'; '.join(calls)}"]
-        if waits.deadlocked():
+        if waits.deadlocked() or self._is_out_of_order:
             return ["the ranks wait for each other in different process groups: they call them in a different order"]
         return []
 

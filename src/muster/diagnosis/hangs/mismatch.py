@@ -40,8 +40,8 @@ def describe_divergence(stacks: Mapping[int, Stack], folder: str) -> list[str]:
     for rank, stack in sorted(stacks.items()):
         for group in stack.groups:
             if group.history and group.recent and max(group.history) < len(group.sites) and min(group.history) >= 0:
-                last = group.recent[-1]._replace(size="", unfinished=False)
-                by_group[group.name].setdefault(group._replace(recent=(last,)), []).append(rank)
+                last = group.recent[-1]._replace(size="", unfinished=False, started=False, at=0)
+                by_group[group.name].setdefault(group._replace(recent=(last,), transfers=()), []).append(rank)
     for views in by_group.values():
         (usual, majority), *others = sorted(views.items(), key=lambda view: -len(view[1]))
         for group, ranks in reversed(others[-8:]):

@@ -1,25 +1,21 @@
 """Read a rank's collectives from torch's flight recorder. This is private API of torch.
 
 Nothing here imports torch, or fails when part of that API is missing. Without the flight recorder, a hang is explained
-from stacks alone.
+from stacks alone. `recorder_dumps.py` knows how each version of torch gives its records.
 """
 
 from __future__ import annotations
 
-import _thread
-import os
 import sys
 
+from . import recorder_dumps
 from .exceptions import call_or_default
+from .recorder_dumps import world as _world
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# The function that dumps each recorder, by the suffix that is added to a process group's name. A group may have both
-# backends, and each backend numbers its collectives separately.
-_RECORDERS = {"": "_dump_fr_trace_json", "/nccl": "_dump_nccl_trace_json"}
-_BUFFER_SIZE_ENV_VARS = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 _SITE_FRAMES = 4
 _MAX_RECENT = 8  # how many of a group's latest collectives are reported, and how many of its oldest unfinished ones
 # The collectives in which every rank must pass the same number of elements, of the same type.
@@ -32,8 +28,8 @@ def counters() -> tuple[int, bool]:
     It takes 0.1 ms.
     """
     total, unfinished = 0, False
-    for record in _dump_recorders(entries=False).values():
-        for status in record.get("pg_status", {}).values():
+    for statuses in recorder_dumps.counters().values():
+        for status in statuses.values():
             entered, completed = int(status["last_enqueued_collective"]), int(status["last_completed_collective"])
             total += max(entered, 0) + max(completed, 0)
             unfinished |= entered > max(completed, 0)
@@ -70,18 +66,23 @@ def groups(history: int = 0) -> list[dict[str, Any]]:
     world = _world()
     if not has_default_group() or [str(world.default_pg.rank()), str(world.default_pg.size())] != _launched_as:
         return []  # the script has numbered its ranks itself, so the agent would misread these numbers
-    records = (history and call_or_default(_dump_recorders_with_stacks, {})) or _dump_recorders(entries=True)
-    histories = {suffix: _by_group(record.get("entries", [])) for suffix, record in records.items()}
-    is_on = all(os.environ.get(name) != "0" for name in _BUFFER_SIZE_ENV_VARS)
+    records = (history and call_or_default(recorder_dumps.entries_with_stacks, {})) or recorder_dumps.entries()
+    histories = {backend: _by_group(entries) for backend, entries in records.items()}
     found = []
     for group, name in list(world.pg_names.items()):
-        members = _members(list(world.pg_group_ranks.get(group, ())), world.default_pg.size())
-        is_new = _sequence_of(group) == 0  # if so, the entries under its name belong to a group that was destroyed
-        for suffix, by_group in histories.items():
-            if is_new or by_group or is_on:
-                entries = [] if is_new else by_group.get(name, [])
-                calls = _call_sites(entries[-history:]) if history else {}
-                found.append({"name": name + suffix, "recent": _recent_collectives(entries), **members, **calls})
+        ranks = list(world.pg_group_ranks.get(group, ()))
+        members = _members(sorted(ranks), world.default_pg.size())
+        is_new = _sequence_of(group) == 0  # if so, gloo's entries under its name belong to a group that was destroyed
+        for backend, by_group in histories.items():
+            if not (is_new or by_group or recorder_dumps.is_on()):
+                continue
+            entries = by_group.get(name, [])
+            if backend == "gloo":
+                fields = _describe_group([] if is_new else [each for each in entries if not each["is_p2p"]], history)
+            else:
+                fields = _describe_device_group(entries, ranks, history, is_new=is_new)
+            # A group may have several backends, and each numbers its collectives separately.
+            found.append({"name": name if backend == "gloo" else f"{name}/{backend}", **members, **fields})
     return found
 
 
@@ -90,6 +91,67 @@ def groups_at_timeout(history: int) -> list[dict[str, Any]]:
     found = groups(history)
     max((group["recent"][-1] for group in found if group["recent"]), key=lambda each: each["at"])["unfinished"] = True
     return found
+
+
+def _describe_group(collectives: list[dict[str, Any]], history: int) -> dict[str, Any]:
+    return {"recent": _recent_collectives(collectives), **(_call_sites(collectives[-history:]) if history else {})}
+
+
+def _describe_device_group(
+    entries: list[dict[str, Any]], ranks: list[int], history: int, *, is_new: bool
+) -> dict[str, Any]:
+    """Describe a group's collectives on a GPU, and its unfinished sends and receives.
+
+    `ranks` holds the members' global ranks, in the group's order. `is_new` means that it has made no collective call.
+    """
+    collectives, transfers, is_numbered = _settle(entries)
+    if is_new and collectives:
+        return {}  # the entries belong to a group of this name that was destroyed
+    described = (_describe_transfer(entry, ranks) for entry in transfers)
+    # Only the oldest with each peer is kept, since the others wait behind it.
+    oldest = {(each["name"], each["peer"]): each for each in reversed(list(filter(None, described)))}
+    pending = sorted(oldest.values(), key=lambda each: each["at"])[:_MAX_RECENT]
+    fields = _describe_group(collectives, history) if is_numbered else {"is_numbered": False}
+    return {**fields, "transfers": pending}
+
+
+def _settle(entries: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], list[dict[str, Any]], bool]:
+    """Return NCCL's collectives, its unfinished transfers, and whether the ranks' sequence numbers can be compared.
+
+    ProcessGroupNCCL records each part of a coalesced call, and then the whole, and retires only the whole. The whole of
+    a `batch_isend_irecv` is not marked as point-to-point, and repeats the number of the last collective. In old
+    versions it takes a number of its own, so that the stages of a pipeline count differently.
+    """
+    collectives: dict[int, dict[str, Any]] = {}
+    transfers: list[dict[str, Any]] = []
+    batch, is_numbered = 0, True  # `batch` counts the last transfers, which a `coalesced` entry may close
+    for index, entry in enumerate(entries):
+        is_done, number = entry["retired"] or entry.get("state") == "completed", entry["collective_seq_id"]
+        if entry["is_p2p"]:
+            is_same_batch = index > 0 and entries[index - 1].get("p2p_seq_id") == entry.get("p2p_seq_id")
+            batch = batch + 1 if is_same_batch else 1
+            transfers.append(entry)
+            if is_done:  # transfers with one peer finish in order
+                transfers, batch = [each for each in transfers if each["profiling_name"] != entry["profiling_name"]], 0
+        elif entry["profiling_name"].endswith(":coalesced") and (index == 0 or entries[index - 1]["is_p2p"]):
+            is_numbered &= index <= batch or entries[index - batch - 1]["collective_seq_id"] == number
+            transfers, batch = transfers[: len(transfers) - batch * is_done], 0
+        else:
+            collectives[number], batch = {**entry, "retired": is_done}, 0
+            if is_done:
+                transfers = []  # those that were captured in a CUDA graph are never retired
+    # A group's collectives finish in order.
+    last_done = max((number for number, each in collectives.items() if each["retired"]), default=0)
+    return [{**each, "retired": number <= last_done} for number, each in collectives.items()], transfers, is_numbered
+
+
+def _describe_transfer(entry: dict[str, Any], ranks: list[int]) -> dict[str, Any] | None:
+    """Describe an entry named like `nccl:send 0->1` or `nccl:recv 1<-0`, whose numbers are ranks within the group."""
+    name, _, route = entry["profiling_name"].partition(":")[2].partition(" ")
+    peer = route.replace("<-", "->").partition("->")[2]
+    if not peer.isdecimal() or int(peer) >= len(ranks):
+        return None
+    return {"name": name, "peer": ranks[int(peer)], "at": entry["time_created_ns"]}
 
 
 def _recent_collectives(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -113,6 +175,7 @@ def _describe_collective(entry: dict[str, Any]) -> dict[str, Any]:
         "at": entry["time_created_ns"],
         "unfinished": not entry["retired"],
         "on_device": backend != "gloo",
+        "started": entry.get("state") == "started",
     }
 
 
@@ -136,27 +199,25 @@ def _call_sites(entries: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _members(ranks: list[int], size: int) -> dict[str, Any]:
-    """Describe a group's ranks compactly: not at all for the whole world, and as a range where possible.
+    """Describe a group's sorted ranks compactly: not at all for the whole world, and as a range where possible.
 
     If every rank listed every member, the reports of a large job would grow with the square of its size.
     """
     if len(ranks) >= size:
         return {}
-    ranks.sort()
     if len(ranks) > 2 and ranks == list(range(ranks[0], ranks[-1] + 1, ranks[1] - ranks[0])):
         return {"ranks": [ranks[0], ranks[-1]], "stride": ranks[1] - ranks[0]}
     return {"ranks": ranks}
 
 
 def _by_group(entries: list[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
-    """Sort the recorder's entries by process group name, leaving out point-to-point operations."""
+    """Sort the recorder's entries by process group name."""
     found: dict[str, list[dict[str, Any]]] = {}
     for entry in entries:
         group_entries = found.setdefault(entry["process_group"][0], [])
         if group_entries and group_entries[-1]["pg_id"] != entry["pg_id"]:
             group_entries.clear()  # they belong to an earlier group of this name
-        if not entry["is_p2p"]:
-            group_entries.append(entry)
+        group_entries.append(entry)
     return found
 
 
@@ -176,43 +237,3 @@ _launched_as: list[str | None] = []
 def set_launch_rank(rank: str | None, size: str | None) -> None:
     """Record the rank and world size by which the agent knows this process."""
     _launched_as[:] = rank, size
-
-
-def _world() -> Any:
-    return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
-
-
-def _dump_recorders(*, entries: bool) -> dict[str, dict[str, Any]]:
-    """Return each recorder's contents. Without `entries`, they hold only the groups' counters."""
-    native, json = sys.modules.get("torch._C._distributed_c10d"), sys.modules.get("json")
-    if json is None or not has_default_group():
-        return {}
-    dumps = {suffix: getattr(native, name, None) for suffix, name in _RECORDERS.items()}
-    return {suffix: json.loads(dump(entries)) for suffix, dump in dumps.items() if dump}
-
-
-def _dump_recorders_with_stacks() -> dict[str, dict[str, Any]]:
-    """Return each recorder's contents with Python stacks, which only the pickled dump includes."""
-    import pickle
-
-    native = sys.modules.get("torch._C._distributed_c10d")
-    dumps = {suffix: getattr(native, name[: -len("_json")], None) for suffix, name in _RECORDERS.items()}
-    torch, own_thread = vars(sys.modules["torch"]), _thread.get_ident()
-    import_lazily = torch.get("__getattr__")
-
-    def getattr_without_import(name: str) -> Any:
-        """Skip lazy imports in the hook's thread.
-
-        The dump looks up `torch._inductor`, which takes seconds to import.
-        """
-        if _thread.get_ident() == own_thread or import_lazily is None:
-            raise AttributeError(name)
-        return import_lazily(name)
-
-    torch["__getattr__"] = getattr_without_import
-    try:
-        return {suffix: pickle.loads(dump()) for suffix, dump in dumps.items() if dump}
-    finally:
-        torch["__getattr__"] = import_lazily
-        if import_lazily is None:
-            del torch["__getattr__"]

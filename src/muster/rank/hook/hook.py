@@ -27,7 +27,18 @@ import time
 
 from .. import ipc
 from ..takeover import env_vars
-from . import builtin_wrapper, children, exceptions, flight_recorder, progress_page, rendezvous, stacks, waiting
+from . import (
+    builtin_wrapper,
+    children,
+    compiling,
+    exceptions,
+    flight_recorder,
+    progress_page,
+    recorder_dumps,
+    rendezvous,
+    stacks,
+    waiting,
+)
 from .exceptions import call_or_default
 
 TYPE_CHECKING = False
@@ -77,6 +88,8 @@ def install(encoded: str, *, is_worker: bool = False) -> None:
         sys.path.append(os.path.join(os.path.dirname(os.path.dirname(__file__)), "importable"))
     if allows_other_ports:
         rendezvous.allow_other_ports()
+    recorder_dumps.turn_on_at_first_group()
+    compiling.count_graph_replays()
     settings = _HookSettings(
         address=address,
         local_rank=int(local_rank),
@@ -100,6 +113,8 @@ def install_in_own_rank(encoded: str, world_size: int) -> _Hook:
     # The parent of such a rank sends it SIGTERM when another rank fails, which is not a request to stop the job.
     progress_page.current = progress_page.ProgressPage(page_path, int(attempt), relays_signals=False)
     flight_recorder.set_launch_rank(rank, str(world_size))
+    recorder_dumps.turn_on()
+    compiling.count_graph_replays()
     if not faulthandler.is_enabled():
         faulthandler.enable(2)  # in a notebook, sys.stderr has no file descriptor
     settings = _HookSettings(
@@ -329,7 +344,7 @@ class _Hook:
     def _sample(self, *, position: bool) -> None:
         """Send the progress counters and, with `position`, the stack without source lines."""
         sample = {"waiting": False, "in_group": False, "collectives": 0, "hook_cpu": time.thread_time()}
-        in_distributed, place = stacks.sample(self._main_thread, position=position)
+        in_distributed, seen = stacks.sample(self._main_thread, position=position)
         if not self._has_inherited_group:
             recorder_count, unfinished = call_or_default(flight_recorder.counters, (self._recorder_count, False))
             if recorder_count == self._recorder_count:
@@ -338,10 +353,12 @@ class _Hook:
             sample["collectives"] = collectives = recorder_count + self._sequence
             sample["in_group"] = in_group = flight_recorder.has_default_group()
             # Without a counter, one long wait cannot be told from many short ones.
-            sample["waiting"] = unfinished or (in_distributed and (collectives > 0 or not in_group))
+            is_counted = collectives > 0 or not in_group
+            sample["waiting"] = unfinished or seen["connecting"] or (in_distributed and is_counted)
         if position and (handling := id(stacks.exception_in_flight(self._main_thread))) != self._exception_id:
             self._exception_id, self._progress_at_exception = handling, self._progress_count()
-        self._send(("sample", {**sample, "position": place, "trains_alone": position and _trains_alone()}))
+        sample["replays"] = compiling.Graphs.replays
+        self._send(("sample", {**sample, **seen, "trains_alone": position and _trains_alone()}))
 
     def _stop_replying(self) -> None:
         """Finish the current reply and give no more, because the interpreter is about to exit.

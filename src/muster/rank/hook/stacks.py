@@ -9,7 +9,7 @@ import _thread
 import os
 import sys
 
-from . import exceptions, rendezvous, waiting
+from . import compiling, exceptions, rendezvous, waiting
 from .exceptions import call_or_default, walk
 
 TYPE_CHECKING = False
@@ -33,18 +33,27 @@ _SAVE_CALL = (
 )
 
 
-def sample(main_thread: int, *, position: bool) -> tuple[bool, list[tuple[str, int, str]]]:
-    """Return whether the rank is inside torch.distributed and, with `position`, its stack without source lines."""
-    frame = _training_frame(_current_frames(), main_thread)
-    walked = walk(frame)[-100:] if position else []
-    return _in_distributed(frame), [(each.f_code.co_filename, line or 0, each.f_code.co_name) for each, line in walked]
+def sample(main_thread: int, *, position: bool) -> tuple[bool, dict[str, Any]]:
+    """Return whether the rank is inside torch.distributed, and those fields of a sample that its stacks give.
+
+    With `position`, they include the stack without source lines.
+    """
+    threads = _current_frames()
+    frame = _training_frame(threads, main_thread)
+    backward = _backward_frame(threads, frame)
+    walked = [*walk(frame), *walk(backward)][-100:] if position else []
+    return _in_distributed(backward or frame), {
+        "position": [(each.f_code.co_filename, line or 0, each.f_code.co_name) for each, line in walked],
+        "connecting": waiting.is_connecting(frame),
+        "compiling": position and compiling.is_compiling(backward or frame),
+    }
 
 
 def describe(main_thread: int, size: str | None, *, with_exception: bool) -> dict[str, Any]:
     """Return those fields of a `protocol.stacks.Stack` that a rank can find out by itself. `size` is the world size."""
     threads = _current_frames()
     training = _training_frame(threads, main_thread)
-    walked = walk(training)
+    walked = [*walk(training), *walk(_backward_frame(threads, training))]
     frames = [frame for frame, _ in walked]
     joining = call_or_default(lambda: rendezvous.describe(frames), None)
     found = {
@@ -56,6 +65,7 @@ def describe(main_thread: int, size: str | None, *, with_exception: bool) -> dic
         "lock": call_or_default(lambda: waiting.describe_build_lock(frames), None),
         "saving": any(_is_saving(walk(frame)) for frame in threads.values() if not _is_background_thread(frame)),
     }
+    found.update(call_or_default(lambda: waiting.describe_unrecorded(frames), {}))
     if found["blocked"] or joining:
         found["may_time_out"] = call_or_default(lambda: waiting.may_catch_timeout(frames), True)
     if with_exception and (exception := exception_in_flight(main_thread)):
@@ -119,6 +129,24 @@ def _training_frame(frames: dict[int, FrameType], main_thread: int) -> FrameType
     if main is None or main.f_code.co_filename.endswith("/threading.py"):
         return next(filter(_in_distributed, frames.values()), main)
     return main
+
+
+def _backward_frame(frames: dict[int, FrameType], training: FrameType | None) -> FrameType | None:
+    """Return the frame of the thread that runs Python for the `backward()` in which `training` waits, if any.
+
+    On a GPU, autograd calls hooks and custom functions in a thread of its own, which `threading` did not start.
+    """
+    code = training.f_code if training else None
+    if code is None or "/torch/autograd/" not in code.co_filename or "backward" not in code.co_name:
+        return None
+    others = (frame for frame in frames.values() if frame is not training and not _is_background_thread(frame))
+    return next((frame for frame in others if _is_from_native_thread(frame)), None)
+
+
+def _is_from_native_thread(frame: FrameType) -> bool:
+    outermost = walk(frame)[0][0].f_code
+    is_main = outermost.co_name in ("<module>", "_run_module_as_main")
+    return not is_main and not outermost.co_filename.endswith("/threading.py")
 
 
 def _is_background_thread(frame: FrameType) -> bool:

@@ -6,7 +6,7 @@ import os
 import sys
 import time
 
-from . import flight_recorder
+from . import compiling, flight_recorder, recorder_dumps
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 _C10D = "torch.distributed.distributed_c10d"
 # Native calls in torch that return only when a collective has finished.
 _BLOCKING_CALLS = (".run_backward(", "._broadcast_coalesced(", "._verify_params_across_processes(", "_rebuild_buckets(")
+# The functions in which NCCL connects the ranks. It spins on its sockets there, so using the CPU is no sign of work.
+_CONNECTING = ("init_process_group", "new_group", "split_group", "_verify_param_shape_across_processes")
 _DEFAULT_TIMEOUTS = (600, 1800)
 
 
@@ -46,6 +48,27 @@ def is_blocked_on_collective(frame: FrameType) -> bool:
         function = frame_source.value_of(call.func.value.func, frame)
         return type(function) is type(_module_of) and function.__module__ == _C10D
     return issubclass(type(frame_source.value_of(call.func.value, frame)), vars(sys.modules[_C10D])["Work"])
+
+
+def is_connecting(frame: FrameType | None) -> bool:
+    """Return whether the stack that ends in `frame` is setting up a process group's connections."""
+    while frame is not None and "/torch/distributed/" in frame.f_code.co_filename:
+        if frame.f_code.co_name in _CONNECTING:
+            return True
+        frame = frame.f_back
+    return False
+
+
+def describe_unrecorded(frames: list[FrameType]) -> dict[str, Any]:
+    """Return the fields of a `Stack` that say what the flight recorder cannot show of this rank."""
+    backends = sorted(recorder_dumps.backends(), key=lambda name: name == "gloo")
+    on_device = [name for name in backends if name not in ("gloo", "mpi", "fake")]
+    unread = next(filter(None, map(recorder_dumps.why_unreadable, on_device or backends)), "")
+    if helper := find_distributed_frame(frames, "_new_process_group_helper"):
+        names = helper.f_locals
+        on_device += ["nccl"] if "nccl" in f"{names.get('backend')} {names.get('backend_config')}" else []
+    is_hidden = unread or is_connecting(frames[-1]) or compiling.Graphs.replays
+    return {"unread": unread, "on_device": bool(on_device and is_hidden)}
 
 
 def may_catch_timeout(frames: list[FrameType]) -> bool:
