@@ -61,20 +61,28 @@ def wait_of(stack: Stack) -> Wait | None:
     """Return the call in which the rank waits, or None if it is not known to be waiting."""
     if stack.age is not None or stack.state in ("T", "t") or stack.stage in ("exited", "starting"):
         return None
-    call, unfinished = call_of(stack), _unfinished(stack)
-    # An asynchronous collective may be unfinished while its rank does other work. On a GPU, though, any line may be
-    # waiting for it, and the oldest holds up the rest.
+    call = call_of(stack)
+    if recorded := _recorded_wait(stack, call):
+        return recorded
+    if call is None:
+        return Wait("a collective", on_device=True) if stack.gave_up and stack.on_device else None
+    is_at_work = stack.busy and not stack.blocked and call.startswith(("save", "load", "write", "_", "<"))
+    return None if is_at_work else Wait(call, on_device=stack.on_device)
+
+
+def _recorded_wait(stack: Stack, call: str | None) -> Wait | None:
+    """Return the unfinished call that the rank waits for, among those that the flight recorder shows.
+
+    An asynchronous collective may be unfinished while its rank does other work. On a GPU, though, any line may be
+    waiting for it, and the oldest holds up the rest.
+    """
+    unfinished = _unfinished(stack)
     on_device = [wait for wait in unfinished if wait.on_device]
     if on_device and len(on_device) == len(unfinished) and call not in _CONNECTING:
         return on_device[0]
     if unfinished and call not in _UNNUMBERED and (call or _is_in_a_wait(stack)):
         return next((wait for wait in unfinished if wait.name == call), unfinished[0])
-    if on_device and not call:
-        return on_device[0]
-    if call is None:
-        return Wait("a collective", on_device=True) if stack.gave_up and stack.on_device else None
-    is_at_work = stack.busy and not stack.blocked and call.startswith(("save", "load", "write", "_", "<"))
-    return None if is_at_work else Wait(call, on_device=stack.on_device)
+    return on_device[0] if on_device and not call else None
 
 
 def _unfinished(stack: Stack) -> list[Wait]:
