@@ -56,6 +56,7 @@ nav:
       - guides/watching.md
       - guides/failures.md
       - guides/hangs.md
+      - guides/gpus.md
       - guides/restarts.md
   - Data and training:
       - guides/data.md

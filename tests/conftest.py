@@ -1,11 +1,12 @@
 import os
+import shutil
 import signal
 
 import hypothesis
 import pytest
 
 from tests.support.cgroups import memory_limit
-from tests.support.gpus import build_driver
+from tests.support.gpus import ScriptedDriver, build_driver
 from tests.support.harness import Workspace
 from tests.support.hosts import Rig
 from tests.support.needs import pytest_collection_modifyitems, pytest_runtest_setup  # noqa: F401
@@ -54,8 +55,16 @@ def rig(needs_root):
 
 @pytest.fixture(scope="session")
 def driver(tmp_path_factory):
-    """A folder for LD_LIBRARY_PATH."""
+    """A folder for LD_LIBRARY_PATH, with the driver of four healthy GPUs."""
+    if not shutil.which("gcc"):
+        pytest.skip("needs gcc, to build a stand-in for the GPU driver")
     return build_driver(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def gpu_driver(driver, tmp_path):
+    """The same driver, with a script of faults of this test's own."""
+    return ScriptedDriver(driver, tmp_path / "driver")
 
 
 @pytest.fixture

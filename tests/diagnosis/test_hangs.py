@@ -2,10 +2,8 @@
 
 import os
 import re
-import shutil
 import signal
 import socket
-import subprocess
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +11,6 @@ import pytest
 from muster.agent.monitor.activity import RankActivity
 from muster.system import procfs
 from tests.support.gloo_scripts import HELD, HOLDS, JOINED, TORCH, write
-from tests.support.gpus import NVML
 from tests.support.harness import Live
 from tests.support.steps import script
 
@@ -348,21 +345,10 @@ def test_a_process_that_gains_no_cpu_time_is_busy_only_while_it_stays_runnable(m
     assert found == busy
 
 
-def test_a_busy_gpu_is_progress(ws):
-    if not shutil.which("gcc"):
-        pytest.skip("needs gcc, to build a stand-in for the GPU driver")
-    source = """
-        #include <unistd.h>
-        int nvmlDeviceGetHandleByUUID(char *uuid, long *handle) { *handle = uuid[4] - 'a'; return 0; }
-        int nvmlDeviceGetUtilizationRates(long handle, unsigned *rates) {
-            rates[0] = handle != 2 || access("idle", F_OK) ? 90 : 0;
-            return 0;
-        }
-    """
-    build = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", ws.path / "libnvidia-ml.so.1"]
-    subprocess.run(build, input=(NVML + source).encode(), check=True)
-    write(ws, HOLDS, "time.sleep(2.5)\nopen('idle', 'w')\nhold('never')\n")
-    env = {"LD_LIBRARY_PATH": str(ws.path), "CUDA_VISIBLE_DEVICES": "2"}
+def test_a_busy_gpu_is_progress(ws, gpu_driver):
+    gpu_driver.set(load=90)
+    write(ws, HOLDS, f"time.sleep(2.5)\n{gpu_driver.statement(gpu=2, load=0)}\nhold('never')\n")
+    env = gpu_driver.env | {"CUDA_VISIBLE_DEVICES": "2"}
     ws.muster("run", "--hang-timeout", "1", "train.py", env=env, code=1)
     assert ws.why()["cause"]["summary"].endswith("in hold")
 

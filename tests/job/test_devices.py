@@ -9,18 +9,19 @@ from hypothesis import strategies as st
 from muster.errors import UsageError
 from muster.job.devices import choose_share, visible
 from muster.job.plan import Host
-from tests.support.gpus import UUIDS
+from tests.support.gpus import DRIVER_NOT_LOADED, UUIDS
 
 SHOW = "import os\nprint(os.environ['RANK'], os.environ['LOCAL_RANK'], repr(os.environ.get('CUDA_VISIBLE_DEVICES')))\n"
 
 
 @pytest.fixture
-def launch(ws, driver):
+def launch(ws, gpu_driver):
     ws.write("show.py", SHOW)
     ws.write("two", "localhost slots=2\n")
 
     def launch(mask, command, *, gpus=True, code=0):
-        env = {"LD_LIBRARY_PATH": driver, "CUDA_VISIBLE_DEVICES": mask, "NO_DRIVER": None if gpus else "1"}
+        gpu_driver.set(init=0 if gpus else DRIVER_NOT_LOADED)
+        env = gpu_driver.env | {"CUDA_VISIBLE_DEVICES": mask}
         result = ws.muster(*command.split(), "show.py", env=env, code=code)
         assert not (ws.path / "cuda-was-initialised").exists()
         return result
@@ -33,7 +34,7 @@ def shown(result):
 
 
 def share(mask, ranks=None, *, narrow=False, gpus=UUIDS, **host):
-    return tuple(choose_share(Host(**host), ranks, mask, lambda: gpus, narrow=narrow))
+    return tuple(choose_share(Host(**host), ranks, mask, lambda: gpus, narrow=narrow))[:2]
 
 
 @pytest.mark.parametrize(

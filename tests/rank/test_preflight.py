@@ -2,25 +2,15 @@
 
 import hashlib
 import re
-import shutil
-import subprocess
 import sys
 import venv
 
 import pytest
 
 from muster.rank.analysis import requirements
-from tests.support.gpus import NVML
 
 RAN = "open('ran', 'w').close()\n"
 ADD_VENDOR = "import sys\ndef add():\n    sys.path.append('vendor')\n"
-MEMORY = """
-int nvmlDeviceGetMemoryInfo(long handle, unsigned long long *memory) {
-    memory[0] = 80ULL << 30;
-    memory[2] = handle == 1 ? 60ULL << 30 : 500ULL << 20;
-    return 0;
-}
-"""
 
 
 def lines_with(text, *parts):
@@ -243,13 +233,10 @@ def test_unmet_requirements_only_warn(ws):
     assert "psutil" not in line
 
 
-def test_only_a_busy_gpu_that_the_job_takes_is_named(ws):
-    if not shutil.which("gcc"):
-        pytest.skip("needs gcc, to build a stand-in for the GPU driver")
-    build = ["gcc", "-shared", "-fPIC", "-xc", "-", "-o", ws.path / "libnvidia-ml.so.1"]
-    subprocess.run(build, input=(NVML + MEMORY).encode(), check=True)
+def test_only_a_busy_gpu_that_the_job_takes_is_named(ws, gpu_driver):
+    gpu_driver.set(gpu=1, used=70_000)
     ws.write("train.py", "")
-    env = {"LD_LIBRARY_PATH": str(ws.path)}
+    env = gpu_driver.env
     (line,) = lines_with(ws.muster("run", "train.py", env=env).stderr, "busy")
     assert "GPU 1" in line
     assert "busy" not in ws.muster("run", "train.py", env=env | {"CUDA_VISIBLE_DEVICES": "0,2"}).stderr

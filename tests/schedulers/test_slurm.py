@@ -336,6 +336,27 @@ def test_a_requeued_job_that_cannot_start_again_has_failed(ws, login, limit_is_n
     assert "ended before Muster started in it again: Slurm gives it as FAILED" in verdict["cause"]["summary"]
 
 
+def test_a_job_with_a_hardware_fault_is_requeued_without_that_node(ws, login, gpu_driver):
+    gpu_driver.set(count=2)
+    fault = gpu_driver.statement(host="n2", gpu=0, xid=79)
+    body = f"""
+        if muster.attempt() > 1:
+            sys.exit(print("again on", socket.gethostname()))
+        if socket.gethostname() == "n2":
+            time.sleep(0.3)
+            {fault}
+            raise RuntimeError("CUDA error")
+        idle()
+    """
+    script(ws, body, imports="import muster, socket")
+    job = login.submit(*TWO, "--max-restarts", "1", "train.py", env=gpu_driver.env)
+    job.says("the requeued job will not run on n2")
+    assert login.field(job.number, "ExcNodeList") == "n2"
+    login.hurry(job.number)
+    assert sorted(job.finish().splitlines()) == ["again on n1", "again on n3"]
+    assert [each["cause"]["kind"] for each in login.why()["earlier_attempts"]] == ["hardware"]
+
+
 def test_requeues_are_bounded(ws, login, limit_is_near):
     script(ws, SAVES, imports="import muster")
     flags, env = limit_is_near

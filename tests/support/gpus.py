@@ -1,33 +1,72 @@
-"""Stand-ins for NVIDIA's driver libraries, with four GPUs."""
+"""A stand-in for NVIDIA's driver libraries, which follows a script of faults and delays. `nvml.c` is its source."""
 
-import shutil
 import subprocess
-
-import pytest
+from pathlib import Path
 
 UUIDS = ["GPU-aaaa-0", "GPU-bbbb-1", "GPU-cccc-2", "GPU-dddd-3"]
-NVML = """
-#include <stdio.h>
-#include <stdlib.h>
-int nvmlInit_v2(void) { return getenv("NO_DRIVER") ? 9 : 0; }
-int nvmlShutdown(void) { return 0; }
-int nvmlDeviceGetCount_v2(unsigned *count) { *count = getenv("NO_DRIVER") ? 99 : 4; return 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, long *handle) { *handle = index; return 0; }
-int nvmlDeviceGetUUID(long handle, char *uuid, unsigned size) {
-    int letter = 'a' + handle;
-    snprintf(uuid, size, "GPU-%c%c%c%c-%ld", letter, letter, letter, letter, handle);
-    return 0;
+NO_PERMISSION, DRIVER_NOT_LOADED, GPU_IS_LOST, RESET_REQUIRED, VERSION_MISMATCH, UNKNOWN = 4, 9, 15, 16, 18, 999
+HARDWARE_THERMAL_SLOWDOWN, POWER_CAP = 0x40, 0x04
+
+_LIBRARIES = {"libnvidia-ml.so.1": [], "libcuda.so.1": ["-DAS_CUDA"]}
+_KEYS = {
+    # Of the host.
+    "count",  # The number of GPUs, which is otherwise 4.
+    "init",  # What nvmlInit returns.
+    "init_delay",  # In milliseconds.
+    "cuda_init",  # What cuInit returns.
+    # Of a GPU.
+    "error",  # What every call returns.
+    "delay",  # Of every call, in milliseconds.
+    "xid",  # One event.
+    "ecc",  # The number of uncorrected errors.
+    "remap_pending",
+    "remap_failed",
+    "recovery_action",
+    "nvlinks",  # How many of 18 are up.
+    "fabric_state",
+    "load",  # In percent.
+    "clock",  # In MHz.
+    "clock_reasons",
+    "used",  # In MiB.
+    "pid",  # The process that holds the used memory.
+    "mig",  # The number of instances.
 }
-"""
-CUDA = """
-#include <stdio.h>
-int cuInit(unsigned flags) { return fclose(fopen("cuda-was-initialised", "w")); }
-"""
 
 
 def build_driver(folder):
-    if not shutil.which("gcc"):
-        pytest.skip("needs gcc, to build a stand-in for the GPU driver")
-    for name, source in (("libnvidia-ml.so.1", NVML), ("libcuda.so.1", CUDA)):
-        subprocess.run(["gcc", "-shared", "-fPIC", "-xc", "-", "-o", folder / name], input=source.encode(), check=True)
+    """Builds the libraries, and returns their folder. With no script there, they show four healthy GPUs."""
+    for name, flags in _LIBRARIES.items():
+        source = Path(__file__).with_name("nvml.c")
+        subprocess.run(["gcc", "-shared", "-fPIC", *flags, source, "-o", folder / name], check=True)
     return str(folder)
+
+
+class ScriptedDriver:
+    """The built driver with a script of its own, and a made-up /dev and /sys. Give a job its `env`."""
+
+    def __init__(self, built, folder):
+        self.folder = folder
+        (folder / "dev").mkdir(parents=True)
+        for name in _LIBRARIES:
+            (folder / name).symlink_to(Path(built) / name)
+        self.env = {"LD_LIBRARY_PATH": str(folder), "_MUSTER_DEVICE_ROOT": str(folder)}
+
+    def set(self, **settings):
+        """Changes what `gpu` on `host` reports from now on. Without them, it changes every GPU or every host."""
+        with (self.folder / "script").open("a") as script:
+            script.write(_lines(**settings))
+
+    def statement(self, **settings):
+        """The same as a line of Python, for a rank to run."""
+        return f"print({_lines(**settings)!r}, end='', file=open({str(self.folder / 'script')!r}, 'a'), flush=True)"
+
+    def write(self, path, text=""):
+        """Makes a file such as dev/nvidiactl."""
+        (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
+        (self.folder / path).write_text(text)
+        return self.folder / path
+
+
+def _lines(*, host="*", gpu="*", **settings):
+    assert settings.keys() <= _KEYS, settings
+    return "".join(f"{host} {gpu} {key} {int(value)}\n" for key, value in settings.items())

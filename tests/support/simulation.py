@@ -11,11 +11,13 @@ from muster.job.model import SAVE_GRACE, Job, Program
 from muster.job.plan import Host, Plan, Rendezvous
 from muster.protocol import commands, events
 from muster.protocol.events import Exited, Raised
+from muster.protocol.hardware import Fault, HealthReport, MemoryFreed
 from muster.protocol.stacks import Collective, Error, Frame, ProcessGroup, Stack
 from muster.protocol.verdict import Verdict
 
 BUG = Error("ValueError", "bad batch", (Frame("/work/train.py", 88, "step"),))
 LOST_PEER = Error("RuntimeError", "[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4000")
+LOST_GPU = Fault("fatal", "GPU 0", "is lost", (0,), persists=True)
 
 _ASLEEP = (Frame("/work/train.py", 40, "read_shard", "time.sleep(1)"),)
 _C10D = "/env/torch/distributed/distributed_c10d.py"
@@ -41,8 +43,12 @@ def random_plan(chance, **fixed):
 class Agent:
     """Two ranks. What it says arrives in order, some time later."""
 
-    def __init__(self, name):
-        self.outbox = collections.deque([events.Preparing("reading"), events.Arrived(name, 2), events.Checked()])
+    def __init__(self, name, *, has_gpus=False):
+        arrived = events.Arrived(name, 2, checks_health=has_gpus)
+        self.outbox = collections.deque([events.Preparing("reading"), arrived, events.Checked()])
+        self.has_gpus, self.has_lost_a_gpu, self.has_told_of_it = has_gpus, False, False
+        self.holds_memory_for = 0.0  # its GPU memory outlasts its ranks for this long
+        self.memory_freed_at = None
         self.inbox = collections.deque()
         self.paused_until = (
             0.0  # stopped, or held up by a slow disk: it neither hears nor says anything, but is not lost
@@ -76,15 +82,16 @@ class Cluster:
         self.machine = StateMachine(plan, "run", 0)
         self.agents, self.recorded, self.starts = {}, [], []
         self.calls_should_stop = chance.random() < 0.5
+        self.has_gpus = chance.random() < 0.5
         self.stuck = None  # what the odd rank does, while the job stands still
         self.moves = 0
         self.plan = None
         if self.has_rendezvous:
-            self.agents[0] = Agent("h0")
+            self.agents[0] = Agent("h0", has_gpus=self.has_gpus)
             self.join()
             self.tell(None, events.RendezvousComplete(2))
         else:
-            self.agents = {index: Agent(host.name) for index, host in enumerate(plan.hosts)}
+            self.agents = {index: Agent(host.name, has_gpus=self.has_gpus) for index, host in enumerate(plan.hosts)}
         for host in self._any(list(self.agents)) * (chance.random() < 0.2):  # a slow disk holds up its start
             self.tell(host, self.agents[host].outbox.popleft())
             self.agents[host].paused_until = chance.choice([3, 20, 100])
@@ -105,8 +112,13 @@ class Cluster:
             if agent.freed_at is not None and self.now >= agent.freed_at:
                 agent.freed_at, agent.live = None, set()
                 agent.outbox.append(events.Cleared())
+            if agent.memory_freed_at is not None and self.now >= agent.memory_freed_at:
+                agent.memory_freed_at = None
+                agent.outbox.append(MemoryFreed())
             while agent.outbox and agent.is_in_touch and is_awake and self.chance.random() < share:
-                self.tell(host, agent.outbox.popleft())
+                event = agent.outbox.popleft()
+                agent.has_told_of_it |= isinstance(event, HealthReport) and event.is_fatal
+                self.tell(host, event)
             if agent.gone_at is None and agent.cut_at is not None and self.now >= agent.cut_at + self.job.host_timeout:
                 agent.gone_at = self.now
                 self.tell(host, events.HostLost("silent"))
@@ -159,6 +171,16 @@ class Cluster:
         for agent in self._any(self._running()):
             agent.unkillable_for = self.chance.choice([10, 1000])
 
+    def lose_a_gpu(self):
+        for agent in self._any([agent for agent in self.agents.values() if agent.has_gpus]):
+            agent.has_lost_a_gpu = True
+            if agent in self._running():
+                agent.end(min(agent.live), -6)
+
+    def hold_memory(self):
+        for agent in self._any(self._running()):
+            agent.holds_memory_for = self.chance.choice([10, 1000])
+
     def lose(self):
         for host in self._any(self._remote()):
             self.agents[host].gone_at = self.now
@@ -171,7 +193,7 @@ class Cluster:
     def join(self):
         if self.has_rendezvous:
             host = len(self.agents)
-            self.agents[host] = Agent(f"h{host}")
+            self.agents[host] = Agent(f"h{host}", has_gpus=self.has_gpus)
             self.tell(host, events.Joined(f"h{host}", "run", f"10.0.0.{host}", "10.0.0.100"))
 
     def signal_a_host(self):
@@ -218,9 +240,10 @@ class Cluster:
         assert self.machine.is_done or self.machine.deadline is not None, "an endless wait"
 
     def _check_that_old_ranks_are_gone(self):
-        for agent in self.agents.values():
+        for host, agent in self.agents.items():
             if agent.freed_at is not None:
-                assert not agent.is_in_touch, "an attempt began on a host whose devices were still held"
+                is_used = agent.is_in_touch and host in [each.stream for each in self.plan.hosts]
+                assert not is_used, "an attempt began on a host whose devices were still held"
             elif agent.live and agent.gone_at is None and self.now < agent.paused_until + 1:
                 pass  # it was given up on, and ends its ranks as soon as it wakes
             elif agent.live:  # left alone, it ends them itself
@@ -233,17 +256,20 @@ class Cluster:
         agent = self.agents[host]
         if isinstance(command, commands.Start):
             self.starts.append((host, command.placement))
+        if isinstance(command, commands.OpenStore):
+            members = [self.agents[each.stream] for each in self.plan.hosts]
+            assert not any(each.has_told_of_it for each in members), "an attempt began on a host with a lost GPU"
         if isinstance(command, Verdict):
             assert not (agent.live and agent.is_in_touch) or agent.freed_at, "a host was dismissed while its ranks ran"
             agent.gone_at = agent.gone_at or self.now
+        elif not agent.is_in_touch:
+            return
         elif self.now < agent.paused_until or agent.inbox:
             agent.inbox.append(command)
         else:
             self._carry_out(agent, command)
 
     def _carry_out(self, agent, command):
-        if not agent.is_in_touch:
-            return
         match command:
             case commands.Stop() if agent.live and agent.unkillable_for:
                 agent.freed_at = agent.freed_at or self.now + agent.unkillable_for
@@ -258,6 +284,13 @@ class Cluster:
                 for rank in sorted(agent.live):
                     agent.end(rank, self.chance.choice([0, -number]), signalled=True)
                 agent.outbox.append(events.Cleared())
+            case commands.CheckHealth(ranks_have_ended):
+                assert agent.has_gpus
+                is_held = ranks_have_ended and agent.holds_memory_for
+                if is_held:
+                    agent.memory_freed_at, agent.holds_memory_for = self.now + agent.holds_memory_for, 0.0
+                faults = (LOST_GPU,) if agent.has_lost_a_gpu else ()
+                agent.outbox.append(HealthReport(faults, held_memory="GPU 0 still holds 1 GB" if is_held else ""))
             case commands.AskStacks():
                 agent.outbox.extend(map(self._stack, sorted(agent.live)))
             case commands.HoldShouldStop():
@@ -275,6 +308,7 @@ def simulate(seed):
     cluster = Cluster(random_plan(chance), chance)
     troubles = [cluster.fail, cluster.stall, cluster.lose, cluster.cut, cluster.join, cluster.signal_a_host]
     troubles += [cluster.signal_the_launcher, cluster.finish, cluster.pause, cluster.wedge]
+    troubles += [cluster.lose_a_gpu, cluster.hold_memory]
     weights, rate = [chance.random() ** 3 for _ in troubles], chance.random() / 4
     for _ in range(60):
         cluster.step()

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from muster.errors import UsageError
+from muster.job.devices import Share
 from muster.job.model import Job, Program, Script
 from muster.job.plan import Placement
 from muster.tasks.parse import read_task
@@ -106,7 +107,7 @@ BASH = [
 def test_which_command_failed(ws, text, code, line):
     stage = Script("run", text, None)
     job = Job(Program("executable", "task.yaml"), str(ws.path))
-    runner = TaskRunner(job, stage, str(ws.home), None, ())
+    runner = TaskRunner(job, stage, str(ws.home), Share(1, None), ())
     result = ws.run(*runner.begin(Placement(1, 0, 1, 0, 1)), timeout=60)
     assert (result.returncode, runner.failed_line(result.returncode).line) == (code, line)
     assert "no\n" not in result.stdout

@@ -30,6 +30,7 @@ from muster.system import network, processes
 from muster.system.event_loop import Loop
 
 if TYPE_CHECKING:
+    from muster.agent.health.checks import HealthChecks
     from muster.sync.receiver import SyncReceiver
 
 _MAX_PAUSE_SECONDS = 8.0
@@ -59,6 +60,7 @@ class Agent:
         self._keeper.watch_stream(reading)
         self._memory = oom.MemoryMonitor()
         self._setup: HostSetup | None = None
+        self._health: HealthChecks | None = None
         self._store: TCPStoreServer | None = None
         self._attempt: Attempt | None = None
         self._receiver: SyncReceiver | None = None
@@ -117,6 +119,8 @@ class Agent:
                 commands.AskStacks() | commands.HoldShouldStop() | commands.StopAtCall() | commands.ForwardSignal()
             ) if attempt:
                 attempt.handle_command(command)
+            case commands.CheckHealth(ranks_have_ended) if self._health:
+                self._health.answer(ranks_have_ended=ranks_have_ended)
             case commands.Resize(terminal) if self._setup:
                 self._setup.terminal = terminal
                 if attempt:
@@ -127,6 +131,8 @@ class Agent:
         assignment, job = assign.assignment, assign.assignment.job
         self._keeper.set_limits(job.grace(failed=True), min(job.host_timeout / 2, _MAX_PAUSE_SECONDS))
         if self._setup:  # the next stage of a task
+            if self._setup.monitor:
+                self._setup.monitor.close()
             self._setup_processes, self._attempt = processes.descendants(), None
         elif not assignment.host.local:
             self._uplink.require_heartbeats(job.host_timeout)
@@ -156,10 +162,12 @@ class Agent:
         env = setup.environment(setup.expected)
         self._report_step("starting the ranks' Python")
         self.parent.prepare(self._uplink, setup, env)
-        preflight.check(self._loop, setup, env, self._uplink.send)
+        preflight.check(self._loop, setup, env, self._send_preflight)
         # Querying the GPU driver can be slow, so it is done after preloading has started.
         self._report_step("asking the GPU driver for its devices")
         arrived = events.Arrived(socket.gethostname(), setup.share.ranks, setup.gpus(), network.machine_id())
+        self._start_health_checks(setup)
+        arrived = arrived._replace(checks_health=self._health is not None)
         if setup.assignment.sets_up_network:
             pinned, addresses = network.usable_addresses(env, prefer_nccl=bool(arrived.devices))
             self._prober = AddressProber(self._loop, setup.expected.host_index, addresses)
@@ -171,12 +179,32 @@ class Agent:
 
             FileTimerServer(self._loop, self._uplink.notify).listen(env["TORCHELASTIC_TIMER_FILE"])
 
+    def _start_health_checks(self, setup: HostSetup) -> None:
+        # The jobs that a task or a command launches check the hardware themselves, and can replace a host.
+        is_checked = not setup.job.supervision.takes_over_launches
+        monitor = setup.watch_hardware(self._loop, self._uplink.send if is_checked else lambda _: None)
+        if monitor and is_checked:
+            from muster.agent.health.checks import HealthChecks
+
+            self._health = HealthChecks(monitor, self._uplink, is_lenient=setup.job.check == "never")
+        elif monitor:
+            monitor.check(lambda: None)  # This starts its samples of the GPUs' load.
+
+    def _send_preflight(self, checked: events.Checked) -> None:
+        if self._health and self._setup:
+            waits = self._setup.job.check == "only"  # `muster check` is there to show what the check finds.
+            self._health.send_with_preflight(checked, (lambda _: None) if waits else self.parent.when_ready)
+        else:
+            self._uplink.send(checked)
+
     def _start(self, setup: HostSetup, place: Placement) -> None:
         """Create the next attempt. Its ranks start once the warm parent is ready."""
         self._keeper.watch_stream(None)
         if self._prober:
             self._prober.close()
             self._prober = None
+        if setup.monitor:
+            setup.monitor.begin_attempt()
         env = setup.environment(place)
         try:
             attempt = Attempt(
@@ -226,6 +254,7 @@ class Agent:
         return [
             *self.parent.helpers,
             *([self._store.pid] if self._store and self._store.pid else []),
+            *([probe.pid] if self._setup and (probe := self._setup.hardware.probe) else []),
             *self._setup_processes,
         ]
 

@@ -119,10 +119,12 @@ class Uplink:
 class PacketReader:
     """Reads `ipc` packets from a socket. It calls `on_packet` with each value, and with None when the socket closes."""
 
-    def __init__(self, loop: Loop, connection: socket.socket, on_packet: Callable[[Any], object]) -> None:
+    def __init__(
+        self, loop: Loop, connection: socket.socket, on_packet: Callable[[Any], object], unread: bytes = b""
+    ) -> None:
         self.socket = connection
         self._loop, self._on_packet = loop, on_packet
-        self._buffer = bytearray()
+        self._buffer = bytearray(unread)
         self.closed = False
         loop.on_readable(connection.fileno(), self.drain)
 

@@ -1,11 +1,12 @@
-"""This host's GPUs and CPU cores, found through NVML and without initialising CUDA."""
+"""This host's GPUs and CPU cores, found without initialising CUDA in the agent."""
 
-import contextlib
-import ctypes
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
+from muster.agent.health import process
+from muster.agent.health.kernel import Kernel
+from muster.agent.health.readings import Reading
 from muster.errors import MusterError, UsageError
 from muster.job import devices
 from muster.job.model import Binding
@@ -19,54 +20,59 @@ class Hardware:
 
     def __init__(self, python: str, env: Mapping[str, str]) -> None:
         self._python, self._env = python, env
-        self.used: dict[str, tuple[int, int]] = {}  # (used, total) bytes by physical id, filled in when GPUs are listed
+        self.probe = process.start_if_useful(env)  # It lists the GPUs while the agent does other things.
+
+    @functools.cached_property
+    def listing(self) -> Reading:
+        """The NVIDIA GPUs, or why they cannot be listed. The first use waits for the driver."""
+        return self.probe.wait_for_listing() if self.probe else Reading()
+
+    @functools.cached_property
+    def mask_variable(self) -> str:
+        """The environment variable that chooses the GPUs. On AMD, torch ignores CUDA's if HIP's is set."""
+        is_hip = devices.HIP_VISIBLE_DEVICES in self._env and Kernel(self._env).has_amd_driver()
+        return devices.HIP_VISIBLE_DEVICES if is_hip and not self.listing.gpus else devices.VISIBLE_DEVICES
+
+    @property
+    def mig_devices(self) -> list[str]:
+        """The UUIDs of all MIG instances."""
+        return [uuid for gpu in self.listing.gpus for uuid in gpu.mig_devices]
 
     def gpus(self) -> list[str]:
-        """Return the UUID of each GPU by physical id, or "" where it is not known."""
+        """Return the UUID of each GPU by physical id, or "" where it is not known. A lost GPU keeps its place."""
         return self._gpus
 
     @functools.cached_property
-    def nvidia_gpus(self) -> list[str]:
-        return _nvidia_gpus(self.used)
-
-    @functools.cached_property
     def _gpus(self) -> list[str]:
-        if self.nvidia_gpus or not os.path.exists("/dev/kfd"):
-            return self.nvidia_gpus
+        if self.mig_devices and self.mask_variable not in self._env:
+            return self.mig_devices[:1]  # CUDA then shows a process only the first instance, and no whole GPU.
+        if self.listing.gpus or not Kernel(self._env).has_amd_driver():
+            return [gpu.uuid for gpu in self.listing.gpus]
         try:
             return ["" for _ in range(int(self._ask_torch("torch.cuda.device_count()", unmasked=True)))]
         except MusterError:
             return []
 
-    def is_any_busy(self, gpus: Sequence[str]) -> bool:
-        """Return whether one of these GPUs has just run a kernel. A GPU that cannot be queried counts as busy."""
-        return any(self.load(gpu)[0] != 0 for gpu in gpus)
-
-    def load(self, gpu: str) -> tuple[int | None, int]:
-        """Return a GPU's recent utilisation in percent, or None if it cannot be queried, and its bytes in use."""
-        handle, rates, memory = ctypes.c_void_p(), (ctypes.c_uint * 2)(), (ctypes.c_ulonglong * 3)()
-        with contextlib.suppress(OSError, AttributeError, ValueError, IndexError):
-            nvml, uuid = self._nvml, self._gpus[int(devices.physical(gpu, self.gpus))].encode()
-            found = uuid and not nvml.nvmlDeviceGetHandleByUUID(uuid, ctypes.byref(handle))
-            if found and not nvml.nvmlDeviceGetUtilizationRates(handle, rates):
-                with contextlib.suppress(AttributeError):
-                    nvml.nvmlDeviceGetMemoryInfo(handle, memory)
-                return rates[0], memory[2]
-        return None, 0
-
-    @functools.cached_property
-    def _nvml(self) -> ctypes.CDLL:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-        nvml.nvmlInit_v2()
-        return nvml
+    def index_of(self, entry: str) -> int | None:
+        """Return the place in `listing` of the GPU that an entry of the mask names, or of its MIG instance's GPU."""
+        name = self.gpus()[int(entry)] if entry.isdecimal() and int(entry) < len(self.gpus()) else entry
+        for index, gpu in enumerate(self.listing.gpus):
+            if name and any(uuid.startswith(name) for uuid in (gpu.uuid, *gpu.mig_devices)):
+                return index
+        if entry.isdecimal():
+            return int(entry) if int(entry) < len(self.listing.gpus) else None
+        # A lost GPU does not tell its UUID, so it may be the one that the entry names.
+        return next((index for index, gpu in enumerate(self.listing.gpus) if gpu.error and not gpu.uuid), None)
 
     def count(self, kind: str) -> int:
         """Return the number of ranks that torchrun's `--nproc-per-node KIND` means on this host."""
         cpus = len(os.sched_getaffinity(0))
         if kind == "cpu":
             return cpus
+        if kind in ("gpu", "auto") and self.listing.driver_error:
+            return 1  # The health check refuses the job, and says why.
         if kind in ("gpu", "auto"):
-            number = len(devices.visible(self._env.get(devices.VISIBLE_DEVICES), self.gpus)) if self.gpus() else 0
+            number = len(devices.visible(self._env.get(self.mask_variable), self.gpus)) if self.gpus() else 0
             if kind == "auto" and not self.gpus() and any(map(os.path.exists, _OTHER_ACCELERATORS)):
                 number = int(
                     self._ask_torch("torch.accelerator.device_count() if hasattr(torch, 'accelerator') else 0")
@@ -103,11 +109,12 @@ class Hardware:
     def _ask_torch(self, expression: str, setup: str = "import torch", *, unmasked: bool = False) -> str:
         """Evaluate an expression under the ranks' Python, and return its text.
 
-        `unmasked` ignores CUDA_VISIBLE_DEVICES.
+        `unmasked` ignores CUDA_VISIBLE_DEVICES and HIP_VISIBLE_DEVICES.
         """
         import subprocess
 
-        env = {name: value for name, value in self._env.items() if not (unmasked and name == devices.VISIBLE_DEVICES)}
+        masks = devices.VISIBLE_DEVICES, devices.HIP_VISIBLE_DEVICES
+        env = {name: value for name, value in self._env.items() if not (unmasked and name in masks)}
         argv = [self._python, "-c", f"{setup}; print(); print({expression})"]
         result = subprocess.run(argv, env=env, capture_output=True, text=True, stdin=subprocess.DEVNULL)
         if result.returncode:
@@ -115,28 +122,6 @@ class Hardware:
                 "cannot ask torch about this host's devices", evidence=result.stderr.strip().rpartition("\n")[2]
             )
         return result.stdout.split()[-1]
-
-
-def _nvidia_gpus(used: dict[str, tuple[int, int]]) -> list[str]:
-    """Return the UUID of each NVIDIA GPU, and record its memory in `used`."""
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return []
-    if nvml.nvmlInit_v2():
-        return []
-    count, handle, uuid = ctypes.c_uint(), ctypes.c_void_p(), ctypes.create_string_buffer(96)
-    nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
-    found: list[str] = []
-    memory = (ctypes.c_ulonglong * 3)()  # total, free, used
-    for index in range(count.value):
-        # A GPU that a cgroup hides gives no handle, and CUDA does not number it.
-        if not nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)):
-            if hasattr(nvml, "nvmlDeviceGetMemoryInfo") and not nvml.nvmlDeviceGetMemoryInfo(handle, memory):
-                used[str(len(found))] = memory[2], memory[0]
-            found.append("" if nvml.nvmlDeviceGetUUID(handle, uuid, len(uuid)) else uuid.value.decode())
-    nvml.nvmlShutdown()
-    return found
 
 
 def _one_cpu_per_core(cpus: set[int]) -> list[int]:

@@ -13,9 +13,12 @@ from muster.job.model import Program
 from muster.job.plan import Placement
 from muster.job.ranks import host_environment, output_route
 from muster.protocol.commands import Assign, Terminal
+from muster.protocol.hardware import HealthReport
 from muster.system import network, open_files, processes
+from muster.system.event_loop import Loop
 
 if TYPE_CHECKING:
+    from muster.agent.health.monitor import HealthMonitor
     from muster.takeover.runner import CommandRunner
 
 RANK_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "rank")
@@ -48,16 +51,17 @@ class HostSetup:
         self.job = job = job._replace(program=program)
         on_step("asking the GPU driver for its devices")
         self.hardware = Hardware(job.program.python, self.inherited)
+        self.monitor: HealthMonitor | None = None
         self.task: CommandRunner | None = None  # for a task or a command
 
         ranks = None if job.ranks_per_host in ("gpu", "auto") and (host.include or host.exclude) else job.ranks_per_host
         self.share = devices.choose_share(
             host,
             self.hardware.count(ranks) if isinstance(ranks, str) else ranks,
-            self.inherited.get(devices.VISIBLE_DEVICES),
+            self.inherited.get(self.hardware.mask_variable),
             self.hardware.gpus,
             narrow=job.conventions.narrows_visible_devices,
-        )
+        )._replace(variable=self.hardware.mask_variable)
         self._check_share()
         self.cpus = self._bind(notify)
         if job.logs.folder or job.logs.each_rank_folder:
@@ -67,7 +71,7 @@ class HostSetup:
         if job.script:
             from muster.tasks.runner import TaskRunner
 
-            self.task = TaskRunner(job, job.script, scratch, self.share.visible_devices, self.gpus())
+            self.task = TaskRunner(job, job.script, scratch, self.share, self.gpus())
         elif job.supervision.takes_over_launches:
             from muster.takeover import runner
 
@@ -97,14 +101,41 @@ class HostSetup:
         """Return the GPUs that the ranks can see, in the order of their device numbers."""
         return tuple(devices.visible(self.share.visible_devices, self.hardware.gpus)) if self.hardware.gpus() else ()
 
+    def watch_hardware(self, loop: Loop, send: Callable[[HealthReport], object]) -> "HealthMonitor | None":
+        """Start sampling the GPUs, if the host has hardware that can be read."""
+        if not (probe := self.hardware.probe):
+            return None
+        from muster.agent.health.monitor import HealthMonitor
+
+        indexes = [self.hardware.index_of(gpu) for gpu in self.gpus()]
+        assigned: dict[int, tuple[int, ...]] = {}
+        # A task or a command is not a rank, and may use any of the GPUs that it can see.
+        for local_rank, index in enumerate(indexes if self.task else indexes[: self.share.ranks]):
+            if index is not None:
+                assigned[index] = (*assigned.get(index, ()), local_rank)
+        visible = sorted({index for index in indexes if index is not None})
+        wants_gpus = self.share.visible_devices not in ("", "-1")
+        self.monitor = HealthMonitor(loop, probe, self.hardware.listing, visible, assigned, send, wants_gpus=wants_gpus)
+        return self.monitor
+
+    def gpu_load(self, local_rank: int) -> tuple[int | None, int]:
+        """Return the utilisation in percent, if it is known, and the bytes in use of the GPU of a local rank."""
+        gpus = self.gpus()
+        index = self.hardware.index_of(gpus[local_rank]) if local_rank < len(gpus) else None
+        return self.monitor.load(index) if self.monitor and index is not None else (None, 0)
+
+    def is_gpu_busy(self) -> bool:
+        """Return whether a GPU of the job has just run a kernel. GPUs that cannot be asked count as busy."""
+        return self.monitor.is_any_busy() if self.monitor and self.hardware.listing.gpus else bool(self.gpus())
+
     def _check_share(self) -> None:
-        ranks, mask = self.share
+        ranks, mask, variable = self.share
         if not ranks:
             raise UsageError("--exclude leaves no slot to run on", hint="exclude fewer GPUs or hosts")
         if self.job.virtual_local_rank and mask is not None and ranks > len(mask.split(",")):
             raise UsageError(
-                f"--virtual-local-rank needs a device for each of {ranks} ranks, but {devices.VISIBLE_DEVICES}={mask}",
-                hint=f"start fewer ranks, or list more GPUs in {devices.VISIBLE_DEVICES}",
+                f"--virtual-local-rank needs a device for each of {ranks} ranks, but {variable}={mask}",
+                hint=f"start fewer ranks, or list more GPUs in {variable}",
             )
 
     def _bind(self, notify: Callable[[str], None]) -> list[list[int]]:

@@ -84,10 +84,15 @@ def _with_host_checks(setup: HostSetup, scanned: Checked | None) -> Checked:
     """Add this host's findings to those of the code. `scanned` is None for a program that is not Python."""
     if scanned is None:
         scanned = Checked(tuple(_late_flag_findings(setup)))
-    findings = [*_gpu_count_findings(setup), *_overridden_env_findings(setup), *scanned.findings]
+    findings = [
+        *_gpu_count_findings(setup),
+        *_missing_gpu_findings(setup),
+        *_overridden_env_findings(setup),
+        *scanned.findings,
+    ]
     if setup.job.check != "never":
         findings += [*_busy_gpu_findings(setup), *_free_space_findings(), *_interface_findings(setup)]
-    facts = {"GPUs": "present" if setup.gpus() else "none", **scanned.facts}
+    facts = {"the number of GPUs": str(len(setup.hardware.gpus())), **scanned.facts}
     return Checked(tuple(findings), facts if setup.job.check != "never" else {})
 
 
@@ -98,7 +103,7 @@ def _overridden_env_findings(setup: HostSetup) -> Iterator[Finding]:
     per_rank = {} if job.script else rank_variables(job, setup.share, place, 0, None)
     for name, value in job.env.items():
         # A job's GPUs are chosen from CUDA_VISIBLE_DEVICES, which is then narrowed to those GPUs.
-        if name in per_rank or (env.get(name) != value and name != devices.VISIBLE_DEVICES):
+        if name in per_rank or (env.get(name) != value and name != setup.share.variable):
             yield Finding(
                 "warning", f"--env {name} has no effect on ranks: Muster sets that environment variable itself"
             )
@@ -112,7 +117,7 @@ def _gpu_count_findings(setup: HostSetup) -> Iterator[Finding]:
         return
     ranks = (script.gpus or 0) if script else setup.share.ranks
     visible = devices.visible(mask, gpus)
-    under = f" under {devices.VISIBLE_DEVICES}={mask}" if mask is not None else ""
+    under = f" under {setup.share.variable}={mask}" if mask is not None else ""
     if script and ranks > len(setup.gpus()):
         text = f"the task asks for {formatting.count(ranks, 'GPU')} on each host, and {len(setup.gpus())} are visible"
         yield Finding("warning", text + under)
@@ -121,14 +126,32 @@ def _gpu_count_findings(setup: HostSetup) -> Iterator[Finding]:
         hint = "a rank that takes the GPU of its LOCAL_RANK will fail: start fewer ranks"
         yield Finding("warning", text, hint, foretells="invalid device ordinal")
     elif gpus() and mask and not visible and mask != "-1":
-        text = f"{devices.VISIBLE_DEVICES}={mask} names none of this host's {formatting.count(len(gpus()), 'GPU')}"
+        text = f"{setup.share.variable}={mask} names none of this host's {formatting.count(len(gpus()), 'GPU')}"
         yield Finding("warning", text, "GPUs are numbered from 0", foretells="no cuda gpus")
+
+
+def _missing_gpu_findings(setup: HostSetup) -> Iterator[Finding]:
+    """Warn where a host gets fewer ranks by default than its user may expect."""
+    hardware, variable = setup.hardware, setup.share.variable
+    mask = setup.inherited.get(variable)
+    if mask is None and len(hardware.mig_devices) > 1:
+        text = f"MIG is on, and CUDA shows a process only the first of the {len(hardware.mig_devices)} instances"
+        hint = f"to use several, list their UUIDs in {variable}, and run `muster torchrun --virtual-local-rank`"
+        yield Finding("warning", text, hint)
+    listed = [entry.strip() for entry in mask.split(",") if entry.strip()] if mask else []
+    found = devices.visible(mask, hardware.gpus)
+    if found and len(found) < len(listed) and not listed[len(found)].startswith("-"):
+        text = f"{variable} lists GPU {listed[len(found)]}, which this host does not have, so CUDA shows {len(found)}"
+        yield Finding("warning", text, "compare it with `nvidia-smi -L`; a GPU that has failed may be missing there")
 
 
 def _busy_gpu_findings(setup: HostSetup) -> Iterator[Finding]:
     """Warn of each of the job's GPUs whose memory another process is using."""
     for gpu in setup.gpus()[: None if setup.job.script else setup.share.ranks]:
-        used, total = setup.hardware.used.get(devices.physical(gpu, setup.hardware.gpus), (0, 0))
+        index = setup.hardware.index_of(gpu)
+        if index is None or setup.hardware.mig_devices:  # The other instances of a MIG GPU are other users' to fill.
+            continue
+        used, total = setup.hardware.listing.gpus[index].memory_used, setup.hardware.listing.gpus[index].memory_total
         if used > total * _BUSY_MEMORY_FRACTION:
             text = f"GPU {gpu} is already busy: {formatting.size(used)} of {formatting.size(total)} are in use"
             yield Finding(

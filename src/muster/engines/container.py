@@ -9,10 +9,12 @@ from collections.abc import Callable
 
 from muster import formatting, paths
 from muster.agent.gpus import Hardware
+from muster.agent.health.faults import find_faults
 from muster.errors import MusterError, UsageError
 from muster.job import devices, environment
 from muster.job.model import Mount
 from muster.job.plan import Assignment
+from muster.protocol.hardware import HealthReport
 from muster.system import processes
 
 _TIMEOUT = 30.0
@@ -32,6 +34,14 @@ _NO_IMAGE = ("unable to find image", "trying to pull", "image not known", "short
 _NO_IMAGE_FILE = ("could not open image", "unable to handle", "failed to get checksum")
 
 
+class HardwareError(Exception):
+    """The host has a fatal hardware fault, so no container is started."""
+
+    def __init__(self, report: HealthReport) -> None:
+        super().__init__()
+        self.report = report
+
+
 class Runtime:
     """The container runtime of this host, set up for one job. Creating it raises `MusterError` if none can be used."""
 
@@ -45,7 +55,7 @@ class Runtime:
         self._container = f"muster-{os.urandom(8).hex()}"
         self._mounts = self._check_mounts(job.container.mounts)
         self._visible_devices = job.env.get(devices.VISIBLE_DEVICES, self.env.get(devices.VISIBLE_DEVICES))
-        self._nvidia = [gpu for gpu in Hardware("", self.env).nvidia_gpus if gpu]
+        self._nvidia = self._list_gpus(is_lenient=job.check == "never", notify=notify)
         self._env_inside, dropped = environment.into_container(self.env, self._mounts)
         if dropped:
             notify(f"not set in the container, since their paths are not mounted: {formatting.listing(dropped, 12)}")
@@ -60,6 +70,22 @@ class Runtime:
             self.awaited = f"{self.name} to pull the image {self._image}"
             notify(f"pulling the image {self._image}")
 
+    def _list_gpus(self, *, is_lenient: bool, notify: Callable[[str], None]) -> list[str]:
+        """Return the UUIDs of the host's GPUs. The agent inside could not tell that a lost one was left out."""
+        hardware = Hardware("", self.env)
+        listing = hardware.listing
+        if hardware.probe:
+            hardware.probe.close()
+        uuids = [gpu.uuid for gpu in listing.gpus]
+        indexes = map(hardware.index_of, devices.visible(self._visible_devices, lambda: uuids))
+        faults = find_faults(listing, None, {index: () for index in indexes if index is not None})
+        fatal = () if self._visible_devices in ("", "-1") else tuple(f for f in faults if f.severity == "fatal")
+        if fatal and not is_lenient:
+            raise HardwareError(HealthReport(fatal, is_answer=False))
+        for fault in fatal:
+            notify(f"warning: {fault.sentence('this host')}")
+        return uuids if any(uuids) else []
+
     @property
     def _is_apptainer(self) -> bool:
         return self.name in ("apptainer", "singularity")
@@ -69,7 +95,8 @@ class Runtime:
         """The job's GPUs, by UUID, because Slurm numbers only a job's own GPUs and the runtime's daemon numbers all."""
         visible = devices.visible(self._visible_devices, lambda: self._nvidia) if self._nvidia else []
         numbers = [devices.physical(entry, lambda: self._nvidia) for entry in visible]
-        return [self._nvidia[int(number)] if number.isdecimal() else number for number in numbers]
+        uuids = [self._nvidia[int(number)] if number.isdecimal() else number for number in numbers]
+        return list(filter(None, uuids))
 
     def assignment_inside(self, assignment: Assignment) -> Assignment:
         """Return the assignment for the agent in the container, which inherits no environment variables from here."""

@@ -13,7 +13,7 @@ import sys
 from muster import formatting
 from muster.agent import preflight
 from muster.engines import TransportProcess, bootstrap, spawn_transport, wait_notices
-from muster.engines.container import Runtime
+from muster.engines.container import HardwareError, Runtime
 from muster.errors import MusterError
 from muster.job.model import FAILURE_GRACE
 from muster.job.plan import Assignment
@@ -74,6 +74,8 @@ class ContainerRelay:
                 self._start_container(assign, assignment.in_folder(folder))
             except MusterError as error:
                 self._refuse(error)
+            except HardwareError as error:
+                self._outside.send(error.report)
 
         self._receiver = SyncReceiver(assignment, self._outside.send, on_received, self._refuse)
 

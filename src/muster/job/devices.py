@@ -12,6 +12,7 @@ from muster.errors import UsageError
 from muster.job.plan import Host
 
 VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+HIP_VISIBLE_DEVICES = "HIP_VISIBLE_DEVICES"
 
 # Returns the UUID of each GPU, by physical id. It is a function because asking the driver is slow, and often needless.
 Gpus = Callable[[], Sequence[str]]
@@ -22,6 +23,7 @@ class Share(NamedTuple):
 
     ranks: int
     visible_devices: str | None  # The CUDA_VISIBLE_DEVICES that the ranks get. None leaves it unset.
+    variable: str = VISIBLE_DEVICES  # The name under which they get it.
 
 
 def visible(visible_devices: str | None, gpus: Gpus) -> list[str]:
@@ -31,7 +33,7 @@ def visible(visible_devices: str | None, gpus: Gpus) -> list[str]:
     entries = []
     for entry in map(str.strip, visible_devices.split(",")):
         numbered = entry.isdecimal() and (not gpus() or int(entry) < len(gpus()))
-        named = entry.startswith("GPU-") and (not any(gpus()) or physical(entry, gpus) != entry)
+        named = entry.startswith("GPU-") and (not gpus() or "" in gpus() or physical(entry, gpus) != entry)
         if not (numbered or named or entry.startswith("MIG-")):
             break
         entries.append(entry)

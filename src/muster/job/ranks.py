@@ -4,7 +4,7 @@ import os
 from typing import NamedTuple
 
 from muster import formatting
-from muster.job.devices import VISIBLE_DEVICES, Share
+from muster.job.devices import Share
 from muster.job.model import AGENT_STORE, STDOUT, Job
 from muster.job.plan import Placement
 
@@ -62,9 +62,9 @@ def rank_command(job: Job, local_rank: int | None) -> list[str]:
     return [program.python, "-u", program.target, *args]
 
 
-def late_variables(job: Job) -> tuple[str, ...]:
+def late_variables(job: Job, share: Share) -> tuple[str, ...]:
     """Return the names of the environment variables that a rank gets only when it starts."""
-    return (*LATE_VARIABLES, VISIBLE_DEVICES) if job.virtual_local_rank else LATE_VARIABLES
+    return (*LATE_VARIABLES, share.variable) if job.virtual_local_rank else LATE_VARIABLES
 
 
 def host_environment(
@@ -74,7 +74,7 @@ def host_environment(
     env = {name: value for name, value in inherited.items() if name not in LATE_VARIABLES}
     env["WORLD_SIZE"] = str(place.world_size)
     if share.visible_devices is not None:
-        env[VISIBLE_DEVICES] = share.visible_devices
+        env[share.variable] = share.visible_devices
     if job.conventions.deepspeed_variables:
         env |= {"LOCAL_SIZE": str(share.ranks), "CROSS_RANK": str(place.host_index)}
         env["CROSS_SIZE"] = str(place.host_count)
@@ -114,7 +114,7 @@ def rank_variables(job: Job, share: Share, place: Placement, local_rank: int, fo
             if share.visible_devices is not None
             else [str(slot) for slot in range(share.ranks)]
         )
-        env |= {"LOCAL_RANK": "0", VISIBLE_DEVICES: devices[local_rank].strip()}
+        env |= {"LOCAL_RANK": "0", share.variable: devices[local_rank].strip()}
     return env
 
 

@@ -6,7 +6,7 @@ import types
 import typing
 from typing import Any
 
-from muster.protocol import commands, events, handshake
+from muster.protocol import commands, events, handshake, hardware
 from muster.protocol.events import Entry, Event
 from muster.protocol.stacks import Stack
 from muster.protocol.verdict import FailedAttempt, Verdict
@@ -56,6 +56,8 @@ TYPES_BY_TAG: dict[str, type] = {
     "Moving": events.StallEnded,
     "Straggling": events.Straggling,
     "Setback": FailedAttempt,
+    "HealthReport": hardware.HealthReport,
+    "MemoryFreed": hardware.MemoryFreed,
     "Verdict": Verdict,
     # The handshake of hosts that join, which may have different versions.
     "Greeting": handshake.Greeting,
@@ -83,6 +85,7 @@ TYPES_BY_TAG: dict[str, type] = {
     "Hold": commands.HoldShouldStop,
     "StopAt": commands.StopAtCall,
     "Warn": commands.ForwardSignal,
+    "CheckHealth": commands.CheckHealth,
     "Resize": commands.Resize,
     "Received": commands.OutputReceived,
 }

@@ -114,6 +114,13 @@ class OutputReceived(NamedTuple):
     size: int
 
 
+@message
+class CheckHealth(NamedTuple):
+    """Check the host's hardware, and answer with a `HealthReport`."""
+
+    ranks_have_ended: bool  # The GPUs should then be free of the job's memory.
+
+
 Command = (
     Assign
     | FileChunk
@@ -125,6 +132,7 @@ Command = (
     | HoldShouldStop
     | StopAtCall
     | ForwardSignal
+    | CheckHealth
     | Resize
     | OutputReceived
 )

@@ -6,6 +6,7 @@ Events are also the format of a run on disk. A new field needs a default, and a 
 from typing import Literal, NamedTuple
 
 from muster.protocol.commands import ProbeTarget
+from muster.protocol.hardware import HealthReport, MemoryFreed
 from muster.protocol.message import message
 from muster.protocol.stacks import (
     Error,
@@ -121,6 +122,7 @@ class Arrived(NamedTuple):
     machine: str = ""  # Equal for hosts that are the same machine.
     target: ProbeTarget | None = None  # How other hosts can test their connection to this one.
     pinned: str = ""  # The user's setting, such as NCCL_SOCKET_IFNAME, that limits which addresses it uses.
+    checks_health: bool = False  # The host has hardware that it can check, and answers `CheckHealth`.
 
 
 @message
@@ -449,7 +451,7 @@ RankEvent = Raised | Exited | SignalForwarded | NestedJob | GroupJoined | GroupR
 HostEvent = (
     Arrived | Probed | Checked | StoreOpened | Started | InternalError | Cleared | Unkillable | Notice | Interrupted
 )
-AgentEvent = RankEvent | HostEvent
+AgentEvent = RankEvent | HostEvent | HealthReport | MemoryFreed
 Announcement = Notice | Retrying | Stalled | StallEnded | Straggling  # Every screen of a job shows these.
 Event = (
     AgentEvent

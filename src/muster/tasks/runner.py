@@ -4,7 +4,7 @@ import os
 import re
 import shlex
 
-from muster.job.devices import VISIBLE_DEVICES
+from muster.job.devices import Share
 from muster.job.environment import TASK_SECRETS
 from muster.job.model import Job, Script
 from muster.job.plan import Placement
@@ -18,13 +18,12 @@ _PRELUDE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "strict.bash
 class TaskRunner(CommandRunner):
     """Prepares one stage of a task on one host."""
 
-    def __init__(
-        self, job: Job, script: Script, scratch: str, visible_devices: str | None, gpus: tuple[str, ...]
-    ) -> None:
+    def __init__(self, job: Job, script: Script, scratch: str, share: Share, gpus: tuple[str, ...]) -> None:
         super().__init__(job, scratch)
         self._script = script
         self._gpu_count = len(gpus) if script.gpus is None else script.gpus
-        self._visible_devices = ",".join(gpus[: script.gpus]) if gpus and script.gpus else visible_devices
+        visible = ",".join(gpus[: script.gpus]) if gpus and script.gpus else share.visible_devices
+        self._mask = {} if visible is None else {share.variable: visible}
 
     def environment(self, place: Placement) -> dict[str, str]:
         """Return SkyPilot's environment variables, unless SkyPilot started the task and has set them itself."""
@@ -38,7 +37,7 @@ class TaskRunner(CommandRunner):
             f"{prefix}NUM_GPUS_PER_NODE": str(self._gpu_count),
             "SKYPILOT_NUM_NODES": str(place.host_count),
         }
-        return env if self._visible_devices is None else env | {VISIBLE_DEVICES: self._visible_devices}
+        return env | self._mask
 
     def failed_line(self, status: int) -> Frame:
         """Return the line of the script that failed with this status. Its number is 0 if that is not known."""

@@ -154,7 +154,7 @@ class RankMonitor:
 
     def _send_heartbeat(self) -> None:
         table = functools.cache(procfs.ProcessTable)
-        is_gpu_busy = functools.cache(lambda: self._setup.hardware.is_any_busy(self._setup.gpus()))
+        is_gpu_busy = functools.cache(self._setup.is_gpu_busy)
         found = []
         for local_rank, activity in self.activities.items():
             if pid := activity.pid:

@@ -96,8 +96,5 @@ class UsageSampler:
 
     def _with_gpu(self, usage: RankUsage) -> RankUsage:
         """Add the GPU's utilisation and memory, assuming that a rank uses the GPU of its local rank."""
-        local_rank, gpus = usage.rank - min(self._meters), self._setup.gpus()
-        if local_rank >= len(gpus):
-            return usage
-        load, used = self._setup.hardware.load(gpus[local_rank])
+        load, used = self._setup.gpu_load(usage.rank - min(self._meters))
         return usage._replace(gpu=load, gpu_memory=used)

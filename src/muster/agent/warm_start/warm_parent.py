@@ -66,7 +66,7 @@ class WarmParent:
         for stream in {STDOUT, STDERR} - self.pipes.keys():
             self.pipes[stream] = OutputPipe(self._loop, uplink, setup.terminal_for(0, stream))
         self._profile = self._profile or WorkingProfile(self._loop, _profile_path(setup), setup.scratch)
-        per_rank_names = late_variables(job)
+        per_rank_names = late_variables(job, setup.share)
         early_env = {name: value for name, value in env.items() if name not in per_rank_names}
         self._preload_request = {
             "kind": job.program.kind,

@@ -2,9 +2,11 @@
 
 from muster.coordinator.state.graceful_stop import GracefulStop
 from muster.coordinator.state.hang_detector import Conclusion, HangDetector
+from muster.coordinator.state.health import HealthChecks
 from muster.coordinator.state.own_ranks import GroupEvent, OwnGroups
-from muster.diagnosis import nested_jobs
+from muster.diagnosis import hardware, nested_jobs
 from muster.diagnosis.first_cause import Evidence
+from muster.diagnosis.verdict import Outcome
 from muster.job.model import Job
 from muster.protocol import events
 
@@ -23,6 +25,7 @@ class Attempt:
         self.hang_detector: HangDetector | None = None  # It exists once the ranks have been started.
         self.own_groups: OwnGroups | None = None
         self.save: GracefulStop | None = None
+        self.health = HealthChecks()
         self._job = job
 
     @property
@@ -39,6 +42,23 @@ class Attempt:
         """When the running attempt is next to be reviewed."""
         parts = (self.hang_detector, self.save, self.own_groups)
         return min(part.due for part in parts if part and part.due is not None)
+
+    @property
+    def health_reports(self) -> hardware.Reports:
+        """What the attempt's hosts have reported of their hardware."""
+        return {
+            self.hosts[place]: self.health.reports[host]
+            for host, place in self.places.items()
+            if host in self.health.reports
+        }
+
+    def blame_hardware(self, seen: Outcome) -> Outcome:
+        """Make a fatal hardware fault the cause, if a host has found one, and return the outcome that then holds."""
+        is_from_a_check = seen.cause.kind == "hardware" and seen.cause.source == "host"
+        outcome = hardware.fatal_outcome(self.health_reports, None if is_from_a_check else seen)
+        if outcome:
+            self.evidence.revise(outcome)
+        return outcome or seen
 
     def is_saving(self, now: float) -> bool:
         """Return whether ranks are writing a checkpoint that was asked for, or are about to."""

@@ -4,15 +4,17 @@ from muster import formatting
 from muster.coordinator.state.attempt import Attempt
 from muster.coordinator.state.hosts import Hosts
 from muster.coordinator.state.stop_signals import StopSignals, signalled_host
-from muster.diagnosis import preflight
+from muster.diagnosis import hardware, preflight
 from muster.job.model import Job
 from muster.protocol.events import Interrupted
 from muster.protocol.verdict import Cause
 
 
 def complete_cause(cause: Cause, job: Job, run: str, attempt: Attempt, hosts: Hosts, signals: StopSignals) -> Cause:
-    """Add the preflight warnings that foretold the cause, the command that shows its logs, and the signalled host."""
+    """Add the preflight warnings and hardware faults that bear on the cause, its logs, and the signalled host."""
     cause = preflight.with_matching_warnings(cause, hosts.startup.findings, hosts.startup.names)
+    if cause.kind not in ("preempted", "interrupted"):
+        cause = hardware.with_evidence(cause, attempt.health_reports)
     cause = cause._replace(logs=_logs_command(cause, job, run, attempt, hosts))
     signalled = signals.only_host_signalled
     if signalled and len(attempt.hosts) > 1 and cause.kind in ("preempted", "interrupted"):

@@ -116,7 +116,9 @@ class Follower:
                 return commands.Start(place._replace(address=address, addresses=()))
             case commands.Stop(number, grace) if number in (None, *signal.valid_signals()) and grace >= 0:
                 return command
-            case commands.AskStacks() | commands.HoldShouldStop() | commands.ForwardSignal(signal.SIGUSR1):
+            case commands.AskStacks() | commands.HoldShouldStop() | commands.CheckHealth():
+                return command
+            case commands.ForwardSignal(signal.SIGUSR1):
                 return command
             case commands.StopAtCall(call) if 0 <= call < 1 << 62:
                 return command

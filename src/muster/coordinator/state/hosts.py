@@ -36,6 +36,7 @@ class Hosts:
         self.members: list[int] = []  # These are in the current attempt, in the order of their ranks.
         self.spares: list[int] = []
         self._dropped: set[int] = set()  # These members are not to be in the next attempt.
+        self._retired: set[int] = set()
         self._fewest, self._most = plan.host_range
         self._verdict_of = verdict_of
 
@@ -77,6 +78,25 @@ class Hosts:
     def can_spare(self, host: int) -> bool:
         """Return whether enough hosts would be left without this one."""
         return self.available - (host not in self._dropped) >= self._fewest
+
+    def is_needed(self, host: int) -> bool:
+        """Return whether the next attempt must wait for the host's old processes. A retired host's do not matter."""
+        return host in self.connected and host not in self._retired
+
+    def can_replace(self, host: int, *, is_unusable: bool) -> bool:
+        """Return whether the job can start again without a host that has a hardware fault."""
+        may_wait_for_another = is_unusable and self.late_host_timeout is not None
+        return not self.is_coordinators(host) and (self.can_spare(host) or may_wait_for_another)
+
+    def retire(self, host: int, outcome: Outcome, now: float) -> list[Action]:
+        """Leave a host that has a hardware fault out of all later attempts."""
+        self._retired.add(host)
+        self.drop(host)
+        return []
+
+    def that_check_health(self, hosts: Iterable[int]) -> list[int]:
+        """Return those of the hosts that are connected, and have hardware which they can check."""
+        return [host for host in hosts if host in self.connected and self.startup.arrived[host].checks_health]
 
     def is_coordinators(self, host: int) -> bool:
         """Return whether the coordinator ends with this host."""
@@ -163,6 +183,9 @@ class RendezvousHosts(Hosts):
 
     def has_keyboard(self, host: int | None) -> bool:
         return True
+
+    def retire(self, host: int, outcome: Outcome, now: float) -> list[Action]:
+        return self.dismiss(host, outcome, now)  # Its own command then exits, and whatever started it can replace it.
 
     def on_outsiders_event(self, host: int, event: events.Event, now: float) -> list[Action]:
         if actions := super().on_outsiders_event(host, event, now):

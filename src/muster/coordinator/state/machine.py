@@ -11,13 +11,14 @@ import signal
 from collections.abc import Iterable
 
 from muster import formatting
-from muster.coordinator.state import ending
+from muster.coordinator.state import ending, faulty_hosts
 from muster.coordinator.state.actions import Action, Record, Send, say
 from muster.coordinator.state.attempt import Attempt
 from muster.coordinator.state.graceful_stop import GracefulStop
 from muster.coordinator.state.hang_detector import HangDetector
+from muster.coordinator.state.health import HEALTH_WAIT
 from muster.coordinator.state.hosts import hosts_for
-from muster.coordinator.state.leftovers import UNKILLABLE_WAIT, Leftovers
+from muster.coordinator.state.leftovers import UNKILLABLE_WAIT, Leftovers, Unkillable
 from muster.coordinator.state.restarts import NO_HISTORY, Failure, RestartPolicy, RunHistory
 from muster.coordinator.state.stop_signals import ECHO_INTERVAL, REPEAT_INTERVAL, Received, StopSignals, signalled_host
 from muster.coordinator.state.transitions import (
@@ -30,12 +31,14 @@ from muster.coordinator.state.transitions import (
     State,
     Trigger,
 )
-from muster.diagnosis import nested_jobs, preflight
+from muster.diagnosis import hardware, nested_jobs, preflight
 from muster.diagnosis.verdict import Outcome, ended
 from muster.job.plan import Placement, Plan
 from muster.protocol import codec, commands, events
 from muster.protocol.commands import Command
 from muster.protocol.events import Event
+from muster.protocol.hardware import HealthReport, MemoryFreed
+from muster.protocol.stacks import Error
 from muster.protocol.verdict import Cause, FailedAttempt, Verdict
 
 FIRST_NOTICE, NOTICE_INTERVAL = 15.0, 60.0  # These are for hosts that hold up the start.
@@ -95,6 +98,8 @@ class StateMachine:
             self._on_signal(host, event, now)
         elif self.phase is Phase.STARTING_HOSTS:
             self._on_startup_event(host, event, now)
+        elif isinstance(event, HealthReport) and host is not None and self._is_in_job(host):
+            self._on_health_report(host, event, now)
         elif host is None or host in self._attempt.places:
             self._on_members_event(host, event, now)
         else:
@@ -123,6 +128,8 @@ class StateMachine:
                 self._leftovers.stopping_alone.clear()
                 # A host that was cut off before it was told keeps its ranks for --host-timeout, and then for the grace.
                 self._leftovers.expect_lost_ranks_until(now - STOP_MARGIN + self._job.host_timeout + 1)
+            case Phase.CHECKING_HEALTH:
+                self._attempt.health.awaited.clear()
             case Phase.AWAITING_HOSTS:
                 self._conclude(now, self._hosts.shortage)
         return self._advance(None, now)
@@ -136,6 +143,8 @@ class StateMachine:
             elif self.phase is Phase.RUNNING:
                 self._take_in_late_hosts(now)
         if self.phase is Phase.STOPPING and self._leftovers.all_answered:
+            self._check_health_or_end_attempt(now)
+        if self.phase is Phase.CHECKING_HEALTH and not self._attempt.health.awaited:
             self._end_attempt(now)
         if self.phase in BEFORE_A_RESTART:
             self._restart_if_ready(now)
@@ -158,13 +167,15 @@ class StateMachine:
         self._hosts.enrol(startup.usable)
         texts = preflight.warnings(startup.findings, startup.names, with_unlikely=only_checks)
         warnings = [Record(events.Notice(text)) for text in texts]
-        if refusal := preflight.refusal(startup.findings, startup.names):
+        if refusal := startup.refusal():
             self._attempt.evidence.set_cause(refusal)
             self._actions += warnings
         elif only_checks:
             self._actions += [Record(self._hosts.planned(self._attempt.number + 1)), *warnings]
             self._finish(ended(self._run, None, 0, now - self._began))
         else:
+            for faulty in startup.faulty:
+                self._actions += self._hosts.retire(faulty, startup.hardware_outcome(faulty), now)
             self._open_store(now)
             self._actions += warnings
 
@@ -252,6 +263,9 @@ class StateMachine:
                 self._broadcast(each)
             else:
                 self._actions.append(Record(each))
+                if isinstance(each, events.Stalled):
+                    hosts = self._hosts.that_check_health(attempt.places)
+                    self._actions += attempt.health.ask(hosts, ranks_have_ended=False)
 
     def _take_in_late_hosts(self, now: float) -> None:
         """As under torchrun, restart the job for a host that has joined late, unless a rank has already finished."""
@@ -260,6 +274,46 @@ class StateMachine:
             self._goal.fire(Trigger.HOST_JOINED)
             self._say(f"starting again, to take in {formatting.listing(hosts.spare_names)}")
             self._ask_to_save(signal.SIGTERM, now, ends_attempt=True)
+
+    # Hardware
+
+    def _is_in_job(self, host: int) -> bool:
+        return host in self._attempt.places or host in self._hosts.spares
+
+    def _check_health_or_end_attempt(self, now: float) -> None:
+        """Have the hosts and the spares check themselves, if the attempt has failed or another may follow."""
+        attempt = self._attempt
+        is_over = self._signals.first_stop or (attempt.evidence.succeeded and self.goal is Goal.TRAIN)
+        hosts = self._hosts.that_check_health([*attempt.places, *self._hosts.spares])
+        if hosts and attempt.hang_detector and not is_over:
+            self._actions += attempt.health.ask(hosts, ranks_have_ended=True)
+            self._enter(Trigger.HEALTH_REQUESTED, now + HEALTH_WAIT)
+        else:
+            self._end_attempt(now)
+
+    def _on_health_report(self, host: int, report: HealthReport, now: float) -> None:
+        attempt = self._attempt
+        was_awaited = host in attempt.health.awaited
+        attempt.health.add(host, report)
+        if host in self._hosts.spares:
+            self._actions += faulty_hosts.on_spares_report(self._hosts, host, report, now)
+        elif self.phase is Phase.CHECKING_HEALTH and report.held_memory:
+            self._leftovers.held_memory[host] = Unkillable(f"on {self._hosts.name(host)}, {report.held_memory}", now)
+        elif self.phase in (Phase.OPENING_STORE, Phase.RUNNING):
+            if outcome := hardware.fatal_outcome(attempt.health_reports, None):
+                self._carry_out([outcome.cause], now)
+            else:
+                self._actions += faulty_hosts.notices(attempt, host, report, is_about_a_stall=was_awaited)
+
+    def _retire_faulty_hosts(self, outcome: Outcome | None, now: float) -> str | None:
+        """Return why the job cannot start again without the hosts that have a hardware fault, if it cannot."""
+        if outcome is None:
+            return None
+        actions, refusal = faulty_hosts.retire(self._attempt, self._hosts, outcome, now)
+        self._actions += actions
+        if refusal:
+            self._attempt.evidence.revise(outcome)
+        return refusal
 
     # Hosts that are lost
 
@@ -271,6 +325,8 @@ class StateMachine:
                 self._lose(host, now, is_ending_ranks=event.is_ending_ranks)
             case events.Cleared():
                 self._leftovers.on_cleared(host)
+            case MemoryFreed():
+                self._leftovers.held_memory.pop(host, None)
             case events.Unkillable(text):
                 self._leftovers.on_unkillable(host, f"on {self._hosts.name(host)}, {text}", now)
 
@@ -279,6 +335,7 @@ class StateMachine:
         may_have_ranks = host in attempt.places and (self.phase in _RANKS_MAY_RUN or host in leftovers.stopping)
         self._hosts.lose(host)
         leftovers.forget(host)
+        attempt.health.awaited.discard(host)
         if not may_have_ranks:
             return
         leftovers.expect_lost_ranks_until(now + self._job.grace(failed=True) + 1)
@@ -347,7 +404,7 @@ class StateMachine:
         self._attempt.evidence.interrupt(event._replace(signal=signal.SIGTERM), now)
         if self.phase is Phase.RUNNING:
             self._ask_to_save(signal.SIGTERM, now, ends_attempt=True)
-        elif self.phase is not Phase.STOPPING:
+        elif self.phase not in (Phase.STOPPING, Phase.CHECKING_HEALTH):
             self._stop_after_failure(now)
 
     def _on_request_to_stop(self, host: int | None, event: events.Interrupted, now: float) -> None:
@@ -453,7 +510,7 @@ class StateMachine:
         if self.phase is Phase.STOPPING:
             due = due if self._due is None else min(due, self._due)
         else:
-            attempt.failed_at = attempt.failed_at if self.phase in AFTER_A_FAILURE else now
+            attempt.failed_at = attempt.failed_at if self.phase in (*AFTER_A_FAILURE, Phase.CHECKING_HEALTH) else now
             leftovers.stopping = self._hosts.connected.intersection(attempt.places or self._hosts.connected)
         self._enter(Trigger.STOP_RANKS, due)
         self._actions += [Send(host, commands.Stop(number, grace)) for host in sorted(leftovers.stopping)]
@@ -474,7 +531,7 @@ class StateMachine:
         elif self.goal is Goal.STOP or outcome is None or was_preempted or not attempt.places:
             self._conclude(now)
         else:
-            self._after_failed_attempt(Failure(outcome.cause, error, evidence.step, self._blamed_host(outcome)), now)
+            self._after_failed_attempt(attempt.blame_hardware(outcome), error, now)
 
     def _was_ended_for_a_new_host(self, outcome: Outcome | None) -> bool:
         """Return whether the ranks stopped only to make room for a host, though a signal may have come since."""
@@ -491,19 +548,25 @@ class StateMachine:
         host = self._hosts.members[places.pop()]
         return host if host in self._hosts.connected else None
 
-    def _after_failed_attempt(self, failure: Failure, now: float) -> None:
-        hosts = self._hosts
+    def _after_failed_attempt(self, outcome: Outcome, error: Error | None, now: float) -> None:
+        hosts, is_hardware = self._hosts, outcome.cause.kind == "hardware"
+        # The line on which a hardware fault shows says nothing about whether another attempt can succeed.
+        failure = Failure(outcome.cause, error, self._attempt.evidence.step, self._blamed_host(outcome))
+        if is_hardware:
+            failure = Failure(outcome.cause._replace(where=None), None, failure.step, None)
         decision = self._restarts.decide(failure, has_spare=hosts.has_spare)
         if decision.refusal is not None or self._attempt.evidence.is_broken:
             self._conclude(now, decision.refusal)
         elif not hosts.are_enough and hosts.late_host_timeout is None:
             self._conclude(now, hosts.shortage)
         elif self.goal is Goal.STOP_AFTER_END:
-            self._prepare_restart(failure.cause, now)
+            self._prepare_restart(outcome.cause, now)
+        elif refusal := self._retire_faulty_hosts(outcome, now):
+            self._conclude(now, refusal)
         else:
             if decision.retire is not None:
                 hosts.drop(decision.retire)
-            self._retry(failure.cause, now)
+            self._retry(outcome.cause, now)
 
     # Restarting
 
@@ -523,7 +586,8 @@ class StateMachine:
         self._signals.leaving.clear()
         self._goal.fire(Trigger.RESTART)
         self._enter(Trigger.RESTART, None)
-        for each in list(leftovers.unkillable.values())[:3]:
+        held = [each for host, each in leftovers.holding_devices.items() if self._hosts.is_needed(host)]
+        for each in held[:3]:
             self._say(f"{each.text}; waiting up to {formatting.duration(UNKILLABLE_WAIT)} for its devices to be free")
         if self._hosts.are_enough and now < leftovers.lost_ranks_end_by:
             self._say(
@@ -533,14 +597,16 @@ class StateMachine:
 
     def _restart_if_ready(self, now: float) -> None:
         hosts, leftovers = self._hosts, self._leftovers
+        # A host may report its fault late, or after an attempt that was ended for another reason.
+        fault = hardware.fatal_outcome(self._attempt.health_reports, None)
         if request := self._signals.first_stop:
             # The job would have gone on, so the request is why it ends. A scheduler may requeue it on that exit code.
             self._attempt = Attempt(self._job, self._attempt.number, now)
             self._attempt.evidence.interrupt(request.event, now)
             self._conclude(now)
-        elif refusal := self._dismiss_hosts_with_held_devices(now):
+        elif refusal := self._retire_faulty_hosts(fault, now) or self._dismiss_hosts_with_held_devices(now):
             self._conclude(now, refusal)
-        elif held := [each.since for host, each in leftovers.unkillable.items() if host in hosts.connected]:
+        elif held := [each.since for host, each in leftovers.holding_devices.items() if hosts.is_needed(host)]:
             self._enter(Trigger.DEVICES_HELD, min(held) + UNKILLABLE_WAIT)
         elif not hosts.are_enough:
             if hosts.late_host_timeout is None:
@@ -556,8 +622,8 @@ class StateMachine:
 
     def _dismiss_hosts_with_held_devices(self, now: float) -> str | None:
         """Go on without the hosts whose old processes have not ended in time, or return why that is impossible."""
-        for host, (text, since) in list(self._leftovers.unkillable.items()):
-            if now >= since + UNKILLABLE_WAIT and host in self._hosts.connected:
+        for host, (text, since) in self._leftovers.holding_devices.items():
+            if now >= since + UNKILLABLE_WAIT and self._hosts.is_needed(host):
                 if not self._hosts.can_spare(host):
                     return text if self._hosts.are_enough else self._hosts.shortage
                 self._leftovers.forget(host)

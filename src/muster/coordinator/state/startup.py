@@ -6,12 +6,13 @@ It lasts until every host has reported, even when one has already failed, so tha
 from muster import formatting
 from muster.coordinator.state import addresses
 from muster.coordinator.state.actions import Action, Send, say
-from muster.diagnosis import preflight
+from muster.diagnosis import hardware, preflight
 from muster.diagnosis.verdict import Outcome
 from muster.job.hostfile import MAX_SLOTS
 from muster.job.plan import Plan
 from muster.protocol import commands, events
 from muster.protocol.events import Finding
+from muster.protocol.hardware import HealthReport
 
 
 class Startup:
@@ -23,7 +24,9 @@ class Startup:
         self.arrived: dict[int, events.Arrived] = {}
         self.addresses: dict[int, str] = {}
         self.findings: preflight.Grouped = {}
+        self.faulty: dict[int, HealthReport] = {}  # These hosts have a fatal hardware fault.
         self._plan = plan
+        self._expected = set(range(count))  # Hosts that join late are not among these.
         self._facts: dict[int, dict[str, str]] = {}
         self._steps: dict[int, str] = {}
         self._lost: dict[int, Finding] = {}
@@ -39,7 +42,7 @@ class Startup:
     @property
     def usable(self) -> set[int]:
         """The hosts that can run ranks."""
-        return self.arrived.keys() - self._lost.keys()
+        return self.arrived.keys() - self._lost.keys() - self.faulty.keys()
 
     def add(self, host: int | None, event: events.Event) -> list[Action]:
         """Take in one event, and return what follows from it."""
@@ -51,6 +54,19 @@ class Startup:
         if self.is_complete:
             self._conclude()
         return actions
+
+    def refusal(self) -> Outcome | None:
+        """Return why the job must not start, if it must not."""
+        if self.faulty and not self._can_do_without_lost():
+            return self.hardware_outcome(*sorted(self.faulty))
+        return preflight.refusal(self.findings, self.names)
+
+    def hardware_outcome(self, *hosts: int) -> Outcome:
+        """Return the outcome for hosts that were found faulty before they ran any rank."""
+        reports = {events.PlannedHost(self.names[host], 0, 0, stream=host): self.faulty[host] for host in hosts}
+        outcome = hardware.fatal_outcome(reports, None)
+        assert outcome
+        return outcome._replace(cause=outcome.cause._replace(hint=hardware.HINT_BEFORE_THE_START))
 
     def describe_wait(self, seconds: float) -> list[Action]:
         """Name the hosts that hold up the start. Until a host's agent runs, its engine gives such notices."""
@@ -86,6 +102,8 @@ class Startup:
                 self._reached[host] = reached
             case events.HostLost(text):
                 return self._on_lost(host, text)
+            case HealthReport():
+                self._on_health_report(host, event)
         return []
 
     def _names_itself(self) -> bool:
@@ -99,6 +117,15 @@ class Startup:
             self.findings.setdefault(finding, []).append(host)
         return []
 
+    def _on_health_report(self, host: int, report: HealthReport) -> None:
+        if report.is_fatal:  # Whatever else the host would report no longer matters.
+            self.faulty[host] = report
+            self._on_checked(host, ())
+            return
+        for fault in report.faults:
+            finding = Finding("warning", fault.sentence(self.names[host]), is_doubt=fault.severity == "note")
+            self.findings.setdefault(finding._replace(evidence="\n".join(fault.evidence)), [])
+
     def _on_lost(self, host: int, text: str) -> list[Action]:
         is_only_host = len(self.names) == 1 and not self._plan.hosts[0].local
         self._lost[host] = finding = preflight.unreachable(text, self.names[host], is_only_host=is_only_host)
@@ -108,7 +135,8 @@ class Startup:
     def _can_do_without_lost(self) -> bool:
         fewest, _ = self._plan.host_range
         # `muster check` is asked about all of the hosts, spares included.
-        return len(self.names) - len(self._lost) >= fewest and self._plan.job.check != "only"
+        left = self._expected - self._lost.keys() - self.faulty.keys()
+        return len(left) >= fewest and self._plan.job.check != "only"
 
     def _choose_probes(self) -> dict[int, commands.Probe]:
         targets = {
@@ -123,6 +151,11 @@ class Startup:
                 finding = finding._replace(severity="warning", text=f"{finding.text}; going on without it")
             if host not in self.findings.setdefault(finding, []):
                 self.findings[finding].append(host)
+        if self._can_do_without_lost():
+            for host in self.faulty:
+                cause = self.hardware_outcome(host).cause
+                text = f"{cause.headline}; going on without that host"
+                self.findings[Finding("warning", text, evidence="\n".join(cause.evidence))] = []
         if self._probes:
             job = self._plan.job
             is_fatal = job.check != "never" and job.supervision.needs_network
@@ -159,6 +192,10 @@ class RendezvousStartup(Startup):
                 self._late.remove(host)
                 refusal = preflight.refusal({finding: [host] for finding in found}, self.names)
                 return refusal is not None or host in self.arrived, refusal
+            case HealthReport() if host in self._late and event.is_fatal:
+                self._late.remove(host)
+                self.faulty[host] = event
+                return True, self.hardware_outcome(host)
             case events.HostLost():
                 self._late.discard(host)
         return False, None
@@ -175,6 +212,7 @@ class RendezvousStartup(Startup):
                 self._is_open = False
                 absent = set(range(count, len(self.names)))
                 del self.names[count:]
+                self._expected -= absent
                 self._unarrived -= absent
                 self._unchecked -= absent
             case events.Joined(name, run, address, our_address) if host is not None:
@@ -199,6 +237,9 @@ class RendezvousStartup(Startup):
         return [
             say(f"the job cannot start: {self.names[host]}: {certain[0]}. Waiting for the other hosts, to tell them")
         ]
+
+    def _can_do_without_lost(self) -> bool:
+        return 0 not in self.faulty and super()._can_do_without_lost()  # The leader cannot be left out.
 
     def _choose_probes(self) -> dict[int, commands.Probe]:
         return {}  # Each host has shown a working address by connecting.

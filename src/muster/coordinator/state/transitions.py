@@ -26,7 +26,8 @@ class Phase(Enum):
     COLLECTING_EVIDENCE = auto()  # After a failure, a short wait for its cause, or for ranks with the same error.
     COLLECTING_HISTORY = auto()  # The same, once ranks have also been asked for their recent collectives.
     STOPPING = auto()  # Every host is to report that its processes have ended.
-    AWAITING_DEVICES = auto()  # Processes that survived SIGKILL are to release their GPUs.
+    CHECKING_HEALTH = auto()  # After a failure or before a restart, hosts are to report on their hardware.
+    AWAITING_DEVICES = auto()  # Processes that survived SIGKILL are to end, and their GPU memory is to be freed.
     AWAITING_HOSTS = auto()  # Too few hosts are left, and more may join the rendezvous.
     AWAITING_LOST_RANKS = auto()  # The ranks of an unreachable host are given time to stop by themselves.
     DONE = auto()
@@ -68,6 +69,7 @@ class Trigger(Enum):
     FAILURE_SEEN = auto()
     HISTORY_REQUESTED = auto()
     STOP_RANKS = auto()
+    HEALTH_REQUESTED = auto()
     RESTART = auto()
     DEVICES_HELD = auto()
     TOO_FEW_HOSTS = auto()
@@ -113,6 +115,12 @@ PHASES: Mapping[Phase, Mapping[Trigger, Phase]] = {
     },
     Phase.STOPPING: {
         Trigger.STOP_RANKS: Phase.STOPPING,  # A second Ctrl-C shortens the wait.
+        Trigger.HEALTH_REQUESTED: Phase.CHECKING_HEALTH,
+        Trigger.RESTART: Phase.AWAITING_DEVICES,
+        Trigger.FINISH: Phase.DONE,
+    },
+    Phase.CHECKING_HEALTH: {
+        Trigger.STOP_RANKS: Phase.STOPPING,
         Trigger.RESTART: Phase.AWAITING_DEVICES,
         Trigger.FINISH: Phase.DONE,
     },

@@ -75,7 +75,7 @@ class SlurmHooks(SchedulerHooks):
 
     def conclude(self, verdict: Verdict) -> Verdict:
         job, time_limit, cause = self._job, self._time_limit, verdict.cause
-        if not time_limit or not cause or cause.kind not in diagnose.SYMPTOMS:
+        if not time_limit or not cause or cause.kind not in (*diagnose.SYMPTOMS, "hardware"):
             return verdict
         record = None
         with contextlib.suppress(client.Unanswered):
@@ -85,7 +85,7 @@ class SlurmHooks(SchedulerHooks):
         ending = diagnose.ending(job.id, record, "\n".join(messages), job.requeues)
         if record and not ending and time_limit.is_near and cause.kind == "preempted":
             ending = diagnose.time_limit(job.id, record, ahead=True)
-        if ending:
+        if ending and cause.kind != "hardware":
             verdict = revised(verdict, diagnose.combined(cause, verdict.exit_code, ending))
         if not (record and record.is_batch):
             return verdict

@@ -25,6 +25,7 @@ class Record(NamedTuple):
     is_batch: bool = False
     log: str = ""
     nodes: str = ""
+    excluded_nodes: str = ""
     gpus: dict[str, int] = {}  # noqa: RUF012  (the number on each node)
     array_task: str = ""  # ARRAY_TASK, if the job belongs to an array.
 
@@ -64,6 +65,7 @@ def read_record(text: str) -> Record | None:
         is_batch=field("BatchFlag") not in ("", "0"),
         log=field("StdErr", ".*"),
         nodes=field("NodeList").removeprefix("(null)"),
+        excluded_nodes=field("ExcNodeList").removeprefix("(null)"),
         gpus=gpus,
         array_task="_".join(array_task.groups()) if array_task else "",
     )

@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import socket
 import time
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from muster import formatting
 from muster.coordinator.scheduler_hooks import Reopened
@@ -13,10 +14,8 @@ from muster.job.plan import Plan
 from muster.protocol.verdict import Cause, FailedAttempt, Verdict
 from muster.runs import find, layout, metrics
 from muster.runs.reader import Run, read_submitted
-from muster.schedulers.slurm import client
-
-if TYPE_CHECKING:
-    from muster.schedulers.slurm.parse import Record
+from muster.schedulers.slurm import client, parse
+from muster.schedulers.slurm.parse import Record
 
 REQUEUE = "MUSTER_REQUEUE"  # The batch script passes on the user's own `--requeue` or `--no-requeue` in this variable.
 
@@ -86,8 +85,8 @@ def _history(run: Run) -> RunHistory:
     return RunHistory(attempts, max(now - run.began, 0), in_order, idle=now - ended)
 
 
-def requeue_if_right(verdict: Verdict, job: SlurmJob, record: "Record", max_restarts: int, left: int) -> Verdict:
-    """Requeue a batch job that was preempted or lost a node, and return the verdict with what was done.
+def requeue_if_right(verdict: Verdict, job: SlurmJob, record: Record, max_restarts: int, left: int) -> Verdict:
+    """Requeue a batch job that was preempted or has a bad node, and return the verdict with what was done.
 
     `left` is how many of the `max_restarts` the job has not used.
     """
@@ -102,14 +101,16 @@ def requeue_if_right(verdict: Verdict, job: SlurmJob, record: "Record", max_rest
         return verdict._replace(no_retry=refusal)
     # A signal that reached only Muster, and led to no checkpoint, means that somebody wants the job to end.
     was_preempted = cause.kind == "preempted" and (cause.saved or cause.source == "scheduler")
-    lost_a_node = cause.kind == "host-lost" and max_restarts > 0
+    lost_a_node = cause.kind in ("host-lost", "hardware") and max_restarts > 0
     if not was_preempted and not lost_a_node:
         return verdict
     refusal = refusal or _requeue(job, record)
+    if not refusal:
+        verdict = _exclude_faulty_nodes(verdict, job, record)
     return verdict._replace(requeued=not refusal, no_retry=refusal)
 
 
-def _requeue(job: SlurmJob, record: "Record") -> str | None:
+def _requeue(job: SlurmJob, record: Record) -> str | None:
     """Ask Slurm to requeue the job. Return why it did not, if it did not."""
     if not record.may_requeue and not job.submitted:
         return f"Slurm job {job.id} was submitted with --no-requeue"
@@ -120,6 +121,26 @@ def _requeue(job: SlurmJob, record: "Record") -> str | None:
     except client.Unanswered as error:
         failure = error.message
     return f"Slurm would not requeue it: {formatting.shorten(failure, 200)}" if failure else None
+
+
+def _exclude_faulty_nodes(verdict: Verdict, job: SlurmJob, record: Record) -> Verdict:
+    """Keep a requeued job off the nodes that had a hardware fault. Slurm allows that only once the job is pending."""
+    causes = [verdict.cause, *(each.cause for each in verdict.earlier)]
+    hosts = {host for cause in causes if cause and cause.kind == "hardware" for host in cause.hosts}
+    # A host that Slurm's name did not reach is known by the name that it gives itself.
+    if socket.gethostname() in hosts:
+        hosts.add(os.environ.get("SLURMD_NODENAME", ""))
+    hosts |= {host.partition(".")[0] for host in hosts}
+    if not (faulty := [node for node in parse.expand(record.nodes) if node in hosts]):
+        return verdict
+    excluded = ",".join(filter(None, [record.excluded_nodes, *faulty]))
+    try:
+        failure = client.call("scontrol", "update", f"JobId={job.name}", f"ExcNodeList={excluded}").stderr.strip()
+    except client.Unanswered as error:
+        failure = error.message
+    names = formatting.listing(faulty)
+    text = f"Slurm would not exclude {names}: {failure}" if failure else f"the requeued job will not run on {names}"
+    return verdict._replace(warnings=(*verdict.warnings, formatting.shorten(text, 300)))
 
 
 def _why_not_requeue(cause: Cause, job: SlurmJob, restarts_left: int) -> str | None:
