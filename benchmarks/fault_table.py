@@ -40,12 +40,18 @@ class Fault(NamedTuple):
     cause: str  # a pattern
     stalls: bool = False  # nothing proves that it cannot go on
     hangs: bool = False  # the peers are expected to sit idle, and so may run side by side
+    driver: tuple[dict[str, int], ...] | None = None  # what the stand-in GPU driver shows at the start, if there is one
+
+    @property
+    def precedes_the_job(self) -> bool:
+        return bool(self.driver)
 
 
 class Healthy(NamedTuple):
     title: str
     script: str
     flags: tuple[str, ...] = ()
+    driver: tuple[dict[str, int], ...] | None = None
 
 
 def job(body: str, before: str = "") -> str:

@@ -1,6 +1,6 @@
 """Faults staged under Muster, torchrun and deepspeed, and awkward jobs that Muster must leave alone.
 
-    python benchmarks/faults.py [--only exception,sleep,healthy,cost] [--launchers muster,torchrun]
+    python benchmarks/faults.py [--only exception,sleep,healthy,gpus,cost] [--launchers muster,torchrun]
 
 Each job has three ranks on gloo, and rank 1 is at fault. Every launcher is judged by the same rules:
 
@@ -11,7 +11,12 @@ Each job has three ranks on gloo, and rank 1 is at fault. Every launcher is judg
 - left: processes of the job that are alive a second after the launcher's exit
 
 A rank that only stalls might be healthy, so in the rows marked * Muster is given `--hang-timeout 5`. The others have no
-such flag. The exit code is 1 if a cell of Muster's is wrong.
+such flag.
+
+For the GPU faults, a stand-in for NVIDIA's driver shows the fault on GPU 1, and the rank fails with the text that CUDA
+has for it. If the fault precedes the job, the job must fail with no rank blamed.
+
+The exit code is 1 if a cell of Muster's is wrong.
 """
 
 import argparse
@@ -32,8 +37,12 @@ from typing import NamedTuple
 
 import psutil
 from fault_table import FAULTS, HEALTHY, TRAINING, Fault, Healthy
+from gpu_fault_table import GPU_FAULTS, HEALTHY_GPUS
 
 import muster
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from tests.support.gpus import ScriptedDriver, build_driver
 
 BIN = Path(sys.executable).parent
 RANKS = 3
@@ -43,7 +52,7 @@ PATIENCE = 180.0  # for a job to reach its fault, or to finish
 
 # Where each launcher's closing words name a rank.
 BLAME = {
-    "muster": r"muster: job failed .*?\branks? (\d[-, \d]*) on ",
+    "muster": r"muster: job failed .*?\branks? (\d[-, \d]*) (?:on|with it)\b",
     "torchrun": r"Root Cause.*\n(?:.*\n)*?\s+rank\s+: (\d+)",
     "deepspeed": r"--local_rank=(\d+)'\] exits with return code",
 }
@@ -52,18 +61,27 @@ BLAME = {
 class Launch:
     """One job, under way. Its processes are known by a variable that they inherit."""
 
-    def __init__(self, launcher: str, script: str, flags: Sequence[str] = (), ranks: int = RANKS) -> None:
+    def __init__(
+        self, launcher: str, script: str, flags: Sequence[str] = (), driver: Sequence[dict[str, int]] | None = None
+    ) -> None:
         self._temporary = tempfile.TemporaryDirectory()
         self.folder, self._mark = Path(self._temporary.name), uuid.uuid4().hex
         (self.folder / "job.py").write_text(script)
         env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
         env |= {"OMP_NUM_THREADS": "1", "MUSTER_HOME": str(self.folder), "PYTHON_BENCHMARK_MARK": self._mark}
+        if driver is not None:
+            stand_in = ScriptedDriver(build_driver(self.folder), self.folder / "driver")
+            stand_in.write("dev/kmsg")
+            stand_in.write("sys/class/infiniband/mlx5_0/ports/1/state", "4: ACTIVE")
+            for settings in driver:
+                stand_in.set(**settings)
+            env |= stand_in.env
         with socket.create_server(("127.0.0.1", 0)) as listener:
             port = listener.getsockname()[1]
         command = {
-            "muster": ["muster", "torchrun", f"--nproc-per-node={ranks}"],
-            "torchrun": ["torchrun", f"--nproc-per-node={ranks}", f"--master-port={port}"],
-            "deepspeed": ["deepspeed", f"--num_gpus={ranks}", f"--master_port={port}"],
+            "muster": ["muster", "torchrun", f"--nproc-per-node={RANKS}"],
+            "torchrun": ["torchrun", f"--nproc-per-node={RANKS}", f"--master-port={port}"],
+            "deepspeed": ["deepspeed", f"--num_gpus={RANKS}", f"--master_port={port}"],
         }[launcher]
         with (self.folder / "screen").open("ab") as screen:
             self.process = subprocess.Popen(
@@ -136,15 +154,16 @@ def yes(right: bool) -> str:
 
 
 def stage(fault: Fault, launcher: str) -> Result:
-    with Launch(launcher, fault.script, ["--hang-timeout=5"] * (fault.stalls and launcher == "muster")) as launch:
-        struck = launch.struck_at()
+    flags = ["--hang-timeout=5"] if fault.stalls and launcher == "muster" else []
+    with Launch(launcher, fault.script, flags, fault.driver) as launch:
+        struck = time.time() if fault.precedes_the_job else launch.struck_at()
         code = launch.exit_code(CUT_OFF)
         seconds = time.time() - struck
         if code is not None and launch.processes():
             time.sleep(1)
         output = launch.output()
         screen = "\n".join(output.splitlines()[-SCREEN:])
-        named = re.findall(BLAME[launcher], output)[-1:] == ["1"]
+        named = re.findall(BLAME[launcher], output)[-1:] == ([] if fault.precedes_the_job else ["1"])
         result = Result(named, bool(re.search(fault.cause, screen)), code, seconds, len(launch.processes()))
         if launcher == "muster" and not result.is_right:
             print(screen, file=sys.stderr)
@@ -170,8 +189,9 @@ def healthy(chosen: list[Healthy]) -> bool:
     print("| Healthy job, with `--hang-warn 1` | Left alone |\n|---|---|")
 
     def is_left_alone(job: Healthy) -> bool:
-        with Launch("muster", job.script, ["--hang-warn=1", *job.flags]) as launch:
-            alone = launch.exit_code(PATIENCE) == 0 and not re.search("cannot match|warning:", launch.output())
+        with Launch("muster", job.script, ["--hang-warn=1", *job.flags], job.driver) as launch:
+            alarm = "cannot match|warning:" if job.driver is None else "cannot match"  # A GPU's trouble may be told.
+            alone = launch.exit_code(PATIENCE) == 0 and not re.search(alarm, launch.output())
             if not alone:
                 print(launch.output(), file=sys.stderr)
         print(f"| {job.title} | {yes(alone)} |", flush=True)
@@ -212,8 +232,8 @@ def cost(seconds: float = 10) -> bool:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    names = ["faults", "healthy", "cost", *FAULTS, *HEALTHY]
-    parser.add_argument("--only", default="faults,healthy,cost", help=f"of: {', '.join(names)}")
+    names = ["faults", "healthy", "gpus", "cost", *FAULTS, *HEALTHY, *GPU_FAULTS, *HEALTHY_GPUS]
+    parser.add_argument("--only", default="faults,healthy,gpus,cost", help=f"of: {', '.join(names)}")
     parser.add_argument("--launchers", default=",".join(BLAME), help="of: %(default)s")
     args = parser.parse_args()
     only, launchers = set(args.only.split(",")), args.launchers.split(",")
@@ -222,10 +242,12 @@ def main() -> int:
     compileall.compile_dir(Path(muster.__file__).parent, quiet=1)  # as pip does for the peers
 
     right = True
-    if chosen := [fault for name, fault in FAULTS.items() if only & {name, "faults"}]:
-        right &= faults(chosen, launchers)
-    if "muster" in launchers and (jobs := [each for name, each in HEALTHY.items() if only & {name, "healthy"}]):
-        right &= healthy(jobs)
+    for group, table in (("faults", FAULTS), ("gpus", GPU_FAULTS)):
+        if chosen := [fault for name, fault in table.items() if only & {name, group}]:
+            right &= faults(chosen, launchers)
+    for group, jobs in (("healthy", HEALTHY), ("gpus", HEALTHY_GPUS)):
+        if "muster" in launchers and (left := [job for name, job in jobs.items() if only & {name, group}]):
+            right &= healthy(left)
     if "muster" in launchers and "cost" in only:
         right &= cost()
     return 0 if right else 1
