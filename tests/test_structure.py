@@ -10,6 +10,8 @@ from tests.support.harness import ROOT
 PACKAGE = ROOT / "src" / "muster"
 # A host needs only Python, and a plain launch imports nothing else. These files serve the features that need more.
 NEED_A_LIBRARY = {
+    "hardware_check/measure.py": {"torch"},
+    "hardware_check/ranks.py": {"torch"},
     "rank/store_server.py": {"torch"},
     "schedulers/sky/cluster.py": {"sky"},
     "schedulers/sky/task.py": {"yaml"},

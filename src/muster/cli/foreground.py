@@ -25,13 +25,14 @@ def run(
     plan: Plan,
     hooks: SchedulerHooks | None = None,
     *,
+    screen: Screen | None = None,
     on_start: Callable[[str], object] | None = None,
     on_news: Callable[[events.Stalled | events.StallEnded | Verdict], object] = lambda _: None,
 ) -> Verdict:
     """Start the job, show it until it ends, and return its verdict.
 
     `on_start` gets the run's name when the ranks have started, for a caller that then lets go of the terminal.
-    `on_news` gets each stall and the verdict before they are shown.
+    `on_news` gets each stall and the verdict before they are shown. `screen` replaces the usual one.
     """
     job, began = plan.job, time.monotonic()
     gc.freeze()  # The forked processes then share these pages, and this process exits sooner.
@@ -43,7 +44,7 @@ def run(
     _forward_signals(running, stops, patience=job.grace(failed=False) + STOP_MARGIN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
 
-    screen = Screen(plan, on_start)
+    screen = screen or Screen(plan, on_start)
     was_asked_to_stop = False
     for batch in running.events(timeout=lambda: screen.lines.wait):
         for message in batch:

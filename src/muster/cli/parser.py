@@ -9,6 +9,9 @@ from muster.errors import UsageError
 from muster.job.model import MAX_NODES
 from muster.job.options import parse_seconds
 
+# After the script, these are not taken for flags of Muster's that were typed too late.
+_SCRIPTS_OWN = ("-h", "--help", "--json", "--hardware")
+
 
 class Parser(argparse.ArgumentParser):
     """The parser of one of Muster's commands. It raises `UsageError` where argparse would exit."""
@@ -41,15 +44,28 @@ class LaunchParser(Parser):
         self._flags: dict[str, argparse.Action] = dict(self._option_string_actions)
         self._abbreviable = {"--help"}
         self._take_any_value: set[str] = set()
+        self._replace_target: set[str] = set()
         self._add = self.add_argument
 
     def section(self, title: str) -> None:
         """List the flags that are added from now on under this title in the help."""
         self._add = self.add_argument_group(title).add_argument
 
-    def flag(self, *names: str, original: bool = False, value_may_be_a_flag: bool = False, **options: Any) -> None:
-        """Add a flag, which may be typed with hyphens or underscores. An `original` launcher's may be abbreviated."""
+    def flag(
+        self,
+        *names: str,
+        original: bool = False,
+        value_may_be_a_flag: bool = False,
+        replaces_target: bool = False,
+        **options: Any,
+    ) -> None:
+        """Add a flag, which may be typed with hyphens or underscores. An `original` launcher's may be abbreviated.
+
+        With a flag that `replaces_target`, the script may be left out, and is then "".
+        """
         action = self._add(*names, **options)
+        if replaces_target:
+            self._replace_target.add(action.dest)
         if value_may_be_a_flag:
             self._take_any_value.add(action.dest)
         for name in names:
@@ -84,14 +100,14 @@ class LaunchParser(Parser):
             given[action.dest] = spelling
             flags.append((action.dest, flag))
         parsed = self.parse_args([flag for _, flag in flags])
-        if not rest:
+        if not rest and self._replace_target.isdisjoint(given):
             self.error(f"name the {self._target} to run")
-        parsed.script, *parsed.args = rest
+        parsed.script, *parsed.args = rest or [""]
         if drop_separator and parsed.args[:1] == ["--"]:
             del parsed.args[0]
         parsed.command, parsed.flags, parsed.given = self._command, flags, given
         names = (arg.partition("=")[0] for arg in parsed.args)
-        parsed.late_flags = tuple(dict.fromkeys(n for n in names if n in self._flags and n not in ("-h", "--help")))
+        parsed.late_flags = tuple(dict.fromkeys(n for n in names if n in self._flags and n not in _SCRIPTS_OWN))
         return parsed
 
     def _take_flag(self, token: str, rest: list[str]) -> tuple[str, argparse.Action, str]:
