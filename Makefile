@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo docs quick test slow check bench
+.PHONY: demo docs quick test slow gpu check bench
 
 demo: .venv/.demo
 	$(BIN)/muster run -n 2 examples/byte_gpt.py
@@ -22,8 +22,12 @@ test: .venv/.dev .venv/.sky
 quick: .venv/.dev
 	$(BIN)/pytest -n 2 -m 'not (slow or integration or root or slurm or docker)' $(PYTEST_ARGS)
 
-slow: .venv/.dev .venv/.clouds .venv/.apptainer
+slow: .venv/.dev .venv/.clouds .venv/.apptainer .venv/.cuda
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+# It installs nothing: PYTHON must have a GPU build of torch, and Muster comes from src/.
+gpu:
+	$(PYTHON) -m tests.gpu $(GPU_ARGS)
 
 check: .venv/.dev
 	$(BIN)/ruff check .
@@ -51,6 +55,13 @@ bench: .venv/.dev
 
 .venv/.clouds: .venv/.sky
 	.venv/sky/bin/pip install --quiet "skypilot[aws,slurm,remote]==0.14.1" "moto[server]" setuptools wheel
+	touch $@
+
+# The CUDA build of torch, about 5 GB, for the warm start's test. That test needs no GPU.
+.venv/.cuda: | .venv/.demo
+	$(PYTHON) -m venv .venv/cuda
+	.venv/cuda/bin/pip install --quiet --no-compile torch==2.14.1 transformers==5.24.1 accelerate==1.16.0 peft==0.22.0
+	.venv/cuda/bin/pip install --quiet --no-compile --no-deps --target .venv/cuda/extra/site-packages torchao==0.18.0
 	touch $@
 
 # Debian has no Apptainer. Without micromamba, its tests skip.
