@@ -13,8 +13,11 @@ import math
 from pathlib import Path
 from typing import Any
 
-import peft  # noqa: F401  (imported here so that a warm start loads it once)
 import torch
+
+# isort: split
+# peft is imported here so that a warm start loads it once. It follows torch, because with torchao it initialises CUDA.
+import peft  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 from muster import data, formatting

@@ -25,6 +25,7 @@ _OPENMP_TIMEOUT = 2  # seconds; a working thread pool answers in well under a mi
 _CUDA_NOT_INITIALIZED = 3
 # The native threads that these start on import belong to allocators and math libraries that handle a fork.
 _FORK_SAFE_PACKAGES = ("torch", "numpy", "scipy", "pyarrow")
+_AMD_DRIVER = "/dev/kfd"  # ROCm's runtime opens this when any library initialises it
 _ALLOCATOR_THREAD = "jemalloc_bg_thd"
 
 
@@ -81,6 +82,8 @@ class ProcessBaseline:
             return "starts a thread"
         if _children() - self._children:
             return "starts a process"
+        if _has_open(_AMD_DRIVER):
+            return "initialises ROCm"
         if _shared_fds() - self._fds:
             return "keeps a file or socket open"
         now = _generator_states()
@@ -116,6 +119,12 @@ def _read(path: str) -> str:
 def _children() -> set[str]:
     pids = _read(f"/proc/self/task/{os.getpid()}/children").split()
     return {pid for pid in pids if _read(f"/proc/{pid}/stat").rpartition(") ")[2][:1] not in ("Z", "")}
+
+
+def _has_open(path: str) -> bool:
+    return os.path.exists(path) and any(
+        os.path.realpath(f"/proc/self/fd/{fd}") == path for fd in os.listdir("/proc/self/fd")
+    )
 
 
 def _shared_fds() -> set[str]:
