@@ -147,9 +147,9 @@ muster: error: there is no script absent.py in /work
   hint: check its name; --no-check submits it all the same
 [exit code 2]\
 """)
-    assert muster("run --on slurm --dry-run --sbatch=--array=0-2 train.py") == snapshot("""\
-muster: error: a job array cannot be submitted: its tasks would all write to one run, and overwrite each other
-  hint: submit each job by itself, or put `muster run` in your own sbatch script; --dry-run prints one
+    assert muster("run --on slurm --dry-run --sbatch=--array=2-0 train.py") == snapshot("""\
+muster: error: cannot read --array=2-0
+  hint: write it as 0-15, 1,3,5, 0-15:4 or 0-15%2
 [exit code 2]\
 """)
     assert muster("torchrun --on sky --dry-run train.py") == snapshot("""\
@@ -189,7 +189,7 @@ def test_flags_that_have_no_effect(muster):
     )
     assert unused(muster("deepspeed --cold --launcher pdsh --force_multi train.py")) == snapshot(
         [
-            "muster: --launcher has no effect: Muster reaches other hosts with ssh itself",
+            "muster: --launcher has no effect: outside a Slurm allocation, Muster reaches other hosts with ssh itself",
             "muster: --force_multi has no effect: Muster runs here if the host is this machine, and otherwise uses ssh",
         ]
     )

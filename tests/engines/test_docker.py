@@ -17,6 +17,12 @@ from tests.support.steps import script
 
 INSIDE = "os.path.exists('/.dockerenv') and os.path.exists('/bin/busybox') and not os.path.exists('/usr/bin/dockerd')"
 SLOW_TO_LEAVE = '#!/bin/sh\n[ "$1" = run ] || exec /usr/bin/docker "$@"\n/usr/bin/docker "$@"\nsleep 1\ntouch left\n'
+ORDINARY = """
+    import getpass, huggingface_hub
+    from muster import data
+    open("written", "w").write(getpass.getuser())
+    open("token", "w").write(huggingface_hub.get_token())
+"""
 HOSTS = ("n1", "n2")
 PREPARE = "data prepare text.jsonl --tokenizer-type NullTokenizer --vocab-size 255 --append-eod --output-prefix text"
 SMALL_DATA = "--data-path text_text_document --tokenizer-type NullTokenizer --vocab-size 255 --save out --eval-iters 0"
@@ -69,7 +75,8 @@ def test_ranks_run_in_the_image_with_what_they_need(ws, login, tmp_path):
 
 
 def test_an_ordinary_user_needs_the_docker_group_and_owns_what_is_written(ws, login):
-    ws.write("train.py", "from muster import data\nimport getpass\nopen('written', 'w').write(getpass.getuser())")
+    ws.write("train.py", ORDINARY)
+    ws.write("../cache/huggingface/token", "hf_mine")
     subprocess.run(["chown", "-R", "nobody", ws.path.parent], check=True)
     # It may read anything, since this Python may be in root's home.
     user = [
@@ -79,10 +86,19 @@ def test_an_ordinary_user_needs_the_docker_group_and_owns_what_is_written(ws, lo
         "--inh-caps=+dac_read_search",
         "--ambient-caps=+dac_read_search",
     ]
-    command = ["env", f"HOME={ws.path}", sys.executable, "-m", "muster", "run", *IMAGE, "train.py"]
+    command = ["env", "-u", "HF_HOME", f"HOME={ws.path}", f"XDG_CACHE_HOME={ws.path.parent}/cache"]
+    command += [sys.executable, "-m", "muster", "run", *IMAGE, "train.py"]
     assert "docker may not be used by you" in login.run(*user, "--clear-groups", *command, code=1).stderr
     login.run(*user, "--groups=docker", *command)
+    assert (ws.path / "token").read_text() == "hf_mine"
     assert ((ws.path / "written").owner(), (ws.path / "written").read_text()) == ("nobody", "nobody")
+
+
+def test_a_submitted_copy_runs_from_a_path_with_a_colon_and_has_the_hubs_folder(ws, login):
+    ws.write("12:30/train.py", "import os; print(open(os.environ['HF_HOME'] + '/token').read())")
+    env = {"HF_HOME": str(ws.write("../hub/token", "hf_mine").parent.resolve())}
+    command = "env", "-C", "12:30", "muster", "run", "--on", "slurm", "--sync", *IMAGE, "train.py"
+    assert login.run(*command, env=env).stdout == "hf_mine\n"
 
 
 def test_over_ssh_a_failure_inside_has_its_verdict(ws, login):
@@ -107,6 +123,7 @@ def test_preflight_looks_at_the_image_and_not_the_host(ws, login):
         (["--image", "localhost:1/none"], {}, "does not have the image localhost:1/none"),
         (["--image", "rig"], {}, "the image rig has no python3"),
         (["--image", "rig"], {"DOCKER_HOST": "unix:///run/none.sock"}, "docker is not running"),
+        (["--image", "a.sqsh"], {}, "needs Pyxis"),
         (["--image", "a.sif"], {}, "no container runtime is on PATH: looked for apptainer"),
         (["--image", "rig", "--mount", "/none:/data"], {}, "/none, which does not exist"),
     ],

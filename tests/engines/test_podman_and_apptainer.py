@@ -145,3 +145,28 @@ def test_a_missing_image_is_a_finding(user, name, runtime):
     user.write("")
     said = user.muster("run", "--image", name, "--container-runtime", runtime, "train.py", code=1).stderr
     assert f"{runtime} does not have the image {name}" in said
+
+
+@pytest.mark.parametrize(
+    ("docker", "notice"),
+    [('exec podman "$@"', ""), ("echo Cannot connect to the Docker daemon; exit 1", "so podman runs the image")],
+)
+def test_podman_runs_the_image_where_docker_is_its_script_or_does_not_work(user, docker, notice):
+    (user.home / "bin").mkdir(exist_ok=True)
+    (user.home / "bin/docker").write_text(f"#!/bin/sh\n{docker}\n")
+    (user.home / "bin/docker").chmod(0o755)
+    user.write("print('ran')")
+    command = PYTHON, "-m", "muster", "run", "--image", "localhost/rig", *BORROWED, "train.py"
+    result = user.run("env", f"PATH={HOME}/bin:/usr/bin:/usr/sbin", *command)
+    assert result.stdout == "ran\n"
+    assert notice in result.stderr
+
+
+def test_rootless_podman_is_asked_to_keep_the_users_groups(user):
+    """Only crun honours that, and the rig's Podman uses runc."""
+    user.write("import time\ntime.sleep(1)")
+    prefix = ["--groups=users" if word == "--clear-groups" else word for word in user.prefix]
+    flags = "--image", "localhost/rig", "--container-runtime=podman", *BORROWED
+    with subprocess.Popen([*prefix, PYTHON, "-m", "muster", "run", *flags, "train.py"], cwd="/") as job:
+        wait_until(lambda: any("--group-add=keep-groups" in each.info["cmdline"] for each in user.jobs_processes()))
+    assert job.returncode == 0

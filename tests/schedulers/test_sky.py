@@ -22,6 +22,23 @@ PARSE = """
         (resources,) = task.resources
         print(task.num_nodes, resources._accelerators, resources.cloud, resources.use_spot)
 """
+ONLY_FOR_SKYPILOT = """
+    workdir: {url: "https://example.invalid/a.git", ref: main}
+    resources: {priority_class: high, image_id: "docker:registry.invalid/train"}
+    envs: {SKYPILOT_DOCKER_USERNAME: me, SKYPILOT_DOCKER_SERVER: registry.invalid}
+    secrets: ["secrets:HF_TOKEN"]
+    api_server_access: false
+    run: python train.py
+"""
+PARSE_LOGIN = """
+    import sky, sys, yaml
+    for path in sys.argv[1:]:
+        config = yaml.safe_load(open(path))
+        config["secrets"] = {name: None if ":" in name else name for name in config["secrets"]}
+        task = sky.Task.from_yaml_config(config)
+        login = next(iter(task.resources)).docker_login_config
+        print(login.username, login.password, [each.name for each in task.managed_secret_refs])
+"""
 # The shape of SkyPilot's deepspeed-multinode example: the first node starts all, with a line of its own.
 MULTINODE = f"""
     num_nodes: 2
@@ -90,6 +107,23 @@ def test_skypilots_parser_takes_the_generated_tasks(ws, rig, private):
     env = {"SKYPILOT_DISABLE_USAGE_COLLECTION": "1", "AWS_EC2_METADATA_DISABLED": "true"}
     result = ws.run(*rig.on("n1"), SKY / "python", "parse.py", "script.yaml", "example.yaml", env=env)
     assert result.stdout.splitlines() == ["3 {'T4': 1} AWS True", "2 {'T4': 1} None False"], result.stderr
+
+
+def test_the_registrys_login_and_keys_that_only_skypilot_knows_reach_it(ws, rig, private):
+    ws.write("task.yaml", ONLY_FOR_SKYPILOT)
+    text = generated(ws, "--env", "SKYPILOT_DOCKER_PASSWORD", "task.yaml", env={"SKYPILOT_DOCKER_PASSWORD": "s3cr3t"})
+    task = yaml.safe_load(text)
+    assert "s3cr3t" not in text
+    assert (task["workdir"]["ref"], task["resources"]["priority_class"]) == ("main", "high")
+    assert "HF_TOKEN" in task["envs"]["MUSTER_TASK_SECRETS"].split()
+    need_sky()
+    ws.write("generated.yaml", text)
+    ws.write("misspelt.yaml", text.replace("priority_class", "priority_klass"))
+    ws.write("parse.py", PARSE_LOGIN)
+    env = {"SKYPILOT_DISABLE_USAGE_COLLECTION": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+    result = ws.run(*rig.on("n1"), SKY / "python", "parse.py", "generated.yaml", "misspelt.yaml", env=env)
+    assert result.stdout == "SKYPILOT_DOCKER_USERNAME SKYPILOT_DOCKER_PASSWORD ['HF_TOKEN']\n", result.stderr
+    assert "priority_klass" in result.stderr
 
 
 def test_the_generated_scripts_are_strict_and_keep_the_users_text(ws, private):

@@ -12,30 +12,17 @@ from muster.errors import UsageError
 from muster.schedulers.slurm import parse
 from muster.schedulers.slurm.batch_script import batch_script
 from tests.support import own_ranks
-from tests.support.clusters import Login
+from tests.support.clusters import FOUR, SAVES, SHOW, Login, shown
 from tests.support.harness import Live, hurried, wait_until
 from tests.support.hosts import Rig
 from tests.support.steps import script
 
-SHOW = """
-    import os, socket, sys
-    names = "RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES"
-    print("is", *map(os.environ.get, names), socket.gethostname(), *sys.argv[1:])
-"""
 ALL_REDUCE = """
     import torch, torch.distributed as dist
     dist.init_process_group("gloo")
     dist.all_reduce(total := torch.ones(1))
     print("total", int(total))
     dist.destroy_process_group()
-"""
-SAVES = """
-    print("attempt", muster.attempt())
-    if not os.path.exists(f"saved{RANK}"):
-        ready()
-        while not muster.should_stop():
-            time.sleep(0.05)
-        mark(f"saved{RANK}")
 """
 LATE_SCONTROL = """
     #!/bin/sh
@@ -46,28 +33,6 @@ LATE_SCONTROL = """
     exec /usr/bin/scontrol "$@"
 """
 TWO = ("--nnodes", "2", "--gpus", "1")
-
-
-@pytest.fixture(scope="module")
-def cluster(needs_slurm):
-    with Rig(3) as rig:
-        yield rig.start_slurm()
-
-
-@pytest.fixture
-def login(ws, cluster):
-    ws.write("show.py", SHOW)
-    script(ws, "ready(); idle()", name="idle.py")
-    login = Login(ws, cluster)
-    yield login
-    login.leave()
-
-
-def shown(text):
-    return sorted(line.partition("is ")[2] for line in text.splitlines() if line.startswith(("is ", "[rank")))
-
-
-FOUR = ["0 4 0,1 n1", "1 4 0,1 n1", "2 4 0,1 n2", "3 4 0,1 n2"]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,25 @@ _PYTHON = ["/usr/bin/python3", os.path.realpath(sys.executable)] if sys.base_pre
 _NEEDED = dict.fromkeys(["/lib", "/usr/lib", *_PYTHON, sys.prefix, os.path.dirname(psutil.__path__[0])])
 IMAGE = ("--image", "rig", "--python", sys.executable, *(f"--mount={path}:{path}:ro" for path in _NEEDED))
 EXAMPLES = ROOT / "examples"
+SHOW = """
+    import os, socket, sys
+    names = "RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES"
+    print("is", *map(os.environ.get, names), socket.gethostname(), *sys.argv[1:])
+"""
+SAVES = """
+    print("attempt", muster.attempt())
+    if not os.path.exists(f"saved{RANK}"):
+        ready()
+        while not muster.should_stop():
+            time.sleep(0.05)
+        time.sleep(0.3)  # Slurm's own SIGTERM may be yet to come, and would kill a Python that is exiting.
+        mark(f"saved{RANK}")
+"""
+FOUR = ["0 4 0,1 n1", "1 4 0,1 n1", "2 4 0,1 n2", "3 4 0,1 n2"]
+
+
+def shown(text):
+    return sorted(line.partition("is ")[2] for line in text.splitlines() if line.startswith(("is ", "[rank")))
 
 
 class Login:
@@ -32,6 +51,19 @@ class Login:
 
     def why(self, *args):
         return json.loads(self.muster("why", "--json", *args).stdout)
+
+    def batch(self, *lines, header="", **options):
+        """Runs a batch script to its end, and returns its log."""
+        text = "\n".join(["#!/bin/sh", f"#SBATCH {header}", *lines, ""])
+        self.run("sbatch", "--output=out", input=text, **options)
+        self.await_empty_queue()
+        return (self.ws.path / "out").read_text()
+
+    def wrap(self, program, *lines):
+        """Returns the variables under which these lines of shell run before each call of Slurm's program."""
+        text = "\n".join(["#!/bin/sh", *lines, f'exec /usr/bin/{program} "$@"', ""])
+        self.ws.write(f"bin/{program}", text, executable=True)
+        return {"PATH": f"{self.ws.path / 'bin'}:{self.ws.env['PATH']}"}
 
     def submit(self, *args, **options):
         """Follows it, as a `Live` with the job's id as `number`."""

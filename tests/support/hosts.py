@@ -36,6 +36,18 @@ class Rig:
         self._start("slurm")
         return self
 
+    @contextlib.contextmanager
+    def without_names(self):
+        """Meanwhile no host can look up another's name, as on cloud nodes, which Slurm reaches by their NodeAddr."""
+        files = {path: path.read_text() for path in self.path.glob("n*/hosts")}
+        for path, text in files.items():
+            path.write_text("".join(line for line in text.splitlines(True) if line.startswith("127.")))
+        try:
+            yield
+        finally:
+            for path, text in files.items():
+                path.write_text(text)
+
     def start_docker(self, *hosts):
         """Each has the image `rig`, which is busybox."""
         self._start("docker", *hosts)

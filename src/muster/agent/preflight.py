@@ -92,6 +92,7 @@ def _with_host_checks(setup: HostSetup, scanned: Checked | None) -> Checked:
     ]
     if setup.job.check != "never":
         findings += [*_busy_gpu_findings(setup), *_free_space_findings(), *_interface_findings(setup)]
+        findings += _allocation_findings(setup)
     facts = {"the number of GPUs": str(len(setup.hardware.gpus())), **scanned.facts}
     return Checked(tuple(findings), facts if setup.job.check != "never" else {})
 
@@ -143,6 +144,20 @@ def _missing_gpu_findings(setup: HostSetup) -> Iterator[Finding]:
     if found and len(found) < len(listed) and not listed[len(found)].startswith("-"):
         text = f"{variable} lists GPU {listed[len(found)]}, which this host does not have, so CUDA shows {len(found)}"
         yield Finding("warning", text, "compare it with `nvidia-smi -L`; a GPU that has failed may be missing there")
+
+
+def _allocation_findings(setup: HostSetup) -> Iterator[Finding]:
+    """Warn if the ranks leave GPUs idle that a scheduler has allocated, or have less than one CPU each."""
+    job, ranks = setup.job, setup.share.ranks
+    if not setup.assignment.is_allocated or job.script or job.supervision.defers_to_launches:
+        return
+    gpus = len(devices.visible(setup.inherited.get(setup.share.variable), setup.hardware.gpus))
+    if ranks < gpus:
+        text = f"the job has {gpus} GPUs on this host, and starts only {formatting.count(ranks, 'rank')} there"
+        yield Finding("warning", text, "unless a rank uses several GPUs, start more ranks or ask for fewer GPUs")
+    if ranks > (cpus := len(os.sched_getaffinity(0))):
+        hint = "ask the scheduler for more; under Slurm, give --cpus-per-task to sbatch and to srun"
+        yield Finding("warning", f"{ranks} ranks share {formatting.count(cpus, 'CPU')}", hint)
 
 
 def _busy_gpu_findings(setup: HostSetup) -> Iterator[Finding]:

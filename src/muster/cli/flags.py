@@ -38,8 +38,9 @@ def add_own_flags(parser: LaunchParser) -> None:
     switch("--megatron-helpers", "provide Megatron's C++ dataset helper, so that no compiler is needed")
     flag("--image", "run in a container of this image, which needs only Python")
     repeated("--mount", "make a path of the host visible in the container", "SOURCE:TARGET[:ro]")
-    runtimes = ["docker", "podman", "apptainer"]
-    flag("--container-runtime", "docker, podman or apptainer (default: the first found)", "NAME", choices=runtimes)
+    runtimes = ["docker", "podman", "apptainer", "pyxis"]
+    text = "pyxis (under Slurm), docker, podman or apptainer (default: the first that works)"
+    flag("--container-runtime", text, "NAME", choices=runtimes)
 
     parser.section("starting")
     switch("--cold", "turn off warm start, so that each rank imports its own libraries")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 from muster import formatting
 from muster.agent import connection
-from muster.engines import TransportProcess
+from muster.engines import Transport
 from muster.job.plan import Shipment
 from muster.protocol import codec, commands, events
 from muster.protocol.channel import CHUNK, Channel
@@ -35,7 +35,7 @@ class HostConnection:
         self.is_shipping = False
         self._loop, self._timeout = loop, timeout
         self._on_message, self._on_gone, self._is_congested = on_message, on_gone, is_congested
-        self._transport: TransportProcess | None = None
+        self._transport: Transport | None = None
         self._channel: Channel | None = None
         self._unsent: list[codec.Message] = []
         self._is_closing = False
@@ -43,8 +43,8 @@ class HostConnection:
         self._is_holding_back = False
         self._is_ending_ranks = False  # The agent is lost, but its keeper is alive and is ending the ranks.
 
-    def set_transport(self, transport: TransportProcess) -> None:
-        """Take note of the local process that carries the connection."""
+    def set_transport(self, transport: Transport) -> None:
+        """Take note of what carries the connection."""
         self._transport = transport
 
     def connected(self, reading: int, writing: int) -> None:

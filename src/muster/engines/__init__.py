@@ -13,8 +13,8 @@ from muster.system.event_loop import Loop
 class Client(Protocol):
     """The coordinator's side of one host's connection, to which an engine reports."""
 
-    def set_transport(self, transport: "TransportProcess") -> None:
-        """Take note of the local process that carries the connection."""
+    def set_transport(self, transport: "Transport") -> None:
+        """Take note of what carries the connection."""
 
     def connected(self, reading: int, writing: int) -> None:
         """Start using the stream to the agent, given its file descriptors."""
@@ -26,7 +26,9 @@ class Client(Protocol):
 class Engine(Protocol):
     """Starts agents on hosts other than this one."""
 
-    waiting_for: str  # What a notice says of a host whose agent has not connected yet.
+    @property
+    def waiting_for(self) -> str:
+        """What a notice says of a host whose agent has not connected yet."""
 
     def start(self, host: Host, client: Client) -> None:
         """Start an agent on the host, and report to `client`."""
@@ -35,16 +37,15 @@ class Engine(Protocol):
         """Start no more agents, because the job has ended."""
 
 
-class TransportProcess:
-    """The local process that carries a stream, such as ssh. Its stderr explains a lost connection."""
+class Transport:
+    """What carries a stream to an agent, and lasts as long as its keeper. Its stderr explains a lost connection."""
 
-    def __init__(self, loop: Loop, pid: int, errors: int, on_exit: Callable[[], object]) -> None:
+    def __init__(self, loop: Loop, errors: int, on_exit: Callable[[], object]) -> None:
         self.status: int | None = None
-        self._loop, self._pid, self._errors, self._on_exit = loop, pid, errors, on_exit
+        self._loop, self._errors, self._on_exit = loop, errors, on_exit
         self._text = b""
         os.set_blocking(errors, False)
         loop.on_readable(errors, self._read)
-        loop.on_exit[pid] = self._exited
 
     @property
     def stderr(self) -> str:
@@ -65,9 +66,8 @@ class TransportProcess:
         self._text = b""
 
     def kill(self) -> None:
-        """Kill the process and its process group, unless it has exited."""
-        if self.status is None:
-            processes.send([-self._pid], signal.SIGKILL)
+        """End the transport, unless it has ended."""
+        raise NotImplementedError
 
     def _read(self) -> None:
         if self._errors < 0:
@@ -76,16 +76,35 @@ class TransportProcess:
             data = os.read(self._errors, 1 << 16)
         except BlockingIOError:
             return
+        except OSError:  # A socket was reset.
+            data = b""
         self._text = (self._text + data)[-4096:]
         if not data:
-            self._loop.on_readable(self._errors, None)
-            os.close(self._errors)
-            self._errors = -1
+            self._close_stderr()
+
+    def _close_stderr(self) -> None:
+        self._loop.on_readable(self._errors, None)
+        os.close(self._errors)
+        self._errors = -1
 
     def _exited(self, status: int) -> None:
         self.status = status
         self._read()
         self._on_exit()
+
+
+class TransportProcess(Transport):
+    """A local process that carries a stream, such as ssh."""
+
+    def __init__(self, loop: Loop, pid: int, errors: int, on_exit: Callable[[], object]) -> None:
+        super().__init__(loop, errors, on_exit)
+        self._pid = pid
+        loop.on_exit[pid] = self._exited
+
+    def kill(self) -> None:
+        """Kill the process and its process group, unless it has exited."""
+        if self.status is None:
+            processes.send([-self._pid], signal.SIGKILL)
 
 
 def spawn_transport(

@@ -3,7 +3,7 @@
 The shell's command is a constant, so no shell ever parses the user's text. Everything else follows as data, when the
 far end asks for it by printing a marker and one character:
 
-    .   send the interpreter's path and the code of `bootstrap_remote.py`
+    .   send the paths of two interpreters to try, and the code of `bootstrap_remote.py`
     ?   send the package, which this host does not have yet
     !   the agent is running, and the stream is now its own
 
@@ -26,12 +26,15 @@ from muster.system.event_loop import Loop
 
 _MARKER = b"<muster-5c1e>"
 
+# An old distribution's `python3` is too old, and a newer Python is installed beside it under one of these names.
+_PYTHONS = "python3 python python3.14 python3.13 python3.12 python3.11 python3.10"
+
 # One line, with no single quote, backslash or `!`, so that it passes through csh and fish as it does through bash.
 SHELL_SCRIPT = (
-    'printf "%s%s." "<muster-" "5c1e>"; IFS= read -r python && IFS= read -r code || exit; '
-    'for p in "$python" python3 python; do '
+    'printf "%s%s." "<muster-" "5c1e>"; IFS= read -r python && IFS= read -r own && IFS= read -r code || exit; '
+    f'for p in "$python" "$own" {_PYTHONS}; do '
     '"$p" -I -S -c "import sys; sys.exit(sys.version_info < (3, 10))" 2>/dev/null && exec "$p" -I -S -c "$code"; '
-    'done; echo "no Python of 3.10 or newer: tried $python, python3 and python" >&2; exit 127'
+    'done; echo "no Python of 3.10 or newer: tried $python, python3, python and python3.1x" >&2; exit 127'
 )
 
 
@@ -72,14 +75,17 @@ class Bootstrap:
     """
 
     @classmethod
-    def of_shell(cls, loop: Loop, reading: int, writing: int, job: Job, host: Host, on_ready: OnReady) -> None:
-        """Bootstrap an agent through a shell that runs `SHELL_SCRIPT`.
+    def of_shell(
+        cls, loop: Loop, reading: int, writing: int, job: Job, host: Host, on_ready: OnReady, *, in_image: bool = False
+    ) -> None:
+        """Bootstrap an agent through a shell that runs `SHELL_SCRIPT`. With `in_image`, it runs in the job's container.
 
-        With a container, the job's Python is the image's. The host's shell then tries this Python's path, which the
-        host may well have.
+        The shell tries the ranks' Python, unless that is in an image which has yet to be started. It then tries the
+        path of this Python, which the host may well have.
         """
-        python = sys.executable if job.container else host.python or job.program.python
-        lines = [python.replace("\n", ""), code(relay=job.container is not None), ""]
+        relay = job.container is not None and not in_image
+        python = sys.executable if relay else host.python or job.program.python
+        lines = [python.replace("\n", ""), sys.executable.replace("\n", ""), code(relay=relay), ""]
         cls(loop, reading, writing, on_ready, os.fsencode("\n".join(lines)))
 
     def __init__(self, loop: Loop, reading: int, writing: int, on_ready: OnReady, for_shell: bytes = b"") -> None:
@@ -96,6 +102,8 @@ class Bootstrap:
             data = os.read(self._reading, 1 << 16)
         except BlockingIOError:
             return
+        except OSError:  # A socket was reset.
+            data = b""
         _, marker, after = (self._seen + data).partition(_MARKER)
         self._seen = marker + after if marker else (self._seen + data)[-len(_MARKER) :]
         if not data:

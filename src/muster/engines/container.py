@@ -18,6 +18,7 @@ from muster.protocol.hardware import HealthReport
 from muster.system import processes
 
 _TIMEOUT = 30.0
+_HOME = "/tmp"
 _INFINIBAND = "/dev/infiniband"
 _AMD = ("/dev/kfd", "/dev/dri")
 
@@ -45,13 +46,16 @@ class HardwareError(Exception):
 class Runtime:
     """The container runtime of this host, set up for one job. Creating it raises `MusterError` if none can be used."""
 
+    name: str
+
     def __init__(self, assignment: Assignment, own: dict[str, str], notify: Callable[[str], None]) -> None:
         job = assignment.job
         assert job.container
         self._job, self._shipments, self._image = job, assignment.shipments, job.container.image
         self._python = assignment.python
         self.env = environment.with_forwarded(assignment, own) | assignment.host.env
-        self.name = self._choose(job.container.runtime)
+        self._is_rootless = False
+        self._choose(job.container.runtime, notify)
         self._container = f"muster-{os.urandom(8).hex()}"
         self._mounts = self._check_mounts(job.container.mounts)
         self._visible_devices = job.env.get(devices.VISIBLE_DEVICES, self.env.get(devices.VISIBLE_DEVICES))
@@ -59,12 +63,6 @@ class Runtime:
         self._env_inside, dropped = environment.into_container(self.env, self._mounts)
         if dropped:
             notify(f"not set in the container, since their paths are not mounted: {formatting.listing(dropped, 12)}")
-        self._is_rootless = self.name == "podman" and os.geteuid() != 0
-        if self.name == "docker":
-            info = self._run("info", "--format", "{{range .ServerErrors}}{{.}}{{else}}{{.SecurityOptions}}{{end}}")
-            if info.returncode or "connect" in info.stdout.lower():
-                raise self.explain(info.stdout)
-            self._is_rootless = "rootless" in info.stdout
         self.awaited = f"{self.name} to start the image {self._image}"
         if not self._is_apptainer and self._run("image", "inspect", "--", self._image).returncode:
             self.awaited = f"{self.name} to pull the image {self._image}"
@@ -85,6 +83,11 @@ class Runtime:
         for fault in fatal:
             notify(f"warning: {fault.sentence('this host')}")
         return uuids if any(uuids) else []
+
+    @property
+    def _has_no_home(self) -> bool:
+        """Whether the container runs under the user's own id, for which the image has no account."""
+        return not (self._is_apptainer or self._is_rootless or os.geteuid() == 0)
 
     @property
     def _is_apptainer(self) -> bool:
@@ -162,18 +165,43 @@ class Runtime:
             return MusterError(text, evidence=evidence, hint="check its name, and build, load or pull it on each host")
         return MusterError(f"{self.name} could not start the image {self._image}", evidence=evidence)
 
-    def _choose(self, wanted: str | None) -> str:
+    def _choose(self, wanted: str | None, notify: Callable[[str], None]) -> None:
+        """Set `name` to the runtime that was asked for, or else to the first that works."""
+        if wanted == "pyxis" or (not wanted and self._image.endswith(".sqsh")):
+            hint = "start Muster itself from the batch script, without srun, on a Slurm cluster that has Pyxis"
+            raise MusterError(f"the image {self._image} needs Pyxis, and srun did not start it here", hint=hint)
         apptainer = ("apptainer", "singularity")
         if wanted == "apptainer" or (not wanted and _is_apptainer_image(self._image)):
             names: tuple[str, ...] = apptainer
         else:
             names = (wanted,) if wanted else ("docker", "podman", *apptainer)
-        for name in names:
-            if processes.which(name, self.env):
-                return name
-        raise MusterError(
-            f"no container runtime is on PATH: looked for {', '.join(names)}", hint="install one, or load its module"
-        )
+        failure = None
+        for name in (name for name in names if processes.which(name, self.env)):
+            self.name = name
+            try:
+                self._ask_runtime()
+            except MusterError as error:
+                failure = error
+                continue
+            if failure:
+                notify(f"{failure.message}, so {self.name} runs the image")
+            return
+        text = f"no container runtime is on PATH: looked for {', '.join(names)}"
+        raise failure or MusterError(text, hint="install one, or load its module")
+
+    def _ask_runtime(self) -> None:
+        """Find out whether the runtime is rootless. Raise `MusterError` if it is a Docker that cannot be used."""
+        if self.name == "docker":
+            info = self._run("info", "--format", "{{range .ServerErrors}}{{.}}{{else}}{{.SecurityOptions}}{{end}}")
+            if not info.returncode and "connect" not in info.stdout.lower():
+                self._is_rootless = "rootless" in info.stdout
+                return
+            # Podman's `docker` script has none of those fields, and Docker does not have this one.
+            has_podman = processes.which("podman", self.env)
+            if not has_podman or self._run("info", "--format", "{{.Host.BuildahVersion}}").returncode:
+                raise self.explain(info.stdout)
+            self.name = "podman"
+        self._is_rootless = self.name == "podman" and os.geteuid() != 0
 
     def _check_mounts(self, asked: tuple[Mount, ...]) -> list[Mount]:
         folder = self._job.folder
@@ -185,18 +213,25 @@ class Runtime:
         for mount in asked:
             if not os.path.exists(mount.source):  # Docker would create it, owned by root.
                 raise UsageError(f"--mount names {mount.source}, which does not exist", hint="make it on every host")
-        by_target = {mount.target: mount for mount in [*(Mount(path, path) for path in own if path != "/"), *asked]}
+        mounts = [*(Mount(path, path) for path in own if path != "/"), *environment.hub_mounts(self.env, asked)]
+        if self._has_no_home and "HF_HOME" not in self.env and os.path.isdir(hub := _default_hub_folder(self.env)):
+            mounts.append(Mount(hub, f"{_HOME}/huggingface"))
+        by_target = {mount.target: mount for mount in [*mounts, *asked]}
         return [by_target[target] for target in sorted(by_target)]
 
     def _user_options(self) -> list[str]:
         """Return the options under which files are written as the user. With a rootless runtime, that is its root."""
-        if self._is_rootless or os.geteuid() == 0:
-            return ["--user=0:0"]
+        if not self._has_no_home:
+            # A user namespace has none of the user's other groups, through which project folders are often shared.
+            has_groups = self.name == "podman" and self._is_rootless and set(os.getgroups()) - {os.getegid()}
+            return ["--user=0:0", *(["--group-add=keep-groups"] if has_groups else [])]
         name = os.environ.get("USER", "user")
         with contextlib.suppress(KeyError):
             name = pwd.getpwuid(os.geteuid()).pw_name
         # The image has no account with that id, and libraries ask for a name and a home.
-        options = [f"--user={os.geteuid()}:{os.getegid()}", f"--env=USER={name}", "--env=HOME=/tmp"]
+        options = [f"--user={os.geteuid()}:{os.getegid()}", f"--env=USER={name}", f"--env=HOME={_HOME}"]
+        # The Hub's login and cache are mounted directly in it. Docker would give a `.cache` above them to root.
+        options.append(f"--env=XDG_CACHE_HOME={_HOME}")
         return options + [f"--group-add={group}" for group in os.getgroups()]
 
     def _device_options(self) -> list[str]:
@@ -229,6 +264,10 @@ class Runtime:
         except subprocess.TimeoutExpired:
             text = f"`{self.name} {arguments[0]}` gave no answer in {formatting.duration(_TIMEOUT)}"
             raise MusterError(text, hint="run that command on the host, to see why it hangs") from None
+
+
+def _default_hub_folder(env: dict[str, str]) -> str:
+    return os.path.join(env.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "huggingface")
 
 
 def _is_apptainer_image(image: str) -> bool:

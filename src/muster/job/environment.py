@@ -86,6 +86,13 @@ def on_host(assignment: Assignment, own: dict[str, str]) -> dict[str, str]:
     return env | job.env | assignment.host.env
 
 
+def hub_mounts(env: Mapping[str, str], asked: Sequence[Mount]) -> list[Mount]:
+    """Return a mount for the user's HF_HOME, which holds the Hub's login and cache, unless it has one."""
+    home = env.get("HF_HOME", "")
+    _, unmounted = into_container({"HF_HOME": home}, asked)
+    return [Mount(path := os.path.normpath(home), path)] if unmounted and os.path.isdir(home) else []
+
+
 def into_container(env: Mapping[str, str], mounts: Sequence[Mount]) -> tuple[dict[str, str], list[str]]:
     """Return a container's environment variables, and the names of those left out as their paths are not mounted."""
 

@@ -159,6 +159,9 @@ def _container(options: Options) -> Container | None:
         raise UsageError(f"--image {options.image!r} is not an image's name")
     mounts = []
     for text in options.mount:
+        if ":" in text and os.path.exists(text):  # The colon is part of the path.
+            mounts.append(Mount(path := os.path.abspath(text), path))
+            continue
         found = re.fullmatch(r"([^:]+)(?::(/[^:]*))?(?::(ro|rw))?", text)
         if not found:
             raise UsageError(f"cannot read --mount {text}", hint="write SOURCE:TARGET[:ro], with an absolute TARGET")

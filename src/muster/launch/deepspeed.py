@@ -11,6 +11,8 @@ from muster.launch.launchers import OriginalLauncher
 from muster.schedulers.base import Allocation
 
 _RENDEZVOUS_PORT = 29500
+# Inside an allocation, these values of --launcher all start their ranks through Slurm, and need no ssh.
+_SLURM_LAUNCHERS = ("slurm", "openmpi", "mpich", "impi", "mvapich")
 
 
 class DeepspeedOptions(NamedTuple):
@@ -21,6 +23,7 @@ class DeepspeedOptions(NamedTuple):
     master_port: int
     no_ssh: bool
     node_rank: int
+    launcher: str | None
 
 
 class Deepspeed(OriginalLauncher):
@@ -31,6 +34,10 @@ class Deepspeed(OriginalLauncher):
 
     def __init__(self, flags: DeepspeedOptions) -> None:
         self._flags = flags
+        self.lists_allocated_hosts = (flags.launcher or "").lower() in _SLURM_LAUNCHERS and not flags.no_ssh
+
+    def wants_allocated_hosts(self, options: Options, *, is_submitted: bool) -> bool:
+        return is_submitted or self.lists_allocated_hosts
 
     def arrange(self, choice: HostChoice, allocation: Allocation, notices: Notices) -> HostChoice:
         flags, is_listed = self._flags, bool(choice.source)
@@ -43,7 +50,9 @@ class Deepspeed(OriginalLauncher):
             choice = self._with_rendezvous(choice)
         else:
             notices.unused("no_ssh node_rank", "it is for a command that is started on each of several hosts")
-        if not is_listed or choice.rendezvous:
+        if not (self.lists_allocated_hosts and allocation.name):
+            notices.unused("launcher", "outside a Slurm allocation, Muster reaches other hosts with ssh itself")
+        if not is_listed or choice.rendezvous or allocation.hosts:
             notices.unused("ssh_port", "no host is reached with ssh")
         if not is_listed and flags.master_addr != "127.0.0.1":
             notices.unused("master_addr", "as under deepspeed, without a hostfile it is 127.0.0.1")

@@ -18,6 +18,7 @@ class Launcher:
     runs_task_files = True
     joins_copies = True  # When srun starts the command several times, the copies form one job.
     range_implies_restarts = True  # --nnodes MIN:MAX allows one restart for each host that the job can lose.
+    lists_allocated_hosts = False  # Inside an allocation, the scheduler's engine reaches the hosts that are listed.
     heeds_store_opt_out = True  # TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 makes rank 0 serve the TCPStore.
 
     def wants_allocated_hosts(self, options: Options, *, is_submitted: bool) -> bool:

@@ -93,8 +93,8 @@ def _detect_allocation(options: Options, launcher: Launcher, notices: Notices) -
         submitted_to = options.outer.scheduler
     if options.on:
         return Allocation()
-    lists_hosts = options.hosts is not None or options.hostfile is not None
-    wants_hosts = not lists_hosts and launcher.wants_allocated_hosts(options, is_submitted=bool(submitted_to))
+    uses_ssh = (options.hosts is not None or options.hostfile is not None) and not launcher.lists_allocated_hosts
+    wants_hosts = not uses_ssh and launcher.wants_allocated_hosts(options, is_submitted=bool(submitted_to))
     detection = Detection(options, notices, submitted_to, run, wants_hosts, launcher.joins_copies)
     return next(filter(None, (scheduler.detect(detection) for scheduler in SCHEDULERS.values())), Allocation())
 
@@ -114,8 +114,8 @@ def _with_task(request: Request) -> Request:
     job, options, hosts = request.job, request.options, request.hosts
     if options.args:
         raise UsageError(f"a task file takes no arguments, and {options.args[0]} follows it", hint="put flags first")
-    task = read_task(options.script)
     is_read_whole = options.on is not None and SCHEDULERS[options.on].reads_task_files
+    task = read_task(options.script, for_skypilot=is_read_whole)
     for text in task.notices if is_read_whole else task.notices + task.cloud_only_notices:
         request.notices.say(text)
     # In a submitted job, --nnodes has already replaced the file's num_nodes.

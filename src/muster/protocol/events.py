@@ -296,6 +296,7 @@ class Submitted(NamedTuple):
     id: str
     program: str
     log: str = ""  # The file to which the scheduler writes the job's stderr, if Muster submitted the job.
+    cluster: str = ""  # Where the job is, if the scheduler has several clusters.
 
 
 @message

@@ -40,11 +40,16 @@ def new_folder(name: str) -> str:
         os.makedirs(layout.runs_folder(), exist_ok=True)
         for number in itertools.count(2):
             with contextlib.suppress(FileExistsError):
-                os.mkdir(folder, 0o700)
+                make_folder(folder)
                 break
             folder = f"{base}+{number}"
-        os.close(os.open(os.path.join(folder, layout.CREATED), os.O_CREAT, 0o600))
     return folder
+
+
+def make_folder(folder: str) -> None:
+    """Make the directory of a new run at this path, which must not exist."""
+    os.mkdir(folder, 0o700)
+    os.close(os.open(os.path.join(folder, layout.CREATED), os.O_CREAT, 0o600))
 
 
 def replace_file(folder: str, name: str, data: bytes) -> None:

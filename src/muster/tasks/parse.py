@@ -14,13 +14,17 @@ from muster.errors import UsageError
 from muster.tasks import shell_lint
 
 MAX_BYTES = 1 << 20
+SECRET_REFERENCE = "secrets:"
 
 _APPLIED = ("name", "num_nodes", "resources", "envs", "secrets", "workdir", "file_mounts", "setup", "run")
-_CLOUD_ONLY = ("volumes", "config", "service", "pool", "experimental", "event_callback", "inputs", "outputs")
+_CLOUD_ONLY = (
+    "volumes", "config", "service", "pool", "experimental", "event_callback", "inputs", "outputs", "managed_secrets",
+    "api_server_access",
+)  # fmt: skip
 _RESOURCES = (
     "accelerators", "infra", "cloud", "region", "zone", "cpus", "memory", "instance_type", "use_spot", "disk_size",
     "disk_tier", "network_tier", "image_id", "ports", "labels", "autostop", "job_recovery", "max_hourly_cost", "any_of",
-    "ordered", "accelerator_args", "priority", "local_disk",
+    "ordered", "accelerator_args", "priority", "local_disk", "priority_class", "volumes", "ephemeral_storage",
 )  # fmt: skip
 
 
@@ -40,8 +44,11 @@ class Task(NamedTuple):
     cloud_only_notices: list[str]  # Notices of the keys that have an effect only under SkyPilot.
 
 
-def read_task(path: str) -> Task:
-    """Read a task file. Raise `UsageError`, with the line number, if it is not a valid task."""
+def read_task(path: str, *, for_skypilot: bool = False) -> Task:
+    """Read a task file. Raise `UsageError`, with the line number, if it is not a valid task.
+
+    With `for_skypilot`, what Muster does not know or cannot apply is left out, for SkyPilot to judge.
+    """
     try:
         with open(path, "rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -60,7 +67,7 @@ def read_task(path: str) -> Task:
         raise UsageError(f"{path} is not a task file: it is not UTF-8 text, or is nested too deeply") from None
     if len(documents) != 1:
         raise UsageError(f"{path} holds {len(documents)} tasks", hint="give Muster a file with one, and a `run:` key")
-    return _Reader(path).task(documents[0])
+    return _Reader(path, for_skypilot).task(documents[0])
 
 
 def _is_null(node: yaml.Node | None) -> bool:
@@ -70,8 +77,8 @@ def _is_null(node: yaml.Node | None) -> bool:
 class _Reader:
     """Converts YAML nodes to a `Task`, and collects notices on the way."""
 
-    def __init__(self, path: str) -> None:
-        self._path = path
+    def __init__(self, path: str, for_skypilot: bool) -> None:
+        self._path, self._for_skypilot = path, for_skypilot
         self._notices: list[str] = []
         self._cloud_only_notices: list[str] = []
 
@@ -110,7 +117,7 @@ class _Reader:
             key = self._text(key_node, f"a key of {what}") or ""
             if key == "<<" and isinstance(value, yaml.MappingNode):
                 merged |= {str(name.value): entry for name, entry in value.value}
-            elif known and key not in known:
+            elif known and key not in known and not self._for_skypilot:
                 nearest = difflib.get_close_matches(key.lower(), known, n=1)
                 hint = f"did you mean {nearest[0]!r}?" if nearest else f"the keys are: {', '.join(known)}"
                 raise self._error(key_node, f"{what} has no key {key!r}", hint)
@@ -128,7 +135,12 @@ class _Reader:
         return os.fsdecode(node.value.encode(errors="replace"))  # Whatever the locale, it reaches the hosts as UTF-8.
 
     def _env_vars(self, node: yaml.Node | None, what: str) -> dict[str, str | None]:
+        has_references = self._for_skypilot and what == "secrets"  # SkyPilot looks up `secrets:NAME` itself.
+        if has_references and isinstance(node, yaml.SequenceNode):
+            return {}
         entries = self._mapping(node, what)
+        if has_references:
+            entries = {name: value for name, value in entries.items() if not name.startswith(SECRET_REFERENCE)}
         for name, value in entries.items():
             if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 raise self._error(
@@ -150,6 +162,8 @@ class _Reader:
 
     def _workdir(self, node: yaml.Node | None) -> str | None:
         if isinstance(node, yaml.MappingNode):
+            if self._for_skypilot:
+                return None
             raise self._error(
                 node, "a workdir from a git address cannot be used here", "clone it, and name that directory"
             )

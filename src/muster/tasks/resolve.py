@@ -11,6 +11,9 @@ from muster.job.environment import TOKEN
 from muster.job.model import Job, Script
 from muster.tasks.parse import Task
 
+# Muster makes up values for these, which SkyPilot sets itself when it runs the task.
+STAND_INS = ("SKYPILOT_TASK_ID", "SKYPILOT_CLUSTER_INFO", "SKYPILOT_USER", "SKYPILOT_INTERNAL_JOB_ID")
+
 
 class ResolvedTask(NamedTuple):
     """What a task file contributes to a job. `Job` describes the fields."""

@@ -1,12 +1,18 @@
 #!/usr/bin/env bash
 # slurm.sh up     start Slurm on the running hosts: slurmctld on n1, slurmd and 2 fake GPUs on each
 # slurm.sh down   cancel the jobs and stop Slurm; the hosts stay up
+#
+# RIG_SLURM=PREFIX   use the Slurm that was built with --prefix=PREFIX --sysconfdir=/etc/slurm, and not the machine's
+# RIG_PYXIS=FILE     load this spank_pyxis.so, which was built for that Slurm
+# RIG_ENROOT=PREFIX  where the enroot that Pyxis runs is installed
 source "$(dirname "${BASH_SOURCE[0]}")/common.sh"
 
 write_config() {
   local address host
   (umask 077; head -c 128 /dev/urandom >"$rig/slurm/munge.key")
   echo 'Name=gpu File=/run/slurm/gpu[0-1]' >"$rig/slurm/gres.conf"
+  [[ -z ${RIG_SLURM-} ]] || echo 'CgroupPlugin=disabled' >"$rig/slurm/cgroup.conf"
+  [[ -z ${RIG_PYXIS-} ]] || echo "required $RIG_PYXIS" >"$rig/slurm/plugstack.conf"
   # Addresses are spelt out because each host resolves its own name to 127.0.1.1.
   {
     cat <<END
@@ -15,7 +21,7 @@ SlurmctldHost=n1(10.77.0.1)
 SlurmUser=root
 AuthInfo=cred_expire=5
 ProctrackType=proctrack/linuxproc
-TaskPlugin=task/none
+TaskPlugin=task/affinity
 MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
@@ -41,6 +47,7 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE PriorityTier=1
+PartitionName=grace Nodes=ALL MaxTime=INFINITE PriorityTier=1 GraceTime=600
 PartitionName=urgent Nodes=ALL MaxTime=INFINITE PriorityTier=2
 END
     while read -r address host; do
@@ -59,7 +66,17 @@ up() {
   mkdir "$rig/slurm"
   write_config
   for host in "${hosts[@]}"; do
-    inside "$host" bash -es "$rig/slurm" <<'END'
+    inside "$host" bash -es "$rig/slurm" "${RIG_SLURM-}" "${RIG_ENROOT-}" <<'END'
+      if [[ -n $2 ]]; then
+        for program in {s{acct,alloc,batch,cancel,control,info,queue,run},../sbin/slurm{d,ctld}}; do
+          mount --bind "$2/bin/$program" "/usr/bin/$program"
+        done
+      fi
+      if [[ -n $3 ]]; then
+        PATH=$3/bin:$PATH
+        printf 'ENROOT_%s_PATH /mnt/local/enroot/%s\n' RUNTIME run CACHE cache DATA data >/run/enroot.conf
+        mount --bind /run/enroot.conf "$3/etc/enroot/enroot.conf"
+      fi
       mount --bind "$1" /etc/slurm
       mkdir -p /run/munge /run/slurm/state /run/slurm/spool
       mknod /run/slurm/gpu0 c 1 3

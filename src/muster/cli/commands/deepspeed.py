@@ -59,6 +59,8 @@ def _parser() -> LaunchParser:
     flag("--master_addr", default="", metavar="HOST", help="MASTER_ADDR, the first host's address")
     flag("--master_port", type=whole(0, 65535), default=0, metavar="PORT", help="MASTER_PORT (default: a free port)")
     flag("--ssh_port", type=whole(1, 65535), metavar="PORT", help="the hosts' ssh port")
+    text = "with slurm or an MPI, inside a Slurm allocation, reach the hosts with srun and not with ssh"
+    flag("--launcher", metavar="NAME", help=text)
     flag("--no_ssh", action="store_true", help="you start this command on each host yourself")
     flag("--node_rank", type=whole(-1), default=-1, metavar="N", help="this host's number, with --no_ssh")
 
@@ -77,7 +79,6 @@ def _parser() -> LaunchParser:
     flag("-q", "--quiet", action="store_true", help="do not print the lines that describe the launch")
 
     parser.section("deepspeed's flags that are accepted and have no effect")
-    flag("--launcher", metavar="NAME")
     flag("--launcher_args", metavar="TEXT")
     flag("--no_ssh_check", action="store_true")
     flag("--force_multi", action="store_true")
@@ -113,7 +114,7 @@ def _options(parsed: argparse.Namespace) -> Options:
 
 
 def _report_unused(parsed: argparse.Namespace, notices: Notices) -> None:
-    notices.unused("launcher launcher_args", "Muster reaches other hosts with ssh itself")
+    notices.unused("launcher_args", "Muster reaches other hosts itself")
     notices.unused("no_ssh_check force_multi", "Muster runs here if the host is this machine, and otherwise uses ssh")
     notices.unused("venv_script", "name that environment's interpreter with --python")
     if not parsed.bind_cores_to_rank:

@@ -1,6 +1,7 @@
 """Turning a job into the task that SkyPilot is given."""
 
 import os
+import re
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -13,12 +14,15 @@ from muster.job.environment import TASK_SECRETS, TOKEN
 from muster.job.model import Script
 from muster.runs import layout
 from muster.schedulers.base import SUBMITTED, Submission
+from muster.tasks.parse import SECRET_REFERENCE
+from muster.tasks.resolve import STAND_INS
 
 # These options are used up by the submission, and the command on the nodes does not get them.
 _ONLY_FOR_SUBMITTING = (
     "on", "dry_run", "gpus", "cluster", "cloud", "spot", "idle_minutes", "down", "detach", "notify", "nnodes", "sync",
     "env", "image",
 )  # fmt: skip
+_REGISTRY_LOGIN = ("SKYPILOT_DOCKER_USERNAME", "SKYPILOT_DOCKER_PASSWORD", "SKYPILOT_DOCKER_SERVER")
 
 # SkyPilot puts a Python on every node for its own use, and records its path.
 _FIND_PYTHON = """\
@@ -47,7 +51,7 @@ def task_config(submission: Submission) -> dict[str, Any]:
     config |= {stage.stage: _run_strictly(stage, file_name, package) for stage in stages}
     config["name"] = layout.safe_name(job.name or layout.default_name(job.program)).strip("_.-") or "job"
     config["resources"] = _overridden(config.get("resources") or {}, _resources_from_flags(submission))
-    config["envs"], config["secrets"] = _environment(submission)
+    config["envs"], config["secrets"] = _environment(submission, config.get("secrets"))
     config["file_mounts"] = (config.get("file_mounts") or {}) | {package: folder}
     return config
 
@@ -97,16 +101,22 @@ def _run_strictly(script: Script, file_name: str, package: str) -> str:
     return f"""{_FIND_PYTHON}"$python" -I -c '{_ENTRY}' {package} {arguments} 3<<'{end}'\n{text.rstrip()}\n{end}\n"""
 
 
-def _environment(submission: Submission) -> tuple[dict[str, str], dict[str, str]]:
-    """Return the task's `envs` and its `secrets`."""
+def _environment(submission: Submission, files_secrets: object) -> tuple[dict[str, str], dict[str, str | None]]:
+    """Return the task's `envs` and its `secrets`, which keep the file's references to SkyPilot's own secrets."""
     job = submission.job
-    env = {TOKEN: os.urandom(16).hex()}
-    env |= {name: value for name, value in job.env.items() if not name.startswith("SKYPILOT_")}  # SkyPilot sets these.
+    env = {TOKEN: os.urandom(16).hex()} | {name: value for name, value in job.env.items() if name not in STAND_INS}
     # A value that `--env KEY` takes from this shell is often a token.
     secret = {TOKEN, *job.secrets, *(setting for setting in submission.options.env if "=" not in setting)}
+    if "SKYPILOT_DOCKER_PASSWORD" in env:  # SkyPilot wants the whole login in one of the two.
+        secret |= env.keys() & _REGISTRY_LOGIN
+    listed = list(map(str, files_secrets)) if isinstance(files_secrets, list | dict) else []
+    references = [name for name in listed if name.startswith(SECRET_REFERENCE)]
+    if isinstance(files_secrets, list) and references != listed:
+        raise UsageError("a list of `secrets` holds only references", hint="write each as secrets:NAME")
     plain = {name: value for name, value in env.items() if name not in secret}
-    plain[TASK_SECRETS] = " ".join(sorted(secret))
-    return plain, {name: value for name, value in env.items() if name in secret}
+    # A reference may name a scope, as in `secrets:workspace.NAME`.
+    plain[TASK_SECRETS] = " ".join(sorted(secret | {re.split("[:.]", each)[-1] for each in references}))
+    return plain, dict.fromkeys(references) | {name: value for name, value in env.items() if name in secret}
 
 
 def _resources_from_flags(submission: Submission) -> dict[str, Any]:

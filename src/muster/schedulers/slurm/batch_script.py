@@ -14,25 +14,14 @@ REQUEUE_OPTIONS = ("--requeue", "--no-requeue")
 
 _CORES_PER_GPU = 4
 _GPU_OPTIONS = ("--gpus-per-node", "--gres", "--gpus", "-G", "--gpus-per-task")
-_RESERVED = (
-    "--output",
-    "-o",
-    "--error",
-    "-e",
-    "--open-mode",
-    "--wrap",
-    "--wait",
-    "-W",
-    "--array",
-    "-a",
-    "--quiet",
-    "-Q",
-)
+_RESERVED = ("--output", "-o", "--error", "-e", "--open-mode", "--wrap", "--wait", "-W", "--quiet", "-Q")
+# A site may choose the partition from these.
+_ROUTING_OPTIONS = ("--constraint", "-C", "--qos", "-q", "--reservation")
 
 
 class _NodeSize(NamedTuple):
     cores: int
-    gpus: int | None  # None if Slurm could not be asked.
+    gpus: int
 
 
 def batch_script(options: Sequence[str], folder: str, env: Mapping[str, str], argv: Sequence[str]) -> str:
@@ -77,7 +66,7 @@ def sbatch_options(submission: Submission, job_name: str) -> list[str]:
     their_names = {option.partition("=")[0] if option.startswith("--") else option[:2] for option in theirs}
     _refuse_reserved(their_names)
     fewest, most = (count + spares for count in _host_range(submission))
-    gpus, cores = _gpus_and_cores(submission, their_names)
+    gpus, cores = _gpus_and_cores(submission, theirs, their_names)
     # Each key lists the spellings by which the user may have given the same thing.
     ours = {
         ("--job-name", "-J"): job_name,
@@ -98,14 +87,19 @@ def sbatch_options(submission: Submission, job_name: str) -> list[str]:
     return chosen + theirs
 
 
+def value_of(options: Sequence[str], long: str, short: str) -> str | None:
+    """Return the value that sbatch's options last give to one of them. sbatch accepts any prefix of a long option."""
+    for option in reversed(options):
+        name, _, value = option.partition("=")
+        if option.startswith(short):
+            return option[2:].removeprefix("=")
+        if len(name) > 4 and long.startswith(name):
+            return value
+    return None
+
+
 def _refuse_reserved(names: set[str]) -> None:
-    clashes = [option for option in _RESERVED if option.startswith(tuple(names))]  # sbatch accepts any prefix.
-    if clashes and min(clashes) in ("--array", "-a"):
-        raise UsageError(
-            "a job array cannot be submitted: its tasks would all write to one run, and overwrite each other",
-            hint="submit each job by itself, or put `muster run` in your own sbatch script; --dry-run prints one",
-        )
-    if clashes:
+    if clashes := [option for option in _RESERVED if option.startswith(tuple(names))]:
         raise UsageError(f"Muster needs sbatch's {min(clashes)} for itself", hint="--dry-run prints a script to edit")
 
 
@@ -116,21 +110,28 @@ def _host_range(submission: Submission) -> tuple[int, int]:
     return submission.min_hosts, submission.max_hosts
 
 
-def _gpus_and_cores(submission: Submission, their_names: set[str]) -> tuple[str | None, int]:
+def _gpus_and_cores(submission: Submission, theirs: list[str], their_names: set[str]) -> tuple[str | None, int]:
     """Return the value of --gpus-per-node, if any, and the number of cores to ask for on each node."""
     options, task = submission.options, submission.task
     asked = options.ranks or (task.gpus if task else submission.job.ranks_per_host)
     ranks = asked if isinstance(asked, int) else 0
-    node = _smallest_node(options.scheduler_flags["partition"])
-    gpus = options.gpus or str(0 if node.gpus == 0 else ranks)
+    partition = value_of(theirs, "--partition", "-p") or options.scheduler_flags["partition"]
+    partition = partition or os.environ.get("SBATCH_PARTITION", "")
+    is_routed = not partition and not their_names.isdisjoint(_ROUTING_OPTIONS)
+    node, has_gpus = _smallest_gpu_node(None if is_routed else partition, value_of(theirs, "--clusters", "-M") or "")
+    gpus = options.gpus or str(ranks if has_gpus else 0)
     if not (found := re.fullmatch(r"(?:[\w.-]+:)?(\d{1,4})", gpus)):
         raise UsageError(f"cannot read --gpus {gpus}", hint="give the number on each node, as in 8 or a100:8")
     if count := int(found[1]):
         # A job gets one core unless it asks. More than its GPUs' share of a node could keep it pending for ever.
-        cores_per_gpu = max(min(_CORES_PER_GPU, node.cores // node.gpus), 1) if node.gpus else 1
+        cores_per_gpu = max(min(_CORES_PER_GPU, node.cores // node.gpus), 1) if node else 1
         return gpus, cores_per_gpu * count
-    if node.gpus and not options.gpus and not _asks_for_gpus(their_names):
-        submission.notices.say("the job asks for none of the partition's GPUs: -n or --gpus says how many on each node")
+    if node and not options.gpus and not _asks_for_gpus(their_names):
+        if has_gpus:
+            text = "the job asks for none of the partition's GPUs: -n or --gpus says how many on each node"
+            submission.notices.say(text)
+        elif not partition:
+            submission.notices.say("the job asks for no GPU, since the default partition has none: give --partition")
     return None, ranks or 1
 
 
@@ -139,17 +140,22 @@ def _asks_for_gpus(their_names: set[str]) -> bool:
     return in_environment or not their_names.isdisjoint([*_GPU_OPTIONS, "--exclusive"])
 
 
-def _smallest_node(partition: str | None) -> _NodeSize:
-    """Return the size of the partition's kind of node that has the fewest cores for each GPU."""
+def _smallest_gpu_node(partition: str | None, clusters: str) -> tuple[_NodeSize | None, bool]:
+    """Return the kind of node that has the fewest cores for each GPU, and whether the partition may have GPUs.
+
+    The node is one of the partition's if possible. The partition is "" for the default, and None if it is not known.
+    """
     try:
-        result = client.call("sinfo", "-h", "--exact", "-o", "%P|%c|%G")
+        result = client.call("sinfo", "-h", "--exact", "-o", "%P|%c|%G", cluster=clusters)
     except client.Unanswered:
-        return _NodeSize(1, None)
-    wanted = partition or os.environ.get("SBATCH_PARTITION", "")
-    sizes = []
+        return None, True
+    everywhere, wanted = [], []
     for name, cores, gres in (line.split("|") for line in result.stdout.splitlines() if line.count("|") == 2):
-        is_wanted = name.rstrip("*") in wanted.split(",") if wanted else name.endswith("*")  # `*` marks the default.
         gpus = sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)(?=[(,]|$)", gres)))
-        if is_wanted and gpus:
-            sizes.append(_NodeSize(int(cores.rstrip("+")), gpus))
-    return min(sizes, key=lambda size: size.cores / (size.gpus or 1), default=_NodeSize(1, 0))
+        everywhere.append(size := _NodeSize(int(cores.rstrip("+")), gpus))
+        # `*` marks the default.
+        if name.rstrip("*") in partition.split(",") if partition else partition == "" and name.endswith("*"):
+            wanted.append(size)
+    sizes = [size for size in wanted if size.gpus] or [size for size in everywhere if size.gpus]
+    has_gpus = not everywhere or any(size.gpus for size in wanted or everywhere)
+    return min(sizes, key=lambda size: size.cores / size.gpus, default=None), has_gpus

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from muster.errors import UsageError
 from muster.job.model import MAX_NODES
 
+MAX_ARRAY_TASKS = 10_000
+
 _WAITING = ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "RESV_DEL_HOLD", "SPECIAL_EXIT")
 _UNDER_WAY = ("RUNNING", "COMPLETING", "SUSPENDED", "STOPPED", "RESIZING", "SIGNALING", "STAGE_OUT")
 
@@ -28,6 +30,8 @@ class Record(NamedTuple):
     excluded_nodes: str = ""
     gpus: dict[str, int] = {}  # noqa: RUF012  (the number on each node)
     array_task: str = ""  # ARRAY_TASK, if the job belongs to an array.
+    id: str = ""  # The tasks of an array share its id until they start.
+    asked_gpus_per_node: int = 0  # Only if the job asked for its GPUs by the node, and in no other way.
 
     @property
     def is_waiting(self) -> bool:
@@ -42,7 +46,7 @@ def read_record(text: str) -> Record | None:
     """Read one job's block from `scontrol --details show job`."""
     # Only the start of the first line is read, because the job's name is free text.
     array_task = re.match(r"JobId=\d+ ArrayJobId=(\d+) ArrayTaskId=(\d+) ", text)
-    body = text.partition("\n")[2]
+    body = re.sub(r"(?m)^\s*(SubmitLine|Command|\w*Comment)=.*", "", text.partition("\n")[2])  # So are these.
 
     def field(name: str, pattern: str = r"\S*") -> str:
         found = re.search(rf"(?m)(?:^| ){name}=({pattern})", body)
@@ -63,16 +67,25 @@ def read_record(text: str) -> Record | None:
         preempted=field("PreemptTime") not in ("", "None"),
         may_requeue=field("Requeue") == "1",
         is_batch=field("BatchFlag") not in ("", "0"),
-        log=field("StdErr", ".*"),
+        log=field("StdErr", ".*") or field("StdOut", ".*"),  # Slurm 25 leaves it empty if they are one file.
         nodes=field("NodeList").removeprefix("(null)"),
         excluded_nodes=field("ExcNodeList").removeprefix("(null)"),
         gpus=gpus,
         array_task="_".join(array_task.groups()) if array_task else "",
+        id=text.partition(" ")[0].removeprefix("JobId="),
+        asked_gpus_per_node=0 if "gpu" in field("TresPerJob") + field("TresPerTask") else _gpus(field("TresPerNode")),
     )
+
+
+def _gpus(tres: str) -> int:
+    """Count the GPUs in a request, which is `gres:gpu:a100:2` up to Slurm 23.02, and `gres/gpu:a100:2` after it."""
+    return sum(map(int, re.findall(r"\bgpu(?::[^:=,]+)?[:=](\d+)(?=,|$)", tres)))
 
 
 def find_record(text: str, job: str) -> Record | None:
     """Pick one job's record from scontrol's output. The id of an array's last task gives the records of all tasks."""
+    if "_" in job:  # ARRAY_TASK has one record, which may also stand for other tasks that are pending.
+        return read_record(text.partition("\n\n")[0])
     return read_record(next((block for block in text.split("\n\n") if block.startswith(f"JobId={job} ")), ""))
 
 
@@ -102,6 +115,20 @@ def _numbers(ranges: str) -> list[str]:
         span = range(int(found[1]), int(found[2] or found[1]) + 1)[: MAX_NODES + 1]
         numbers += (str(number).zfill(len(found[1])) for number in span)
     return numbers
+
+
+def array_indexes(text: str) -> list[int]:
+    """Expand the value of sbatch's --array, such as `0-15:4,20%2`, in which `%2` limits how many run at once."""
+    indexes: dict[int, None] = {}
+    for part in re.sub(r"%\d+$", "", text).split(","):
+        found = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9})(?::([1-9]\d{0,8}))?)?", part)
+        span = range(int(found[1]), int(found[2] or found[1]) + 1, int(found[3] or 1)) if found else range(0)
+        if not span:
+            raise UsageError(f"cannot read --array={text[:80]}", hint="write it as 0-15, 1,3,5, 0-15:4 or 0-15%2")
+        indexes |= dict.fromkeys(span[: MAX_ARRAY_TASKS + 1])
+        if len(indexes) > MAX_ARRAY_TASKS:
+            raise UsageError(f"the array has more than the limit of {MAX_ARRAY_TASKS:,} tasks", hint="split it up")
+    return sorted(indexes)
 
 
 def counts(text: str) -> list[int]:

@@ -17,16 +17,21 @@ class SlurmStatus:
     def __init__(self, run: Run) -> None:
         assert run.submitted
         self.id, self._log, self._openings = run.submitted.id, run.submitted.log, run.openings
+        self.cluster = run.submitted.cluster
         self.record: Record | None = None
         self.is_known = True  # False if Slurm could not be asked.
         try:
-            self.record = client.show_job(self.id)
+            self.record = client.show_job(self.id, cluster=self.cluster)
         except client.Unanswered:
             self.is_known = False
-        # Job ids are reused, and another cluster that shares this disk has its own, so the log must match too. Only the
-        # last two parts of its path are compared, because scontrol expands what it takes for patterns.
-        if self.record and self._log and self.record.log.split("/")[-2:] != self._log.split("/")[-2:]:
+        # Job ids are reused, and another cluster that shares this disk has its own, so the log must match too.
+        if self.record and self._log and self._log_key(self.record.log) != self._log_key(self._log):
             self.record = None
+
+    def _log_key(self, path: str) -> str:
+        """Return the part of a log's path that scontrol shows faithfully. It expands what looks like a pattern."""
+        run = os.path.basename(os.path.dirname(path))
+        return run.rpartition("-")[0] if "_" in self.id else run  # A pending task of an array has no index there yet.
 
     @property
     def _was_submitted(self) -> bool:
@@ -47,11 +52,14 @@ class SlurmStatus:
         return has_heartbeat or requeued or self._was_submitted or self.record.is_waiting
 
     def explain(self, recorded: Outcome, *, requeued: bool) -> Outcome:
-        record = self.record or (client.accounted_job(self.id) if self.is_known else None)
+        record = self.record or (client.accounted_job(self.id, self.cluster) if self.is_known else None)
+        if not record and "_" in self.id and self.is_known and self._log and not os.path.exists(self._log):
+            record = Record("CANCELLED")  # Slurm keeps no record of an array's task that is cancelled while pending.
         log = client.end_of_log(self._log or (record.log if record else ""))
         # The state of a job that has ended is certain, whereas its log may be from before a requeue.
         is_certain = record is not None and record.is_over and (requeued or record.state not in ("FAILED", "COMPLETED"))
-        if ending := diagnose.ending(self.id, record, "" if is_certain else log, max(self._openings - 1, 0)):
+        logged_id = record.id if record and record.id and record.array_task else self.id
+        if ending := diagnose.ending(logged_id, record, "" if is_certain else log, max(self._openings - 1, 0)):
             return ending
         return self._without_verdict(recorded, record, log, requeued) if self._was_submitted else recorded
 
@@ -69,7 +77,8 @@ def cancel(run: Run) -> bool:
     status = SlurmStatus(run)
     if not status.record or not (status.record.is_waiting or not run.opened or run.recorded):
         return False
-    if failure := client.call("scancel", status.record.array_task or status.id).stderr.strip():
+    job = status.id if "_" in status.id else status.record.array_task or status.id
+    if failure := client.call("scancel", job, cluster=status.cluster).stderr.strip():
         raise MusterError(f"Slurm would not cancel job {status.id}", evidence=failure)
     return True
 
@@ -80,7 +89,11 @@ def exec_on(run: Run, arguments: list[str]) -> int | None:
         return None
     if os.environ.get("SLURMD_NODENAME") == run.opened.node:  # The coordinator is in another network namespace here.
         return None
-    srun, env = client.step_command(run.submitted.id, run.opened.node, ["--quiet", "--gres=none", "--chdir=/"])
+    job = run.submitted.id
+    if "_" in job and (record := SlurmStatus(run).record):  # srun takes only a task's own id.
+        job = record.id
+    options = ["--quiet", "--gres=none", "--chdir=/"]
+    srun, env = client.step_command(job, [run.opened.node], options, run.submitted.cluster)
     try:
         return subprocess.call([*srun, sys.executable, "-m", "muster", *arguments, run.folder], env=env)
     except FileNotFoundError:
