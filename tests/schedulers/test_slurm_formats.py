@@ -1,11 +1,13 @@
 """What Slurm's versions and sites say, where the rig has only one of each."""
 
+import sys
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from muster.errors import UsageError
-from muster.schedulers.slurm import diagnose, parse
+from muster.schedulers.slurm import client, diagnose, parse
 
 RECORD = """\
 JobId=7 JobName=train
@@ -72,6 +74,11 @@ def test_ranks_get_gpus_and_cores_wherever_the_partition_may_have_them(ws, parti
     result = ws.muster("run", "--on", "slurm", "--dry-run", "-n", "8", *flags, "train.py", env=env)
     assert ("--gpus-per-node=8\n#SBATCH --cpus-per-task=32\n" in result.stdout) == has_gpus
     assert ("asks for no GPU" in result.stderr) != has_gpus
+
+
+def test_a_command_outlasts_the_sigterm_of_a_requeue(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    assert client.call(sys.executable, "-c", "import os; os.kill(os.getpid(), 15); print(1)").stdout == "1\n"
 
 
 @given(st.integers(0, 99), st.integers(0, 99), st.integers(1, 9), st.sampled_from(["", "%2"]))

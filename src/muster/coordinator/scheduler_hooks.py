@@ -38,6 +38,9 @@ class SchedulerHooks:
         """Return the scheduler's job, for a run that does not record it yet."""
         return None
 
+    def on_run_opened(self, folder: str) -> None:
+        """Take note of the run's directory, in the coordinator's process."""
+
     def engine(self, loop: Loop, plan: Plan) -> Engine | None:
         """Return the engine that starts agents on the allocation's hosts, or None to use ssh."""
         return None

@@ -84,6 +84,7 @@ class Coordinator:
             is_command=job.supervision.defers_to_launches,
         )
         self._record(None, opened)
+        self._hooks.on_run_opened(self._run.folder)
         leads = plan.rendezvous is None or self._connections.join_rendezvous(
             plan, plan.rendezvous, self._run.name, lambda: self._machine.admits_hosts, self._on_event, self._announce
         )

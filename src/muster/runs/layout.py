@@ -14,6 +14,7 @@ CREATED = "created"  # An empty file that is never touched again. Its modificati
 ALIVE = "alive"  # The coordinator touches this file every `HEARTBEAT` seconds.
 # Names the scheduler that holds the job. It is separate from the events, because two hosts may write it at once.
 SUBMITTED = "queued"
+CLAIM = "claim"  # How often the job had been requeued when its latest coordinator took the run over.
 LATEST = "latest.json"
 HISTORY = "history.jsonl"
 HEARTBEAT = 5.0

@@ -13,7 +13,8 @@ from muster.protocol import events
 from muster.protocol.verdict import Verdict
 from muster.runs import layout
 from muster.runs.reader import read_submitted
-from muster.schedulers.slurm import client, diagnose, parse, pyxis, requeue, sibling_tasks
+from muster.schedulers.slurm import client, diagnose, lost_nodes, parse, pyxis, requeue, sibling_tasks
+from muster.schedulers.slurm.parse import Record
 from muster.schedulers.slurm.requeue import SlurmJob
 from muster.schedulers.slurm.srun import Srun
 from muster.schedulers.slurm.watcher import JobWatcher
@@ -40,6 +41,8 @@ class SlurmHooks(SchedulerHooks):
         self._announce: Callable[[events.Event], object] = lambda _: None
         self._is_recorded = False  # The run says which Slurm job holds it.
         self._srun: Srun | None = None
+        self._batch_host_watch: lost_nodes.BatchHostWatch | None = None
+        self._screen = os.getpid()
         self._watcher: JobWatcher | None = None  # Only the leader has one.
         self._max_restarts = self._earlier_attempts = 0
         self._calls_should_stop = False
@@ -64,6 +67,10 @@ class SlurmHooks(SchedulerHooks):
     def submission(self, plan: Plan) -> events.Submitted | None:
         return None if self._is_recorded else events.Submitted("slurm", self._job.id, plan.job.program.target)
 
+    def on_run_opened(self, folder: str) -> None:
+        if self._job.max_requeues and (self._max_restarts or self._job.may_start_over):
+            lost_nodes.exit_when_claimed(folder, self._job.requeues, self._screen)
+
     def engine(self, loop: Loop, plan: Plan) -> Engine | None:
         if self._uses_srun:
             self._srun = Srun(loop, plan, self._job, lambda event: self._announce(event), uses_pyxis=self._uses_pyxis)
@@ -71,9 +78,19 @@ class SlurmHooks(SchedulerHooks):
 
     def lead(self, loop: Loop, plan: Plan, announce: Callable[[events.Event], object]) -> None:
         self._announce = announce
-        self._watcher = JobWatcher(loop, self._job, announce, has_no_step=self._has_whole_job and not self._srun)
+        self._watcher = JobWatcher(loop, self._job, announce, lambda record: self._on_batch_job(loop, plan, record))
         for text in self._notices:
             announce(events.Notice(text))
+
+    def _on_batch_job(self, loop: Loop, plan: Plan, record: Record) -> None:
+        job, (fewest, _) = self._job, plan.host_range
+        if self._watcher and self._has_whole_job and not self._srun:
+            self._watcher.relay_sigterm()
+        elif self._srun and fewest < len(plan.hosts):
+            nodes, may_requeue = parse.expand(record.nodes), record.may_requeue and job.requeues < job.max_requeues
+            self._batch_host_watch = lost_nodes.BatchHostWatch(
+                loop, job.id, job.name, nodes, plan.job.host_timeout, requeue=may_requeue
+            )
 
     def on_heartbeat(self, heartbeat: events.Heartbeat) -> None:
         """Allow requeueing once the script is seen to call `should_stop()`. Slurm refuses that while it ends a job."""
@@ -89,6 +106,8 @@ class SlurmHooks(SchedulerHooks):
 
     def conclude(self, verdict: Verdict) -> Verdict:
         job, watcher, cause = self._job, self._watcher, verdict.cause
+        if self._batch_host_watch:
+            self._batch_host_watch.end()
         if not watcher or not cause or cause.kind not in (*diagnose.SYMPTOMS, "hardware"):
             return verdict
         record = None
@@ -101,9 +120,13 @@ class SlurmHooks(SchedulerHooks):
             ending = diagnose.time_limit(job.id, watcher.near_limit, ahead=True)
         if ending and cause.kind != "hardware":
             verdict = revised(verdict, diagnose.combined(cause, verdict.exit_code, ending))
+        used = sum(each.attempt > self._earlier_attempts for each in verdict.earlier)
+        known = watcher.first_record
+        if not record and cause.kind == "host-lost" and known and known.is_batch and known.may_requeue:
+            # It may be this node that is cut off. Slurm then requeues the job, and readers of the run must ask it.
+            return verdict._replace(requeued=True, no_retry=None) if self._max_restarts > used else verdict
         if not (record and record.is_batch):
             return verdict
-        used = sum(each.attempt > self._earlier_attempts for each in verdict.earlier)
         return requeue.requeue_if_right(verdict, job, record, self._max_restarts, self._max_restarts - used)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 
@@ -37,10 +38,14 @@ def environment(cluster: str = "") -> dict[str, str]:
 
 def call(*argv: str, cluster: str = "") -> subprocess.CompletedProcess[str]:
     """Run one of Slurm's commands, and raise `Unanswered` if it is missing or does not return."""
+    # Slurm sends SIGTERM to every process of a job that it ends or requeues. The command inherits this mask.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM] if "SLURM_JOB_ID" in os.environ else [])
     try:
         return run(argv, environment(cluster), timeout=_TIMEOUT)
     except subprocess.TimeoutExpired:
         raise Unanswered(f"{argv[0]} gave no answer in {_TIMEOUT:.0f}s", hint="see what `sinfo` says") from None
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def run(
@@ -90,6 +95,13 @@ def node_address(node: str) -> str | None:
         if found := re.search(r"\bNodeAddr=(\S+)", call("scontrol", "show", "node", node).stdout):
             return found[1]
     return None
+
+
+def is_down(node: str) -> bool:
+    """Return whether Slurm has marked a node as down, or has no answer from it."""
+    with contextlib.suppress(Unanswered):
+        return bool(re.search(r"\bState=\S*(DOWN|NOT_RESPONDING)", call("scontrol", "show", "node", node).stdout))
+    return False
 
 
 def end_of_log(path: str, start: int = 0) -> str:

@@ -14,7 +14,7 @@ from muster.job.plan import Plan
 from muster.protocol.verdict import Cause, FailedAttempt, Verdict
 from muster.runs import find, layout, metrics
 from muster.runs.reader import Run, read_submitted
-from muster.schedulers.slurm import client, parse
+from muster.schedulers.slurm import client, lost_nodes, parse
 from muster.schedulers.slurm.parse import Record
 
 REQUEUE = "MUSTER_REQUEUE"  # The batch script passes on the user's own `--requeue` or `--no-requeue` in this variable.
@@ -42,6 +42,7 @@ def reopen_run(plan: Plan, job: SlurmJob) -> Reopened | None:
     """Find the run that the submission made, or that the job had before it was requeued, and read its history."""
     if not (run := _find_run(plan, job)):
         return None
+    lost_nodes.claim_run(run, plan.job, job.requeues)
     history = _history(run)
     # An attempt that ended with a checkpoint uses no restart.
     saves = sum(bool(verdict.cause and verdict.cause.saved) for verdict in run.verdicts)
@@ -78,6 +79,10 @@ def _history(run: Run) -> RunHistory:
     point = latest.job if latest and latest.job.attempt == attempts else metrics.Point(run.last, attempts)
     text = "it ended without a verdict, and Slurm requeued the job"
     cause = (run.recorded and run.recorded.cause) or Cause("unknown", text, text)
+    # A coordinator that is cut off blames the other nodes.
+    if cause.kind in ("unknown", "host-lost") and run.opened and client.is_down(node := run.opened.node):
+        text = f"{node}, which ran the batch script, was lost"
+        cause = Cause("host-lost", text, text, hosts=(node,), source="scheduler")
     ended, now = max(point.at, run.last), time.time()
     last = FailedAttempt(attempts, cause._replace(evidence=()), ended - run.planned_at, point.step)
     failed = {attempts: last} | run.failed_attempts

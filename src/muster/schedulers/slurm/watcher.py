@@ -29,18 +29,19 @@ class JobWatcher:
     """Asks ranks for a checkpoint shortly before the time limit.
 
     Slurm's own --signal would need a line in the user's script, and comes up to a minute early.
-
-    Slurm sends the SIGTERM that begins a preemption's GraceTime only to steps, and not to the batch script. With
-    `has_no_step`, a batch job therefore gets an idle step that passes that signal on.
     """
 
     def __init__(
-        self, loop: Loop, job: SlurmJob, announce: Callable[[events.Event], object], *, has_no_step: bool
+        self,
+        loop: Loop,
+        job: SlurmJob,
+        announce: Callable[[events.Event], object],
+        on_batch_job: Callable[[Record], object],
     ) -> None:
         self.loop = loop
         self.near_limit: Record | None = None  # The job's record when ranks were asked to save.
-        self._needs_relay = has_no_step
-        self._has_answered = False
+        self.first_record: Record | None = None
+        self._on_batch_job = on_batch_job  # It is called once, if the job turns out to be a batch job.
         self._job, self._announce = job, announce
         self._left_at_first: float | None = None
         self._log_start: int | None = None  # What comes before is from earlier steps, or from before a requeue.
@@ -77,11 +78,12 @@ class JobWatcher:
             self._log_start = disk_process.call_with_timeout(
                 self.loop, _LOG_TIMEOUT, functools.partial(_file_size, record.log)
             )
-        if record and record.is_batch and self._needs_relay:
-            self._start_relay()
+        if record and not self.first_record:
+            self.first_record = record
+            if record.is_batch:
+                self._on_batch_job(record)
         # The environment does not follow a change of the limit, so it serves only where scontrol never answers.
-        self._has_answered = self._has_answered or record is not None
-        record = record if self._has_answered else _record_from_environment()
+        record = record if self.first_record else _record_from_environment()
         if not record or not record.limit:
             self.loop.after(_RECHECK if record else _RETRY, self._ask_scontrol)
             return
@@ -99,8 +101,8 @@ class JobWatcher:
             self._announce(events.Notice(text))
             self._announce(events.Interrupted(signal.SIGUSR1))
 
-    def _start_relay(self) -> None:
-        self._needs_relay = False
+    def relay_sigterm(self) -> None:
+        """Start an idle step that passes on SIGTERM. When a preemption's GraceTime begins, only steps get that."""
         node = os.environ.get("SLURMD_NODENAME")
         if not node or not processes.which("srun", os.environ):
             return
