@@ -102,4 +102,4 @@ def test_ranks_in_the_image_save_ahead_of_the_limit(ws, login, image):
 def test_what_pyxis_cannot_start_is_explained(login, image, flag, said):
     job = login.submit("--nnodes", "2", *image, flag, "show.py")
     job.says(said)
-    job.finish(1)
+    job.finish(2 if flag.startswith("--python") else 1)

@@ -11,7 +11,10 @@ write_config() {
   local address host
   (umask 077; head -c 128 /dev/urandom >"$rig/slurm/munge.key")
   echo 'Name=gpu File=/run/slurm/gpu[0-1]' >"$rig/slurm/gres.conf"
-  [[ -z ${RIG_SLURM-} ]] || echo 'CgroupPlugin=disabled' >"$rig/slurm/cgroup.conf"
+  # Later versions would make cgroups on the machine, and earlier ones do not know this value.
+  if [[ $("${RIG_SLURM:-/usr}/sbin/slurmd" -V) =~ \ (2[4-9]|[3-9][0-9])\. ]]; then
+    echo 'CgroupPlugin=disabled' >"$rig/slurm/cgroup.conf"
+  fi
   [[ -z ${RIG_PYXIS-} ]] || echo "required $RIG_PYXIS" >"$rig/slurm/plugstack.conf"
   # Addresses are spelt out because each host resolves its own name to 127.0.1.1.
   {

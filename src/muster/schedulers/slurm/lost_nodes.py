@@ -30,12 +30,15 @@ _WATCHERS = 2
 _WATCH_BATCH_HOST = """
 host=$1 job=$2 interval=$3; shift 3
 trap '' HUP INT USR1 USR2 PIPE
-while sleep "$interval"; do
-  nodes=$(squeue -h -t running -j "$job" -o %N) && nodes=$(scontrol show hostnames "$nodes") && [ -n "$nodes" ] &&
-    ! echo "$nodes" | grep -qxF "$host" && "$@" "$job"
-done >/dev/null 2>&1 &
-read -r _ || wait
-kill $!
+{
+  trap 'kill $!; exit' TERM
+  while sleep "$interval" & wait $!; do
+    nodes=$(squeue -h -t running -j "$job" -o %N) && nodes=$(scontrol show hostnames "$nodes") && [ -n "$nodes" ] &&
+      ! echo "$nodes" | grep -qxF "$host" && "$@" "$job"
+  done
+} >/dev/null 2>&1 &
+read -r _ && kill $!
+wait
 """
 
 
