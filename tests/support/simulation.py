@@ -320,7 +320,9 @@ def simulate(seed):
         cluster.tell(None, events.Interrupted(signal.SIGTERM))
         cluster.wait(SAVE_GRACE + 60)  # with no word from any host
         return cluster
-    for _ in range(600):
+    for _ in range(3 * int(SAVE_GRACE)):
+        if cluster.machine.is_done:
+            break
         cluster.finish()
         cluster.deliver(1)
         cluster.wait(1)
