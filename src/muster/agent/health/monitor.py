@@ -56,6 +56,11 @@ class HealthMonitor:
         self._reported: set[str] = set()
         self._reader = PacketReader(loop, probe.socket, self._on_reading, bytes(probe.unread))
 
+    @property
+    def _can_read(self) -> bool:
+        """Whether the probe is alive, and its driver listed the GPUs in time."""
+        return not self._reader.closed and not self._first.driver_error
+
     def load(self, index: int) -> tuple[int | None, int]:
         """Return a GPU's utilisation in percent, or None if that is not known now, and its bytes in use."""
         gpu = self._reading.gpus[index]
@@ -68,7 +73,7 @@ class HealthMonitor:
     def check(self, on_done: Callable[[], object]) -> None:
         """Ask for a full check. `on_done` is called when it has been made, or after `CHECK_TIMEOUT`."""
         self._checks = number = self._checks + 1
-        timer = self._loop.after(0 if self._reader.closed else CHECK_TIMEOUT, lambda: self._finish_checks(number))
+        timer = self._loop.after(CHECK_TIMEOUT if self._can_read else 0, lambda: self._finish_checks(number))
         self._waiting.append((number, on_done, timer))
         with contextlib.suppress(OSError):
             self._probe.socket.sendall(ipc.pack({"watch": self._visible, "check": number}))
@@ -76,7 +81,7 @@ class HealthMonitor:
     def faults(self) -> list[Fault]:
         """Return the faults in the latest reading."""
         reading = self._reading
-        if reading.check < self._checks and not self._waiting and not reading.blocked and not self._reader.closed:
+        if reading.check < self._checks and not self._waiting and not reading.blocked and self._can_read:
             reading = reading._replace(blocked="a health check")
         if not self._wants_gpus:
             reading = Reading(ports=reading.ports)
@@ -112,7 +117,7 @@ class HealthMonitor:
         self._probe.close()
 
     def _on_reading(self, plain: Any) -> None:
-        if plain is None:  # The probe has crashed, and nothing more can be read.
+        if not self._can_read or plain is None:
             self._finish_checks(self._checks)
             return
         self._reading = reading = Reading.from_plain(plain)
