@@ -118,7 +118,7 @@ def test_a_spare_replaces_a_host_that_keeps_failing_or_has_a_hardware_error(ws, 
     job.finish()
     assert places(ws, failures + 1, 2) == ["n3", "n2"]
     assert "n3 replaces n1, which is at fault" in job.said
-    assert earlier(ws) == [("exception", ["n1"])] * failures
+    assert earlier(ws) == [("hardware" if "ECC" in error else "exception", ["n1"])] * failures
 
 
 def test_a_bug_that_follows_its_rank_to_a_spare_ends_the_job(ws, rig):

@@ -338,3 +338,28 @@ def test_a_leader_must_prove_the_token_too(node, lead):
     code, stderr = finish(follower)
     assert code == 2
     assert "MUSTER_TOKEN" in stderr
+
+
+def c10d(ws, rig, host, endpoint, size):
+    flags = f"--nnodes={size}", "--rdzv-backend=c10d", f"--rdzv-endpoint={endpoint}"
+    return ws.start(*rig.on(host), "muster", "torchrun", *flags, "train.py", env={"MUSTER_HOME": str(ws.home / host)})
+
+
+def test_c10d_numbers_hosts_by_name_whichever_leads_and_however_they_arrive(ws, rig):
+    ws.write("train.py", ALL_REDUCE + '    import os, socket; print(os.environ["RANK"], socket.gethostname())')
+    jobs = [c10d(ws, rig, host, "n2:29431", 3) for host in ("n2", "n3")]
+    await_line(jobs[0], "2 of 3 hosts have arrived")
+    lines = outputs(*jobs, c10d(ws, rig, "n1", "n2:29431", 3))
+    assert sorted(lines) == ["0 n1", "1 n2", "2 n3", *["total 3"] * 3]
+
+
+@pytest.mark.root
+@pytest.mark.parametrize("name", ["n1.train", "leader"])
+def test_c10d_survives_a_dns_record_that_comes_late(ws, name):
+    ws.write("train.py", SHOW)
+    with Rig(2) as hosts:
+        jobs = [c10d(ws, hosts, host, name, 2) for host in ("n1", "n2")]
+        await_line(jobs[1], "that name does not resolve")
+        for host in ("n1", "n2"):
+            hosts.shell(host, f"echo 10.77.0.1 {name} >>/etc/hosts")
+        assert [env["RANK"] for env in ranks(*jobs)] == ["0", "1"]

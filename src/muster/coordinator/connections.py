@@ -61,8 +61,12 @@ class Connections:
         admits: Callable[[], bool],
         on_joined: Callable[[int, events.Joined], object],
         announce: Announce,
+        on_leading_after_all: Callable[[], object],
     ) -> bool:
-        """Serve the rendezvous or connect to it, and return whether this host leads."""
+        """Serve the rendezvous or connect to it, and return whether this host leads.
+
+        A host that follows may yet lead, if the leader's name gets its address late and turns out to be this host's.
+        """
         from muster.engines.rendezvous import RendezvousClient, RendezvousServer, listen_if_leader
 
         def on_member(index: int, channel: Channel, joined: events.Joined) -> None:
@@ -77,9 +81,17 @@ class Connections:
             self.hosts[LEADER].adopt(channel)
             self._on_message(LEADER, handshake.Welcome(""))
 
+        def on_name_found() -> None:
+            if rendezvous.node_rank is None and (listener := listen_if_leader(plan, rendezvous)):
+                client.cancel()
+                self.hosts.pop(LEADER).hang_up()
+                RendezvousServer(self._loop, listener, plan, rendezvous, on_member, announce)
+                on_leading_after_all()
+
         if not (listener := listen_if_leader(plan, rendezvous)):
             self._add(LEADER, plan.job.host_timeout)
-            self._cancels.append(RendezvousClient(self._loop, plan, rendezvous, run, on_welcome, announce).cancel)
+            client = RendezvousClient(self._loop, plan, rendezvous, run, on_welcome, announce, None, on_name_found)
+            self._cancels.append(client.cancel)
             return False
         server = RendezvousServer(self._loop, listener, plan, rendezvous, on_member, announce)
         if rendezvous.node_rank is not None and not network.is_own_address(plan.master.address or ""):

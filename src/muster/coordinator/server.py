@@ -86,7 +86,13 @@ class Coordinator:
         self._record(None, opened)
         self._hooks.on_run_opened(self._run.folder)
         leads = plan.rendezvous is None or self._connections.join_rendezvous(
-            plan, plan.rendezvous, self._run.name, lambda: self._machine.admits_hosts, self._on_event, self._announce
+            plan,
+            plan.rendezvous,
+            self._run.name,
+            lambda: self._machine.admits_hosts,
+            self._on_event,
+            self._announce,
+            self._lead_after_all,
         )
         if leads:
             self._hooks.lead(loop, plan, self._announce)
@@ -98,6 +104,13 @@ class Coordinator:
 
             self._reporter = nested_report.NestedJobReporter(job.parent.folder, opened)
         loop.run()
+
+    def _lead_after_all(self) -> None:
+        assert isinstance(self._machine, Follower)
+        earlier, self._machine = self._machine.agents_events, self._new_machine()
+        self._hooks.lead(self._loop, self._plan, self._announce)
+        for event in earlier:
+            self._act(self._machine.handle(0, event, time.monotonic()))
 
     def _fitted_to_run(self, job: Job, reopened: Reopened | None) -> Job:
         if reopened:

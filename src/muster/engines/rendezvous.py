@@ -61,13 +61,20 @@ def _channel(loop: Loop, connection: socket.socket) -> Channel:
 def listen_if_leader(plan: Plan, rendezvous: Rendezvous) -> socket.socket | None:
     """Return a socket that listens on the rendezvous port, or None if this host is to follow."""
     if rendezvous.node_rank is None:
-        leads = network.is_own_address(plan.master.address or "") if rendezvous.is_host is None else rendezvous.is_host
+        leads = _names_this_host(plan.master.address or "") if rendezvous.is_host is None else rendezvous.is_host
     else:
         leads = rendezvous.node_rank == 0
     try:
         return sockets.listen_tcp(rendezvous.port) if leads else None
     except OSError:  # A leader on this same machine may have the port.
         return None
+
+
+def _names_this_host(name: str) -> bool:
+    """A pod knows its own name, as in `train-0.train`, some seconds before the cluster's DNS does."""
+    if not network.resolve(name):
+        return name.lower().partition(".")[0] == socket.gethostname().lower().partition(".")[0]
+    return network.is_own_address(name)
 
 
 class RendezvousServer:
@@ -227,6 +234,7 @@ class RendezvousClient:
     """A follower's side: it connects until the leader answers.
 
     A leader runs one too, with its `own_instance`, to find out whether another host also takes itself for the leader.
+    If the leader's name has no address at first, `on_name_found` is called when it gets one, and may cancel the client.
     """
 
     def __init__(
@@ -238,7 +246,9 @@ class RendezvousClient:
         on_welcome: Callable[[Channel], object],
         on_event: Callable[[events.Event], object],
         own_instance: str | None = None,
+        on_name_found: Callable[[], object] = lambda: None,
     ) -> None:
+        self._on_name_found, self._has_no_address = on_name_found, False
         self._loop, self._plan, self._rendezvous, self._run = loop, plan, rendezvous, run
         self._on_welcome, self._on_event, self._own_instance = on_welcome, on_event, own_instance
         self._endpoint = f"{plan.master.address}:{rendezvous.port}"
@@ -259,9 +269,12 @@ class RendezvousClient:
         self._done = True
 
     def _connect(self) -> None:
+        addresses = [] if self._done else network.resolve(self._plan.master.address or "")
+        if addresses and self._has_no_address:
+            self._on_name_found()
         if self._done:
             return
-        addresses = network.resolve(self._plan.master.address or "")
+        self._has_no_address = not addresses
         self._tries += 1
         if addresses:
             sockets.connect_tcp(

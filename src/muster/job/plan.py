@@ -38,7 +38,7 @@ class Rendezvous(NamedTuple):
     min_hosts: int
     max_hosts: int
     port: int
-    node_rank: int | None  # With None, as under c10d, hosts are numbered in the order in which they arrive.
+    node_rank: int | None  # With None, as under c10d, hosts are numbered in the order of their names.
     timeout: float = 600.0
     last_call: float = 30.0  # The seconds to wait for more hosts, once there are enough.
     is_host: bool | None = None  # Whether this host listens, if the user said so in --rdzv-conf.

@@ -112,7 +112,7 @@ class Torchrun(OriginalLauncher):
         if not port:
             raise UsageError("the rendezvous cannot use port 0", hint="give every host the same port")
         if not is_static:
-            notices.unused("node_rank", "as under torchrun, the c10d backend numbers hosts as they arrive")
+            notices.unused("node_rank", "as under torchrun, the c10d backend numbers hosts by their names")
             return Master(address, 0, flags.rdzv_id), Rendezvous(fewest, most, port, None, timeout, last_call, is_host)
         if flags.node_rank >= most:
             text = f"--node-rank {flags.node_rank} is outside a job of {most} hosts"
@@ -134,7 +134,7 @@ def _read_rdzv_conf(text: str, notices: Notices, *, is_static: bool) -> tuple[fl
         raise UsageError(f"cannot read --rdzv-conf {text!r}", hint="write it as KEY=VALUE,KEY=VALUE")
     settings = {key.strip(): value.strip() for key, _, value in pairs}
     try:
-        timeout = parse_seconds(settings.pop("timeout" if is_static else "join_timeout", "600"))
+        timeout = parse_seconds(settings.pop("timeout", "900") if is_static else settings.pop("join_timeout", "600"))
         last_call = parse_seconds(settings.pop("last_call_timeout", "30"))
     except ValueError as error:
         raise UsageError(f"--rdzv-conf: {error}") from None

@@ -83,7 +83,8 @@ def _as_text(query: _Query, stacks: dict[int, Stack]) -> str:
         unseen = formatting.ranks(sorted(ranks.unseen))
         blocks.append(f"Not seen: {unseen}. Muster sees a rank once it calls init_process_group on this host.")
     if len(stacks) == query.follower_ranks:
-        blocks.append(f"For {formatting.ranks(missing)} too, run this on {ranks.hosts[0].name}, which leads the job.")
+        leader = next((host for host in ranks.hosts if not host.stream), ranks.hosts[0])
+        blocks.append(f"For {formatting.ranks(missing)} too, run this on {leader.name}, which leads the job.")
     elif missing:
         hosts = formatting.listing(ranks.hosts_of(missing), 3)
         blocks.insert(0, f"{formatting.ranks(missing)} on {hosts}: no answer in time")

@@ -19,6 +19,7 @@ from muster.protocol.events import Event
 from muster.protocol.verdict import Verdict
 
 _AGENT = 0  # The number of the connection to this host's own agent.
+_ADDRESS = r"[0-9a-fA-F.:]*"
 
 
 class Follower:
@@ -28,12 +29,14 @@ class Follower:
 
     def __init__(self, plan: Plan, run: str, now: float) -> None:
         self.deadline: float | None = None
+        self.agents_events: list[Event] = []  # So far, in case this host finds that it is the leader after all.
         self._phase = State(FOLLOWER_PHASES)
         self._plan, self._job, self._run, self._began = plan, plan.job, run, now
         self._evidence = Evidence(plan.job.folder, (events.PlannedHost(plan.master.address or "", 0, 0),))
         self._attempt = 0  # It stays 0 until the leader has sent a plan.
         self._ranks = 0
         self._agent_lost = False
+        self._leader_is_first = True
 
     @property
     def phase(self) -> FollowerPhase:
@@ -58,6 +61,8 @@ class Follower:
             return self._while_stopping(message, now)
         if self._cannot_join(host, message, now):
             return self._stop(now)
+        if self.phase is FollowerPhase.CONNECTING and host == _AGENT:
+            self.agents_events.append(message)
         actions: list[Action] = [] if isinstance(message, events.Notice) else [Send(LEADER, message)]
         if isinstance(message, events.Checked) and self.phase is FollowerPhase.CONNECTING:
             certain = [finding.text for finding in message.findings if finding.severity != "warning"]
@@ -94,7 +99,7 @@ class Follower:
             case handshake.Welcome() if self.phase is FollowerPhase.CONNECTING:
                 self._phase.fire(Trigger.WELCOMED)
             case events.Planned(attempt, hosts) if attempt > 0 and _is_whole(hosts):
-                self._attempt = attempt
+                self._attempt, self._leader_is_first = attempt, not hosts[0].stream
                 return [Record(message)]
             case _ if isinstance(message, events.Announcement):
                 return [Record(message, is_leaders=True)]
@@ -112,11 +117,10 @@ class Follower:
         """Accept only numbers, addresses, start and stop from the leader: never a program, a file or a variable."""
         match command:
             case commands.Start(place) if self._attempt and self._is_sound(place):
-                address = self._plan.master.address or ""  # This host has really reached the leader by this address.
-                return commands.Start(place._replace(address=address, addresses=()))
+                return commands.Start(place._replace(address=self._master_address(place), addresses=()))
             case commands.Stop(number, grace) if number in (None, *signal.valid_signals()) and grace >= 0:
                 return command
-            case commands.AskStacks() | commands.HoldShouldStop() | commands.CheckHealth():
+            case commands.OpenStore() | commands.AskStacks() | commands.HoldShouldStop() | commands.CheckHealth():
                 return command
             case commands.ForwardSignal(signal.SIGUSR1):
                 return command
@@ -124,9 +128,15 @@ class Follower:
                 return command
         return None
 
+    def _master_address(self, place: Placement) -> str:
+        """Return the address of the first host. If that is on the leader's machine, this host knows one that works."""
+        is_elsewhere = not self._leader_is_first and re.fullmatch(_ADDRESS, place.address)
+        is_loopback = place.address.startswith("127.") or place.address == "::1"
+        return place.address if is_elsewhere and not is_loopback else self._plan.master.address or ""
+
     def _is_sound(self, place: Placement) -> bool:
         in_range = 0 <= place.first_rank <= place.world_size - self._ranks < 1 << 24 and 0 <= place.port < 1 << 16
-        return in_range and place.restarts >= 0 and bool(re.fullmatch(r"[0-9a-fA-F.:]*", place.own_address))
+        return in_range and place.restarts >= 0 and bool(re.fullmatch(_ADDRESS, place.own_address))
 
     def _stop(self, now: float, *, spares_saves: bool = False) -> list[Action]:
         if self._agent_lost:

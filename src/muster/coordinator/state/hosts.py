@@ -39,6 +39,7 @@ class Hosts:
         self._retired: set[int] = set()
         self._fewest, self._most = plan.host_range
         self._verdict_of = verdict_of
+        self._is_ordered_by_name = plan.rendezvous is not None and plan.rendezvous.node_rank is None  # As c10d does.
 
     def name(self, host: int) -> str:
         """Return the host's name, for messages."""
@@ -110,6 +111,7 @@ class Hosts:
         """Choose the members of the first attempt. The remaining hosts are spares."""
         hosts = sorted(usable)
         self.members, self.spares = hosts[: self._most], hosts[self._most :]
+        self._order_members()
 
     def drop(self, host: int) -> None:
         """Leave the host out of all later attempts."""
@@ -137,7 +139,7 @@ class Hosts:
         return []
 
     def regroup(self) -> list[Action]:
-        """Choose the members of the next attempt. A spare takes the place it fills, so other hosts keep their ranks."""
+        """Choose the members of the next attempt. Except under c10d, the hosts that stay keep their ranks."""
         actions: list[Action] = []
         for host in [host for host in self.members if host in self._dropped]:
             name = f"{self.name(host)}, which is at fault" if host in self.connected else self.name(host)
@@ -150,7 +152,12 @@ class Hosts:
         self._dropped.clear()
         while self.spares and self.has_room:
             self.members.append(self.spares.pop(0))
+        self._order_members()
         return actions
+
+    def _order_members(self) -> None:
+        if self._is_ordered_by_name:
+            self.members.sort(key=self.name)
 
     def planned(self, attempt: int) -> events.Planned:
         """Number the members' ranks for an attempt."""
