@@ -349,6 +349,7 @@ def test_stalls_spares_and_signals_in_any_order_keep_the_invariants(seeds):
 
         causes = [each.cause.kind for each in (*verdict.earlier, verdict) if each.cause]
         assert job.hang_timeout or "hang" not in causes
+        assert "OldNews" not in repr(verdict)
         seen |= {*causes, verdict.status, *(type(event) for event in cluster.recorded)}
         seen |= {word for word in REGROUPINGS for notice in cluster.said(events.Notice) if word in notice.text}
         seen.add((verdict.status, "restarted" if verdict.earlier else "at once"))

@@ -6,6 +6,7 @@ import signal
 
 from muster.coordinator.state.actions import Record
 from muster.coordinator.state.machine import StateMachine
+from muster.coordinator.state.restarts import NO_HISTORY
 from muster.job.conventions import TORCHRUN
 from muster.job.model import SAVE_GRACE, Job, Program
 from muster.job.plan import Host, Plan, Rendezvous
@@ -17,6 +18,7 @@ from muster.protocol.verdict import Verdict
 
 BUG = Error("ValueError", "bad batch", (Frame("/work/train.py", 88, "step"),))
 LOST_PEER = Error("RuntimeError", "[gloo/transport/tcp/pair.cc:547] Connection closed by peer [10.0.0.2]:4000")
+OLD_NEWS = Error("OldNews", "from the last attempt", (Frame("/work/train.py", 9, "step"),))
 LOST_GPU = Fault("fatal", "GPU 0", "is lost", (0,), persists=True)
 
 _ASLEEP = (Frame("/work/train.py", 40, "read_shard", "time.sleep(1)"),)
@@ -59,7 +61,7 @@ class Agent:
         self.cut_at = None  # from then on it hears and says nothing
         self.gone_at = None  # when both ends knew that its stream had ended
         self.calls = self.stop_at = 0
-        self.held = False
+        self.held = self.has_begun = False
         self.saved = {}  # the call at which each rank left through should_stop
 
     @property
@@ -76,10 +78,10 @@ class Agent:
 
 
 class Cluster:
-    def __init__(self, plan, chance):
+    def __init__(self, plan, chance, history=NO_HISTORY):
         self.job, self.chance, self.now = plan.job, chance, 0.0
         self.host_range, self.has_rendezvous = plan.host_range, plan.rendezvous is not None
-        self.machine = StateMachine(plan, "run", 0)
+        self.machine = StateMachine(plan, "run", 0, history)
         self.agents, self.recorded, self.starts = {}, [], []
         self.calls_should_stop = chance.random() < 0.5
         self.has_gpus = chance.random() < 0.5
@@ -279,7 +281,12 @@ class Cluster:
             case commands.Start(place):
                 agent.live, agent.calls, agent.stop_at = {place.first_rank, place.first_rank + 1}, 0, 0
                 agent.held = False
-                agent.outbox.append(events.Started((1, 2)))
+                # What it says of an earlier attempt must not count for this one.
+                if agent.has_begun and self.chance.random() < 0.3:
+                    agent.outbox.append(Raised(place.first_rank, OLD_NEWS))
+                    agent.outbox.append(Exited(place.first_rank, 1))
+                agent.has_begun = True
+                agent.outbox.extend([events.AttemptBegun(place.attempt), events.Started((1, 2))])
             case commands.Stop(number):
                 for rank in sorted(agent.live):
                     agent.end(rank, self.chance.choice([0, -number]), signalled=True)

@@ -199,6 +199,7 @@ class Agent:
 
     def _start(self, setup: HostSetup, place: Placement) -> None:
         """Create the next attempt. Its ranks start once the warm parent is ready."""
+        self._uplink.send(events.AttemptBegun(place.attempt))
         self._keeper.watch_stream(None)
         if self._prober:
             self._prober.close()

@@ -69,6 +69,9 @@ class Connections:
         """
         from muster.engines.rendezvous import RendezvousClient, RendezvousServer, listen_if_leader
 
+        if rendezvous.gathers_output:  # The leader then has no need to refer the user to this host's run.
+            run = ""
+
         def on_member(index: int, channel: Channel, joined: events.Joined) -> None:
             if not admits():
                 channel.close()
@@ -99,6 +102,16 @@ class Connections:
             client = RendezvousClient(self._loop, plan, rendezvous, run, Channel.close, announce, server.instance)
             server.on_complete = client.cancel
         return True
+
+    def pass_to_leader(self, output: events.Output) -> None:
+        """Send a rank's output on, if this host follows a leader."""
+        if leader := self.hosts.get(LEADER):
+            leader.send_output(output)
+
+    @property
+    def is_leader_behind(self) -> bool:
+        """Whether this host's output should wait until the leader has taken what it was sent."""
+        return LEADER in self.hosts and self.hosts[LEADER].is_window_full
 
     def hang_up(self, grace: float, on_all_gone: Callable[[], object]) -> None:
         """Close every connection. A host that has not gone once its ranks have had the grace is abandoned."""

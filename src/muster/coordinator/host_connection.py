@@ -39,7 +39,7 @@ class HostConnection:
         self._channel: Channel | None = None
         self._unsent: list[codec.Message] = []
         self._is_closing = False
-        self._unacknowledged = 0
+        self._unacknowledged = self._in_flight = 0  # Of the output that was received, and of that which was sent.
         self._is_holding_back = False
         self._is_ending_ranks = False  # The agent is lost, but its keeper is alive and is ending the ranks.
 
@@ -90,6 +90,15 @@ class HostConnection:
         else:
             self._unsent.append(message)
 
+    def send_output(self, output: events.Output) -> None:
+        """Send a rank's output to the leader, which acknowledges it as it does an agent's."""
+        self._in_flight += connection.cost(output)
+        self.send(output)
+
+    @property
+    def is_window_full(self) -> bool:
+        return self._in_flight > connection.WINDOW and not self._is_closing
+
     def ship(self, shipments: tuple[Shipment, ...], wanted: tuple[int, ...]) -> None:
         """Send the files that the host lacks, as fast as the connection takes them."""
         chunks, channel = _file_chunks(shipments, wanted), self._channel
@@ -130,6 +139,9 @@ class HostConnection:
 
     def _receive(self, message: codec.Message) -> None:
         if self._is_closing:
+            return
+        if isinstance(message, commands.OutputReceived):
+            self._in_flight -= message.size
             return
         self._on_message(message)
         if isinstance(message, events.Output):

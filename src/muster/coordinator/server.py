@@ -23,7 +23,7 @@ from muster.job.plan import Plan
 from muster.protocol import codec, commands, control_socket, events
 from muster.protocol.channel import Channel
 from muster.protocol.stacks import Stack
-from muster.protocol.verdict import Cause, Verdict
+from muster.protocol.verdict import Cause, FailedAttempt, Verdict
 from muster.runs import layout
 from muster.system import network, processes
 from muster.system.event_loop import Loop, Timer
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from muster.takeover.nested_report import NestedJobReporter
 
 # The leader of a rendezvous passes these on to its followers, for their own screens and runs.
-_SHARED = events.Planned | events.Announcement | Verdict
+_SHARED = events.Planned | events.Announcement | FailedAttempt | Verdict
 
 
 class Coordinator:
@@ -46,6 +46,7 @@ class Coordinator:
         self._hosts_are_gone = False
         self._warnings: list[str] = []
         self._history = reopened.history if reopened else NO_HISTORY
+        self._attempt, self._world_size = self._history.attempts + 1, 0
         name = reopened.run if reopened else plan.job.name or layout.default_name(plan.job.program)
         self._run = Recorder(loop, name, self._history.attempts if reopened else None, self._warn, self._end_if_done)
         job = self._fitted_to_run(plan.job, reopened)
@@ -97,7 +98,7 @@ class Coordinator:
         if leads:
             self._hooks.lead(loop, plan, self._announce)
         else:
-            self._machine = Follower(plan, self._run.name, time.monotonic())
+            self._machine = Follower(plan, self._run.name, self._began, self._history)
         # A task hears from the leader of a rendezvous. A command runs on one host, and has only this coordinator.
         if job.parent and (job.parent.is_command or leads) and job.check != "only":
             from muster.takeover import nested_report
@@ -125,7 +126,7 @@ class Coordinator:
         return StateMachine(self._plan, self._run.name, self._began, self._history)
 
     def _is_congested(self) -> bool:
-        return self._run.is_catching_up or self._screen_queue.is_catching_up
+        return self._run.is_catching_up or self._screen_queue.is_catching_up or self._connections.is_leader_behind
 
     # Events come in
 
@@ -134,11 +135,16 @@ class Coordinator:
         is_own_agent = 0 <= host < len(self._plan.hosts)  # Any other connection was accepted from the network.
         if isinstance(message, events.HostLost) and connection.own_pause:
             self._pauses.on_host_left(connection.own_pause)
+        gathers_output = self._plan.rendezvous is not None and self._plan.rendezvous.gathers_output
         if host == LEADER:
             self._act(self._machine.handle(host, message, time.monotonic()))
-        elif isinstance(message, events.Output) and is_own_agent:
+        elif isinstance(message, events.Output) and (
+            is_own_agent or (gathers_output and message.rank < self._world_size)
+        ):
             self._run.write_output(message)
             self._screen_queue.push(message)
+            if gathers_output:
+                self._connections.pass_to_leader(message)
         elif isinstance(message, events.FilesWanted) and is_own_agent:
             connection.ship(self._plan.shipments, message.files)
         elif not is_own_agent and not _is_possible(message):
@@ -252,7 +258,10 @@ class Coordinator:
         if isinstance(event, events.Checked):  # A short secret could be recovered from its digest.
             facts = {name: value for name, value in event.facts.items() if not name.startswith(events.ENV_VAR_FACT)}
             event = event._replace(facts=facts)
-        entry = events.Entry(time.time(), host, event)
+        if isinstance(event, events.Planned):
+            self._attempt = max(self._attempt, event.attempt)
+            self._world_size = sum(each.ranks for each in event.hosts)
+        entry = events.Entry(time.time(), host, event, self._attempt)
         self._observe(host, event)
         self._run.write(entry)
         if isinstance(event, Verdict) and event.cause and not self._run.is_readable:

@@ -207,7 +207,7 @@ def _notes(verdict: Verdict, cause: Cause) -> list[str]:
     notes = [cause.aftermath] if cause.aftermath else []
     notes += _warnings(verdict)
     if verdict.requeued:
-        notes.append("It is back in Slurm's queue, and will go on as the same run.")
+        notes.append("It will go on as the same run, once the scheduler has hosts for it.")
     if verdict.no_retry:
         notes.append(f"Not restarted: {verdict.no_retry}.")
     if cause.hint and cause.kind != "check":  # Each finding of preflight is shown with its own hint.

@@ -42,6 +42,8 @@ class Rendezvous(NamedTuple):
     timeout: float = 600.0
     last_call: float = 30.0  # The seconds to wait for more hosts, once there are enough.
     is_host: bool | None = None  # Whether this host listens, if the user said so in --rdzv-conf.
+    gathers_output: bool = False  # The leader's run and screen get the output of all hosts.
+    is_restarted: bool = False  # If a host is lost, the scheduler replaces it, and the job starts again.
 
 
 class ShippedFile(NamedTuple):

@@ -57,6 +57,7 @@ TYPES_BY_TAG: dict[str, type] = {
     "Straggling": events.Straggling,
     "Setback": FailedAttempt,
     "HealthReport": hardware.HealthReport,
+    "AttemptBegun": events.AttemptBegun,
     "MemoryFreed": hardware.MemoryFreed,
     "Verdict": Verdict,
     # The handshake of hosts that join, which may have different versions.
@@ -96,6 +97,7 @@ def encode(message: Message) -> bytes:
     """Return a message as one line of JSON."""
     if isinstance(message, Entry):
         fields = {"at": round(message.at, 3), "host": message.host, **_tagged(message.event)}
+        fields |= {"during": message.attempt} if message.attempt else {}
     else:
         fields = _tagged(message)
     # ASCII escapes carry the lone surrogates that stand for bytes which are not UTF-8.
@@ -116,7 +118,8 @@ def decode(data: bytes) -> Message:
         return message
     if not isinstance(message, Event):
         raise Malformed(f"{kind.__name__} is not an event")
-    return Entry(build(float, fields["at"]), build(int | None, fields.get("host")), message)
+    host, attempt = build(int | None, fields.get("host")), build(int, fields.get("during", 0))
+    return Entry(build(float, fields["at"]), host, message, attempt)
 
 
 def to_log_line(event: Event) -> str:

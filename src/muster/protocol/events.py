@@ -153,6 +153,13 @@ class StoreOpened(NamedTuple):
 
 
 @message
+class AttemptBegun(NamedTuple):
+    """All that the host says of its ranks from now on belongs to this attempt. A connection keeps messages in order."""
+
+    attempt: int
+
+
+@message
 class Started(NamedTuple):
     """A host has started its ranks."""
 
@@ -447,7 +454,9 @@ class GroupHeartbeat(NamedTuple):
 
 
 # A run does not record these, because they are too frequent or of no later use.
-UnrecordedEvent = Stack | NestedStack | Heartbeat | GroupHeartbeat | HostUsage | ShouldStopHeld | Preparing
+UnrecordedEvent = (
+    Stack | NestedStack | Heartbeat | GroupHeartbeat | HostUsage | ShouldStopHeld | Preparing | AttemptBegun
+)
 RankEvent = Raised | Exited | SignalForwarded | NestedJob | GroupJoined | GroupRaised | GroupLeft | UnrecordedEvent
 HostEvent = (
     Arrived | Probed | Checked | StoreOpened | Started | InternalError | Cleared | Unkillable | Notice | Interrupted
@@ -474,3 +483,6 @@ class Entry(NamedTuple):
     at: float  # The Unix time on the coordinator's clock.
     host: int | None  # The number of the connection that it came from, or None for the coordinator's own.
     event: Event
+    # The attempt that the coordinator was running or preparing, or 0 if that is not known. By this a reader knows the
+    # entries of a coordinator that was only paused, and woke after another had taken over the run.
+    attempt: int = 0

@@ -57,6 +57,6 @@ class Verdict(NamedTuple):
     cause: Cause | None = None
     earlier: tuple[FailedAttempt, ...] = ()
     no_retry: str | None = None  # Why the job was not restarted, although restarts were allowed.
-    requeued: bool = False  # Slurm will start it again, as the same run.
+    requeued: bool = False  # The scheduler will start it again, as the same run.
     waiting: str | None = None  # Why a job that has not ended is not running.
     warnings: tuple[str, ...] = ()  # What the user must know besides the cause, or despite a success.

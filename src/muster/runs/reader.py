@@ -36,6 +36,18 @@ class OwnGroup(NamedTuple):
     live: set[int]
 
 
+class _CurrentCoordinator:
+    """Tells the entries of a run's latest coordinator from those that an earlier one wrote too late."""
+
+    def __init__(self) -> None:
+        self._first_attempt = 0
+
+    def __call__(self, entry: events.Entry) -> bool:
+        if isinstance(entry.event, events.RunOpened):
+            self._first_attempt = entry.attempt
+        return not 0 < entry.attempt < self._first_attempt
+
+
 class Run:
     """A run as it was when it was read. `refresh` reads what has been recorded since."""
 
@@ -63,6 +75,7 @@ class Run:
         self._nested_jobs: dict[int | None, events.NestedJob] = {}  # By the host that coordinates each.
         self._launched_last = False  # A launch came after the last of `own_groups`.
         self._offset = 0
+        self._is_current = _CurrentCoordinator()
         with contextlib.suppress(OSError):
             self.began = self.last = os.stat(os.path.join(folder, layout.CREATED)).st_mtime
         self.refresh()
@@ -194,13 +207,17 @@ class Run:
 
     def entries(self) -> Iterator[events.Entry]:
         """Yield all recorded events, from the start."""
-        return (entry for entry, _ in self._entries_from(0))
+        is_current = _CurrentCoordinator()
+        return (entry for entry, _ in self._entries_from(0) if is_current(entry))
 
     def refresh(self) -> None:
         """Read the events that have been recorded since the last call."""
         self.submitted = self.submitted or read_submitted(self.folder)
         for entry, offset in self._entries_from(self._offset):
-            self._offset, self.last = offset, entry.at
+            self._offset = offset
+            if not self._is_current(entry):
+                continue
+            self.last = entry.at
             if entry.host is None and isinstance(entry.event, events.Announcement):
                 self.announcements.append((self.plan.attempt if self.plan else 1, entry.event))
             self._apply_to_job(entry)

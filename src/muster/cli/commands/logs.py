@@ -53,7 +53,7 @@ def main(argv: list[str]) -> int:
 
 def _mention_other_hosts(run: Run, lines: LineBuffer) -> None:
     here = {part.name for part in run.followers()}
-    if elsewhere := [joined for joined in run.joined if joined.run not in here]:
+    if elsewhere := [joined for joined in run.joined if joined.run and joined.run not in here]:
         places = formatting.listing([f"{joined.run} on {joined.name}" for joined in elsewhere], 3)
         lines.say(formatting.printable(f"muster: other hosts keep their ranks' logs in runs of their own: {places}"))
 

@@ -9,6 +9,7 @@ import signal
 
 from muster.coordinator.state.actions import LEADER, Action, Record, Send
 from muster.coordinator.state.machine import STOP_MARGIN
+from muster.coordinator.state.restarts import NO_HISTORY, RunHistory
 from muster.coordinator.state.transitions import FOLLOWER_PHASES, FollowerPhase, State, Trigger
 from muster.diagnosis import preflight
 from muster.diagnosis.first_cause import Evidence
@@ -16,7 +17,7 @@ from muster.job.hostfile import MAX_SLOTS
 from muster.job.plan import Placement, Plan
 from muster.protocol import codec, commands, events, handshake
 from muster.protocol.events import Event
-from muster.protocol.verdict import Verdict
+from muster.protocol.verdict import FailedAttempt, Verdict
 
 _AGENT = 0  # The number of the connection to this host's own agent.
 _ADDRESS = r"[0-9a-fA-F.:]*"
@@ -27,16 +28,19 @@ class Follower:
 
     admits_hosts = False
 
-    def __init__(self, plan: Plan, run: str, now: float) -> None:
+    def __init__(self, plan: Plan, run: str, now: float, history: RunHistory = NO_HISTORY) -> None:
         self.deadline: float | None = None
         self.agents_events: list[Event] = []  # So far, in case this host finds that it is the leader after all.
         self._phase = State(FOLLOWER_PHASES)
-        self._plan, self._job, self._run, self._began = plan, plan.job, run, now
+        self._plan, self._job, self._run, self._began = plan, plan.job, run, now - history.seconds
+        self._earlier = {each.attempt: each for each in history.failed_attempts}
         self._evidence = Evidence(plan.job.folder, (events.PlannedHost(plan.master.address or "", 0, 0),))
-        self._attempt = 0  # It stays 0 until the leader has sent a plan.
+        self._attempt = history.attempts
+        self._may_start = False  # The leader has sent the plan of an attempt that this host has not started yet.
         self._ranks = 0
         self._agent_lost = False
         self._leader_is_first = True
+        self._is_restarted = plan.rendezvous is not None and plan.rendezvous.is_restarted
 
     @property
     def phase(self) -> FollowerPhase:
@@ -98,25 +102,32 @@ class Follower:
         match message:
             case handshake.Welcome() if self.phase is FollowerPhase.CONNECTING:
                 self._phase.fire(Trigger.WELCOMED)
-            case events.Planned(attempt, hosts) if attempt > 0 and _is_whole(hosts):
-                self._attempt, self._leader_is_first = attempt, not hosts[0].stream
+            case events.Planned(attempt, hosts) if attempt > self._attempt and _is_whole(hosts):
+                self._attempt, self._may_start, self._leader_is_first = attempt, True, not hosts[0].stream
+                if self._is_restarted:  # The leader is then known by its address, and the user needs its name.
+                    self._evidence = Evidence(self._job.folder, (events.PlannedHost(hosts[0].name, 0, 0),))
                 return [Record(message)]
+            case FailedAttempt(attempt):
+                self._earlier[attempt] = message
+                return [Record(message, is_leaders=True)]
             case _ if isinstance(message, events.Announcement):
                 return [Record(message, is_leaders=True)]
             case Verdict() if message.exit_code is not None and 0 <= message.exit_code < 256:
                 self._phase.fire(Trigger.FINISH)
                 return [Record(message._replace(run=self._run), is_leaders=True)]
             case events.HostLost(text):
-                lost = events.HostLost(f"{text}; it coordinated the job, which cannot go on without it")
-                self._evidence.add(0, lost, now)
+                role = "it coordinated the job" + ("" if self._is_restarted else ", which cannot go on without it")
+                self._evidence.add(0, events.HostLost(f"{text}; {role}"), now)
                 # If this host has only been cut off, the job may be about to restart without it.
-                return self._stop(now, spares_saves=not (message.fell_silent and self._plan.takes_late_hosts))
+                may_restart = self._plan.takes_late_hosts or (self._is_restarted and self._job.max_restarts > 0)
+                return self._stop(now, spares_saves=not (message.fell_silent and may_restart))
         return []
 
     def _checked_command(self, command: commands.Command) -> commands.Command | None:
         """Accept only numbers, addresses, start and stop from the leader: never a program, a file or a variable."""
         match command:
-            case commands.Start(place) if self._attempt and self._is_sound(place):
+            case commands.Start(place) if self._may_start and place.attempt == self._attempt and self._is_sound(place):
+                self._may_start = False
                 return commands.Start(place._replace(address=self._master_address(place), addresses=()))
             case commands.Stop(number, grace) if number in (None, *signal.valid_signals()) and grace >= 0:
                 return command
@@ -149,7 +160,8 @@ class Follower:
     def _finish(self, now: float) -> list[Action]:
         self._phase.fire(Trigger.FINISH)
         self.deadline = None
-        return [Record(self._evidence.verdict(self._run, max(self._attempt, 1), now - self._began))]
+        verdict = self._evidence.verdict(self._run, max(self._attempt, 1), now - self._began)
+        return [Record(verdict._replace(earlier=tuple(self._earlier.values())))]
 
 
 def _is_whole(hosts: tuple[events.PlannedHost, ...]) -> bool:

@@ -183,7 +183,7 @@ class RendezvousHosts(Hosts):
 
     @property
     def own_runs(self) -> dict[int, str] | None:
-        return self.startup.runs
+        return self.startup.runs if any(self.startup.runs.values()) else None
 
     def is_coordinators(self, host: int) -> bool:
         return host == 0

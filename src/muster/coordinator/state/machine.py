@@ -33,6 +33,7 @@ from muster.coordinator.state.transitions import (
 )
 from muster.diagnosis import hardware, nested_jobs, preflight
 from muster.diagnosis.verdict import Outcome, ended
+from muster.job.model import Job
 from muster.job.plan import Placement, Plan
 from muster.protocol import codec, commands, events
 from muster.protocol.commands import Command
@@ -52,6 +53,11 @@ _MOST_WARNINGS = 5
 _RANKS_MAY_RUN = (Phase.RUNNING, *AFTER_A_FAILURE)
 
 
+def cut_off_deadline(job: Job) -> float:
+    """Return the seconds after which a host that is cut off, even the coordinator's, has ended its own ranks."""
+    return job.host_timeout + CAUSE_WAIT + job.grace(failed=True) + 1
+
+
 class StateMachine:
     """Decides for one stage of a job. Hosts are known by the numbers of their connections."""
 
@@ -63,6 +69,9 @@ class StateMachine:
         self._restarts = RestartPolicy(plan.job, history, now)
         self._signals = StopSignals()
         self._leftovers = Leftovers(now)
+        if history.may_have_left_ranks:
+            self._leftovers.expect_lost_ranks_until(now - history.idle + cut_off_deadline(plan.job))
+        self._attempt_of: dict[int, int] = {}  # The attempt that each host's messages about its ranks belong to.
         # A task's setup comes before the first attempt, and so has the number 0.
         is_setup = plan.job.script is not None and plan.job.script.stage == "setup"
         self._attempt = Attempt(plan.job, -1 if is_setup else history.attempts, now)
@@ -92,7 +101,7 @@ class StateMachine:
 
     def handle(self, host: int | None, event: codec.Message, now: float) -> list[Action]:
         """Take in one event, and return the actions that follow. `host` is None if no agent sent the event."""
-        if self.is_done or not isinstance(event, Event):
+        if self.is_done or not isinstance(event, Event) or self._is_from_an_old_attempt(host, event):
             return []
         if isinstance(event, events.Interrupted):
             self._on_signal(host, event, now)
@@ -151,6 +160,14 @@ class StateMachine:
         actions, self._actions = self._actions, []
         return actions
 
+    def _is_from_an_old_attempt(self, host: int | None, event: Event) -> bool:
+        """A host that was paused may go on to report ranks that have since been replaced."""
+        if host is None or not isinstance(event, events.RankEvent) or not self._attempt.places:
+            return False
+        if isinstance(event, events.AttemptBegun):
+            self._attempt_of[host] = event.attempt
+        return self._attempt_of.get(host, self._attempt.number) < self._attempt.number
+
     def _enter(self, trigger: Trigger, due: float | None) -> None:
         self._phase.fire(trigger)
         self._due = due
@@ -176,7 +193,11 @@ class StateMachine:
         else:
             for faulty in startup.faulty:
                 self._actions += self._hosts.retire(faulty, startup.hardware_outcome(faulty), now)
-            self._open_store(now)
+            if now < self._leftovers.lost_ranks_end_by:
+                self._say_why_the_restart_waits(now)
+                self._enter(Trigger.LOST_RANKS_MAY_RUN, self._leftovers.lost_ranks_end_by)
+            else:
+                self._open_store(now)
             self._actions += warnings
 
     def _open_store(self, now: float) -> None:
@@ -590,10 +611,13 @@ class StateMachine:
         for each in held[:3]:
             self._say(f"{each.text}; waiting up to {formatting.duration(UNKILLABLE_WAIT)} for its devices to be free")
         if self._hosts.are_enough and now < leftovers.lost_ranks_end_by:
-            self._say(
-                f"waiting {formatting.duration(leftovers.lost_ranks_end_by - now)} before restarting, so that the "
-                "ranks on the unreachable host have stopped and cannot write a checkpoint"
-            )
+            self._say_why_the_restart_waits(now)
+
+    def _say_why_the_restart_waits(self, now: float) -> None:
+        self._say(
+            f"waiting {formatting.duration(self._leftovers.lost_ranks_end_by - now)} before restarting, so that the "
+            "ranks on the unreachable host have stopped and cannot write a checkpoint"
+        )
 
     def _restart_if_ready(self, now: float) -> None:
         hosts, leftovers = self._hosts, self._leftovers

@@ -25,6 +25,11 @@ class RunHistory(NamedTuple):
     failed_attempts: tuple[FailedAttempt, ...] = ()
     idle: float = 0.0  # Since its ranks last made progress.
 
+    @property
+    def may_have_left_ranks(self) -> bool:
+        """Whether the last attempt ended with a host out of reach, so that its ranks were not seen to end."""
+        return bool(self.failed_attempts) and self.failed_attempts[-1].cause.kind in ("host-lost", "unknown")
+
 
 NO_HISTORY = RunHistory()
 

@@ -94,6 +94,7 @@ AFTER_A_FAILURE = (Phase.COLLECTING_EVIDENCE, Phase.COLLECTING_HISTORY)
 PHASES: Mapping[Phase, Mapping[Trigger, Phase]] = {
     Phase.STARTING_HOSTS: {
         Trigger.HOSTS_READY: Phase.OPENING_STORE,
+        Trigger.LOST_RANKS_MAY_RUN: Phase.AWAITING_LOST_RANKS,  # They are those of an earlier coordinator.
         Trigger.STOP_RANKS: Phase.STOPPING,
         Trigger.FINISH: Phase.DONE,  # `muster check` starts no rank.
     },

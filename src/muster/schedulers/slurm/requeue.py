@@ -3,17 +3,16 @@
 import contextlib
 import os
 import socket
-import time
 from typing import NamedTuple
 
 from muster import formatting
 from muster.coordinator.scheduler_hooks import Reopened
-from muster.coordinator.state.restarts import NO_HISTORY, RunHistory
 from muster.errors import MusterError
 from muster.job.plan import Plan
-from muster.protocol.verdict import Cause, FailedAttempt, Verdict
-from muster.runs import find, layout, metrics
+from muster.protocol.verdict import Cause, Verdict
+from muster.runs import find, layout
 from muster.runs.reader import Run, read_submitted
+from muster.schedulers.history import read_history
 from muster.schedulers.slurm import client, lost_nodes, parse
 from muster.schedulers.slurm.parse import Record
 
@@ -43,7 +42,7 @@ def reopen_run(plan: Plan, job: SlurmJob) -> Reopened | None:
     if not (run := _find_run(plan, job)):
         return None
     lost_nodes.claim_run(run, plan.job, job.requeues)
-    history = _history(run)
+    history = read_history(run, _last_cause(run))
     # An attempt that ended with a checkpoint uses no restart.
     saves = sum(bool(verdict.cause and verdict.cause.saved) for verdict in run.verdicts)
     restarts_left = plan.job.max_restarts - history.attempts + saves
@@ -72,22 +71,14 @@ def _find_run(plan: Plan, job: SlurmJob) -> Run | None:
     return None
 
 
-def _history(run: Run) -> RunHistory:
-    if not (attempts := max([0, *run.plans])):
-        return NO_HISTORY
-    latest = metrics.read_latest(run.folder)
-    point = latest.job if latest and latest.job.attempt == attempts else metrics.Point(run.last, attempts)
+def _last_cause(run: Run) -> Cause:
     text = "it ended without a verdict, and Slurm requeued the job"
     cause = (run.recorded and run.recorded.cause) or Cause("unknown", text, text)
     # A coordinator that is cut off blames the other nodes.
-    if cause.kind in ("unknown", "host-lost") and run.opened and client.is_down(node := run.opened.node):
+    if cause.kind in ("unknown", "host-lost") and run.plans and run.opened and client.is_down(node := run.opened.node):
         text = f"{node}, which ran the batch script, was lost"
-        cause = Cause("host-lost", text, text, hosts=(node,), source="scheduler")
-    ended, now = max(point.at, run.last), time.time()
-    last = FailedAttempt(attempts, cause._replace(evidence=()), ended - run.planned_at, point.step)
-    failed = {attempts: last} | run.failed_attempts
-    in_order = tuple(failed[attempt] for attempt in sorted(failed))
-    return RunHistory(attempts, max(now - run.began, 0), in_order, idle=now - ended)
+        return Cause("host-lost", text, text, hosts=(node,), source="scheduler")
+    return cause
 
 
 def requeue_if_right(verdict: Verdict, job: SlurmJob, record: Record, max_restarts: int, left: int) -> Verdict:
