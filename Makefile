@@ -15,14 +15,14 @@ docs: .venv/.dev
 	$(BIN)/python scripts/generate_reference.py
 	$(BIN)/mkdocs build --strict
 
-test: .venv/.dev .venv/.sky
+test: .venv/.dev .venv/.sky .venv/.kubernetes
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
 
 # It needs no root, Slurm or Docker, and takes under two minutes on two cores.
 quick: .venv/.dev
-	$(BIN)/pytest -n 2 -m 'not (slow or integration or root or slurm or docker)' $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 -m 'not (slow or integration or root or slurm or docker or kubernetes)' $(PYTEST_ARGS)
 
-slow: .venv/.dev .venv/.clouds .venv/.apptainer .venv/.cuda
+slow: .venv/.dev .venv/.kubernetes .venv/.clouds .venv/.apptainer .venv/.cuda
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
 # It installs nothing: PYTHON must have a GPU build of torch, and Muster comes from src/.
@@ -63,6 +63,11 @@ bench: .venv/.dev
 	.venv/cuda/bin/pip install --quiet --no-compile torch==2.14.1 transformers==5.24.1 accelerate==1.16.0 peft==0.22.0
 	.venv/cuda/bin/pip install --quiet --no-compile --no-deps --target .venv/cuda/extra/site-packages torchao==0.18.0
 	touch $@
+
+# Debian has no Kubernetes daemons. Without micromamba, their tests skip.
+.venv/.kubernetes: | .venv/.demo
+	-micromamba create --quiet --yes --prefix $(CURDIR)/.venv/kubernetes --channel conda-forge \
+	  kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3 etcd coredns && touch $@
 
 # Debian has no Apptainer. Without micromamba, its tests skip.
 .venv/.apptainer: | .venv/.demo

@@ -33,7 +33,7 @@ def ws(tmp_path):
 
 @pytest.fixture(scope="session")
 def needs_root():
-    """Marks each test that uses it. `support/needs.py` explains these three."""
+    """Marks each test that uses it. `support/needs.py` explains these four."""
 
 
 @pytest.fixture(scope="session")
@@ -43,6 +43,11 @@ def needs_slurm(needs_root):
 
 @pytest.fixture(scope="session")
 def needs_docker(needs_root):
+    pass
+
+
+@pytest.fixture(scope="session")
+def needs_kubernetes(needs_root):
     pass
 
 

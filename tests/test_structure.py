@@ -13,6 +13,8 @@ NEED_A_LIBRARY = {
     "hardware_check/measure.py": {"torch"},
     "hardware_check/ranks.py": {"torch"},
     "rank/store_server.py": {"torch"},
+    "schedulers/kubernetes/manifests.py": {"yaml"},
+    "schedulers/kubernetes/template.py": {"yaml"},
     "schedulers/sky/cluster.py": {"sky"},
     "schedulers/sky/task.py": {"yaml"},
     "sync/listing.py": {"pathspec"},

@@ -26,7 +26,7 @@ TOY = """
             return verdict._replace(warnings=("the toy was told",))
 
     class Toy:
-        title, reads_task_files = "Toy", False
+        title, reads_task_files, has_own_disk = "Toy", False, False
         flags = (Flag("--toy-queue", "the queue", "NAME"), Flag("--time", "the time limit", "LIMIT"))
 
         def submit(self, submission):

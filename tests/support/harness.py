@@ -31,12 +31,12 @@ def hurried(**constants):
     return sys.executable, "-c", "\n".join([*lines, "from muster.cli import main; sys.exit(main())"])
 
 
-def wait_until(condition, timeout=60):
+def wait_until(condition, timeout=60, interval=0.02):
     """The first true value of `condition()`. The timeout only bounds a failure."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still false after {timeout}s"
-        time.sleep(0.02)
+        time.sleep(interval)
     return value
 
 

@@ -1,15 +1,24 @@
-"""The markers `root`, `slurm` and `docker`, for tests that cannot run on every machine.
+"""The markers `root`, `slurm`, `docker` and `kubernetes`, for tests that cannot run on every machine.
 
 A test that makes hosts itself carries the marker. A fixture that does so asks for the fixture `needs_root`,
-`needs_slurm` or `needs_docker`, and each test that uses it is then marked.
+`needs_slurm` and so on, and each test that uses it is then marked.
 """
 
 import os
 import shutil
+import sys
+from pathlib import Path
 
 import pytest
 
-PROGRAMS = {"root": ("ip", "sshd"), "slurm": ("slurmctld",), "docker": ("dockerd",)}
+PROGRAMS = {
+    "root": ("ip", "sshd"),
+    "slurm": ("slurmctld",),
+    "docker": ("dockerd",),
+    "kubernetes": ("kubelet", "containerd"),
+}
+KUBERNETES_BIN = Path(sys.prefix, "kubernetes", "bin")  # The Makefile installs these programs there.
+_PATH = f"/usr/sbin:/usr/bin:/sbin:{KUBERNETES_BIN}"
 
 _running = []
 
@@ -26,7 +35,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     _running[:] = [item]
     for name in filter(item.get_closest_marker, PROGRAMS):
-        missing = [program for program in PROGRAMS[name] if not shutil.which(program, path="/usr/sbin:/usr/bin:/sbin")]
+        missing = [program for program in PROGRAMS[name] if not shutil.which(program, path=_PATH)]
         if os.geteuid() != 0 or missing:
             pytest.skip(f"needs {', '.join(missing) or 'root'}")
 

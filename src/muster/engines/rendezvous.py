@@ -33,7 +33,8 @@ _MOST_HANDSHAKES = 1024
 _MOST_MEMBERS = 100_000  # The most hosts that may join one job over its whole life.
 
 
-def _proof(side: str, leader_nonce: str, follower_nonce: str) -> str:
+def token_proof(side: str, leader_nonce: str, follower_nonce: str) -> str:
+    """Return the proof that one side of a connection has MUSTER_TOKEN, or "" if that is not set."""
     token = os.environ.get(TOKEN)
     text = f"{side} {leader_nonce} {follower_nonce}".encode(errors="replace")
     return hmac.new(os.fsencode(token), text, "sha256").hexdigest() if token else ""
@@ -128,7 +129,7 @@ class RendezvousServer:
             self._drop(channel)
             return
         name = formatting.printable(hello.name[:255])
-        expected = _proof("follower", nonce, hello.nonce)
+        expected = token_proof("follower", nonce, hello.nonce)
         if not _is_valid_proof(hello.proof, expected):
             self._reject(channel, address, f"it has another {TOKEN}, or none", f"set the same {TOKEN} everywhere")
         elif hello.run_id != self._plan.master.run_id:
@@ -152,7 +153,7 @@ class RendezvousServer:
             index = len(self._members) if hello.node_rank is None else hello.node_rank
             self._members[index] = name
             channel.decoder.limit = _MEMBER_FRAME
-            channel.send(Welcome(_proof("leader", nonce, hello.nonce)))
+            channel.send(Welcome(token_proof("leader", nonce, hello.nonce)))
             self._on_member(index, channel, events.Joined(name, formatting.printable(hello.run[:255]), address, ours))
             self._complete_if_ready()
 
@@ -307,14 +308,14 @@ class RendezvousClient:
                 and message.instance != self._own_instance
             ):
                 greeting = message
-                channel.send(self._hello(nonce, _proof("follower", message.nonce, nonce)))
+                channel.send(self._hello(nonce, token_proof("follower", message.nonce, nonce)))
                 return
             timer.cancel()
             self._done = True
             if (
                 isinstance(message, Welcome)
                 and greeting
-                and _is_valid_proof(message.proof, _proof("leader", greeting.nonce, nonce))
+                and _is_valid_proof(message.proof, token_proof("leader", greeting.nonce, nonce))
             ):
                 channel.decoder.limit = MAX_FRAME
                 self._on_welcome(channel)

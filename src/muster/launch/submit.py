@@ -16,7 +16,8 @@ def submit(request: Request, in_background: Callable[[Callable[[Callable[[str], 
     program = job.program
     # Preflight comes only after hours in a queue, or on machines that cost money. An absolute path may exist there.
     is_missing = program.kind == "script" and not os.path.isabs(program.target) and not os.path.exists(program.target)
-    if is_missing and not options.dry_run and job.check != "never":
+    is_only_there = SCHEDULERS[options.on].has_own_disk and not options.sync
+    if is_missing and not is_only_there and not options.dry_run and job.check != "never":
         hint = "check its name; --no-check submits it all the same"
         raise UsageError(f"there is no script {program.target} in {job.folder}", hint=hint)
     most = hosts.rendezvous.max_hosts if hosts.rendezvous else len(hosts.active)

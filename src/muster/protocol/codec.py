@@ -143,6 +143,8 @@ def plain(value: Any) -> Any:
     """Convert named tuples to dicts and other tuples to lists, at any depth."""
     if hasattr(value, "_fields"):
         return {name: plain(item) for name, item in zip(value._fields, value, strict=True)}
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
     return [plain(item) for item in value] if isinstance(value, tuple) else value
 
 

@@ -2,9 +2,9 @@
 
 A scheduler is used at three times. `submit` runs on the user's machine, and hands the scheduler the same `muster`
 command. `detect` runs when a command starts on the scheduler's hosts, and says which hosts the job has. `status`,
-`cancel` and `exec_on` serve commands such as `muster why` and `muster stop` afterwards. They are called only for a run
-that holds an `events.Submitted` with the scheduler's name, which `runs.writer.note_submitted` records at submission,
-and `SchedulerHooks.submission` inside an allocation that the user made.
+`cancel`, `exec_on` and `clean` serve commands such as `muster why` and `muster stop` afterwards. They are called only
+for a run that holds an `events.Submitted` with the scheduler's name, which `runs.writer.note_submitted` records at
+submission, and `SchedulerHooks.submission` inside an allocation that the user made.
 
 Every launch imports each scheduler's `__init__.py`, so that file must import its other modules only when they are used.
 """
@@ -107,6 +107,8 @@ class Scheduler(Protocol):
     title: str  # Its name in messages.
     flags: tuple[Flag, ...]
     reads_task_files: bool  # It honours the keys of a task file that Muster itself ignores, such as `resources`.
+    # The hosts keep the run, which `status` copies. Without --sync they also have the script, and the user need not.
+    has_own_disk: bool
 
     def submit(self, submission: Submission) -> int:
         """Submit the job, follow it unless --detach or --dry-run was given, and return the command's exit code."""
@@ -115,10 +117,13 @@ class Scheduler(Protocol):
         """Return the allocation in which this process runs, going by its environment variables, or None."""
 
     def status(self, run: "Run") -> "SchedulerStatus":
-        """Ask the scheduler about a run whose coordinator cannot answer."""
+        """Ask about a run whose coordinator cannot answer. If the hosts keep the run, bring `run` up to date too."""
 
     def cancel(self, run: "Run") -> bool:
         """Cancel a job that has no coordinator to ask. Return False if the coordinator should be asked instead."""
 
     def exec_on(self, run: "Run", arguments: list[str]) -> int | None:
         """Run `muster ARGUMENTS` on the host of the run's coordinator. Return its exit code, or None to run it here."""
+
+    def clean(self, run: "Run") -> None:
+        """Remove what the scheduler still keeps of a run that has ended, and is about to be deleted."""

@@ -27,7 +27,10 @@ def is_alive(run: Run) -> bool:
 
 def find_run(name: str | None, *, prefer_live: bool = False, to_ask: bool = False) -> Run:
     """Find a run as `runs.find.find_run` does. With `prefer_live`, a live run is chosen over a newer one."""
-    return find.find_run(name, prefer=is_alive if prefer_live else None, to_ask=to_ask)
+    run = find.find_run(name, prefer=is_alive if prefer_live else None, to_ask=to_ask)
+    if (scheduler := scheduler_of(run)) and scheduler.has_own_disk and not run.final_verdict:
+        scheduler.status(run)
+    return run
 
 
 def live_jobs() -> list[Run]:

@@ -17,7 +17,7 @@ from muster.paths import home_folder
 from muster.runs import layout
 from muster.runs.find import run_names
 from muster.runs.reader import Run
-from muster.schedulers.runs import is_alive
+from muster.schedulers.runs import is_alive, scheduler_of
 from muster.system import procfs
 
 _PROFILE_LIFE = 30 * 86400
@@ -51,6 +51,8 @@ def main(argv: list[str]) -> int:
             if run.last <= before and not is_alive(run) and not _is_being_created(run):
                 size = _size(run.folder)
                 if not options.dry_run:
+                    if scheduler := scheduler_of(run):
+                        scheduler.clean(run)
                     shutil.rmtree(run.folder)
                     with contextlib.suppress(OSError):
                         os.unlink(layout.unrecorded_mark(run.opened.endpoint if run.opened else ""))

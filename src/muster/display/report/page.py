@@ -109,7 +109,7 @@ class Page:
     def _event_rows(self) -> Iterable[tuple[str, str]]:
         attempt, seen = 1, set()
         names = self._host_names()
-        for at, number, event in self._entries:
+        for at, number, event, _ in self._entries:
             match event:
                 case events.Planned(attempt, hosts):
                     where = formatting.listing([host.name for host in hosts], 4)
@@ -204,7 +204,7 @@ class Page:
         """Return the hosts that reported each value of each fact that preflight compares."""
         names = self._host_names()
         facts: dict[str, dict[str, list[str]]] = {}
-        for _, host, event in self._entries:
+        for _, host, event, _ in self._entries:
             if isinstance(event, events.Checked) and host in names:
                 for subject, value in event.facts.items():
                     hosts = facts.setdefault(subject, {}).setdefault(value, [])

@@ -59,7 +59,7 @@ class _Timeline:
 
     def add(self, entry: events.Entry) -> None:
         """Take in the next entry."""
-        at, host, event = entry
+        at, host, event = entry.at, entry.host, entry.event
         match event:
             case events.RunOpened():
                 self.marks.append(_Mark(at, "starting", self._attempt + 1))
@@ -114,7 +114,7 @@ def start_up(entries: Sequence[events.Entry], history: Sequence[Point]) -> list[
     """Return the phases before the first step, each with its seconds. A phase ends when the last host finishes it."""
     reached: dict[str, float] = {}
     attempt = 0
-    for at, _, event in entries:
+    for at, _, event, _ in entries:
         if isinstance(event, events.Planned):
             if attempt:
                 break

@@ -16,6 +16,7 @@ class SkyPilot:
 
     title = "SkyPilot"
     reads_task_files = True
+    has_own_disk = False
     flags: tuple[Flag, ...] = (
         Flag("--cluster", "the cluster to make or reuse", "NAME"),
         Flag("--cloud", "the cloud, and optionally the region, to run in", "NAME[/REGION]"),
@@ -56,3 +57,6 @@ class SkyPilot:
         assert run.submitted
         hint = f"try `ssh {run.submitted.id}`, and `muster {arguments[0]}` there"
         raise MusterError(f"{run.name} runs on a cloud", hint=hint)
+
+    def clean(self, run: "Run") -> None:
+        pass

@@ -15,6 +15,7 @@ class Slurm:
 
     title = "Slurm"
     reads_task_files = False
+    has_own_disk = False
     flags: tuple[Flag, ...] = (
         Flag("--partition", "the partition to submit to", "NAME"),
         Flag("--account", "the account to charge", "NAME"),
@@ -56,3 +57,6 @@ class Slurm:
         from muster.schedulers.slurm import status
 
         return status.exec_on(run, arguments)
+
+    def clean(self, run: "Run") -> None:
+        pass

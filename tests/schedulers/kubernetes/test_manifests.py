@@ -1,0 +1,91 @@
+"""What `--dry-run` prints, for the pod templates that people have. No cluster is needed."""
+
+import json
+
+import pytest
+import yaml
+
+pytestmark = pytest.mark.integration
+
+POD = {
+    "metadata": {"labels": {"kueue.x-k8s.io/queue-name": "team", "priority": 3}},
+    "spec": {
+        "nodeSelector": {"pool": "h100"},
+        "containers": [
+            {"name": "main", "image": "my/train:1", "resources": {"limits": {"amd.com/gpu": 4, "memory": "1Ti"}}},
+            {"name": "proxy", "image": "proxy:1"},
+        ],
+    },
+}
+
+
+@pytest.fixture
+def dry_run(ws):
+    def dry_run(*flags, code=0, **options):
+        result = ws.muster("run", "--on", "kubernetes", "--dry-run", *flags, "train.py", code=code, **options)
+        return result.stderr if code else result.stdout
+
+    return dry_run
+
+
+def job_in(manifests):
+    job = next(yaml.load_all(manifests, yaml.CSafeLoader))
+    return json.loads(json.dumps(job).replace(job["metadata"]["name"], "NAME"))
+
+
+def test_a_template_is_read_alike_in_each_of_its_usual_forms(ws, dry_run):
+    forms = [
+        yaml.safe_dump(POD),
+        json.dumps({"apiVersion": "v1", "kind": "Pod", **POD}),
+        "\ufeff---\r\n" + yaml.safe_dump({"kind": "PodTemplate", "template": POD}).replace("\n", "\r\n") + "---\r\n",
+        yaml.safe_dump({"kind": "Job", "metadata": POD["metadata"], "spec": {"template": {"spec": POD["spec"]}}}),
+    ]
+    job, *others = (job_in(dry_run("--pod-template", ws.write("pod.yaml", form.encode()))) for form in forms)
+    assert others == [job] * 3
+    pod = job["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    assert job["metadata"]["labels"].items() >= {"kueue.x-k8s.io/queue-name": "team", "priority": "3"}.items()
+    assert (pod["nodeSelector"], container["image"]) == ({"pool": "h100"}, "my/train:1")
+    assert container["resources"]["limits"] == {"amd.com/gpu": 4, "memory": "1Ti"}
+    assert pod["initContainers"] == [{"name": "proxy", "image": "proxy:1", "restartPolicy": "Always"}]
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "does not describe exactly one pod"),
+        ("spec: [", "is not valid YAML"),
+        ("kind: Deployment", "describes a Deployment, and not a pod"),
+        ("spec:\nvolumes: []", "has `volumes` beside `spec`"),
+        ("spec:\n  containers:\n    name: a", "`containers` in pod.yaml is not a list"),
+        ("a: &a [*a]", "is not valid YAML"),
+        ("".join(f"k{n + 1}: &k{n + 1} [{f'*k{n},' * 9 if n else 1}]\n" for n in range(12)), "limit of 1 MiB"),
+    ],
+    ids=["empty", "broken", "deployment", "indent", "no dash", "circle", "aliases"],
+)
+def test_a_wrong_template_is_refused_with_its_cause(ws, dry_run, text, words):
+    ws.write("pod.yaml", text)
+    assert words in dry_run("--image", "a", "--pod-template", "pod.yaml", code=2)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ((), "needs an image"),
+        (("--image=a", "--gpus", "H100:8"), "put a nodeSelector in --pod-template"),
+        (("--image=a", "--nnodes", "2", "--spares", "1"), "--max-restarts in place of --spares"),
+        (("--image=a", "--env", "A B=1"), "does not take 'A B'"),
+    ],
+)
+def test_what_kubernetes_cannot_do_is_refused(dry_run, flags, words):
+    assert words in dry_run(*flags, code=2)
+
+
+def test_no_secret_is_in_the_manifests(dry_run):
+    given = "--env=FROM_SHELL", "--env=HF_TOKEN=typed-secret", "--notify=curl https://hook/url-secret", "--env=LR=3e-4"
+    manifests = dry_run("--image=a", *given, env={"FROM_SHELL": "shell-secret"})
+    assert "kind: Secret" not in manifests
+    assert not [word for word in ("shell-secret", "typed-secret", "url-secret") if word in manifests]
+    env = {each["name"]: each for each in job_in(manifests)["spec"]["template"]["spec"]["containers"][0]["env"]}
+    assert env["LR"]["value"] == "3e-4"
+    assert env["HF_TOKEN"]["valueFrom"] == {"secretKeyRef": {"name": "NAME", "key": "env.HF_TOKEN"}}
