@@ -3,15 +3,14 @@
 import os
 import time
 
-from muster import formatting
 from muster.diagnosis.verdict import exit_code
 from muster.display import messages
 from muster.display.line_buffer import LineBuffer
-from muster.engines.wait_notices import next_notice
 from muster.job.model import STDERR, STDOUT
 from muster.runs import writer
 from muster.runs.reader import Run
 from muster.runs.status import current_verdict
+from muster.schedulers.screen import CopiedScreen
 from muster.schedulers.slurm import client
 from muster.schedulers.slurm.status import SlurmStatus
 
@@ -21,7 +20,7 @@ LOG_FILES = {STDOUT: "slurm.out", STDERR: "slurm.err"}
 
 def follow(run: Run) -> int:
     """Show the batch job's output until Slurm says that the job has ended, and return the command's exit code."""
-    screen = _Screen(run.folder)
+    screen = CopiedScreen(run.folder, LOG_FILES)
     asked_at, changed_at = 0.0, time.monotonic()
     while True:
         before = run.openings, len(run.verdicts)
@@ -52,35 +51,3 @@ def _conclude(run: Run, status: SlurmStatus, lines: LineBuffer) -> int:
     if verdict.exit_code is None and run.openings and status.record and status.record.state == "COMPLETED":
         return 0  # The run holds no verdict, but Slurm knows that Muster exited with 0.
     return exit_code(verdict)
-
-
-class _Screen:
-    """Prints the batch job's logs as they grow, and notices about its place in the queue."""
-
-    def __init__(self, run_folder: str) -> None:
-        self.lines = LineBuffer()
-        self.lines.alone = True
-        self._folder = run_folder
-        self._offsets = dict.fromkeys(LOG_FILES, 0)
-        self._reason: str | None = None
-        self._reminder_due = 0.0
-
-    def copy_logs(self) -> None:
-        """Print what has been added to the logs."""
-        for stream, name in LOG_FILES.items():
-            if os.path.exists(path := os.path.join(self._folder, name)):
-                with open(path, "rb") as log:
-                    log.seek(self._offsets[stream])
-                    while data := log.read(1 << 20):
-                        self.lines.write(stream, stream, b"", data)
-                    self._offsets[stream] = log.tell()
-
-    def say_why_pending(self, reason: str | None, waited: float) -> None:
-        """Print a new reason at once, and an unchanged one from time to time. Any job is pending for a moment."""
-        if waited <= 1:
-            return
-        if reason and (reason != self._reason or waited > self._reminder_due):
-            since = f"after {formatting.duration(waited)}, " if reason == self._reason else ""
-            self.lines.say(f"muster: {since}{formatting.printable(reason)}")
-            self._reminder_due = next_notice(waited)
-        self._reason = reason
