@@ -85,11 +85,11 @@ class Supervisor:
         return is_faulty or self._was_signalled
 
     def _history(self) -> RunHistory:
-        history = read_history(Run(self._job.run_folder), "its pod was replaced")
+        run, cause = Run(self._job.run_folder), Cause("preempted", "its pod was replaced", "its pod was replaced")
+        history = read_history(run, (run.recorded and run.recorded.cause) or cause)
         if history.attempts or self._job.pods > 1 or not (count := settings.times_replaced()):
             return history
         # No other pod has kept the history of a job that has only one.
-        cause = Cause("preempted", "its pod was replaced", "its pod was replaced")
         return RunHistory(count, failed_attempts=tuple(FailedAttempt(n, cause, 0) for n in range(1, count + 1)))
 
     def _meet_and_run(self) -> Verdict:
