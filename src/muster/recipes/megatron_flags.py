@@ -130,6 +130,7 @@ def _add_data_flags(flags: Flags) -> None:
         flag(name, nargs="+", metavar="[WEIGHT] PREFIX")
     flag("--data-args-path", metavar="FILE", help="a file that holds the value of --data-path")
     flag("--split", default="969,30,1")
+    switch("--allow-mixed-tokenizers", help="read corpora whose ids mean different tokens instead of failing")
     switch("--eod-mask-loss")
     switch("--reset-position-ids")
     switch("--reset-attention-mask")

@@ -19,7 +19,7 @@ import transformers
 from transformers import AutoModelForCausalLM  # noqa: F401  (imported here so that a warm start loads it once)
 
 from muster import data
-from muster.data.datasets.megatron import builder, indices
+from muster.data.datasets.megatron import builder, indices, vocabularies
 from muster.data.tokenizers import encoders, spec
 from muster.errors import UsageError
 from muster.recipes import megatron_flags, megatron_models
@@ -204,6 +204,7 @@ def build_datasets(
         "eod_id": eod,
         "eod_mask_loss": args.eod_mask_loss,
         "reset_position_ids": args.reset_position_ids,
+        "allow_mixed_tokenizers": args.allow_mixed_tokenizers,
     }
     found: list[Any]
     if args.data_path:
@@ -214,6 +215,8 @@ def build_datasets(
         found = list(data.gpt_datasets(args.data_path, split=args.split, num_samples=sizes, **options))
     else:
         blends = {"1,0,0": args.train_data_path, "0,1,0": args.valid_data_path, "0,0,1": args.test_data_path}
+        prefixes = [prefix for blend in blends.values() if blend for prefix in builder.read_blend(blend)[0]]
+        vocabularies.check_same_tokens([data.open(each) for each in prefixes], args.allow_mixed_tokenizers)
         found = [
             blend and data.gpt_datasets(blend, split=split, num_samples=sizes, **options)[index]
             for index, (split, blend) in enumerate(blends.items())

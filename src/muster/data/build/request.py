@@ -14,10 +14,11 @@ class MalformedRow(Exception):
     """Raised by a converter for a bad row, which is an error unless the user asks to skip malformed rows.
 
     Skipped rows are counted by `reason`, so the reason must not quote the row. Put that in `evidence`.
+    `fix` is the start of the error's hint.
     """
 
-    def __init__(self, reason: str, evidence: str = "") -> None:
-        self.reason, self.evidence = reason, evidence
+    def __init__(self, reason: str, evidence: str = "", fix: str = "fix the row") -> None:
+        self.reason, self.evidence, self.fix = reason, evidence, fix
 
 
 class Converter(Protocol):
@@ -51,6 +52,7 @@ class BuildRequest(NamedTuple):
     column_hint: str  # tells the user how to choose other columns
     allow_empty: bool = False  # whether an input may yield no tokens at all
     max_shard_size: int = 1 << 23
+    restore_json: bool = False  # as for `Reader`
 
     def size(self) -> int:
         """Return the size of all input files, in bytes."""

@@ -156,14 +156,14 @@ class _Worker:
         dropped: collections.Counter[str] = collections.Counter()
         skip = (lambda reason: dropped.update([reason])) if self._request.skip_malformed else None
         required, optional = converter.columns
-        rows = registry.open_reader(chunk, required, optional, skip)
+        rows = registry.open_reader(chunk, required, optional, skip, restore_json=self._request.restore_json)
         items: list[Any] = []
         weight = counted = empty = 0
         for line, row in rows:
             try:
                 item, reason = converter.read(row)
             except MalformedRow as error:
-                rows.malformed(line, error.reason, error.evidence)
+                rows.malformed(line, error.reason, error.evidence, error.fix)
                 continue
             items.append(item)
             if reason:

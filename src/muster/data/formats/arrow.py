@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from muster.data.errors import DataError, require
-from muster.data.formats import streams
+from muster.data.formats import nested, streams
 from muster.data.formats.base import Chunk, Reader, Row, Source, whole_file
 
 # Limits on how much of a table is converted to Python objects at a time.
@@ -91,7 +91,8 @@ class TableReader(Reader):
         # Without validation, pyarrow would follow damaged offsets past the end of the buffer.
         array.validate(full=True)
         try:
-            return list(array.to_pylist())
+            values = array.to_pylist()
+            return list(map(nested.restorer(array.type), values) if self.restore_json else values)
         except (ValueError, OverflowError) as error:
             raise DataError(
                 f"cannot read the column {column!r} of {self.source.name}", evidence=str(error), hint="save it as text"

@@ -63,6 +63,7 @@ class Reader(ABC):
         required: The columns that the file must have.
         optional: The columns that are None where the file lacks them.
         skip: Called with a short, fixed reason for each malformed row. Without it, a malformed row is an error.
+        restore_json: Whether a table's nested values are given as the JSON that they were made from.
     """
 
     allows_compression = True  # whether the whole file may be compressed with gzip or zstd
@@ -73,11 +74,12 @@ class Reader(ABC):
         required: Sequence[str] = (),
         optional: Sequence[str] = (),
         skip: Callable[[str], None] | None = None,
+        restore_json: bool = False,
     ) -> None:
         self.chunk, self.source = chunk, chunk.source
         self.required = tuple(required)
         self.names = tuple(dict.fromkeys([*required, *optional]))
-        self.skip = skip
+        self.skip, self.restore_json = skip, restore_json
         self.bytes_read = 0  # roughly how much of `chunk.size` has been read
 
     def __iter__(self) -> Iterator[Row]:

@@ -58,10 +58,15 @@ def columns(source: Source) -> list[str]:
 
 
 def open_reader(
-    chunk: Chunk, required: Sequence[str] = (), optional: Sequence[str] = (), skip: Callable[[str], None] | None = None
+    chunk: Chunk,
+    required: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    skip: Callable[[str], None] | None = None,
+    *,
+    restore_json: bool = False,
 ) -> Reader:
     """Return a reader of a chunk's rows. `Reader` describes the arguments."""
-    return FORMATS[chunk.source.format].reader(chunk, required, optional, skip)
+    return FORMATS[chunk.source.format].reader(chunk, required, optional, skip, restore_json)
 
 
 def compression_of(name: str) -> str:

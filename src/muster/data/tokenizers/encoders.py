@@ -57,11 +57,11 @@ class Encoder:
     def _vocabulary(self) -> dict[str, int]:
         raise NotImplementedError
 
-    def vocabulary_digest(self) -> str:
-        """Return a hash of what each id means, which does not depend on the tokenizer's file format."""
-        vocabulary = self._vocabulary()
-        tokens = sorted(vocabulary, key=vocabulary.__getitem__)
-        return hashlib.sha256("\0".join([str(self.size), *tokens]).encode()).hexdigest()[:32]
+    def vocabulary_digest(self, size: int | None = None) -> str:
+        """Return a hash of what each id means, or each id below `size`. The tokenizer's file format plays no part."""
+        vocabulary, size = self._vocabulary(), size or self.size
+        tokens = sorted((token for token in vocabulary if vocabulary[token] < size), key=vocabulary.__getitem__)
+        return hashlib.sha256("\0".join([str(size), *tokens]).encode()).hexdigest()[:32]
 
     def eos(self) -> str | None:
         """Return the EOS token that transformers would report, or None."""

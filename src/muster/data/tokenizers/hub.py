@@ -35,6 +35,7 @@ def fetch(name: str, layouts: Sequence[Sequence[str]], configs: Sequence[str]) -
             )
         for file in (*layout, *configs):
             if source := repository.file(file):
+                (directory / file).parent.mkdir(exist_ok=True)
                 shutil.copyfile(source, directory / file)
 
     return entries.build_once(target, fill, f"the tokenizer {name}")

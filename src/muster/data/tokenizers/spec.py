@@ -27,6 +27,7 @@ _CONFIGS = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "config.json",
 )
 _SWITCHES = ("add_bos_token", "add_eos_token", "add_prefix_space", "do_lower_case")

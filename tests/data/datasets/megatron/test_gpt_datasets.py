@@ -10,6 +10,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import tokenizers
 
 from muster import data
 from muster.data import DataError
@@ -219,9 +220,24 @@ def test_notices(a, b, monkeypatch, capsys):
     assert "the train set is empty" in capsys.readouterr().err
     data.gpt_datasets([a, b], seq_len=8, num_samples=[1000])
     assert "165 samples, not the 1,000 requested" in capsys.readouterr().err
-    monkeypatch.setattr(Corpus, "tokenizer_digest", property(lambda corpus: corpus.prefix))
-    data.gpt_datasets([a, b], seq_len=8)
-    assert f"{a} and {b} were prepared with different tokenizers" in capsys.readouterr().err
+
+
+def test_a_blend_whose_ids_mean_different_tokens_is_refused(tmp_path, capsys):
+    (tmp_path / "rows.txt").write_text("a b a b\n" * 9)
+
+    def corpus(words):
+        tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: n for n, word in enumerate(words)}, "a"))
+        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+        tokenizer.save(str(tmp_path / f"{words}.json"))
+        return data.prepare(tmp_path / "rows.txt", tmp_path / f"{words}.json", append_eod=False)
+
+    first, swapped, extended = map(corpus, ("ab", "ba", "abc"))
+    assert len(data.gpt_datasets([first, extended], seq_len=4)[0]) == 16
+    for blend in ([first, swapped], [extended, first, swapped]):
+        with pytest.raises(data.DataError, match=r"(?s)different tokenizers.*ba\.json.*--allow-mixed-tokenizers"):
+            data.gpt_datasets(blend, seq_len=4)
+    assert len(data.gpt_datasets([first, swapped], seq_len=4, allow_mixed_tokenizers=True)[0]) == 16
+    assert "were prepared with different tokenizers" in capsys.readouterr().err
 
 
 def test_a_partial_sample_that_ends_in_an_empty_sequence(tmp_path):

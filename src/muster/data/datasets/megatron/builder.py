@@ -15,7 +15,7 @@ from muster import formatting
 from muster.data.cache import entries
 from muster.data.corpus.reader import Corpus, prefix_of
 from muster.data.datasets.megatron import blend as blending
-from muster.data.datasets.megatron import indices
+from muster.data.datasets.megatron import indices, vocabularies
 from muster.data.datasets.megatron.dataset import NO_PAD, BlendedDataset, GPTDataset, Masking
 from muster.data.datasets.megatron.indices import SPLITS, Order, Span
 from muster.data.errors import DataError, check_integer, notice
@@ -41,6 +41,7 @@ def gpt_datasets(
     reset_position_ids: bool = False,
     add_extra_token: bool = True,
     drop_last_valid: bool = True,
+    allow_mixed_tokenizers: bool = False,
 ) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
     """Return train, valid and test datasets that yield Megatron's samples in Megatron's order.
 
@@ -63,14 +64,15 @@ def gpt_datasets(
             `add_extra_token_to_sequence`.
         drop_last_valid: Whether to drop the valid set's last sample if it is incomplete, instead of padding it. This
             is Megatron's `drop_last_partial_validation_sequence`.
+        allow_mixed_tokenizers: Whether to blend corpora whose ids mean different tokens instead of raising an error.
 
     Returns:
         `(train, valid, test)`, with None for a split whose share is 0. Each item is a dict of the NumPy arrays
         `tokens`, `labels`, `loss_mask` and `position_ids`. The labels are already shifted.
 
     Raises:
-        DataError: An argument is invalid, a corpus cannot be opened, a split has no tokens, or the indices would not
-            fit in memory.
+        DataError: An argument is invalid, a corpus cannot be opened, the corpora were prepared with different
+            tokenizers, a split has no tokens, or the indices would not fit in memory.
 
     Example:
         ```python
@@ -85,6 +87,7 @@ def gpt_datasets(
     spans, requests = indices.split_spans(split), _parse_num_samples(num_samples)
     sources, weights = read_blend(blend)
     corpora = _open(sources)
+    vocabularies.check_same_tokens(corpora, allow_mixed_tokenizers)
     parts = [(corpus, _masking(corpus, eod_id, pad_id, eod_mask_loss, reset_position_ids)) for corpus in corpora]
 
     def dataset(name: str, span: Span | None, requested: int | None) -> Dataset | None:
@@ -261,10 +264,6 @@ def _open(sources: list[CorpusOrPrefix]) -> list[Corpus]:
     for corpus in corpora:
         if corpus.dtype.kind == "f":
             raise DataError(f"{corpus.prefix} holds {corpus.dtype} values, which are not token ids")
-    by_tokenizer = {corpus.tokenizer_digest: corpus.prefix for corpus in corpora if corpus.tokenizer_digest}
-    if len(by_tokenizer) > 1:
-        first, second, *_ = by_tokenizer.values()
-        notice(f"{first} and {second} were prepared with different tokenizers, so an id may not mean the same in both")
     return corpora
 
 
