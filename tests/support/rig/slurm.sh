@@ -46,7 +46,8 @@ SlurmdLogFile=/var/log/slurmd.log
 JobAcctGatherType=jobacct_gather/linux
 JobAcctGatherFrequency=task=1
 JobAcctGatherParams=OverMemoryKill
-SchedulerParameters=batch_sched_delay=0,sched_interval=1
+# Without slurmdbd, Slurm 23.11 starts batch jobs only by backfill.
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,bf_interval=1
 PreemptType=preempt/partition_prio
 PreemptMode=CANCEL
 PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE PriorityTier=1
