@@ -21,6 +21,8 @@ import peft  # noqa: F401
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_scheduler
 
 from muster import data, formatting
+from muster.data.datasets.base import as_released
+from muster.data.datasets.prompts import layouts
 from muster.errors import UsageError
 from muster.recipes.flags import (
     FRACTION,
@@ -63,6 +65,8 @@ def main(world: World) -> None:
         answers_only=args.answers_only,
         columns=args.columns,
         skip_malformed=args.skip_malformed,
+        as_chat=args.as_chat,
+        allow_lossy_template=args.allow_lossy_template,
     )
     rows = data.pack(train, args.max_seq_len) if args.pack else train
 
@@ -82,14 +86,18 @@ def main(world: World) -> None:
         steps=args.max_steps,
         batch_follows_ranks=True,
     )
-    about_data = describe_dataset(args, rows, "max_seq_len", "pack", "answers_only")
+
+    def about(dataset: Any) -> dict[str, Any] | None:
+        return None if dataset is None else describe_dataset(args, dataset, "max_seq_len", "pack", "answers_only")
+
     checkpointing = CheckpointConfig(
         output,
-        {"model": identity, "data set": about_data},
+        {"model": identity, "data set": about(rows)},
         args.save_interval,
         args.keep_checkpoints,
         tensorboard=optional_path(args.tensorboard_path) if args.enable_tensorboard else None,
         log_interval=1 if args.print_loss else None,
+        released_data=lambda: about(as_released(rows)),
     )
     training = Training(backend, objective, config, checkpointing, world)
 
@@ -217,8 +225,14 @@ def parse(world: World) -> argparse.Namespace:
         "--columns",
         nargs="+",
         metavar="NAME",
-        help="the prompt and answer columns, or `messages` for chats (default: prompt chosen)",
+        help="the prompt and answer columns, or the one column that holds chats (default: recognize the layout)",
     )
+    flag(
+        "--as_chat",
+        action=argparse.BooleanOptionalAction,
+        help="put plain prompts and answers through the chat template (default: only instructions, as Alpaca's)",
+    )
+    switch("--allow_lossy_template", help="go on when the chat template drops or garbles a part of a row")
     switch("--answers_only", help="leave prompts out of the loss")
     switch("--skip_malformed", help="skip and count malformed rows instead of failing")
     switch("--pack", help="pack several whole examples into each row of --max_seq_len tokens")
@@ -286,10 +300,10 @@ def parse(world: World) -> argparse.Namespace:
             "--deepspeed_config is not supported: the config is built from the other flags",
             hint="use --zero_stage and --dtype",
         )
-    if args.columns and args.columns != ["messages"] and len(args.columns) != 2:
+    if args.columns and len(args.columns) > 2 and not layouts.names_instructions(args.columns):
         raise UsageError(
             "--columns takes two names: the prompt column and the answer column",
-            hint="for chats, write --columns messages",
+            hint="for chats, name their one column; for Alpaca's instruction, input and output, leave --columns out",
         )
     if "data_split" not in flags.given:
         world.notice("as in DeepSpeed-Chat, only a fifth of the rows are used; --data_split 1,0,0 uses all of them")

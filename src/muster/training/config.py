@@ -48,6 +48,8 @@ class CheckpointConfig(NamedTuple):
     weights_only: bool = False  # take only the weights from `source`
     tensorboard: Path | None = None
     log_interval: int | None = None
+    # Returns the description of the data from before its tokens were corrected, which may take long to compute.
+    released_data: Callable[[], dict[str, Any] | None] = lambda: None
 
 
 def optional_path(name: str | None) -> Path | None:

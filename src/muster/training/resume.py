@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from muster.data.datasets.base import CORRECTED_NOTICE
 from muster.errors import UsageError
 from muster.training.checkpoints import Checkpoint, Checkpoints, peek_manifest
 from muster.training.config import CheckpointConfig
@@ -40,7 +41,10 @@ def find_start(own: Checkpoints | None, checkpointing: CheckpointConfig, world: 
     else:
         return None
     for part in ["model"] if start.weights_only else checkpointing.identity:
-        _check_unchanged(start, part, checkpointing.identity[part])
+        if part == "data set" and _saved_before_correction(start, checkpointing):
+            world.notice(CORRECTED_NOTICE)
+        else:
+            _check_unchanged(start, part, checkpointing.identity[part])
     return start
 
 
@@ -60,11 +64,25 @@ def _newest_in_source(checkpointing: CheckpointConfig, world: World) -> Checkpoi
     return None
 
 
-def _check_unchanged(start: Start, part: str, facts: dict[str, Any]) -> None:
-    was = start.manifest["identity"].get(part, {})
+def _saved_before_correction(start: Start, checkpointing: CheckpointConfig) -> bool:
+    """Return whether the checkpoint's data is this run's, as it was before Muster corrected its tokens."""
+    was = start.manifest["identity"].get("data set", {})
+    differing = _differing(was, checkpointing.identity["data set"])
+    if not differing or not set(differing) <= {"rows", "fingerprint"}:
+        return False
+    released = checkpointing.released_data()
+    return released is not None and not _differing(was, released)
+
+
+def _differing(was: dict[str, Any], facts: dict[str, Any]) -> list[str]:
     # Flags are recorded only to explain a changed fingerprint, so a checkpoint that lacks them can still be resumed.
     facts = {name: value for name, value in facts.items() if name in was or not name.startswith("--")}
-    if differing := [name for name in {**facts, **was} if was.get(name) != facts.get(name)]:
+    return [name for name in {**facts, **was} if was.get(name) != facts.get(name)]
+
+
+def _check_unchanged(start: Start, part: str, facts: dict[str, Any]) -> None:
+    was = start.manifest["identity"].get(part, {})
+    if differing := _differing(was, facts):
         raise UsageError(
             f"cannot resume from {start.path}: the {part} has changed",
             evidence="\n".join(f"{name}: was {was.get(name)}, is now {facts.get(name)}" for name in differing[:3]),

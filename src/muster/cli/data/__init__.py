@@ -8,8 +8,8 @@ from muster.errors import UsageError
 
 _COMMANDS = {
     "prepare": "tokenize files into a corpus",
-    "info": "describe a corpus, or list those in the cache",
-    "show": "print documents as text",
+    "info": "describe a corpus or a file of chats, or list the corpora in the cache",
+    "show": "print documents as text, or chats as a model sees them",
     "verify": "read a whole corpus, and check its checksums",
     "merge": "concatenate corpora into one",
     "clean": "delete cached data, or a corpus",

@@ -1,4 +1,4 @@
-"""`muster data info`: describe a corpus, or list the corpora in the cache."""
+"""`muster data info`: describe a corpus or a file of prompts or chats, or list the corpora in the cache."""
 
 import json
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from muster import formatting
+from muster.cli.data import prompts
 from muster.cli.parser import Parser
 from muster.data.cache import entries
 from muster.data.corpus.reader import Corpus
@@ -15,15 +16,27 @@ from muster.display.console import notice
 
 def main(argv: list[str]) -> int:
     """Print the description, and return the exit code."""
-    parser = Parser("data info", "Describe a corpus.", examples="  muster data info web_text_document")
+    parser = Parser(
+        "data info",
+        "Describe a corpus, or a file of prompts or chats.",
+        examples="  muster data info web_text_document\n"
+        "  muster data info chats.jsonl --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --max-seq-len 1024",
+    )
     parser.add_argument(
         "prefix",
         nargs="?",
         metavar="PREFIX",
-        help="a corpus: its path without .bin or .idx (default: list the corpora in the cache)",
+        help="a corpus, as its path without .bin or .idx; or a file or directory of prompts or chats "
+        "(default: list the corpora in the cache)",
     )
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--tokenizer", metavar="NAME_OR_PATH", help="the tokenizer that measures prompts or chats")
+    prompts.add_flags(parser, "count the rows that this length would cut (default: several usual lengths)")
     options = parser.parse_args(argv)
+    if options.prefix and prompts.names_rows(options.prefix):
+        facts = prompts.summary(options)
+        print(json.dumps(facts) if options.json else formatting.printable(prompts.as_text(facts)))
+        return 0
     if options.prefix:
         summary = _summary(Corpus(options.prefix))
         print(json.dumps(summary) if options.json else formatting.printable(_as_text(summary)))

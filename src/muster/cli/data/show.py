@@ -1,8 +1,9 @@
-"""`muster data show`: print documents of a corpus as text."""
+"""`muster data show`: print documents of a corpus as text, or rows of prompts or chats as a model sees them."""
 
 import sys
 
 from muster import formatting
+from muster.cli.data import prompts
 from muster.cli.parser import Parser, whole
 from muster.data.corpus.reader import Corpus
 from muster.data.tokenizers import encoders, spec
@@ -13,23 +14,34 @@ from muster.errors import UsageError
 def main(argv: list[str]) -> int:
     """Print the documents, and return the exit code."""
     parser = Parser(
-        "data show", "Print documents of a corpus as text.", examples="  muster data show web_text_document 7 8"
+        "data show",
+        "Print documents of a corpus as text, or rows of prompts or chats as a model sees them.",
+        examples="  muster data show web_text_document 7 8\n"
+        "  muster data show chats.jsonl 0 --tokenizer HuggingFaceTB/SmolLM2-135M-Instruct --answers-only",
     )
-    parser.add_argument("prefix", metavar="PREFIX", help="a corpus: its path without .bin or .idx")
+    parser.add_argument(
+        "prefix",
+        metavar="PREFIX",
+        help="a corpus, as its path without .bin or .idx; or a file or directory of prompts or chats",
+    )
     parser.add_argument(
         "numbers",
         nargs="*",
         type=whole(0, 1 << 62),
         metavar="N",
-        help="the documents to print, counted from 0 (default: the first three)",
+        help="the documents or rows to print, counted from 0 (default: the first three)",
     )
     parser.add_argument(
         "--tokenizer",
         metavar="NAME_OR_PATH",
-        help="the tokenizer to decode with (default: the one that the corpus was prepared with)",
+        help="the tokenizer to use (default: the one that the corpus was prepared with)",
     )
     parser.add_argument("--ids", action="store_true", help="print token ids instead of text")
+    prompts.add_flags(parser, "truncate rows to this many tokens")
     options = parser.parse_intermixed_args(argv)
+    if prompts.names_rows(options.prefix):
+        prompts.show(options)
+        return 0
     corpus = Corpus(options.prefix)
     count = len(corpus.documents) - 1
     if beyond := [number for number in options.numbers if number >= count]:

@@ -45,6 +45,8 @@ def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         same = was.get("name") == now["name"]
         changed = "the tokenizer or its special tokens changed"
         found.append(changed if same else f"the tokenizer is {now['name']}, not {was.get('name')}")
+    if old.get("settings", {}).keys() != new["settings"].keys():
+        return [*found, "another version of Muster prepared it"]
     for name, value in new["settings"].items():
         if (previous := old.get("settings", {}).get(name)) != value:
             short = len(repr((value, previous))) < 80

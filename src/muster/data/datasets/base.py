@@ -12,6 +12,11 @@ from muster.data.corpus.reader import Corpus
 from muster.data.errors import DataError
 from muster.data.loading import collation
 
+CORRECTED_NOTICE = (
+    "the saved state is from an earlier version of Muster, which made other tokens from the same data; "
+    "training continues from the saved position, on the corrected tokens"
+)
+
 
 class Dataset:
     """A map-style dataset whose rows vary in length. It is pickled as paths, so workers map the same files."""
@@ -34,6 +39,10 @@ class Dataset:
     def __iter__(self) -> Iterator[Any]:
         return map(self._item, range(len(self)))
 
+    def _as_released(self) -> "Dataset | None":
+        """Return this dataset as Muster's first release made it, or None if its tokens cannot have been corrected."""
+        return None
+
     def collate(self, items: Sequence[Any]) -> Any:
         """Pad items on the right and stack them.
 
@@ -52,6 +61,17 @@ class Dataset:
             ```
         """
         return collation.collate(items, self.pad_id, masks=True)
+
+
+def as_released(dataset: Any) -> Dataset | None:
+    """Return a dataset as Muster's first release made it from the same arguments, which may mean tokenizing again.
+
+    A saved state that matches the result was saved with the same data, before its tokens were corrected.
+    """
+    try:
+        return dataset._as_released() if isinstance(dataset, Dataset) else None
+    except DataError:  # that release could not read it, so no state was saved with it
+        return None
 
 
 def manifest_value(corpus: Corpus, name: str) -> Any:

@@ -91,6 +91,10 @@ class Packed(base.Dataset):
     def __len__(self) -> int:
         return len(self._plan["starts"]) - 1
 
+    def _as_released(self) -> "Packed | None":
+        released = base.as_released(self._dataset)
+        return None if released is None else Packed(released, self._length, drop_long=True)
+
     def _item(self, index: int) -> dict[str, NDArray[Any]]:
         size = self._length
         ids, labels = np.full(size, self.pad_id, np.int64), np.full(size, collation.IGNORED, np.int64)

@@ -164,7 +164,9 @@ class Loader:
             )
         hint = "use the dataset and the seed that the state was saved with, or do not load the state"
         resized = f"size: saved {state['size']}, now {self._size}" if state["size"] != self._size else ""
-        if difference := resized or self._identity.difference(state["data"], state["samples"]):
+        difference = resized or self._identity.difference(state["data"], state["samples"])
+        released = base.as_released(self.dataset) if difference else None
+        if difference and (released is None or released.fingerprint != state["data"]):
             raise DataError("the loader state was saved with a different dataset", evidence=difference, hint=hint)
         if state["seed"] != own["seed"]:
             was, now = ("no shuffle" if each["seed"] is None else f"seed {each['seed']}" for each in (state, own))
@@ -173,7 +175,9 @@ class Loader:
                 evidence=f"saved {was}, now {now}",
                 hint=hint,
             )
-        position = check_integer("the saved position", state["position"], 0, self._size)
+        position = min(check_integer("the saved position", state["position"], 0, state["size"]), self._size)
+        if difference:
+            distributed.notice_on_rank_zero(base.CORRECTED_NOTICE)
         self.epoch, self._position = check_integer("the saved epoch", state["epoch"], 0, 1 << 62), position
         self._loaded = True
         self._generation += 1

@@ -20,6 +20,7 @@ class Chat(NamedTuple):
 
     messages: list[dict[str, Any]]
     tools: list[Any] | None = None
+    variables: dict[str, Any] | None = None  # more of them for the template, such as `enable_thinking`
 
     def first(self, count: int) -> "Chat":
         """Return the conversation up to its first `count` messages."""
@@ -35,21 +36,20 @@ def render(spec: Spec, chat: Chat, *, prompt: bool = False) -> str:
     return _render(spec, chat, prompt).replace(_MARK, "")
 
 
-def render_with_answers(spec: Spec, chat: Chat) -> tuple[str, list[int]]:
-    """Return a conversation's text, and the offsets at which each answer starts and stops.
-
-    An answer includes the token that ends its turn.
-    """
+def render_with_tags(spec: Spec, chat: Chat) -> tuple[str, list[int]]:
+    """Return a conversation's text, and the offsets at which its `{% generation %}` blocks, if any, start and stop."""
     segments = _render(spec, chat, False).split(_MARK)
-    whole = "".join(segments)
-    if len(segments) > 1:  # the template marks its answers with {% generation %}
-        return whole, list(itertools.accumulate(map(len, segments[:-1])))
-    turns = [turn for turn, message in enumerate(chat.messages) if message["role"] == "assistant"]
-    return whole, [
-        cut
-        for turn in turns
-        for cut in _appended_span(spec, chat, turn, whole) or _replaced_span(spec, chat, turn, whole)
-    ]
+    return "".join(segments), list(itertools.accumulate(map(len, segments[:-1])))
+
+
+def turn_span(spec: Spec, chat: Chat, turn: int, whole: str) -> tuple[int, ...]:
+    """Return the offsets at which an assistant's turn starts and stops in the text `whole`, or () if it is absent."""
+    return _appended_span(spec, chat, turn, whole) or _replaced_span(spec, chat, turn, whole)
+
+
+def source_for(spec: Spec, chat: Chat) -> str:
+    """Return the template that transformers would choose for a conversation."""
+    return (spec.tool_template if chat.tools else "") or spec.chat_template
 
 
 def _appended_span(spec: Spec, chat: Chat, turn: int, whole: str) -> tuple[int, ...]:
@@ -71,23 +71,26 @@ def _replaced_span(spec: Spec, chat: Chat, turn: int, whole: str) -> tuple[int, 
     before, shown, after = render(spec, chat).partition(_PLACEHOLDER)
     if not shown:
         return ()
-    start = _common_prefix_length(before, whole)
-    stop = len(whole) - _common_prefix_length(after[::-1], whole[start:][::-1])
+    start = common_prefix_length(before, whole)
+    stop = len(whole) - common_prefix_length(after[::-1], whole[start:][::-1])
     with contextlib.suppress(TemplateError):
-        stop += _common_prefix_length(render(spec, chat.first(turn + 1)).partition(_PLACEHOLDER)[2], whole[stop:])
+        stop += common_prefix_length(render(spec, chat.first(turn + 1)).partition(_PLACEHOLDER)[2], whole[stop:])
     return start, stop
 
 
 def _render(spec: Spec, chat: Chat, prompt: bool) -> str:
     tokens = {role: spec.config[role] for role in SPECIAL if spec.config.get(role)}
-    template = _compiled(spec.chat_template)
+    variables = {"documents": None, **tokens, **dict(spec.template_tokens), **(chat.variables or {})}
+    variables |= {"messages": chat.messages, "tools": chat.tools, "add_generation_prompt": prompt}
+    template = _compiled(source_for(spec, chat))
     try:
-        return str(template.render(**chat._asdict(), add_generation_prompt=prompt, documents=None, **tokens))
+        return str(template.render(variables))
     except Exception as error:
         raise TemplateError(str(error)) from None
 
 
-def _common_prefix_length(one: str, other: str) -> int:
+def common_prefix_length(one: str, other: str) -> int:
+    """Return the number of characters that two texts both start with."""
     if other.startswith(one):
         return len(one)
     return next((place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))

@@ -38,7 +38,7 @@ class Encoder:
     def encode(self, texts: Sequence[str]) -> Encoded:
         """Return the ids of all texts, concatenated, and the number of ids in each text."""
         hint = "use a tokenizer that has a token for unknown text"
-        with _library_errors(f"the tokenizer {self.spec.name} cannot encode this input", hint):
+        with library_errors(f"the tokenizer {self.spec.name} cannot encode this input", hint):
             # Batches are limited, since a library's result takes a hundred times the memory of its text.
             rows = [_flat(self._encode(batch)) for batch in _batches(texts, self.threads << 17)] or [_flat([])]
         return np.concatenate([ids for ids, _ in rows]), np.concatenate([lengths for _, lengths in rows])
@@ -272,7 +272,7 @@ def load(spec: Spec, threads: int = 0) -> Encoder:
         spec.kind, TokenizersEncoder
     )
     hint = "check that the file is complete, and is the tokenizer itself and not its config or a Git LFS pointer"
-    with _library_errors(f"cannot load the tokenizer {spec.name}", hint):
+    with library_errors(f"cannot load the tokenizer {spec.name}", hint):
         encoder = kind(spec, threads or os.cpu_count() or 1)
     if encoder.size > 1 << 31:
         raise DataError(
@@ -282,7 +282,7 @@ def load(spec: Spec, threads: int = 0) -> Encoder:
 
 
 @contextlib.contextmanager
-def _library_errors(message: str, hint: str) -> Iterator[None]:
+def library_errors(message: str, hint: str) -> Iterator[None]:
     """Turn a tokenizer library's exception into a `DataError`."""
     try:
         yield

@@ -22,12 +22,12 @@ _LAYOUTS = (
     ("sentencepiece", ("spiece.model",)),
     ("wordpiece", ("vocab.txt",)),
 )
-_CONFIGS = (
+_TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+CONFIGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
-    "additional_chat_templates/tool_use.jinja",
+    *_TEMPLATE_FILES.values(),
     "config.json",
 )
 _SWITCHES = ("add_bos_token", "add_eos_token", "add_prefix_space", "do_lower_case")
@@ -43,6 +43,8 @@ class Spec(NamedTuple):
     config: dict[str, Any]  # the special tokens, `_SWITCHES`, and any other setting that affects ids
     chat_template: str = ""
     content: bytes = b""  # a serialized tokenizer object, which has no `paths`
+    tool_template: str = ""  # the chat template for rows with tools, if the model has a separate one
+    template_tokens: tuple[tuple[str, str], ...] = ()  # special tokens beyond `SPECIAL` that a template may name
 
     def record(self) -> dict[str, Any]:
         """Return the manifest's entry for this tokenizer.
@@ -90,7 +92,7 @@ def find(tokenizer: Any) -> Spec:
     local = name.endswith((".json", ".model", ".txt")) or os.path.lexists(path)
     if local or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", name):
         raise DataError(f"no such tokenizer: {name}", hint=_HINT)
-    return _from_directory(name, hub.fetch(name, [names for _, names in _LAYOUTS], _CONFIGS))
+    return _from_directory(name, hub.fetch(name, [names for _, names in _LAYOUTS], CONFIGS))
 
 
 def null(vocabulary_size: int) -> Spec:
@@ -141,26 +143,33 @@ def _configured(spec: Spec, merged: dict[str, Any], directory: Path) -> Spec:
     if spec.kind != "json":
         added = {_content(token): int(number) for number, token in merged.get("added_tokens_decoder", {}).items()}
         config["added"] = _read_json(directory / "added_tokens.json") | added
-    template = merged.get("chat_template") or ""
-    if isinstance(template, list):
-        template = next((each["template"] for each in template if each["name"] == "default"), "")
-    if (directory / "chat_template.jinja").is_file():
-        template = (directory / "chat_template.jinja").read_text("utf-8-sig", "replace")
-    return spec._replace(config=config, chat_template=template)
+    given = merged.get("chat_template") or ""
+    templates = {each["name"]: each["template"] for each in given} if isinstance(given, list) else {"default": given}
+    for name, file in _TEMPLATE_FILES.items():
+        if (directory / file).is_file():
+            templates[name] = (directory / file).read_text("utf-8-sig", "replace")
+    return _with_templates(spec._replace(config=config), templates)
+
+
+def _with_templates(spec: Spec, templates: dict[str, str]) -> Spec:
+    return spec._replace(chat_template=templates.get("default", ""), tool_template=templates.get("tool_use", ""))
 
 
 def _from_object(tokenizer: Any) -> Spec:
     name = str(getattr(tokenizer, "name_or_path", "") or type(tokenizer).__name__)
     config = {key: str(token) for key in SPECIAL if (token := getattr(tokenizer, key, None))}
     template = getattr(tokenizer, "chat_template", None) or ""
-    template = template.get("default", "") if isinstance(template, dict) else template
+    named = getattr(tokenizer, "special_tokens_map", {}).items()
+    others = tuple((role, token) for role, token in named if role not in SPECIAL and isinstance(token, str))
+    spec = Spec(name, "json", (), config, template_tokens=others)
+    spec = _with_templates(spec, template if isinstance(template, dict) else {"default": template})
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
     if hasattr(backend, "to_str"):
         # transformers leaves its last call's truncation and padding in the backend. They must not change the digest.
         text = re.sub(r'"truncation":.*?,"added_tokens":', '"added_tokens":', backend.to_str(), count=1)
-        return Spec(name, "json", (), config, template, text.encode())
+        return spec._replace(content=text.encode())
     if hasattr(tokenizer, "convert_tokens_to_ids"):
-        return Spec(name, "object", (), config, template, pickle.dumps(tokenizer))
+        return spec._replace(kind="object", content=pickle.dumps(tokenizer))
     raise DataError(f"{tokenizer!r} is not a tokenizer", hint=_HINT)
 
 

@@ -1,4 +1,4 @@
-"""The converters for prompts with answers, and for chats.
+"""The converter for prompts with answers, and for chats.
 
 Each input row is stored as one document, whole and unpadded. A row that lacks a field is an empty document, so that
 rows keep the numbers by which DeepSpeed-Chat splits them. A document's sequences are its alternating spans of prompt
@@ -6,188 +6,180 @@ rows keep the numbers by which DeepSpeed-Chat splits them. A document's sequence
 again.
 """
 
-import contextlib
-import itertools
-import json
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
-from muster.data.build.request import MalformedRow, text_of
+from muster import formatting
+from muster.data.build.request import MalformedRow
 from muster.data.corpus.writer import DocumentBlock
-from muster.data.datasets.prompts import known_datasets
+from muster.data.datasets.prompts import known_datasets, layouts, messages
+from muster.data.datasets.prompts.examples import Dialogue, Exchange
+from muster.data.datasets.prompts.layouts import Layout
+from muster.data.datasets.prompts.rendering import Renderer
+from muster.data.datasets.prompts.spans import Marked, encode_rows
 from muster.data.errors import DataError
-from muster.data.tokenizers import chat_template
 from muster.data.tokenizers.encoders import Encoder
 from muster.data.tokenizers.spec import Spec
+from muster.data.tokenizers.special_tokens import SpecialTokens
 
 OUTPUTS = {1: ("chosen",), 2: ("chosen", "rejected"), 3: ("prompt",)}
-MAX_MESSAGES = 2000
-
-# A text, and the offsets in it at which a prompt ends and an answer begins, or the reverse.
-Marked = tuple[str, list[int]]
+# Part of the cache key. Increase it when the same rows would give other tokens.
+_VERSION = 2
 
 
-class Exchanges(NamedTuple):
-    """The `Converter` for rows with a prompt, a chosen answer and perhaps a rejected answer."""
+class Options(NamedTuple):
+    """The user's choices that decide which tokens a row gives."""
 
-    named: str  # a key of `KNOWN_DATASETS`, or empty for plain columns
-    fields: tuple[str, ...]
-    phase: int
-    end_token: str | None  # None: the tokenizer's EOS
-    sparse: bool = False  # a row may leave out a field that is null, as in JSON
-    cells: bool = False  # an empty field is null, as in CSV
+    phase: int = 1
+    columns: tuple[str, ...] = ()
+    end_token: str | None = None  # None: the tokenizer's EOS
+    as_chat: bool | None = None
+    allow_lossy_template: bool = False
+
+    def is_templated(self, layout: Layout, has_template: bool) -> bool:
+        """Return whether a layout's plain texts go through the chat template."""
+        return (layout.joining == "instruction" and has_template) if self.as_chat is None else self.as_chat
+
+
+class Prompts:
+    """The `Converter` for the rows of `prompt_datasets`.
+
+    Args:
+        tokenizer: The tokenizer, for its chat template and special tokens.
+        options: The user's choices.
+        found: The layouts that the rows have.
+        required: The columns that every file must have.
+        cells: Whether an empty text is a missing field, as it is in CSV.
+        named: A key of `KNOWN_DATASETS`, whose reader takes the place of the layouts.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Spec,
+        options: Options,
+        found: Sequence[Layout],
+        required: Sequence[str] = (),
+        cells: bool = False,
+        named: str = "",
+    ) -> None:
+        self._tokenizer, self._options, self.layouts = tokenizer, options, tuple(found)
+        self._required, self._cells, self._named = tuple(required), cells, named
 
     @property
     def columns(self) -> tuple[Sequence[str], Sequence[str]]:
-        return ((), self.fields) if self.sparse else (self.fields, ())
+        return self._required, tuple(dict.fromkeys(name for layout in self.layouts for name in layout.columns()))
 
     @property
     def outputs(self) -> Sequence[str]:
-        return OUTPUTS[self.phase]
+        return OUTPUTS[self._options.phase]
 
     def settings(self) -> dict[str, Any]:
         """Return the settings for the cache key."""
         return {
-            "set": self.named,
-            "columns": list(self.fields),
-            "phase": self.phase,
-            "end token": self.end_token,
-            "empty is null": self.cells,
+            "version of the rules": _VERSION,
+            "set": self._named,
+            "layout": [[*layout] for layout in self.layouts],
+            "phase": self._options.phase,
+            "end token": self._options.end_token,
+            "empty is null": self._cells,
+            "as_chat": self._options.as_chat,
+            "allow_lossy_template": self._options.allow_lossy_template,
+            "chat template": self._tokenizer.chat_template,
+            "chat template for tools": self._tokenizer.tool_template,
+            "special tokens": dict(self._tokenizer.template_tokens),
         }
 
-    def read(self, row: dict[str, Any]) -> tuple[Any, str]:
-        """Return a row's `Exchange`, or the reason if the row lacks a field that this phase needs."""
-        if not self.named:
-            texts = (text_of(row, field) for field in self.fields)
-            exchange = known_datasets.spaced(*(text or None if self.cells else text for text in texts))
+    @functools.cached_property
+    def _special(self) -> SpecialTokens:
+        return SpecialTokens(self._tokenizer)
+
+    @functools.cached_property
+    def renderer(self) -> Renderer:
+        """The renderer of this converter's dialogues."""
+        return Renderer(self._tokenizer, self._special, self._options.allow_lossy_template)
+
+    def example(self, row: dict[str, Any]) -> tuple[Exchange | Dialogue | None, str]:
+        """Return a row's prompt and answers, or the reason if it lacks something that this phase needs."""
+        example: Exchange | Dialogue
+        if self._named:
+            example = known_datasets.read(self._named, row)
         else:
-            try:
-                exchange = known_datasets.KNOWN_DATASETS[self.named].read(row)
-                if not all(isinstance(text, str | None) for text in exchange):
-                    raise TypeError("a field is not text")
-            except (TypeError, LookupError, ValueError, AttributeError) as error:
-                raise MalformedRow(f"not a row of {self.named}", f"{type(error).__name__}: {error}") from None
-        if missing := [name for name in ("prompt", *OUTPUTS[self.phase]) if getattr(exchange, name) is None]:
-            return None, f"no {missing[0]}"
-        return exchange, ""
+            row = {name: value or None for name, value in row.items()} if self._cells else row
+            layout = layouts.recognize(row, self.layouts)
+            if layout is None:
+                return None, f"no {next(name for name in self.layouts[0].needed if not row[name])}"
+            templated = self._options.is_templated(layout, bool(self._tokenizer.chat_template))
+            example = layouts.read(row, layout, templated=templated)
+        reason = self._lack_of_dialogue(example) if isinstance(example, Dialogue) else self._lack_of_exchange(example)
+        return (None, reason) if reason else (example, "")
+
+    def _lack_of_exchange(self, exchange: Exchange) -> str:
+        return next((f"no {name}" for name in ("prompt", *self.outputs) if getattr(exchange, name) is None), "")
+
+    def _lack_of_dialogue(self, dialogue: Dialogue) -> str:
+        if self._options.phase == 3:
+            return "" if _asked(dialogue) else "no prompt"
+        for name in self.outputs:
+            answer = getattr(dialogue, name)
+            if not answer:
+                return f"no {name}"
+            if not any(each["role"] == "assistant" and each.get("weight") != 0 for each in answer):
+                unknown = sorted({formatting.shorten(each["role"], 20) for each in answer} - set(messages.ROLES))
+                return "no answer from the assistant" + (f", but from {' and '.join(unknown[:2])}" if unknown else "")
+        return ""
+
+    def read(self, row: dict[str, Any]) -> tuple[Any, str]:
+        """Return a row's `Exchange`, or the `Marked` text of each output of its dialogue."""
+        try:
+            example, reason = self.example(row)
+            if not isinstance(example, Dialogue):
+                return example, reason
+            if self._options.phase == 3:
+                return [self.renderer.prompt(example, _asked(example))], ""
+            texts = [self.renderer.answered(example, getattr(example, name)) for name in self.outputs]
+        except RecursionError:
+            raise MalformedRow("JSON nested too deeply") from None
+        return (texts, "") if all(each.cuts for each in texts) else (None, "no answer from the assistant")
 
     def encode(self, items: list[Any], encoder: Encoder) -> Sequence[DocumentBlock]:
         """Tokenize the prompt followed by each answer that this phase uses, or the prompt alone in phase 3."""
-        if self.phase == 3:
-            return [_encode_rows([item and (item.prompt, []) for item in items], encoder, encoder.affixes)]
-        if (end := encoder.eos() if self.end_token is None else self.end_token) is None:
+        rows: list[Any] = [self._plain_texts(item, encoder) if isinstance(item, Exchange) else item for item in items]
+        return [encode_rows([row and row[output] for row in rows], encoder) for output in range(len(self.outputs))]
+
+    def _plain_texts(self, exchange: Exchange, encoder: Encoder) -> list[Marked]:
+        """Join an exchange's texts, without repeating a BOS or EOS that they hold or that the tokenizer adds."""
+        before, after = encoder.affixes
+        lead = (exchange.prompt if self._options.phase == 3 else exchange.lead) or ""
+        # A row that was formatted beforehand must not get DeepSpeed-Chat's spaces.
+        first = self._special.leading(lead.removeprefix(" "))
+        has_bos = bool(first) and [encoder.id_of(first)] == before[-1:]
+        if self._options.phase == 3:
+            return [Marked(lead.removeprefix(" ").removeprefix(first) if has_bos else lead, [], True)]
+
+        end = encoder.eos() if self._options.end_token is None else self._options.end_token
+        if end is None:
             raise DataError(f"the tokenizer {encoder.spec.name} has no end-of-text token", hint="pass end_token=")
-        batches = []
-        for answer in OUTPUTS[self.phase]:
-            texts = [item and (item.lead + getattr(item, answer) + end, [len(item.lead)]) for item in items]
-            batches.append(_encode_rows(texts, encoder, encoder.affixes))
-        return batches
+        ending = "" if end and after and [encoder.id_of(end)] == after[:1] else end
+        texts = []
+        for name in self.outputs:
+            start, answer = lead, getattr(exchange, name)
+            has_end = bool(end.strip()) and answer.rstrip().endswith(end)
+            if first and (has_bos or has_end) and lead.startswith(" "):
+                start, answer = lead[1:], answer.removeprefix(" ")
+            start = start.removeprefix(first) if has_bos else start
+            while end.strip() and answer.rstrip().endswith(end):
+                answer = answer.rstrip().removesuffix(end)
+            texts.append(Marked(start + answer + ending, [len(start)], True))
+        return texts
 
 
-class Chats(NamedTuple):
-    """The `Converter` for rows with `messages`. The chat template writes every special token, so none is added."""
-
-    tokenizer: Spec
-    phase: int
-
-    @property
-    def columns(self) -> tuple[Sequence[str], Sequence[str]]:
-        return (), ("messages", "tools")
-
-    @property
-    def outputs(self) -> Sequence[str]:
-        return OUTPUTS[self.phase]
-
-    def settings(self) -> dict[str, Any]:
-        return {"chat template": self.tokenizer.chat_template, "phase": self.phase}
-
-    def read(self, row: dict[str, Any]) -> tuple[Any, str]:
-        """Render a conversation, and return its text with the offsets of its answers."""
-        if not (messages := _list_in(row, "messages")):
-            return None, "no messages"
-        if not all(map(_is_message, messages)):
-            raise MalformedRow("messages is not a list of objects with a role and content", repr(messages)[:100])
-        if len(messages) > MAX_MESSAGES:
-            raise MalformedRow(f"more than {MAX_MESSAGES:,} messages")
-        # Null fields are dropped, as in transformers: Parquet gives every message the fields of all the others.
-        messages = [{k: v for k, v in each.items() if v is not None} for each in messages]
-        chat = chat_template.Chat(messages, _list_in(row, "tools") or None)
-        try:
-            if self.phase == 3:
-                asked = chat.first(len(messages) - (messages[-1]["role"] == "assistant"))
-                if not asked.messages:
-                    return None, "no prompt"
-                return (chat_template.render(self.tokenizer, asked, prompt=True), []), ""
-            whole, cuts = chat_template.render_with_answers(self.tokenizer, chat)
-        except chat_template.TemplateError as error:
-            raise MalformedRow("the chat template refuses these messages", str(error)[:200]) from None
-        return ((whole, cuts), "") if cuts else (None, "no answer from the assistant")
-
-    def encode(self, items: list[Any], encoder: Encoder) -> Sequence[DocumentBlock]:
-        return [_encode_rows(items, encoder, ([], []))]
-
-
-def _list_in(row: dict[str, Any], column: str) -> list[Any]:
-    """Return the list in a column, which a table may hold as JSON text."""
-    value: Any = row[column] or []
-    with contextlib.suppress(TypeError, ValueError, RecursionError):
-        value = json.loads(value)
-    if not isinstance(value, list):
-        raise MalformedRow(f"{column} is not a list", repr(value)[:100])
-    return value
-
-
-def _is_message(message: Any) -> bool:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        return False
-    return isinstance(message.get("content"), str | list) or bool(message.get("tool_calls"))
-
-
-def _encode_rows(rows: list[Marked | None], encoder: Encoder, affixes: tuple[list[int], list[int]]) -> DocumentBlock:
-    """Tokenize rows into documents, with one sequence for each span of prompt or answer."""
-    before, after = (np.array(ids, np.uint32) for ids in affixes)
-    tokens, lengths, sizes, modes = [before[:0]], [], [], []
-    for row, (ids, cuts) in zip(rows, _tokens_and_offsets(rows, encoder), strict=True):
-        edges = [0, *(cut + len(before) for cut in cuts), len(before) + len(ids) + len(after)] if row else []
-        found = [(n % 2, stop - start) for n, (start, stop) in enumerate(itertools.pairwise(edges)) if stop > start]
-        spans = [(sum(size for _, size in run), mode) for mode, run in itertools.groupby(found, lambda s: s[0])]
-        tokens += [before, ids, after] if row else []
-        lengths += [length for length, _ in spans]
-        modes += [mode for _, mode in spans]
-        sizes.append(len(spans))
-    return DocumentBlock(
-        tokens=np.concatenate(tokens),
-        lengths=np.array(lengths, np.int64),
-        sizes=np.array(sizes, np.int64),
-        modes=np.array(modes, np.int64),
-    )
-
-
-def _tokens_and_offsets(rows: list[Marked | None], encoder: Encoder) -> Iterator[tuple[NDArray[Any], list[int]]]:
-    """Yield each text's tokens, and its offsets as token counts. A token that straddles one belongs after it."""
-    start = 0
-    while start < len(rows):
-        texts: list[str] = []
-        stop = start
-        characters = 0
-        while stop < len(rows) and characters < 1 << 20:  # a long chat is encoded once for each of its turns
-            text, cuts = rows[stop] or ("", [])
-            texts += [text, *(text[:cut] for cut in cuts)]
-            characters += len(text) + sum(cuts) + 1
-            stop += 1
-        ids, lengths = encoder.encode(texts)
-        encoded = iter(np.split(ids, np.cumsum(lengths)[:-1]))
-        for row in rows[start:stop]:
-            whole = next(encoded)
-            shared = [_common_prefix_length(whole, next(encoded)) for _ in (row[1] if row else ())]
-            yield whole, list(itertools.accumulate(shared, max))
-        start = stop
-
-
-def _common_prefix_length(whole: Any, beginning: Any) -> int:
-    size = min(len(whole), len(beginning))
-    differing = np.flatnonzero(whole[:size] != beginning[:size])
-    return int(differing[0]) if len(differing) else size
+def _asked(dialogue: Dialogue) -> list[messages.Message]:
+    """Return the messages that phase 3 prompts with. Of a whole chat, those are all but its last answer."""
+    if any(each["role"] != "system" for each in dialogue.prompt):
+        whole = dialogue.prompt
+        if dialogue.chosen:
+            return whole
+    else:
+        whole = dialogue.prompt + dialogue.chosen
+    return whole[:-1] if whole and whole[-1]["role"] == "assistant" else whole

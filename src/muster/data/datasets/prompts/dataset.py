@@ -1,6 +1,7 @@
 """`data.prompt_datasets`: prompts and answers, selected and ordered as DeepSpeed-Chat does, read from mapped files."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from muster.data.build import builder
 from muster.data.build.request import BuildRequest
 from muster.data.cache import entries
 from muster.data.datasets import base
-from muster.data.datasets.prompts import inputs, selection
-from muster.data.datasets.prompts.converters import Chats
+from muster.data.datasets.prompts import inputs, reading, released, selection
+from muster.data.datasets.prompts.converters import Options
 from muster.data.datasets.prompts.selection import Part, Rules
 from muster.data.errors import check_integer
 from muster.data.loading import collation
@@ -20,11 +21,10 @@ from muster.data.sources import locate
 from muster.data.sources.locate import Paths
 from muster.data.tokenizers import spec
 
-_COLUMN_HINT = "choose the prompt and answer columns, as in --columns question answer (columns= in Python)"
 _HELD_OUT = (9.0, 1.0)  # the shares of train and valid, for a dataset with no valid split
 _ALL = (10.0, 0.0, 0.0)
-# Shards are small: a short row takes many times its size while it is encoded, and workers share a host with the ranks.
-_MAX_SHARD_SIZE = 1 << 19
+
+_Released = Callable[[], dict[str, list[Part]]]
 
 
 def prompt_datasets(
@@ -40,12 +40,16 @@ def prompt_datasets(
     columns: Sequence[str] | None = None,
     end_token: str | None = None,
     skip_malformed: bool = False,
+    as_chat: bool | None = None,
+    allow_lossy_template: bool = False,
 ) -> tuple["PromptDataset", "PromptDataset"]:
     """Return train and valid datasets of prompts and answers, or of chats, for fine-tuning.
 
     Call this on every rank: one process tokenizes, and the others map its files. The rows, their order and their tokens
-    are DeepSpeed-Chat's, but unpadded. Changing the seed, the split or the length does not tokenize again. Rows with
-    `messages` go through the tokenizer's chat template.
+    are DeepSpeed-Chat's, but unpadded. Changing the seed, the split or the length does not tokenize again.
+
+    The layout is recognized from the columns: `messages`, ShareGPT, Alpaca, `prompt` and `completion`, or preference
+    pairs. Chats go through the tokenizer's chat template, and each rendering is checked against its row.
 
     **The default split gives phase 1 only a fifth of the rows.** Pass `split="1,0,0"` to fine-tune on all of them.
 
@@ -61,10 +65,14 @@ def prompt_datasets(
         sft_only: More datasets, which are used whole in phase 1 and not at all in the other phases.
         answers_only: Whether to give prompts the label -100, so that only answers count in the loss. Rows with no
             answer within `max_seq_len` are then left out.
-        columns: The columns to use instead of `prompt`, `chosen` and `rejected`, as in `("question", "answer")`. Pass
-            `["messages"]` to read chats from a file that also has `chosen`.
+        columns: The columns to use instead of `prompt`, `chosen` and `rejected`, as in `("question", "answer")`. One
+            name alone is the column that holds chats.
         end_token: The text to append to each answer. By default it is the tokenizer's EOS token.
         skip_malformed: Whether to skip and count malformed rows instead of raising an error.
+        as_chat: Whether plain prompts and answers go through the chat template, as a user's turn and an assistant's.
+            By default only instructions such as Alpaca's do, if the tokenizer has a template.
+        allow_lossy_template: Whether to keep a row when the chat template drops or garbles a part of it, or an answer
+            is empty, instead of raising an error.
 
     Returns:
         `(train, valid)`. Each item is a dict of unpadded NumPy arrays: `input_ids` and unshifted `labels` in phase 1,
@@ -72,8 +80,8 @@ def prompt_datasets(
         them, its `dropped` counts the rows that were left out, and its `cut_off` counts the truncated answers.
 
     Raises:
-        DataError: An argument is invalid, a file cannot be read, a column is missing, a row is malformed, or the rows
-            are chats and the tokenizer has no chat template.
+        DataError: An argument is invalid, a file cannot be read, a column is missing, a row is malformed, the rows
+            are chats and the tokenizer has no chat template, or the template loses a part of a row.
 
     Example:
         ```python
@@ -88,46 +96,49 @@ def prompt_datasets(
         bool(answers_only),
     )
     shares = base.parse_shares(split, phase, 'give the share of each of the three phases, as in "2,4,4"')
+    options = Options(phase, reading.as_names(columns), end_token, as_chat, bool(allow_lossy_template))
     found = spec.find(tokenizer)
-    found = found.configured(spelled=True) if found.kind == "sentencepiece" else found
+    extras = locate.as_list(sft_only) if sft_only and phase == 1 else []
+    datasets = [(inputs.find_files(path), False) for path in locate.as_list(paths)]
+    datasets += [(inputs.find_files(path), True) for path in extras]
+    build = functools.partial(_build_parts, datasets, found, options, shares, bool(skip_malformed))
+    parts, as_released = build(reading.request), functools.partial(build, released.request)
+    train, valid = (PromptDataset(name, parts[name], rules, as_released) for name in ("train", "valid"))
+    return train, valid
 
-    def parts(path: str, extra: bool) -> tuple[Part, Part]:
-        """Tokenize one dataset, and return its contributions to train and to valid."""
-        files = inputs.find_files(path)
-        converter = inputs.converter(files, columns, found, phase, end_token)
 
-        # An eval file may be empty, and many datasets have no rejected answers.
-        request = BuildRequest(
-            files.train,
-            found,
-            converter,
-            skip_malformed,
-            _COLUMN_HINT,
-            allow_empty=True,
-            max_shard_size=_MAX_SHARD_SIZE,
-        )
+def _build_parts(
+    datasets: list[tuple[inputs.Files, bool]],
+    tokenizer: spec.Spec,
+    options: Options,
+    shares: tuple[float, ...],
+    skip_malformed: bool,
+    request_for: Callable[[inputs.Files, spec.Spec, Options, bool], tuple[BuildRequest, bool]],
+) -> dict[str, list[Part]]:
+    """Tokenize each dataset, and return their contributions to train and to valid."""
+    parts: dict[str, list[Part]] = {"train": [], "valid": []}
+    for files, extra in datasets:
+        request, chats = request_for(files, tokenizer, options, skip_malformed)
         train = builder.open_or_build(request)
         if not (len(train[0]) or files.named):
             raise builder.no_tokens_error(request, train[0].dropped)
-        suffix = 0 if isinstance(converter, Chats) else base.manifest_value(train[0], "suffix_length")
-        cut = (_ALL, 0) if extra else (shares, phase - 1)
+        suffix = 0 if chats else base.manifest_value(train[0], "suffix_length")
+        cut = (_ALL, 0) if extra else (shares, options.phase - 1)
         if files.valid:
             valid = builder.open_or_build(request._replace(inputs=files.valid))
-            return Part(train, [cut], suffix, extra), Part(valid, [cut], suffix, extra)
-        return Part(train, [(_HELD_OUT, 0), cut], suffix, extra), Part(train, [(_HELD_OUT, 1), cut], suffix, extra)
-
-    extras = locate.as_list(sft_only) if sft_only and phase == 1 else []
-    train, valid = zip(
-        *(parts(path, False) for path in locate.as_list(paths)), *(parts(path, True) for path in extras), strict=True
-    )
-    return PromptDataset("train", train, rules), PromptDataset("valid", valid, rules)
+            parts["train"].append(Part(train, [cut], suffix, extra))
+            parts["valid"].append(Part(valid, [cut], suffix, extra))
+        else:
+            parts["train"].append(Part(train, [(_HELD_OUT, 0), cut], suffix, extra))
+            parts["valid"].append(Part(train, [(_HELD_OUT, 1), cut], suffix, extra))
+    return parts
 
 
 class PromptDataset(base.Dataset):
     """The train or valid rows of `prompt_datasets`, which may come from several datasets."""
 
-    def __init__(self, name: str, parts: Sequence[Part], rules: Rules) -> None:
-        self._parts, self._rules = parts, rules
+    def __init__(self, name: str, parts: Sequence[Part], rules: Rules, released: _Released | None = None) -> None:
+        self._name, self._parts, self._rules, self._released = name, parts, rules, released
         contents = [
             ([corpus.fingerprint for corpus in part.corpora], part.cuts, part.suffix, part.extra) for part in parts
         ]
@@ -152,6 +163,12 @@ class PromptDataset(base.Dataset):
     def lengths(self) -> NDArray[Any]:
         """The number of tokens in each row, after truncation."""
         return self._order["length"]
+
+    def _as_released(self) -> "PromptDataset | None":
+        if self._released is None:
+            return None
+        distributed.notice_on_rank_zero("checking whether the saved state is from before the tokens were corrected")
+        return PromptDataset(self._name, self._released()[self._name], self._rules)
 
     def _item(self, index: int) -> dict[str, NDArray[np.int64]]:
         part, row = self._parts[self._order["part"].item(index)], self._order["row"].item(index)

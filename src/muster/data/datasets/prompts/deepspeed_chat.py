@@ -25,6 +25,7 @@ def create_prompt_dataset(
     end_of_conversation_token: str = "<|endoftext|>",
     sft_only_data_path: Sequence[str] = (),
     reload: bool = False,
+    allow_lossy_template: bool = False,
 ) -> tuple["Padded", "Padded"]:
     """Return DeepSpeed-Chat's train and eval datasets, with the same arguments and items as its own function.
 
@@ -43,6 +44,7 @@ def create_prompt_dataset(
         end_of_conversation_token: The text to append to each answer.
         sft_only_data_path: More datasets, which are used whole in phase 1 and not at all in the other phases.
         reload: Ignored. The cache notices every change to the data, the tokenizer and the options.
+        allow_lossy_template: As for `prompt_datasets`. DeepSpeed-Chat has no such argument.
 
     Returns:
         `(train, eval)`, whose items are the tensors that DeepSpeed-Chat's collators expect in that phase.
@@ -71,6 +73,7 @@ def create_prompt_dataset(
         max_seq_len=max_seq_len,
         sft_only=sft_only_data_path or (),
         end_token=end_of_conversation_token,
+        allow_lossy_template=allow_lossy_template,
     )
     left = getattr(tokenizer, "padding_side", "right") == "left"
     return Padded(train, train_phase, max_seq_len, left), Padded(valid, train_phase, max_seq_len, left)
@@ -86,6 +89,10 @@ class Padded(base.Dataset):
 
     def __len__(self) -> int:
         return len(self._dataset)
+
+    def _as_released(self) -> "Padded | None":
+        released = self._dataset._as_released()
+        return None if released is None else Padded(released, self._phase, self._length, self._left)
 
     def _item(self, index: int) -> Any:
         torch, item = require("torch"), self._dataset[index]

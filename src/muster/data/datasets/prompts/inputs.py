@@ -1,18 +1,15 @@
-"""Find the files of a prompt dataset from a path as DeepSpeed-Chat takes it, and choose their converter."""
+"""Find the files of a prompt dataset from a path as DeepSpeed-Chat takes it."""
 
-import itertools
 import os
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from muster.data.datasets.prompts.converters import Chats, Exchanges
-from muster.data.datasets.prompts.known_datasets import KNOWN_DATASETS, PREFERENCES
+from muster.data.datasets.prompts.known_datasets import KNOWN_DATASETS
 from muster.data.errors import DataError
-from muster.data.formats import base, registry
+from muster.data.formats import base
 from muster.data.sources import locate
-from muster.data.tokenizers.spec import Spec
 
 _EVALUATION = ("eval", "validation", "valid", "val", "dev", "test", "evaluation", "testing")
 _USUAL_FILES = ("train.json", "eval.json")
@@ -63,44 +60,6 @@ def _resolve(path: str, named: str) -> str:
 
 def _first_split(splits: Mapping[str, list[base.Source]], names: Sequence[str]) -> list[base.Source]:
     return next((splits[name] for name in names if name in splits), [])
-
-
-def converter(
-    files: Files, columns: Sequence[str] | None, tokenizer: Spec, phase: int, end_token: str | None
-) -> Exchanges | Chats:
-    """Return the converter for a dataset's rows: for chats if they have messages, or else for prompts and answers."""
-    first = files.train[0]
-    if files.named:
-        return Exchanges(files.named, KNOWN_DATASETS[files.named].columns, phase, end_token)
-    given = (columns,) if isinstance(columns, str) else tuple(columns or ())
-    if given == ("messages",) or (not given and _has_column(first, "messages") and not _has_column(first, "chosen")):
-        if phase == 2:
-            hint = "use phase 1 or 3 for chats"
-            raise DataError(
-                f"{first.name} has chat messages, but phase 2 needs the columns {', '.join(PREFERENCES)}", hint=hint
-            )
-        if not tokenizer.chat_template:
-            hint = "use the model's instruction-tuned tokenizer, or pass a tokenizer whose chat_template is set"
-            raise DataError(
-                f"{first.name} has chat messages, but the tokenizer {tokenizer.name} has no chat template", hint=hint
-            )
-        return Chats(tokenizer, phase)
-    needed = PREFERENCES[: {1: 2, 2: 3, 3: 1}[phase]]
-    if 0 < len(given) < len(needed):
-        raise DataError(
-            f"phase {phase} needs a column for each of: {', '.join(needed)}", evidence=f"columns={columns!r}"
-        )
-    formats = {source.format for source in files.train + files.valid}
-    sparse, cells = formats <= {"json", "jsonl"}, bool(formats & {"csv", "tsv"})
-    return Exchanges("", (given or needed)[: len(needed)], phase, end_token, sparse, cells)
-
-
-def _has_column(source: base.Source, column: str) -> bool:
-    if "json" not in source.format:
-        return column in (name.strip().lower() for name in registry.columns(source))
-    # Each JSON row has its own columns, and the first row may be malformed, so look at several.
-    rows = registry.open_reader(registry.chunks(source, source.size)[0], (), [column], skip=lambda _: None)
-    return any(row[column] is not None for _, row in itertools.islice(rows, 20))
 
 
 def _checkout_data_dir() -> str:

@@ -4,16 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from muster.data.build.request import MalformedRow
+from muster.data.datasets.prompts.examples import Exchange
+
 Row = dict[str, Any]
-
-
-class Exchange(NamedTuple):
-    """A prompt and its answers. A field is None if the row lacks it."""
-
-    prompt: str | None  # as phase 3 sees it
-    lead: str | None  # the text before an answer in phases 1 and 2
-    chosen: str | None
-    rejected: str | None
 
 
 class KnownDataset(NamedTuple):
@@ -117,3 +111,14 @@ KNOWN_DATASETS = {
         _VALIDATION,
     ),
 }
+
+
+def read(name: str, row: Row) -> Exchange:
+    """Return the exchange in a row of the known dataset `name`."""
+    try:
+        exchange = KNOWN_DATASETS[name].read(row)
+        if not all(isinstance(text, str | None) for text in exchange):
+            raise TypeError("a field is not text")
+    except (TypeError, LookupError, ValueError, AttributeError) as error:
+        raise MalformedRow(f"not a row of {name}", f"{type(error).__name__}: {error}") from None
+    return exchange
