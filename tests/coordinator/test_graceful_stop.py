@@ -241,3 +241,21 @@ def test_a_paused_agent_is_continued_and_is_no_stall_of_the_ranks(ws):
     job.says("Muster's agent was paused")
     job.release("go")
     job.finish()
+
+
+@pytest.mark.parametrize("flags", [(), ("--cold",)], ids=["warm", "cold"])
+def test_a_rank_that_has_saved_survives_a_sigterm_while_python_exits(ws, flags):
+    """Slurm signals every process of a job, and some of them later than others."""
+    body = """
+        class Unloading:
+            def __del__(self, kill=os.kill, pid=os.getpid()):
+                kill(pid, 15)
+        sys.modules["large"] = Unloading()
+        while not muster.should_stop():
+            ready()
+            time.sleep(0.01)
+    """
+    job = start(ws, body, *flags)
+    job.process.terminate()
+    job.finish(143)
+    assert "Ranks 0, 1 stopped through should_stop()" in job.said

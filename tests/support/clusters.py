@@ -27,7 +27,6 @@ SAVES = """
         ready()
         while not muster.should_stop():
             time.sleep(0.05)
-        time.sleep(0.3)  # Slurm's own SIGTERM may be yet to come, and would kill a Python that is exiting.
         mark(f"saved{RANK}")
 """
 FOUR = ["0 4 0,1 n1", "1 4 0,1 n1", "2 4 0,1 n2", "3 4 0,1 n2"]

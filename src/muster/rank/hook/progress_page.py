@@ -15,6 +15,7 @@ That is the only time that `should_stop` waits.
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 import time
@@ -171,6 +172,16 @@ class ProgressPage:
         except ValueError:  # only the main thread may set signal handlers
             return
         os.register_at_fork(after_in_child=self._remove_signal_handlers)
+        atexit.register(self._ignore_signals_if_stopping)
+
+    def _ignore_signals_if_stopping(self) -> None:
+        """Keep a scheduler's late signal from killing a rank that has saved, and is exiting.
+
+        Python removes its signal handlers before it unloads modules, which takes about a second with torch.
+        """
+        for number in (_signal.SIGTERM, _signal.SIGUSR1):
+            if self._slots[STOPPING_PARENT] and _signal.getsignal(number) is self._relay:
+                _signal.signal(number, _signal.SIG_IGN)
 
     def _remove_signal_handlers(self) -> None:
         for number in (_signal.SIGTERM, _signal.SIGUSR1):
