@@ -134,6 +134,16 @@ def test_every_version_is_read(torch, version):
     assert not any(each.unread for each in stacks)
 
 
+@pytest.mark.parametrize("version", ["2.13.0", "2.16.0"], ids=["nccl", "nccl2"])
+def test_reading_the_entries_does_not_break_the_capture_of_a_cuda_graph(torch, monkeypatch, version):
+    torch.version, modes = version, []
+    torch.load()
+    driver = SimpleNamespace(cuThreadExchangeStreamCaptureMode=lambda mode: modes.append(mode._obj.value))
+    monkeypatch.setattr("ctypes.CDLL", lambda *_, **__: driver)
+    recorder_dumps.entries()
+    assert modes == [2]  # CU_STREAM_CAPTURE_MODE_RELAXED
+
+
 @pytest.mark.parametrize(
     ("version", "given", "expected"),
     [

@@ -163,7 +163,7 @@ def _allow_during_graph_capture() -> None:
 
     A dump of NCCL's entries queries their events, and by default such a call from any thread breaks the capture.
     """
-    if "nccl" in backends():
+    if any(name.startswith("nccl") for name in backends()):
         ctypes = sys.modules["ctypes"]
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
         driver.cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE)))
