@@ -84,6 +84,18 @@ def test_a_warm_spare_replaces_the_host_that_served_the_store(ws, own_rig):
     assert earlier(ws) == [("host-lost", ["n2"])]
 
 
+def test_a_spare_replaces_a_host_whose_keeper_was_killed(ws, own_rig):
+    steps.script(ws, PLACES, imports=IMPORTS)
+    job = push(ws, own_rig, "n1,n2,n3", "--spares", "1", *QUICK)
+    places(ws, 1, 2)
+    own_rig.named("n2", "muster-keeper")[0].kill()
+    assert places(ws, 2, 2) == ["n1 of 2", "n3 of 2"]
+    job.release("go")
+    job.finish()
+    assert [hosts for _, hosts in earlier(ws)] == [["n2"]]
+    wait_until(lambda: not own_rig.processes("n1", "n2", "n3"))
+
+
 def test_a_host_that_is_cut_off_has_ended_its_ranks_before_a_spare_starts(ws, own_rig):
     """Two ranks with one number would write the same checkpoint."""
     body = """

@@ -283,9 +283,8 @@ class Agent:
 
     def _on_keeper_lost(self) -> None:
         self._loop.on_readable(self._keeper.fd, None)
-        self._uplink.send(
-            events.InternalError("Muster's keeper process (muster-keeper), which cleans up after the job, was killed")
-        )
+        text = "Muster's keeper process (muster-keeper), which cleans up after the job, was killed"
+        self._uplink.send(events.InternalError(text, is_host_fault=True))
 
     def _on_disconnect(self) -> None:
         """Stop the ranks and exit, because the coordinator has closed the stream: the job is over, or it has died."""

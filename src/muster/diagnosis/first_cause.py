@@ -112,6 +112,8 @@ class Evidence:
                 ranks.nested_jobs[host] = event
             case events.SignalForwarded(caught) if self._request:
                 self._request.handled_by.update(rank for rank in caught if rank in ranks.on(host))
+            case events.InternalError(text, is_host_fault=True):
+                self._fail_job(host, Cause("setup", text, text, source="muster", transient=True, host_fault=True), 1)
             case events.InternalError(text, hint, exit_code):
                 self.is_broken = True
                 self._fail_job(host, Cause("setup", text, text, hint=hint or None, source="muster"), exit_code)

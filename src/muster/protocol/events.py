@@ -245,6 +245,7 @@ class InternalError(NamedTuple):
     text: str
     hint: str = ""
     status: int = 1
+    is_host_fault: bool = False  # It is no fault of the job or of its setup, so another attempt can succeed.
 
 
 @message
