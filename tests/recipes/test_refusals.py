@@ -15,7 +15,7 @@ from tests.recipes.plain import SFT, SUMMARIZE
     [
         (SFT + "--output_dir opt/", "would overwrite the model"),
         (SUMMARIZE + "--output_dir t5", "would overwrite the model"),
-        (SFT + "--columns question", "for chats, write --columns messages"),
+        (SFT + "--columns question", "has no chats in a column"),
         (SFT + "--max-seq-length 8", "did you mean --max_seq_len?"),
         (SFT + "--model_name_or_path cut", "check that the directory has all the files"),
         (SFT + "--output_dir s3://bucket/run", "--output_dir is a URL"),

@@ -2,10 +2,13 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from muster import data
+from muster.data.datasets.base import as_released
+from muster.errors import UsageError
 from tests.released import prompt_cases
 
 STATES = json.loads((Path(__file__).parent / "prompts" / "states.json").read_text())
@@ -24,6 +27,25 @@ def test_a_state_resumes_with_a_notice_only_where_tokens_were_corrected(name, tm
     loader.load_state_dict(STATES[name])
     assert len(list(loader)) == len(loader) - 1
     assert ("on the corrected tokens" in capsys.readouterr().err) != name.startswith("right")
+
+
+def test_a_checkpoint_resumes_only_with_the_same_rows(tmp_path):
+    from muster.training import resume
+    from muster.training.config import CheckpointConfig
+
+    state, said = STATES["doubled EOS"], []
+    manifest = {"identity": {"data set": {"rows": state["size"], "fingerprint": state["data"]}}}
+    own = SimpleNamespace(newest=lambda: SimpleNamespace(path=tmp_path, manifest=manifest))
+
+    def find_start(first):
+        rows = prompt_cases.loader(tmp_path, "doubled EOS", first).dataset
+        now, before = ({"rows": len(each), "fingerprint": each.fingerprint} for each in (rows, as_released(rows)))
+        config = CheckpointConfig(tmp_path, {"data set": now}, 1, 1, released_data=lambda: before)
+        return resume.find_start(own, config, SimpleNamespace(notice=said.append))
+
+    assert find_start(0).manifest == manifest and "on the corrected tokens" in said[0]
+    with pytest.raises(UsageError, match="the data set has changed"):
+        find_start(1)
 
 
 def test_other_rows_are_still_refused(tmp_path):

@@ -77,7 +77,7 @@ def show(flags: argparse.Namespace) -> None:
             rows[count - 1] = found
         if count > max(numbers):
             break
-    if beyond := [number for number in flags.numbers if number not in rows]:
+    if beyond := [number for number in flags.numbers or [0] if number not in rows]:
         raise UsageError(f"there is no row {beyond[0]}: {flags.prefix} has {count:,}, counted from 0")
     for number in filter(rows.__contains__, numbers):
         reader, line, row = rows[number]

@@ -26,6 +26,9 @@ def restorer(arrow_type: Any) -> Callable[[Any], Any]:
     if types.is_nested(arrow_type) and hasattr(arrow_type, "value_type"):
         item = restorer(arrow_type.value_type)
         return lambda value: value and [item(each) for each in value]
+    if types.is_timestamp(arrow_type) or types.is_date(arrow_type):
+        # Arrow's JSON reader makes a timestamp of any text that looks like one, and of a date at midnight.
+        return lambda value: value and value.isoformat().removesuffix("T00:00:00")
     return lambda value: value
 
 

@@ -1,13 +1,22 @@
 """Each layout of fine-tuning data gives the tokens of the same chat or text written plainly."""
 
+import contextlib
 import json
+import operator
 
 import pyarrow as pa
+import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from muster import data
 from muster.cli.data import main
+from muster.data.build.request import MalformedRow
+from muster.data.datasets.prompts import layouts
+from muster.data.datasets.prompts.converters import Options, Prompts
+from muster.data.tokenizers import spec
 from tests.data import small
 from tests.data.datasets.prompts.rows import (
     ARGUMENTS,
@@ -150,6 +159,41 @@ def test_the_same_rows_give_the_same_tokens_in_every_format(tmp_path):
     expected = converted(tmp_path, tok, rows)
     assert '{"port": null}' in expected[0][1]
     assert converted(tmp_path / "json.parquet", tok) == converted(tmp_path / "mixed.parquet", tok) == expected
+
+
+def test_integers_and_dates_that_arrow_has_converted(tmp_path):
+    tok, rows = small.tokenizer(template=real_template("qwen2_5")), []
+    for name, kind, number in (("count", "integer", 5), ("weigh", "number", 2.5)):
+        rows.append({"messages": with_call({"n": number, "day": "2024-05-01"}, "", name), "tools": [tool(name, "n")]})
+        rows[-1]["tools"][0]["function"]["parameters"]["properties"]["n"]["type"] = kind
+    expected = converted(tmp_path, tok, rows)
+    pq.write_table(pyarrow.json.read_json(tmp_path / "rows.jsonl"), tmp_path / "rows.parquet")
+    assert converted(tmp_path / "rows.parquet", tok) == expected
+
+
+KEYS = "role content from value tool_calls function function_call name arguments parameters properties type text weight"
+WORDS = st.sampled_from(["user", "assistant", "gpt", "function_call", "text", "", "[", "{}", END, "</think>"])
+VALUES = st.recursive(
+    st.none() | st.integers(0, 1) | WORDS,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=3),
+    max_leaves=6,
+)
+MESSAGES = st.lists(
+    st.builds(operator.or_, st.sampled_from(TALK), st.dictionaries(st.sampled_from(KEYS.split()), VALUES, max_size=2)),
+    max_size=3,
+)
+
+
+@settings(derandomize=True, max_examples=150, deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.data(), st.sampled_from([1, 2, 3]), st.booleans())
+def test_any_row_gives_text_a_reason_or_a_clear_error(draws, phase, as_chat):
+    layout = draws.draw(st.sampled_from(layouts.candidates((), phase)))
+    others = draws.draw(st.dictionaries(st.sampled_from(layout.columns()), VALUES | MESSAGES, max_size=2))
+    row = dict.fromkeys(layout.columns()) | {name: draws.draw(MESSAGES | WORDS) for name in layout.needed} | others
+    tokenizer = spec.null(1)._replace(chat_template=real_template("qwen3"))
+    with contextlib.suppress(MalformedRow):
+        item, reason = Prompts(tokenizer, Options(phase, as_chat=as_chat), [layout]).read(row)
+        assert bool(item) != bool(reason)
 
 
 def test_a_csv_file_with_a_title(tmp_path):

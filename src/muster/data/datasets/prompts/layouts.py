@@ -136,7 +136,10 @@ def _read_instruction(row: Row, layout: Layout, templated: bool) -> Exchange | D
     if templated:
         dialogue = Dialogue(history + turn("user", asked), turn("assistant", chosen), turn("assistant", rejected))
         return _with_chat_columns(dialogue, row, layout)
-    lead = "\n\n".join([*(each["content"] for each in _system(row) + history), asked]) + "\n"
+    earlier = [messages.joined_parts(each).get("content") for each in _system(row) + history]
+    if not all(isinstance(text, str) for text in earlier):
+        raise MalformedRow("history is not text", "only a chat template can write tool calls or images")
+    lead = "\n\n".join([*map(str, earlier), asked]) + "\n"
     return Exchange(lead, lead, chosen, rejected or None)
 
 
@@ -206,5 +209,8 @@ def _with_chat_columns(dialogue: Dialogue, row: Row, layout: Layout) -> Dialogue
     prompt, system = dialogue.prompt, _system(row)
     if not any(each["role"] in ("system", "developer") for each in (prompt or dialogue.chosen)[:1]):
         prompt = system + prompt
-    dialogue = dialogue._replace(prompt=prompt, tools=tools or None, variables=variables)
+    prompt, chosen, rejected = (
+        [messages.with_integers(each, tools) for each in side] for side in (prompt, dialogue.chosen, dialogue.rejected)
+    )
+    dialogue = Dialogue(prompt, chosen, rejected, tools or None, variables)
     return Dialogue(*map(messages.without_nulls, dialogue)) if messages.has_padded_schemas(tools) else dialogue

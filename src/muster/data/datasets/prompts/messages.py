@@ -110,6 +110,32 @@ def has_padded_schemas(tools: list[dict[str, Any]]) -> bool:
     return any(None in properties_of(tool).values() for tool in tools)
 
 
+def with_integers(message: Message, tools: list[dict[str, Any]]) -> Message:
+    """Write 5.0 as 5 where a tool takes an integer. In a table, one float makes floats of its key's numbers."""
+    if "tool_calls" not in message:
+        return message
+
+    def change(call: dict[str, Any]) -> dict[str, Any]:
+        function = function_of(call)
+        arguments = function.get("arguments")
+        tool = next((each for each in tools if function_of(each).get("name") == function.get("name")), None)
+        if tool is None or not isinstance(arguments, dict):
+            return call
+        return with_function(call, {"arguments": _integers(arguments, {"properties": properties_of(tool)})})
+
+    return message | {"tool_calls": list(map(change, message["tool_calls"]))}
+
+
+def _integers(value: Any, schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return value
+    if isinstance(value, dict) and isinstance(properties := schema.get("properties"), dict):
+        return {key: _integers(each, properties.get(key)) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_integers(each, schema.get("items")) for each in value]
+    return int(value) if isinstance(value, float) and value.is_integer() and schema.get("type") == "integer" else value
+
+
 def without_nulls(value: Any) -> Any:
     """Return a value with the null fields of its objects removed, at every depth."""
     if isinstance(value, dict):
@@ -121,6 +147,12 @@ def function_of(tool_or_call: dict[str, Any]) -> dict[str, Any]:
     """Return the part of a tool or a call that has its name, whether or not it is wrapped."""
     inner = tool_or_call.get("function")
     return inner if isinstance(inner, dict) else tool_or_call
+
+
+def with_function(tool_or_call: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Return a tool or a call with some fields of its function changed."""
+    function = function_of(tool_or_call)
+    return tool_or_call | (changes if function is tool_or_call else {"function": function | changes})
 
 
 def properties_of(tool: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from muster.data.datasets.prompts.inputs import Files
 from muster.data.datasets.prompts.known_datasets import KNOWN_DATASETS, PREFERENCES
 from muster.data.datasets.prompts.layouts import Layout
 from muster.data.errors import DataError
-from muster.data.formats import base
+from muster.data.formats import base, registry
 from muster.data.tokenizers import as_in_transformers
 from muster.data.tokenizers.spec import Spec
 
@@ -70,7 +70,7 @@ def _converter(files: Files, tokenizer: Spec, options: Options, found: Found) ->
     if files.named:
         tokenizer = as_in_transformers.for_prompts(tokenizer)
         return Prompts(tokenizer, options, [], KNOWN_DATASETS[files.named].columns, named=files.named), tokenizer
-    _check(files.train[0].name, tokenizer, options, found)
+    _check(files.train[0], tokenizer, options, found)
     resolve = as_in_transformers.for_chats if found.templated else as_in_transformers.for_prompts
     tokenizer = resolve(tokenizer)
     # With no layout found, the build counts what the rows lack of the usual one.
@@ -81,13 +81,17 @@ def _converter(files: Files, tokenizer: Spec, options: Options, found: Found) ->
     return Prompts(tokenizer, options, chosen, required, cells=bool(formats & {"csv", "tsv"})), tokenizer
 
 
-def _check(name: str, tokenizer: Spec, options: Options, found: Found) -> None:
+def _check(first: base.Source, tokenizer: Spec, options: Options, found: Found) -> None:
     needed = PREFERENCES[: {1: 2, 2: 3, 3: 1}[options.phase]]
-    if 0 < len(options.columns) < len(needed) and (len(options.columns) > 1 or not found.layouts):
+    name, columns = first.name, options.columns
+    lacking = f"phase {options.phase} needs a column for each of: {', '.join(needed)}"
+    if 1 < len(columns) < len(needed):
+        raise DataError(lacking, evidence=f"columns={list(columns)!r}")
+    if len(columns) == 1 < len(needed) and not found.layouts:
         raise DataError(
-            f"phase {options.phase} needs a column for each of: {', '.join(needed)}",
-            evidence=f"columns={list(options.columns)!r}",
-            hint="one column alone must hold chats",
+            f"{name} has no chats in a column {columns[0]!r}, and otherwise {lacking}",
+            evidence=f"its columns: {base.format_columns(registry.columns(first))}",
+            hint="leave --columns out (columns= in Python) to have the layout recognized",
         )
     if options.phase == 2 and found.layouts and not any(layout.rejected for layout in found.layouts):
         raise DataError(

@@ -202,8 +202,8 @@ def _arguments_as_text(message: Message) -> Message:
         function = messages.function_of(call)
         if isinstance(function.get("arguments", ""), str):
             return call
-        function = function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}
-        return call | {"function": function} if "function" in call else function
+        text = json.dumps(function["arguments"], ensure_ascii=False, default=str)
+        return messages.with_function(call, {"arguments": text})
 
     return _with_calls(message, change)
 

@@ -121,7 +121,7 @@ def _label_call(call: dict[str, Any], place: str, label: _Label) -> dict[str, An
         }
     elif isinstance(arguments, str) and arguments:
         changes["arguments"] = label("a tool call's arguments", place, [arguments])
-    return _with_function(call, changes)
+    return messages.with_function(call, changes)
 
 
 def _label_tool(tool: dict[str, Any], label: _Label) -> dict[str, Any]:
@@ -129,12 +129,7 @@ def _label_tool(tool: dict[str, Any], label: _Label) -> dict[str, Any]:
     if "name" not in function:
         return tool
     texts = [str(function["name"]), str(function.get("description") or ""), *messages.properties_of(tool)]
-    return _with_function(tool, {"name": label("a tool's definition", f"the tool {function['name']}", texts)})
-
-
-def _with_function(outer: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    function = messages.function_of(outer)
-    return outer | changes if function is outer else outer | {"function": function | changes}
+    return messages.with_function(tool, {"name": label("a tool's definition", f"the tool {function['name']}", texts)})
 
 
 def _leaves(value: Any) -> Iterator[str]:
