@@ -22,7 +22,7 @@ test: .venv/.dev .venv/.sky .venv/.kubernetes
 quick: .venv/.dev
 	$(BIN)/pytest -n 2 -m 'not (slow or integration or root or slurm or docker or kubernetes)' $(PYTEST_ARGS)
 
-slow: .venv/.dev .venv/.kubernetes .venv/.clouds .venv/.apptainer .venv/.cuda
+slow: .venv/.dev .venv/.kubernetes .venv/.s3 .venv/.clouds .venv/.apptainer .venv/.cuda
 	$(BIN)/pytest -m slow $(PYTEST_ARGS)
 
 # It installs nothing: PYTHON must have a GPU build of torch, and Muster comes from src/.
@@ -68,6 +68,9 @@ bench: .venv/.dev
 .venv/.kubernetes: | .venv/.demo
 	-micromamba create --quiet --yes --prefix $(CURDIR)/.venv/kubernetes --channel conda-forge \
 	  kubernetes-server=1.34.3 kubernetes-node=1.34.3 kubernetes-client=1.34.3 etcd coredns && touch $@
+
+.venv/.s3: | .venv/.demo
+	-micromamba create --quiet --yes --prefix $(CURDIR)/.venv/s3 --channel conda-forge seaweedfs rclone && touch $@
 
 # Debian has no Apptainer. Without micromamba, its tests skip.
 .venv/.apptainer: | .venv/.demo

@@ -61,6 +61,7 @@ nav:
   - Data and training:
       - guides/data.md
       - guides/datasets.md
+      - guides/object-stores.md
       - guides/recipes.md
   - Reference:
       - reference/commands.md

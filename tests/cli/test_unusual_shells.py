@@ -12,7 +12,7 @@ from muster.engines import bootstrap, bootstrap_remote
 from muster.errors import UsageError
 from muster.paths import for_output
 from muster.system.event_loop import Loop
-from tests.support.harness import ROOT, Live, hurried, wait_until
+from tests.support.harness import Live, hurried, wait_until
 from tests.support.hosts import Rig, muster_on
 
 
@@ -76,23 +76,12 @@ def test_empty_arguments_and_inner_spaces_are_no_mistake(ws):
         "muster deepspeed --enable_each_rank_log s3://b/logs train.py",
         "muster report -o s3://b/run.html",
         "MUSTER_HOME=s3://b/home muster run train.py",
-        "muster data merge a b --output-prefix s3://b/web",
     ],
 )
 def test_a_url_is_refused_as_a_place_to_write(ws, command):
     ws.write("train.py", "")
     assert "is a URL" in ws.run("sh", "-c", f"{command}; test $? = 2 || echo wrong").stderr
     assert os.listdir(ws.path) == ["train.py"]
-
-
-def test_a_url_is_refused_as_an_output_prefix(ws, monkeypatch):
-    from muster import data
-
-    monkeypatch.chdir(ws.path)
-    corpus = ROOT / "tests/released/corpus"
-    with pytest.raises(data.DataError, match="the output prefix is a URL"):
-        data.prepare(corpus / "words.jsonl", corpus / "tokenizer.json", output_prefix="s3://b/web")
-    assert os.listdir(ws.path) == []
 
 
 def test_what_counts_as_a_url():

@@ -128,6 +128,8 @@ def _add_data_flags(flags: Flags) -> None:
     flag, switch = flags.flag, flags.switch
     for name in ("--data-path", "--train-data-path", "--valid-data-path", "--test-data-path"):
         flag(name, nargs="+", metavar="[WEIGHT] PREFIX")
+    text = "shuffle this many tokens at a time, and not all as Megatron does, to read a URL through a small cache"
+    flag("--shuffle-window", type=POSITIVE_INT, metavar="TOKENS", help=text)
     flag("--data-args-path", metavar="FILE", help="a file that holds the value of --data-path")
     flag("--split", default="969,30,1")
     switch("--allow-mixed-tokenizers", help="read corpora whose ids mean different tokens instead of failing")

@@ -205,6 +205,7 @@ def build_datasets(
         "eod_mask_loss": args.eod_mask_loss,
         "reset_position_ids": args.reset_position_ids,
         "allow_mixed_tokenizers": args.allow_mixed_tokenizers,
+        "shuffle_window": args.shuffle_window,
     }
     found: list[Any]
     if args.data_path:
@@ -274,6 +275,7 @@ def describe_data(args: argparse.Namespace, corpora: list[Any], shares: list[flo
         "--split": args.split.replace(" ", "") if args.data_path else None,
         "--seq-length": args.seq_length,
         "--seed": args.seed,
+        "--shuffle-window": args.shuffle_window,
     }
 
 

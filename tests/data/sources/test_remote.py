@@ -3,20 +3,24 @@
 import gzip
 import json
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
+from muster import data
+from muster.data.datasets.prompts.inputs import find_files
 from muster.data.errors import DataError
 from muster.data.formats.registry import chunks, open_reader
-from muster.data.sources import downloads, urls
+from muster.data.remote import errors, objects, transfer
 from muster.data.sources.locate import find, find_splits
+from tests.support.harness import ROOT
 
-pytestmark = pytest.mark.usefixtures("server")
+pytestmark = [pytest.mark.usefixtures("server"), pytest.mark.integration]
 
 
 def row(text):
@@ -109,10 +113,11 @@ def test_secrets_are_never_shown_or_kept(server, cache_folder, capsys):
     ],
 )
 def test_addresses_as_shown(address, shown):
-    assert downloads.redact(address) == shown
+    assert errors.redact(address) == shown
 
 
-def test_half_a_download_is_not_kept(server):
+def test_half_a_download_is_not_kept(server, monkeypatch):
+    monkeypatch.setattr(transfer, "PATIENCE", 0.1)
     server.pages["/a.jsonl"], server.cut = row("a") * 2, len(row("a"))
     assert "download it by other means" in refusal(f"{server.url}/a.jsonl")
     server.cut = None
@@ -125,8 +130,8 @@ def test_a_page_is_not_taken_for_the_file(server):
 
 
 def test_a_silent_server_times_out(monkeypatch):
-    monkeypatch.setattr(downloads, "TIMEOUT_SECONDS", 0.2)
-    monkeypatch.setattr(urls, "_STALL_SECONDS", 3600)  # so that only the timeout above can end the wait
+    monkeypatch.setattr(errors, "TIMEOUT_SECONDS", 0.2)
+    monkeypatch.setattr(objects, "_STALL_SECONDS", 3600)  # so that only the timeout above can end the wait
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         monkeypatch.setattr(constants, "ENDPOINT", url)
@@ -182,3 +187,92 @@ def test_a_local_folder_comes_before_the_hub(server, tmp_path, monkeypatch):
     assert texts("hf://datasets/owner/name") == ["a"]
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE is set" in refusal("hf://datasets/owner/other")
+
+
+def test_a_listing_of_many_pages_is_whole_and_a_429_is_waited_out(server, capsys):
+    server.publish({f"data/train-{n:05}-of-00010.jsonl": row(str(n)) for n in range(10)})
+    server.limited_requests = (1,)
+    assert texts("owner/name") == list("0123456789")
+    assert "asks for a wait of 1" in capsys.readouterr().err
+
+
+def test_any_split_can_be_named(server):
+    names = ("train_sft", "test_sft", "2023")
+    server.publish({f"data/{name}-00000-of-00001.jsonl": row(name) for name in names})
+    assert [texts(f"owner/name:{name}") for name in names] == [[name] for name in names]
+    assert texts("owner/name:2023,train_sft") == ["2023", "train_sft"]
+    _, train, valid = find_files("owner/name:train_sft,test_sft")
+    assert (texts_of(train), texts_of(valid)) == (["train_sft"], ["test_sft"])
+    with pytest.raises(DataError, match="as in owner/name:train_sft,"):
+        find_files("owner/name")
+    server.publish({"train.jsonl": row("a"), "dev.jsonl": row("d")})
+    assert texts("owner/name:dev") == texts("owner/name:validation") == ["d"]
+
+
+def test_lists_of_urls_beside_a_script_are_not_taken_for_the_text(server):
+    server.publish({"name.py": b"", "urls/arxiv.txt": b"https://example.org/a", "README.md": b"#"})
+    assert "it has only a loading script" in refusal("owner/name")
+    assert texts("hf://datasets/owner/name/urls/*.txt") == ["https://example.org/a"]
+
+
+def test_the_hubs_own_cache_serves_offline_unless_it_has_only_a_part(server, monkeypatch, capsys):
+    shards = {f"data/{split}-0000{n}-of-00002.jsonl": row(split) for split in ("train", "test") for n in range(2)}
+    server.publish(shards)
+    options = {"repo_type": "dataset", "endpoint": server.url}
+    snapshot_download("owner/name", ignore_patterns="*train-00001*", **options)
+    with monkeypatch.context() as offline:
+        offline.setattr(constants, "HF_HUB_OFFLINE", True)
+        assert "has only 1 of the 2 files of train" in refusal("owner/name")
+    snapshot_download("owner/name", **options)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert split_texts("owner/name") == {"train": ["train"] * 2, "test": ["test"] * 2}
+    assert "the Hub cannot be reached, so the 4 files in" in capsys.readouterr().err
+
+
+def test_one_rank_asks_the_hub_for_all(ws, server, tmp_path):
+    server.publish({"train.jsonl": row("a")})
+    env = {
+        "HF_ENDPOINT": server.url,
+        "HF_HOME": str(tmp_path / "hf"),
+        "HF_HUB_OFFLINE": "0",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+    }
+    command = sys.executable, "-c", "from muster.data.sources.locate import find; find('owner/name')"
+    ranks = [ws.start(*command, env=env | {"no_proxy": "127.0.0.1", "MUSTER_CACHE": "cache"}) for _ in range(3)]
+    assert [(rank.communicate()[1], rank.returncode)[1] for rank in ranks] == [0] * 3
+    assert server.gets.count("/api/datasets/owner/name") == 1
+    assert sum(path.endswith("train.jsonl") for path in server.gets) == 1
+
+
+def test_a_broken_transfer_goes_on_where_it_was(server, monkeypatch):
+    monkeypatch.setattr(transfer, "_PART", 1000)
+    monkeypatch.setattr(transfer, "PATIENCE", 0.1)
+    server.pages["/a.jsonl"] = b"".join(row(f"{n:03}") for n in range(300))
+    server.on_range = lambda path, start, stop: 503 if start == 2000 else None
+    assert "the server answered 503" in refusal(f"{server.url}/a.jsonl")
+    starts = []
+    server.on_range = lambda path, start, stop: starts.append(start)
+    assert texts(f"{server.url}/a.jsonl") == [f"{n:03}" for n in range(300)]
+    assert 2000 in starts
+    assert not {0, 1000} & set(starts)
+
+
+def test_a_server_with_no_ranges_and_no_versions_is_read_afresh(server, monkeypatch):
+    monkeypatch.setattr(transfer, "_PART", 10)
+    server.serves_ranges = server.has_etags = False
+    for text in "ab":
+        server.pages["/a.jsonl"] = row(text)
+        assert texts(f"{server.url}/a.jsonl") == [text]
+
+
+def test_the_manifest_of_a_corpus_at_a_url_is_written_last(tmp_path, monkeypatch):
+    system, written = fsspec.filesystem("memory"), []
+    put = type(system).put_file
+    monkeypatch.setattr(type(system), "put_file", lambda self, a, b, **more: (put(self, a, b), written.append(b)))
+    released = ROOT / "tests/released/corpus"
+    arguments = released / "words.jsonl", released / "tokenizer.json"
+    for _ in range(2):
+        corpus = data.prepare(*arguments, output_prefix=f"memory://{tmp_path.name}/web")
+    assert [name.partition(".")[2] for name in written] == ["bin", "idx", "manifest.json"]
+    assert corpus.prefix == f"memory://{tmp_path.name}/web_text_document"
+    assert (corpus[3] == data.prepare(*arguments)[3]).all()

@@ -80,7 +80,9 @@ def _parser() -> Parser:
         metavar="NAME_OR_PATH",
         help="a model on the Hub, or a tokenizer's directory or file",
     )
-    flag("--output-prefix", metavar="P", help="write P_KEY_document.bin and .idx (default: in the cache)")
+    flag(
+        "--output-prefix", metavar="P", help="write P_KEY_document.bin and .idx; P may be a URL (default: in the cache)"
+    )
     flag(
         "--json-keys",
         nargs="+",

@@ -25,6 +25,9 @@ from muster.data.corpus.writer import Writer
 from muster.data.errors import DataError, explain_write_errors, notice
 from muster.data.formats import registry
 from muster.data.progress import Progress
+from muster.data.remote import corpus as remote
+from muster.data.remote.errors import redact
+from muster.data.remote.objects import is_url
 
 _ROUNDS = 4  # of tokenizing and joining; one is enough unless shards were damaged or discarded
 
@@ -33,9 +36,32 @@ def open_or_build(
     request: BuildRequest, prefixes: Sequence[str] = (), parallelism: pool.Parallelism = pool.SINGLE_PROCESS
 ) -> list[Corpus]:
     """Return one corpus for each output of the request, stored at `prefixes` or else in the cache."""
-    built = _Build(request, prefixes, parallelism).run()
+    if prefixes and is_url(prefixes[0]):
+        built = _open_or_upload(_Build(request, (), parallelism), prefixes)
+    else:
+        built = _Build(request, prefixes, parallelism).run()
     distributed.report_dropped(request.name(), built[0].dropped)
     return built
+
+
+def _open_or_upload(build: "_Build", addresses: Sequence[str]) -> list[Corpus]:
+    """Return the corpora at these URLs. If they are missing or out of date, build them in the cache and upload them."""
+
+    def is_uploaded() -> bool:
+        return all((remote.read_manifest(address) or {}).get("key") == build.key for address in addresses)
+
+    def upload() -> None:
+        if not is_uploaded():
+            for corpus, address in zip(built, addresses, strict=True):
+                remote.publish(corpus.prefix, address)
+
+    if not is_uploaded():
+        remote.check_writable(addresses[0])
+        built = build.run()
+        # The others wait on the disk, since asking the store again and again would cost requests.
+        lease = Lease(Path(built[0].prefix).with_name(".upload.lease"))
+        lease.run_once(lambda: False, upload, entries.waiting_notice(redact(addresses[0])))
+    return [Corpus(address) for address in addresses]
 
 
 def no_tokens_error(request: BuildRequest, dropped: Mapping[str, int]) -> DataError:
@@ -62,8 +88,8 @@ class _Build:
                 raise checksums.changed_error(source.name)
         self._record = _record_of(request, checksums.cached_sha256s(paths))
         contents = [(each["format"], each["sha256"]) for each in self._record["inputs"]]
-        self._key = entries.cache_key([contents, self._record["tokenizer"]["digest"], self._record["settings"]])
-        self._entry = None if prefixes else entries.entry_path("corpora", self._key)
+        self.key = entries.cache_key([contents, self._record["tokenizer"]["digest"], self._record["settings"]])
+        self._entry = None if prefixes else entries.entry_path("corpora", self.key)
         outputs = [re.sub(r"\W", "_", output) for output in request.converter.outputs]
         self._prefixes = [os.path.abspath(each) for each in prefixes] or [f"{self._entry}/{each}" for each in outputs]
         if len(set(self._prefixes)) < len(outputs):
@@ -87,14 +113,15 @@ class _Build:
         """Return whether up-to-date corpora exist, and open them if so."""
         if not self._opened:
             with contextlib.suppress(DataError):
-                if all((manifest.read(prefix) or {}).get("key") == self._key for prefix in self._prefixes):
+                if all((manifest.read(prefix) or {}).get("key") == self.key for prefix in self._prefixes):
                     self._opened = [Corpus(prefix) for prefix in self._prefixes]
         return bool(self._opened)
 
     def _build(self) -> None:
+        files.check_file_system(self._entry.parent if self._entry else self._build_dir.parent)
         size = self._request.shard_size()
         chunks = [chunk for source in self._request.inputs for chunk in registry.chunks(source, size)]
-        shards = Shards(self._build_dir / self._key, chunks)
+        shards = Shards(self._build_dir / self.key, chunks)
         try:
             if self._parallelism.world_size > 1:
                 if self._parallelism.rank == 0:
@@ -161,7 +188,7 @@ class _Build:
                 shards.remove()
                 raise no_tokens_error(self._request, dropped)
             for writer in writers:
-                writer.finish({"key": self._key, **tokenizer_info, **self._record, "dropped": dict(dropped)})
+                writer.finish({"key": self.key, **tokenizer_info, **self._record, "dropped": dict(dropped)})
             for writer in writers:
                 writer.publish()
 
@@ -169,7 +196,7 @@ class _Build:
         """Tell the user why an existing corpus cannot be reused."""
         prefix = self._prefixes[0]
         if old := _manifest_of(prefix) or self._previous_manifest():
-            same = old.get("key") == self._key
+            same = old.get("key") == self.key
             otherwise = "its files are damaged or missing" if same else "another version of Muster prepared it"
             reasons = manifest.changes(old, self._record) or [otherwise]
             notice(f"preparing {self._request.name()} again: {'; '.join(reasons)}")

@@ -50,8 +50,8 @@ def prepare(
         format: The format of the files: `jsonl`, `json`, `csv`, `tsv`, `parquet`, `arrow`, `text` (a document on each
             line) or `document` (a document in each file). By default, each file's extension decides.
         skip_malformed: Whether to skip and count malformed rows instead of raising an error.
-        output_prefix: Write the corpus to `{output_prefix}_{key}_document.bin` and `.idx`, as Megatron names them. By
-            default it goes into the cache directory, `$MUSTER_CACHE`.
+        output_prefix: Write the corpus to `{output_prefix}_{key}_document.bin` and `.idx`, as Megatron names them. It
+            may be a URL, such as `s3://bucket/web`. By default the corpus goes into the cache, `$MUSTER_CACHE`.
 
     Returns:
         The corpus, as `data.open` returns it. `corpus.dropped` counts the rows that were left out, by reason.

@@ -14,10 +14,12 @@ from muster.data.cache import entries, files, lease
 from muster.data.corpus import manifest
 from muster.data.corpus.reader import MAGIC, build_dir_of, prefix_hint, prefix_of
 from muster.data.errors import DataError, explain_write_errors
+from muster.data.remote.errors import redact
+from muster.data.remote.objects import is_url
 
-_KINDS = ("corpora", "orders", "downloads", "tokenizers", "digests")
+_KINDS = ("corpora", "orders", "downloads", "tokenizers", "digests", "blocks")
 # $MUSTER_CACHE may name a directory where the user keeps a `corpora` or `downloads` of their own.
-_ENTRY = re.compile(r"\.*([0-9a-f]{32})(\.lease\.\d+|\..*\.tmp)?")
+_ENTRY = re.compile(r"\.*([0-9a-f]{32})(\.lease\.\d+|\.partial|\..*\.tmp)?")
 
 
 class Removable(NamedTuple):
@@ -41,6 +43,10 @@ def of_corpus(name: str, *, include_corpus: bool) -> list[Removable]:
 
     With `include_corpus`, also list the corpus's own files.
     """
+    if is_url(name):
+        raise DataError(
+            f"{redact(name)} is a URL, and Muster deletes only local files", hint="use the store's own tools"
+        )
     prefix = prefix_of(name)
     build_dir = build_dir_of(prefix) if Path(prefix).name else None
     is_corpus = _is_corpus(prefix)

@@ -86,6 +86,8 @@ def build_once(target: Path, build: Callable[[Path], None], what: str) -> Path:
                 shutil.rmtree(unused, ignore_errors=True)
 
     with explain_write_errors(target.parent):
+        if not os.path.isdir(target):
+            files.check_file_system(target.parent)
         Lease(target.with_name(f".{target.name}.lease")).run_once(target.is_dir, work, waiting_notice(what))
     mark_used(target)
     return target

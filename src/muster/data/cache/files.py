@@ -1,11 +1,13 @@
 """File helpers: atomic writes, small JSON records and memory mapping."""
 
 import contextlib
+import errno
 import glob
 import json
 import math
 import mmap
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +15,8 @@ from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from muster.data.errors import DataError
 
 
 def temporary_path(target: Path) -> Path:
@@ -35,6 +39,40 @@ def atomic_write(target: Path) -> Iterator[IO[bytes]]:
         os.replace(scratch, target)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+_checked_devices: set[int] = set()
+
+
+def check_file_system(directory: Path) -> None:
+    """Raise a `DataError` if the directory's file system cannot do what a build needs, as some bucket mounts cannot."""
+    directory.mkdir(parents=True, exist_ok=True)
+    if (device := directory.stat().st_dev) in _checked_devices:
+        return
+    scratch, renamed = (temporary_path(directory / "probe") for _ in range(2))
+    scratch.mkdir()
+    step = "write to the middle of a file"
+    try:
+        with (scratch / "file").open("w+b", buffering=0) as file:
+            for _ in range(2):
+                os.pwrite(file.fileno(), b"x", 0)
+                os.fsync(file.fileno())
+            step = "map a file into memory"
+            mmap.mmap(file.fileno(), 1).close()
+        step = "rename a directory"
+        os.rename(scratch, renamed)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.ENOENT):
+            raise
+        raise DataError(
+            f"the file system of {directory} cannot {step}, as is usual for a mounted bucket",
+            evidence=str(error.strerror),
+            hint="keep MUSTER_CACHE on a disk; to put a corpus in a bucket, give its URL as the output prefix",
+        ) from None
+    finally:
+        for path in (scratch, renamed):
+            shutil.rmtree(path, ignore_errors=True)
+    _checked_devices.add(device)
 
 
 def fsync(path: Path) -> None:

@@ -10,6 +10,7 @@ dead when its file has not changed for `TIMEOUT_SECONDS` by the waiter's own clo
 """
 
 import contextlib
+import errno
 import os
 import threading
 import time
@@ -49,9 +50,10 @@ class Lease:
             finished.set()
             heartbeat.join()
             os.close(fd)
-            if not self._file(number + 1).exists():
+            if not os.path.exists(self._file(number + 1)):
                 for earlier in range(number, -1, -1):
-                    self._file(earlier).unlink(missing_ok=True)
+                    with contextlib.suppress(OSError):
+                        self._file(earlier).unlink()
 
     def run_once(self, done: Callable[[], bool], work: Callable[[], None], on_long_wait: Callable[[], None]) -> None:
         """Return once `done()` is true, or after running `work` under the lease.
@@ -59,10 +61,10 @@ class Lease:
         `on_long_wait` is called once, after 10 seconds of waiting for another holder.
         """
         started, pause, reported = time.monotonic(), 0.005, False
-        while not done():
+        while not _unless_stale(done):
             with self.try_acquire() as held:
                 if held:
-                    return None if done() else work()
+                    return None if _unless_stale(done) else work()
             if not reported and time.monotonic() - started > 10:
                 reported = True
                 on_long_wait()
@@ -80,7 +82,9 @@ class Lease:
             return os.open(self._file(number), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
         except FileExistsError:
             return None
-        except FileNotFoundError:
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
             if any(directory.is_symlink() and not directory.exists() for directory in self._path.parents):
                 raise
             return None  # another process has just finished the work, and removed its directory
@@ -88,10 +92,14 @@ class Lease:
     def _next_number(self) -> int | None:
         """Return the number of the lease file to create, or None while the current holder is alive."""
         number, content = 0, b""
-        with contextlib.suppress(FileNotFoundError):
+        try:
             while True:
                 content = self._file(number).read_bytes()
                 number += 1
+        except OSError as error:
+            # On NFS, a file that another host has just removed gives a stale handle.
+            if error.errno not in (errno.ENOENT, errno.ESTALE):
+                raise
         return None if number and self._holder_is_alive(content, number) else number
 
     def _holder_is_alive(self, content: bytes, number: int) -> bool:
@@ -100,6 +108,22 @@ class Lease:
         if (observed := b"%d %b" % (number, content)) != self._last_change[0]:
             self._last_change = (observed, time.monotonic())
         return time.monotonic() - self._last_change[1] < TIMEOUT_SECONDS
+
+
+def _unless_stale(test: Callable[[], bool]) -> bool:
+    """On NFS, a path that another host has just replaced gives a stale handle once, and is then looked up again."""
+    try:
+        return test()
+    except OSError as error:
+        if error.errno != errno.ESTALE:
+            raise
+        return False
+
+
+def process_start_time() -> float:
+    """Return when this process started, as `time.time` would have given it."""
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - int(_process_status("self")[1]) / os.sysconf("SC_CLK_TCK")
+    return time.time() - age
 
 
 def in_use(file: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from muster.data.corpus.verify import verify
 from muster.data.corpus.writer import DocumentBlock, Writer
 from muster.data.errors import DataError, explain_write_errors
 from muster.data.progress import Progress
+from muster.data.remote import corpus as remote
+from muster.data.remote.objects import is_url
 
 _TOKENIZER_KEYS = ("vocabulary", "vocab_size", "eod_id", "pad_id")
 _DOCUMENTS_AT_ONCE = 1 << 14
@@ -21,7 +24,8 @@ _DOCUMENTS_AT_ONCE = 1 << 14
 
 def merge(corpora: Sequence[Corpus], prefix: str) -> Corpus:
     """Write the documents of all `corpora`, in order, as a new corpus at `prefix`, and open it."""
-    prefix = prefix_of(prefix)
+    if is_url(prefix := prefix_of(prefix)):
+        return _merge_to_url(corpora, prefix)
     metadata = _common_metadata(corpora)
     if any(os.path.realpath(f"{each.prefix}.bin") == os.path.realpath(f"{prefix}.bin") for each in corpora):
         raise DataError(f"{prefix} is both an input and the output", hint="choose another --output-prefix")
@@ -48,6 +52,15 @@ def merge(corpora: Sequence[Corpus], prefix: str) -> Corpus:
             with contextlib.suppress(OSError):
                 build_dir.rmdir()
     return Corpus(prefix)
+
+
+def _merge_to_url(corpora: Sequence[Corpus], address: str) -> Corpus:
+    remote.check_writable(address)
+    with explain_write_errors(entries.cache_dir()):
+        entries.cache_dir().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=entries.cache_dir()) as scratch:
+            remote.publish(merge(corpora, f"{scratch}/merged").prefix, address)
+    return Corpus(address)
 
 
 def _common_metadata(corpora: Sequence[Corpus]) -> dict[str, Any]:

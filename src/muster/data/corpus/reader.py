@@ -5,9 +5,9 @@ docs/reference/formats.md describes the layout of both files.
 
 import functools
 import glob
-import hashlib
 import operator
 import os
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,6 +20,9 @@ from muster import paths
 from muster.data.cache import checksums, entries, files
 from muster.data.corpus import manifest
 from muster.data.errors import DataError
+from muster.data.remote.corpus import RemoteFiles
+from muster.data.remote.errors import redact
+from muster.data.remote.objects import is_url
 
 MAGIC = b"MMIDIDX\0\0"
 HEADER = struct.Struct("<9sQBQQ")
@@ -37,11 +40,11 @@ class Corpus:
     the same files.
 
     Args:
-        prefix: The path of the `.bin` and `.idx` files, without the extension.
+        prefix: The path or URL of the `.bin` and `.idx` files, without the extension.
 
     Attributes:
         prefix: The absolute path of the files, without the extension.
-        tokens: All tokens, as one flat array.
+        tokens: All tokens, as one flat array. For a URL, this only takes indices and slices.
         dtype: The NumPy type of the tokens.
         lengths: The number of tokens in each sequence.
         pointers: The byte offset of each sequence in the `.bin` file.
@@ -60,12 +63,12 @@ class Corpus:
     """
 
     def __init__(self, prefix: str | os.PathLike[str]) -> None:
-        self.prefix = prefix_of(prefix)
-        self._index, self._data = self._map(".idx"), self._map(".bin")
+        self._files = _open_files(prefix_of(prefix))
+        self.prefix, self._index = self._files.prefix, self._files.map_index()
         self._read_index()
         self.check_index(_CHECKED_ON_OPEN)
-        self.tokens: NDArray[Any] = self._data.view(self.dtype)
-        self.manifest = manifest.read(self.prefix)
+        self.tokens: NDArray[Any] = self._files.tokens(self.dtype)
+        self.manifest = self._files.manifest
         if self.manifest:
             self._check_against_manifest(self.manifest)
 
@@ -84,10 +87,10 @@ class Corpus:
         return map(self.__getitem__, range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Corpus, (self.prefix,)
+        return _reopen, (self._files.address, self.fingerprint if is_url(self.prefix) else None)
 
     def __fspath__(self) -> str:
-        return self.prefix
+        return self._files.address
 
     def __repr__(self) -> str:
         return f"<corpus {self.prefix}: {len(self):,} sequences, {len(self.tokens):,} tokens>"
@@ -130,11 +133,7 @@ class Corpus:
         """A hash of the content, which does not depend on where the files are."""
         if self.manifest:
             return entries.fingerprint_of([self.manifest["files"][kind]["sha256"] for kind in ("idx", "bin")])
-        # A large file is only sampled: hashing terabytes would delay the first training step.
-        data = (
-            checksums.cached_sha256(f"{self.prefix}.bin") if len(self._data) < 1 << 30 else sampled_digest(self._data)
-        )
-        return entries.fingerprint_of([checksums.cached_sha256(f"{self.prefix}.idx"), data])
+        return entries.fingerprint_of([checksums.cached_sha256(self._files.index_path), self._files.data_digest()])
 
     def check_index(self, max_blocks: int | None = None) -> None:
         """Check that the index has no gaps, lists its documents in order, and matches the `.bin` file.
@@ -156,20 +155,12 @@ class Corpus:
         if self.documents[0] != 0 or self.documents[-1] != len(self) or (len(self) and self.pointers[0] != 0):
             raise self._damaged_error(".idx", "it does not cover its sequences from first to last")
         expected = self.pointers.item(-1) + self.lengths.item(-1) * self.dtype.itemsize if len(self) else 0
-        if expected != len(self._data):
+        if expected != self._files.data_size:
             raise DataError(
                 f"{self.prefix}.bin and {self.prefix}.idx do not belong together",
-                evidence=f"the index describes {expected:,} bytes, and the .bin has {len(self._data):,}",
+                evidence=f"the index describes {expected:,} bytes, and the .bin has {self._files.data_size:,}",
                 hint="one file was truncated or replaced: copy both again, or prepare the corpus again",
             )
-
-    def _map(self, suffix: str) -> NDArray[np.uint8]:
-        try:
-            return files.memory_map(self.prefix + suffix)
-        except OSError as error:
-            raise DataError(
-                f"cannot read {self.prefix}{suffix}: {error.strerror}", hint=prefix_hint(self.prefix)
-            ) from None
 
     def _read_index(self) -> None:
         if len(self._index) < HEADER.size or self._index[: len(MAGIC)].tobytes() != MAGIC:
@@ -191,25 +182,75 @@ class Corpus:
         self.modes = self._index[size_without_modes:].view(np.int8) if len(self._index) > size_without_modes else None
 
     def _check_against_manifest(self, record: dict[str, Any]) -> None:
-        for kind, content in (("idx", self._index), ("bin", self._data)):
-            if record["files"][kind]["glance"] != sampled_digest(content):
+        for kind, found in (("idx", manifest.sampled_digest(self._index)), ("bin", self._files.sampled_data_digest())):
+            if record["files"][kind]["glance"] != found:
                 raise DataError(
                     f"{self.prefix}.{kind} is not the file that was prepared: it is damaged, or was replaced",
-                    hint=f"prepare it again; if another tool wrote the pair, delete {manifest.path(self.prefix)}",
+                    hint=f"prepare it again; if another tool wrote the pair, delete {self.prefix}{manifest.SUFFIX}",
                 )
 
     def _damaged_error(self, suffix: str, how: str) -> DataError:
         return DataError(f"{self.prefix}{suffix} is damaged: {how}", hint="copy it again, or prepare the corpus again")
 
 
+class LocalFiles:
+    """The files of a corpus on a disk."""
+
+    def __init__(self, prefix: str) -> None:
+        self.address = self.prefix = prefix
+        self.index_path = f"{prefix}.idx"
+        self._index, self._data = self._map(".idx"), self._map(".bin")
+        self.data_size = len(self._data)
+
+    @functools.cached_property
+    def manifest(self) -> dict[str, Any] | None:
+        return manifest.read(self.prefix)
+
+    def map_index(self) -> NDArray[np.uint8]:
+        """Return the bytes of the `.idx` file."""
+        return self._index
+
+    def tokens(self, dtype: np.dtype[Any]) -> NDArray[Any]:
+        """Return the content of the `.bin` file."""
+        return self._data.view(dtype)
+
+    def sampled_data_digest(self) -> str:
+        """Return a hash of some samples of the `.bin` file."""
+        return manifest.sampled_digest(self._data)
+
+    def data_digest(self) -> str:
+        """Return a hash of the `.bin` file. A large one is only sampled, as terabytes would delay the first step."""
+        return checksums.cached_sha256(f"{self.prefix}.bin") if self.data_size < 1 << 30 else self.sampled_data_digest()
+
+    def _map(self, suffix: str) -> NDArray[np.uint8]:
+        try:
+            return files.memory_map(self.prefix + suffix)
+        except OSError as error:
+            raise DataError(
+                f"cannot read {self.prefix}{suffix}: {error.strerror}", hint=prefix_hint(self.prefix)
+            ) from None
+
+
+def _open_files(prefix: str) -> LocalFiles | RemoteFiles:
+    return RemoteFiles(prefix) if is_url(prefix) else LocalFiles(prefix)
+
+
+def _reopen(prefix: str, fingerprint: str | None) -> Corpus:
+    corpus = Corpus(prefix)
+    if fingerprint and fingerprint != corpus.fingerprint:
+        raise checksums.changed_error(corpus.prefix)
+    return corpus
+
+
 def open(prefix: str | os.PathLike[str]) -> Corpus:
     """Open a corpus that Muster or Megatron prepared.
 
     The files are memory-mapped and only spot-checked, so opening is quick at any size. `muster data verify` checks
-    every byte.
+    every byte. From a URL, only the index is downloaded. Tokens are fetched as they are read, into a cache whose size
+    the environment variable `MUSTER_STREAM_CACHE` sets.
 
     Args:
-        prefix: The path of the `.bin` and `.idx` files, without the extension. The path of either file works too.
+        prefix: The path or URL of the `.bin` and `.idx` files, without the extension. That of either file works too.
 
     Returns:
         The corpus. `len(corpus)` counts its sequences, and `corpus[i]` is one of them as a read-only NumPy array.
@@ -229,8 +270,10 @@ def open(prefix: str | os.PathLike[str]) -> Corpus:
 
 
 def prefix_of(name: str | os.PathLike[str]) -> str:
-    """Return the absolute prefix of a corpus, without the extension or dot that shell completion leaves."""
-    path = os.path.abspath(os.path.expanduser(name))
+    """Return the absolute prefix or the URL of a corpus, without the extension or dot that shell completion leaves."""
+    # pathlib keeps only one slash of a URL.
+    path = re.sub(r"^(s3a?|gc?s|az|abfs|https?|hf):/(?!/)", r"\1://", os.fspath(name)).removeprefix("file://")
+    path = path if is_url(path) else os.path.abspath(os.path.expanduser(path))
     if not os.path.exists(f"{path}.idx"):
         for suffix in (".bin", ".idx", manifest.SUFFIX, "."):
             path = path.removesuffix(suffix)
@@ -238,10 +281,14 @@ def prefix_of(name: str | os.PathLike[str]) -> str:
 
 
 def as_output_prefix(name: str | os.PathLike[str]) -> str:
-    """Return an output prefix as a local path, or raise a `DataError` if it is a URL or a directory."""
-    path = paths.for_output(name, "the output prefix", DataError)
+    """Return an output prefix as a local path or a URL, or raise a `DataError` if it is a directory or a bucket."""
+    path = os.fspath(name).removeprefix("file://")
+    if not is_url(path):
+        path = paths.for_output(path, "the output prefix", DataError)
+    elif "/" not in path.rpartition("://")[2]:
+        path += "/"
     if os.path.basename(path) in ("", ".", ".."):
-        hint = f"add the start of a file name, as in {os.path.join(path, 'web')}"
+        hint = f"add the start of a file name, as in {os.path.join(redact(path) if is_url(path) else path, 'web')}"
         raise DataError("the output prefix is the start of a file's name, not a directory", hint=hint)
     return path
 
@@ -259,18 +306,6 @@ def prefix_hint(prefix: str) -> str:
     start = glob.escape(prefix)
     near = [each[:-4] for each in sorted(glob.glob(f"{start}_*.idx") + glob.glob(f"{start}/*.idx"))]
     return f"did you mean {near[0]}?" if near else "a corpus is named by the prefix of its .bin and .idx files"
-
-
-def sampled_digest(content: NDArray[np.uint8]) -> str:
-    """Return a hash of a file's size and of 16 samples of its content.
-
-    This is quick enough to check at every open, and covers the whole of a file of up to 256 KiB.
-    """
-    digest = hashlib.sha256(b"%d" % len(content))
-    for place in range(16):
-        start = max(len(content) - (1 << 14), 0) * place // 15
-        digest.update(content[start : start + (1 << 14)].data)
-    return digest.hexdigest()[:32]
 
 
 def _block_starts(size: int, most: int | None) -> range:

@@ -116,7 +116,8 @@ class Writer(contextlib.ExitStack):
 
     def _entry(self, kind: str, digest: str) -> dict[str, Any]:
         content = files.memory_map(self._directory / kind)
-        return {"size": len(content), "sha256": digest, "glance": reader.sampled_digest(content)}
+        blocks = {"blocks": manifest.encode_block_checksums(content)} if kind == "bin" else {}
+        return {"size": len(content), "sha256": digest, "glance": manifest.sampled_digest(content), **blocks}
 
     def _write(self, name: str, array: NDArray[Any], dtype: Any) -> memoryview:
         content = checked_cast(array, dtype).data

@@ -10,6 +10,7 @@ import numpy as np
 from muster.data import distributed
 from muster.data.corpus.reader import Corpus
 from muster.data.datasets import base
+from muster.data.datasets.megatron.dataset import BlendedDataset, GPTDataset
 from muster.data.errors import DataError, check_integer, require
 from muster.data.loading import collation, prefetch, shuffle
 from muster.data.loading.fingerprint import DatasetIdentity
@@ -244,6 +245,8 @@ class Loader:
 
     def _batches(self, indices: Iterator[list[int]]) -> Generator[Any, None, None]:
         reader = _BatchReader(self.dataset, self._collate)
+        if reader.samples_ahead:
+            indices = prefetch.announced(indices, self.dataset.request, reader.samples_ahead)
         if self._workers:
             torch = require("torch")
             # Without a generator of its own, the DataLoader would draw its seed from the script's.
@@ -270,11 +273,14 @@ class _BatchReader:
 
     def __init__(self, dataset: Any, collate: Collate) -> None:
         self._dataset, self._collate = dataset, collate
+        self.samples_ahead = dataset.samples_ahead if isinstance(dataset, GPTDataset | BlendedDataset) else 0
 
     def __getitem__(self, batch_indices: list[int]) -> Any:
         return self.batch(self.items(batch_indices))
 
     def items(self, batch_indices: list[int]) -> list[Any]:
+        if self.samples_ahead:
+            self._dataset.request(batch_indices)
         return [self._dataset[index] for index in batch_indices]
 
     def batch(self, items: list[Any]) -> Any:

@@ -1,9 +1,11 @@
 """Prefetch on a background thread that never delays the process's exit."""
 
 import atexit
+import collections
+import itertools
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 _JOIN_TIMEOUT = 2.0  # seconds to wait for a call in progress when stopping
@@ -49,3 +51,24 @@ def prefetched(function: Callable[[Any], Any], arguments: Iterable[Any], depth: 
         atexit.unregister(stop)
         if not stopping.is_set():
             stop()
+
+
+def announced(batches: Iterator[list[int]], request: Callable[..., None], samples: int) -> Iterator[list[int]]:
+    """Yield batches of indices, having passed each to `request` about this many samples earlier.
+
+    The first batch is not announced, so that nothing competes with it.
+    """
+    first = next(batches, None)
+    if first is None:
+        return
+    yield first
+    depth = max(samples // max(len(first), 1), 2)
+    waiting: collections.deque[list[int]] = collections.deque()
+    while True:
+        if len(waiting) <= depth - max(depth // 8, 1):
+            more = list(itertools.islice(batches, depth - len(waiting)))
+            request([index for batch in more for index in batch], is_ahead=True)
+            waiting.extend(more)
+        if not waiting:
+            return
+        yield waiting.popleft()

@@ -1,32 +1,19 @@
-"""Cache remote files: each version is downloaded once, and is used again when its server cannot be reached.
+"""Cache remote files: each version is downloaded once, and is used again when its server cannot be reached."""
 
-A URL may hold a password or a token. So it enters cache keys only as a hash, and messages only through `redact`.
-Libraries repeat URLs in their exceptions, so the text of those is never shown.
-"""
-
-import contextlib
-import errno
-import os
-import queue
-import re
-import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from muster.data.cache import entries, files
+from muster.data.cache import entries, files, lease
 from muster.data.distributed import notice_on_rank_zero
 from muster.data.errors import DataError
+from muster.data.remote.errors import RemoteError
+from muster.data.remote.transfer import cached_copy, copy_path
 from muster.data.sources.names import LazyFile, Splits
 
-TIMEOUT_SECONDS = 8.0
-MANUAL_DOWNLOAD_HINT = "download it by other means, and pass its local path instead of the URL"
-
-# Users paste passwords without escaping them. So after a colon that does not start a port, match anything up to the @.
-_CREDENTIALS = re.compile(r"://(?:[^/?#:\[]*:(?!\d*(?:[/?]|$))[^@]*@)?(?:[^/?#]*@)?")
-
-_Result = TypeVar("_Result")
+_SHARED_FOR = 300.0  # Seconds for which the ranks of a job use the answer that one of them got.
 
 
 class File(NamedTuple):
@@ -35,136 +22,98 @@ class File(NamedTuple):
     name: str  # for messages
     path: str  # for the `download` function of its source
     version: str
+    local_copy: str = ""  # where another program's cache has this version, if it does
 
 
 Listing = dict[str, list[File]]
 
 
-class RemoteError(DataError):
-    """A failure to list or download. `refused` is true if the server answered, as with a 404."""
+class _Answer(NamedTuple):
+    """What asking the server gave: a listing, or the error's message, evidence and hint."""
 
-    def __init__(self, name: str, error: BaseException, hint: str) -> None:
-        reason, self.refused = _diagnose(error)
-        super().__init__(f"cannot fetch {name}: {reason}", hint=hint)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return partial(DataError, evidence=self.evidence, hint=self.hint), (self.message,)
+    at: float
+    listing: Listing
+    error: list[str] = []  # noqa: RUF012
+    is_outage: bool = False
 
 
-def redact(address: str) -> str:
-    """Return a URL without its user name, password, query and fragment."""
-    links = re.split(r"::(?=\w+://)", address)
-    return "::".join(re.split(r"[?#]", _CREDENTIALS.sub("://", link, count=1))[0] for link in links)
-
-
-def _diagnose(error: BaseException) -> tuple[str, bool]:
-    """Return the reason for a failure, and whether the reason is a definite answer from the server."""
-    chain = [error]
-    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
-        chain.append(cause)
-    for link in chain:
-        status = getattr(getattr(link, "response", None), "status_code", None) or getattr(link, "status", None)
-        if isinstance(status, int) and status >= 400:
-            meaning = {401: " (no access)", 403: " (no access)", 404: " (not found)"}.get(status, "")
-            return f"the server answered {status}{meaning}", status < 500 and status not in (408, 429)
-    for link in reversed(chain):
-        if isinstance(link, FileNotFoundError | PermissionError):
-            return "it does not exist" if isinstance(link, FileNotFoundError) else "no access", True
-        if "Timeout" in type(link).__name__:
-            return "the request timed out", False
-        if isinstance(link, OSError) and link.strerror and "://" not in link.strerror:
-            return os.strerror(link.errno) if link.errno == errno.ECONNREFUSED else link.strerror, False
-    return f"the transfer failed ({type(error).__name__})", False
-
-
-@contextlib.contextmanager
-def remote_errors(name: str, hint: str = MANUAL_DOWNLOAD_HINT) -> Iterator[None]:
-    """Turn any exception in the block, except a full disk, into a `RemoteError`.
-
-    Each fsspec backend has its own exceptions, with no common base class.
-    """
-    try:
-        yield
-    except DataError:
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
-            raise
-        raise RemoteError(name, error, hint) from None
-
-
-def call_with_timeout(function: Callable[[], _Result]) -> _Result:
-    """Call a function, and raise `TimeoutError` if it takes longer than `TIMEOUT_SECONDS`.
-
-    The backends retry for minutes, and have no common setting that would stop them.
-    """
-    answers: queue.SimpleQueue[tuple[_Result] | Exception] = queue.SimpleQueue()
-
-    def run() -> None:
-        try:
-            answers.put((function(),))
-        except Exception as error:
-            answers.put(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    try:
-        answer = answers.get(timeout=TIMEOUT_SECONDS)
-    except queue.Empty:
-        raise TimeoutError from None
-    if isinstance(answer, Exception):
-        raise answer
-    return answer[0]
+_used_answers: set[tuple[Path, float]] = set()
 
 
 def list_or_use_cached(
-    address: str, any_extension: bool, list_files: Callable[[], Listing], download: Callable[[File, Path], None]
+    address: str,
+    any_extension: bool,
+    list_files: Callable[[], Listing],
+    download: Callable[[File, Path], None],
+    list_offline: Callable[[], Listing] = dict,
 ) -> Splits:
-    """Return the files at a URL, or the files that were cached from it if the server cannot be reached."""
-    record = entries.entry_path("downloads", entries.cache_key(["listing", address, any_extension])) / "listing.json"
+    """Return the files at a URL. Without its server, return those in the cache, or else `list_offline()`."""
+    folder = entries.entry_path("downloads", entries.cache_key(["listing", address, any_extension]))
+    answer = _ask_once(folder, list_files)
+    if not answer.error:
+        return _lazy_files(answer.listing, partial(_fetch, address, download))
+    message, evidence, hint = answer.error
+    failure = DataError(message, evidence=evidence, hint=hint)
+    cached = _read_listing(files.try_read_json(folder / "listing.json")) if answer.is_outage else {}
+    if any(all(_copy_of(address, file) for file in split) for split in cached.values()):
+        notice_on_rank_zero(f"{message}; using the copy in the cache")
+    elif not (cached := list_offline() if answer.is_outage else {}):
+        raise failure
+    return _lazy_files(cached, partial(_copy_or_raise, address, failure))
+
+
+def _ask_once(folder: Path, list_files: Callable[[], Listing]) -> _Answer:
+    """Ask the server, unless another process has done so since this one started. Servers limit their requests."""
+    record = folder / "answer.json"
+    answers: list[_Answer] = []
+
+    def read() -> bool:
+        found, since = files.try_read_json(record), max(lease.process_start_time(), time.time() - _SHARED_FOR)
+        if isinstance(found, list) and found[0] > since and (record, found[0]) not in _used_answers:
+            answers.append(_Answer(found[0], _read_listing(found[1]), *found[2:]))
+        return bool(answers)
+
+    def ask() -> None:
+        try:
+            files.try_write_json(folder / "listing.json", listing := list_files())
+            answers.append(_Answer(time.time(), listing))
+        except DataError as error:
+            is_outage = isinstance(error, RemoteError) and not error.refused
+            answers.append(_Answer(time.time(), {}, [error.message, error.evidence, error.hint], is_outage))
+        files.try_write_json(record, answers[0])
+
     try:
-        listing = list_files()
-    except RemoteError as failure:
-        cached = {} if failure.refused else _read_listing(record)
-        if not any(all(_copy_path(address, file).is_file() for file in split) for split in cached.values()):
-            raise
-        notice_on_rank_zero(f"{failure.message}; using the copy in the cache")
-        return _lazy_files(cached, partial(_cached_copy, address, failure))
-    files.try_write_json(record, listing)
-    return _lazy_files(listing, partial(_fetch, address, download))
+        lease.Lease(folder.with_name(f".{folder.name}.lease")).run_once(read, ask, entries.waiting_notice("a listing"))
+    except OSError:  # A cache that is read-only may still have the files.
+        ask()
+    _used_answers.add((record, answers[0].at))
+    return answers[0]
 
 
 def _lazy_files(listing: Listing, fetch: Callable[[File], str]) -> Splits:
     return {split: [LazyFile(file.name, partial(fetch, file)) for file in found] for split, found in listing.items()}
 
 
-def _copy_path(address: str, file: File) -> Path:
-    """Return the path of a remote file's copy in the cache.
-
-    URLs that lead to the same file share a copy, unless they have credentials or a query, which the name omits.
-    """
-    private = "" if address == redact(address) else address
-    return entries.entry_path("downloads", entries.cache_key([private, file.name, file.version])) / "file"
-
-
 def _fetch(address: str, download: Callable[[File, Path], None], file: File) -> str:
-    copy = _copy_path(address, file)
-    entries.build_once(copy.parent, lambda scratch: download(file, scratch / copy.name), file.name)
-    return str(copy)
+    return _copy_of(address, file) or str(cached_copy(address, file.name, file.version, partial(download, file)))
 
 
-def _cached_copy(address: str, failure: RemoteError, file: File) -> str:
-    copy = _copy_path(address, file)
-    if not copy.is_file():
+def _copy_of(address: str, file: File) -> str:
+    """Return the path of a copy that is on this disk, or ""."""
+    if (copy := copy_path(address, file.name, file.version)).is_file():
+        entries.mark_used(copy.parent)
+        return str(copy)
+    return file.local_copy if Path(file.local_copy).is_file() else ""
+
+
+def _copy_or_raise(address: str, failure: DataError, file: File) -> str:
+    if not (copy := _copy_of(address, file)):
         raise failure
-    entries.mark_used(copy.parent)
-    return str(copy)
+    return copy
 
 
-def _read_listing(record: Path) -> Listing:
+def _read_listing(found: Any) -> Listing:
     try:
-        return {
-            split: [File(name, path, version) for name, path, version in found]
-            for split, found in files.try_read_json(record).items()
-        }
+        return {split: [File(*file) for file in listed] for split, listed in found.items()}
     except (TypeError, AttributeError):
         return {}

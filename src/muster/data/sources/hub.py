@@ -1,15 +1,23 @@
-"""List and download the data files of a dataset on the Hugging Face Hub. No loading script is ever run."""
+"""List and download the data files of a dataset on the Hugging Face Hub. No loading script is ever run.
 
+`datasets` decides which files make up a configuration and a split, and `huggingface_hub` lists and downloads them.
+"""
+
+import contextlib
+import glob
+import os
+import posixpath
 import re
-import shutil
-from collections import Counter
+import tempfile
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from muster import formatting
 from muster.data.distributed import notice_on_rank_zero
-from muster.data.errors import DataError, require
-from muster.data.formats import registry
+from muster.data.errors import DataError, notice, require
+from muster.data.remote import errors
 from muster.data.sources import downloads, names
 from muster.data.sources.downloads import File, Listing
 from muster.data.sources.names import Splits
@@ -18,14 +26,18 @@ PREFIX = "hf://datasets/"
 # Where the Hub keeps its own Parquet copy of a dataset, as CONFIGURATION/SPLIT/0000.parquet.
 _CONVERTED = "refs/convert/parquet"
 _ADDRESS = re.compile(rf"(\w[\w.-]*/\w[\w.-]*)(?:@({_CONVERTED}|refs/pr/\d+|[^/]+))?(?:/(.*))?")
+_RATE_LIMIT_PATIENCE = 900.0  # The Hub counts requests in windows of five minutes.
 
 Paths = dict[str, list[str]]
+_Result = TypeVar("_Result")
 
 
 def splits(location: str, any_extension: bool) -> Splits:
     """Return the files of a dataset on the Hub, by split."""
-    found = _HubDataset(downloads.redact(location), any_extension)
-    return downloads.list_or_use_cached(found.address, any_extension, found.list_files, found.download)
+    found = _HubDataset(errors.redact(location), any_extension)
+    return downloads.list_or_use_cached(
+        found.address, any_extension, found.list_files, found.download, found.list_standard_cache
+    )
 
 
 class _HubDataset:
@@ -39,141 +51,201 @@ class _HubDataset:
             )
         self.address = PREFIX + match[0]
         self._repo, self._revision, self._inside = match[1], match[2], match[3] or ""
+        self._script = f"{self._repo.partition('/')[2]}.py"
         self._any_extension = any_extension
-        self._commit = ""
         self._hint = (
             f"{'' if location.startswith(PREFIX) else 'no local path has this name either; '}"
             "check the name, and set the environment variable HF_TOKEN for a private or gated dataset; or run "
-            f"`hf download {self._repo} --repo-type dataset --local-dir DIR` elsewhere, and give that directory"
+            f"`hf download {self._repo} --repo-type dataset` where the Hub can be reached"
         )
 
     def list_files(self) -> Listing:
-        """Ask the Hub for the dataset's files, and group the selected ones by split."""
-        info = self._dataset_info(self._revision)
-        converted = self._revision == _CONVERTED
-        if not self._revision and _has_only_a_script(_versions(info)):
-            info, converted = self._dataset_info(_CONVERTED), True
-        self._commit, versions = info.sha, _versions(info)
-        paths = list(versions)
-        found = self._select(paths, _converted_configs(paths) if converted else _card_configs(info))
-        return {
-            split: [File(f"{PREFIX}{self._repo}/{path}", path, versions[path]) for path in chosen]
-            for split, chosen in found.items()
-        }
+        """Ask the Hub for the selected files, by split."""
+        return self._ask(self.address, self._list_on_hub)
 
     def download(self, file: File, target: Path) -> None:
-        """Download one file, at the commit that was listed."""
-        scratch = target.with_name("hub")
-        with downloads.remote_errors(file.name, self._hint):
-            path = require("huggingface_hub").hf_hub_download(
-                self._repo, file.path, repo_type="dataset", revision=self._commit, local_dir=scratch
+        """Download one file, at the commit that was listed. The library resumes a transfer that was broken."""
+        commit, _, path = file.path.partition("/")
+        options = {"repo_type": "dataset", "revision": commit, "local_dir": target.with_name("hub")}
+        get = require("huggingface_hub").hf_hub_download
+        Path(self._ask(file.name, lambda: get(self._repo, path, **options))).rename(target)
+
+    def list_standard_cache(self) -> Listing:
+        """Return the selected files that `hf download` or `datasets` has left in the Hub's own cache."""
+        try:
+            options = {"repo_type": "dataset", "revision": self._revision, "local_files_only": True}
+            folder = require("huggingface_hub").snapshot_download(self._repo, **options)
+        except OSError as error:  # Recent versions refuse a snapshot of which only a part was downloaded.
+            folder = getattr(error, "snapshot_path", None)
+        if not folder or os.path.exists(os.path.join(folder, self._script)):
+            return {}
+        system, root = require("fsspec").filesystem("file"), str(folder)
+        try:
+            found = self._select(system, root, root, None)
+        except FileNotFoundError:
+            return {}
+        if not self._names_files(system, root):
+            names.check_all_shards(
+                [path for paths in found.values() for path in paths], f"the Hub's cache of {self.address}"
             )
-        Path(path).rename(target)
-        shutil.rmtree(scratch)
-
-    def _dataset_info(self, revision: str | None) -> Any:
-        api = require("huggingface_hub").HfApi()
-        name = f"{self.address} at {revision} (it has only a loading script)" if revision != self._revision else None
-        with downloads.remote_errors(name or self.address, self._hint):
-            if require("huggingface_hub.constants").HF_HUB_OFFLINE:
-                raise ConnectionError(0, "HF_HUB_OFFLINE is set")
-            return api.dataset_info(
-                self._repo, revision=revision, files_metadata=True, timeout=downloads.TIMEOUT_SECONDS
-            )
-
-    def _select(self, paths: list[str], configs: dict[str, dict[str, Any]]) -> Paths:
-        if self._inside in paths:
-            return {"train": [self._inside]}
-        if "*" in self._inside:
-            return {"train": names.data_files(_matching(paths, [self._inside]), self.address, self._any_extension)}
-        if self._inside in configs:
-            return self._configured(paths, configs[self._inside])
-        if self._inside or not configs:
-            return self._by_names(paths, self._inside)
-        defaults = [config for name, config in configs.items() if name == "default" or config.get("default")]
-        if not defaults and len(configs) > 1:
-            raise DataError(
-                f"{self.address} has several configurations, and no default",
-                evidence=formatting.listing(list(configs), 40),
-                hint=f"name one, as in {self.address}/{next(iter(configs))}",
-            )
-        return self._configured(paths, (defaults or list(configs.values()))[0])
-
-    def _configured(self, paths: list[str], config: dict[str, Any]) -> Paths:
-        directory = str(config.get("data_dir") or "").removeprefix(".").strip("/")
-        if not config.get("data_files"):
-            return self._by_names(paths, directory)
-        found = {}
-        for split, patterns in _patterns(config["data_files"]).items():
-            matches = _matching(paths, [f"{directory}/{pattern}".lstrip("/") for pattern in patterns])
-            found[split] = names.data_files(matches, f"{self.address}:{split}", self._any_extension)
-        return found
-
-    def _by_names(self, paths: list[str], directory: str) -> Paths:
-        prefix = f"{directory}/" if directory else ""
-        inside = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
-        if any(path.startswith("partial-") for path in inside):
-            notice_on_rank_zero(f"{self.address}: the Hub's Parquet copy holds only the first part of this dataset")
-        found = names.by_split(inside, self.address, self._any_extension)
-        # As in `datasets`, files of no split are ignored if there is a train split, and only one format is read.
-        if "train" in found:
-            found.pop("", None)
+        count = formatting.count(sum(map(len, found.values())), "file")
+        notice_on_rank_zero(f"{self.address}: the Hub cannot be reached, so the {count} in {root} stand for all of it")
         return {
-            split: [prefix + path for path in _of_one_format(chosen)]
-            for split, chosen in names.unnamed_as_train(found).items()
+            split: [File(f"{PREFIX}{self._repo}/{path}", path, "", f"{root}/{path}") for path in paths]
+            for split, paths in found.items()
         }
 
+    def _ask(self, name: str, function: Callable[[], _Result]) -> _Result:
+        """Call the Hub, and wait for as long as it asks if there have been too many requests."""
+        give_up_at = time.monotonic() + _RATE_LIMIT_PATIENCE
+        with errors.remote_errors(name, self._hint):
+            while True:
+                try:
+                    return function()
+                except Exception as error:
+                    wait = _seconds_to_wait(error)
+                    if wait is None or time.monotonic() + wait > give_up_at:
+                        raise
+                notice(f"the Hub has had too many requests, and asks for a wait of {formatting.duration(wait)}")
+                time.sleep(wait)
 
-def _versions(info: Any) -> dict[str, str]:
-    return {file.rfilename: file.blob_id or info.sha for file in info.siblings or []}
+    def _list_on_hub(self) -> Listing:
+        hub = require("huggingface_hub")
+        if require("huggingface_hub.constants").HF_HUB_OFFLINE:
+            raise ConnectionError(0, "HF_HUB_OFFLINE is set")
+        system, commit = hub.HfFileSystem(), self._commit(self._revision)
+        root, is_converted = f"datasets/{self._repo}@{commit}", self._revision == _CONVERTED
+        if not self._revision and not self._names_files(system, root) and self._is_script(system, root):
+            commit, is_converted = self._converted_commit(), True
+            root = f"datasets/{self._repo}@{commit}"
+        found = self._converted(system, root) if is_converted else self._select(system, root, self._repo, commit)
+        directory = posixpath.commonpath([posixpath.dirname(path) for paths in found.values() for path in paths])
+        tree = hub.HfApi().list_repo_tree(self._repo, directory, recursive=True, revision=commit, repo_type="dataset")
+        versions = {each.path: getattr(each, "blob_id", commit) for each in tree}
+
+        def file(path: str) -> File:
+            copy = hub.try_to_load_from_cache(self._repo, path, revision=commit, repo_type="dataset")
+            name, version = f"{PREFIX}{self._repo}/{path}", versions.get(path, commit)
+            return File(name, f"{commit}/{path}", version, copy if isinstance(copy, str) else "")
+
+        return {split: list(map(file, paths)) for split, paths in found.items()}
+
+    def _commit(self, revision: str | None) -> str:
+        api = require("huggingface_hub").HfApi()
+        return str(api.dataset_info(self._repo, revision=revision, expand=["sha"], timeout=errors.TIMEOUT_SECONDS).sha)
+
+    def _converted_commit(self) -> str:
+        try:
+            return self._commit(_CONVERTED)
+        except require("huggingface_hub.utils").HfHubHTTPError as error:
+            if error.response.status_code != 404:
+                raise
+        raise DataError(
+            f"cannot read {self.address}: it has only a loading script, which Muster does not run",
+            evidence="the Hub has no Parquet copy of it either",
+            hint=f"download its data as its page describes; or name files of it, as in '{self.address}/**/*.jsonl'",
+        )
+
+    def _is_script(self, system: Any, root: str) -> bool:
+        """Beside a script, files such as lists of URLs are not the data, unless the card says which are."""
+        listed = map(posixpath.basename, system.ls(root, detail=False))
+        return self._script in listed and not any("data_files" in each for each in _configs(system, root).values())
+
+    def _names_files(self, system: Any, root: str) -> bool:
+        return glob.has_magic(self._inside) or (bool(self._inside) and system.isfile(f"{root}/{self._inside}"))
+
+    def _select(self, system: Any, root: str, dataset: str, commit: str | None) -> Paths:
+        """Return the paths of the selected files, by split. `dataset` is what `datasets` is to be given."""
+        inside = self._inside
+        if glob.has_magic(inside) and not system.isfile(f"{root}/{inside}"):
+            found = system.glob(f"{root}/{inside}", detail=True)
+            paths = [path.removeprefix(f"{root}/") for path, info in found.items() if info["type"] != "directory"]
+            visible = [path for path in paths if not any(map(names.is_hidden, path.split("/")))]
+            return {"train": names.data_files(visible, self.address, self._any_extension)}
+        if self._names_files(system, root):
+            return {"train": [inside]}
+        configs = _configs(system, root)
+        if inside in configs:
+            # With its files given, `datasets` does not first list those of another configuration.
+            given = None if configs[inside].get("data_dir") else configs[inside].get("data_files")
+            options = {"name": inside, "data_files": given}
+        else:
+            options = {"data_dir": inside or None, "name": next(iter(configs), None) if inside else None}
+        with self._explained(list(configs)):
+            by_split = _data_files(dataset, commit, options)
+        marker = f"{root}/"
+        return {
+            str(split).lower(): names.data_files(
+                [url.partition(marker)[2] for url in urls], self.address, self._any_extension
+            )
+            for split, urls in by_split.items()
+        }
+
+    @contextlib.contextmanager
+    def _explained(self, configs: list[str]) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, RuntimeError) as error:
+            if "Config name is missing" in str(error):
+                raise self._no_default_error(configs) from None
+            hint = f"name its files with a pattern, as in '{PREFIX}{self._repo}/**/*.jsonl'"
+            said = formatting.shorten(" ".join(str(error).split()), 400)
+            raise DataError(f"cannot tell which files make up {self.address}", evidence=said, hint=hint) from None
+
+    def _converted(self, system: Any, root: str) -> Paths:
+        """Return the paths in the Hub's Parquet copy, whose directories name the configurations and the splits."""
+        if self._names_files(system, root):
+            return self._select(system, root, self._repo, None)
+        configs = [posixpath.basename(each["name"]) for each in system.ls(root) if each["type"] == "directory"]
+        if not self._inside and "default" not in configs and len(configs) != 1:
+            raise self._no_default_error(configs)
+        config = self._inside or ("default" if "default" in configs else configs[0])
+        found: Paths = {}
+        for path in sorted(system.glob(f"{root}/{config}/**/*.parquet")):
+            found.setdefault(posixpath.basename(posixpath.dirname(path)).lower(), []).append(path[len(root) + 1 :])
+        if any(split.startswith("partial-") for split in found):
+            notice(f"{self.address}: the Hub's Parquet copy holds only the first part of this dataset")
+        if not found:
+            raise FileNotFoundError
+        return {split.removeprefix("partial-"): paths for split, paths in found.items()}
+
+    def _no_default_error(self, configs: list[str]) -> DataError:
+        return DataError(
+            f"{self.address} has several configurations, and no default",
+            evidence=formatting.listing(configs, 40),
+            hint=f"name one, as in {self.address}/{next(iter(configs), 'NAME')}",
+        )
 
 
-def _has_only_a_script(paths: dict[str, str]) -> bool:
-    has_data = any(registry.format_of(path) and not names.is_side_file(path) for path in paths)
-    return not has_data and any(path.endswith(".py") for path in paths)
+def _configs(system: Any, root: str) -> dict[str, dict[str, Any]]:
+    """Return the configurations that the dataset's card lists, by name."""
+    if not system.isfile(f"{root}/README.md"):
+        return {}
+    card = require("huggingface_hub").DatasetCard(system.read_text(f"{root}/README.md"), ignore_metadata_errors=True)
+    listed = card.data.to_dict().get("configs")
+    configs = [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+    return {str(config.get("config_name", "default")): config for config in configs}
 
 
-def _card_configs(info: Any) -> dict[str, dict[str, Any]]:
-    card = getattr(info, "card_data", None)
-    configs = getattr(card, "configs", None)
-    listed = configs if isinstance(configs, list) else []
-    return {str(config.get("config_name", "default")): config for config in listed if isinstance(config, dict)}
+def _data_files(dataset: str, commit: str | None, options: dict[str, Any]) -> Paths:
+    """Have `datasets` resolve the files. Given a commit, it asks no server but the Hub."""
+    datasets = require("datasets")
+    counts_downloads, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, False
+    try:
+        with tempfile.TemporaryDirectory() as unused:
+            return dict(
+                datasets.load_dataset_builder(dataset, revision=commit, cache_dir=unused, **options).config.data_files
+            )
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counts_downloads
 
 
-def _converted_configs(paths: list[str]) -> dict[str, dict[str, Any]]:
-    configs: dict[str, dict[str, Any]] = {}
-    for parts in sorted(path.split("/") for path in paths if path.endswith(".parquet") and "/" in path):
-        config = configs.setdefault(parts[0], {"data_dir": parts[0], "data_files": []})
-        if len(parts) == 3 and not parts[1].startswith("partial-"):
-            config["data_files"].append({"split": parts[1], "path": f"{parts[1]}/{parts[2]}"})
-    partial = {path.partition("/")[0] for path in paths if "/partial-" in path}
-    return {name: {"data_dir": name} if name in partial else config for name, config in configs.items()}
-
-
-def _patterns(data_files: Any) -> Paths:
-    """Return each split's patterns from a dataset card's `data_files`.
-
-    A card gives one pattern, a list of patterns, or a list of splits that each have one pattern or a list.
-    """
-    found: Paths = {}
-    for item in data_files if isinstance(data_files, list) else [data_files]:
-        split, path = (item.get("split", "train"), item.get("path")) if isinstance(item, dict) else ("train", item)
-        found.setdefault(str(split).lower(), []).extend(map(str, path if isinstance(path, list) else [path]))
-    return found
-
-
-def _matching(paths: list[str], patterns: list[str]) -> list[str]:
-    wild = {"**/": "(?:.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-
-    def translate(token: re.Match[str]) -> str:
-        return wild.get(token[0]) or (token[0].replace("[!", "[^") if len(token[0]) > 1 else re.escape(token[0]))
-
-    tokens = re.compile(r"\*\*/?|\[!?(?:0-9|a-z|A-Z|\w)+\]|.")
-    regex = re.compile("|".join(tokens.sub(translate, pattern.removeprefix("./")) for pattern in patterns))
-    return [path for path in paths if regex.fullmatch(path) and not any(map(names.is_hidden, path.split("/")))]
-
-
-def _of_one_format(paths: list[str]) -> list[str]:
-    counts = Counter(map(registry.format_of, paths))
-    commonest = max(counts, key=lambda format: (counts[format], format == "parquet", format != "text"))
-    return [path for path in paths if registry.format_of(path) == commonest]
+def _seconds_to_wait(error: BaseException | None) -> float | None:
+    """Return how long the Hub has asked to be left alone, or None if that is not what the error is about."""
+    while error is not None:
+        if getattr(response := getattr(error, "response", None), "status_code", None) == 429 and response is not None:
+            asked = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
+            text = asked[1] if asked else response.headers.get("Retry-After", "")
+            return max(int(text), 1) if text.isdecimal() else 30
+        error = error.__cause__ or error.__context__
+    return None

@@ -5,17 +5,22 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from muster import formatting
-from muster.data.distributed import notice_on_rank_zero
+from muster.data.distributed import notice_on_rank_zero, rank_info
 from muster.data.errors import DataError
 from muster.data.formats import registry, streams
 from muster.data.formats.base import Source
 from muster.data.formats.registry import FORMATS, identify
+from muster.data.remote.errors import redact
+from muster.data.remote.objects import is_url
 from muster.data.sources import local
 from muster.data.sources.names import LazyFile, Splits
 
-_URL = re.compile(r"(\w+::)*[A-Za-z][\w+.-]*://")
 _HUB_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(?:/\*\*)?")
-_WITH_SPLIT = re.compile(r"([^?]+):([A-Za-z][\w.-]*)")
+_WITH_SPLITS = re.compile(r"([^?]+):(\w[\w.-]*(?:,\w[\w.-]*)?)")
+_ONLY_A_SERVER = re.compile(r"\w+://[^/]*:\d+")
+# `datasets` gives a split one name, whichever of these its files have.
+_SPLIT_NAMES = {"training": "train", "testing": "test", "eval": "test", "evaluation": "test"}
+_SPLIT_NAMES |= dict.fromkeys(("valid", "val", "dev"), "validation")
 
 Paths = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -38,12 +43,23 @@ def find(inputs: Paths, *, format: str | None = None) -> list[Source]:
     """
     if format is not None and format not in FORMATS:
         raise DataError(f"unknown format {format!r}", hint=f"choose from {', '.join(FORMATS)}")
-    sources = []
+    chosen = []
     for argument in as_list(inputs):
-        location, split = _parse(argument)
+        location, wanted = parse_splits(argument)
         shown, splits = _list_location(location, any_extension=format is not None)
-        sources += [identify(entry.name, entry.fetch(), format) for entry in _choose(splits, split, shown)]
-    return sources
+        chosen += [file for split in wanted or [""] for file in _choose(splits, split, shown)]
+    return _fetched(chosen, format)
+
+
+def _fetched(files: list[LazyFile], format: str | None) -> list[Source]:
+    """Download several files at a time. Each rank begins at another, so that they share the work."""
+    if remote := [file for file in files if is_url(file.name)]:
+        from muster.data.remote.transfer import in_parallel
+
+        rank, world_size, _ = rank_info()
+        first = len(remote) * rank // world_size
+        in_parallel(lambda file: file.fetch(), remote[first:] + remote[:first])
+    return [identify(file.name, file.fetch(), format) for file in files]
 
 
 def find_splits(location: str) -> Mapping[str, list[Source]]:
@@ -61,7 +77,7 @@ class _OnDemand(Mapping[str, list[Source]]):
         self._splits = splits
 
     def __getitem__(self, split: str) -> list[Source]:
-        return [identify(entry.name, entry.fetch(), None) for entry in self._splits[split]]
+        return _fetched(self._splits[split], None)
 
     def __contains__(self, split: object) -> bool:
         return split in self._splits
@@ -73,10 +89,12 @@ class _OnDemand(Mapping[str, list[Source]]):
         return len(self._splits)
 
 
-def _parse(argument: str) -> tuple[str, str]:
-    """Split `LOCATION:split` into its two parts. The split is "" if none is named."""
-    match = _WITH_SPLIT.fullmatch(argument)
-    return (match[1], match[2].lower()) if match and not local.exists(argument) else (argument, "")
+def parse_splits(argument: str) -> tuple[str, list[str]]:
+    """Split `LOCATION:split` or `LOCATION:split,split` into the location and the names, of which there may be none."""
+    match = _WITH_SPLITS.fullmatch(argument)
+    if not match or local.exists(argument) or _ONLY_A_SERVER.fullmatch(argument):
+        return argument, []
+    return match[1], match[2].lower().split(",")
 
 
 def _list_location(location: str, any_extension: bool) -> tuple[str, Splits]:
@@ -88,13 +106,13 @@ def _list_location(location: str, any_extension: bool) -> tuple[str, Splits]:
             f"{location!r} is not the name of an input", hint="check for an unset shell variable in the command"
         )
     location = location.removeprefix("file://")
-    if local.exists(location) or not (_URL.match(location) or _is_hub_name(location)):
+    if local.exists(location) or not (is_url(location) or _is_hub_name(location)):
         return location, local.splits(location, any_extension)
 
-    from muster.data.sources import downloads, hub, urls
+    from muster.data.sources import hub, urls
 
-    is_hub = location.startswith(hub.PREFIX) or not _URL.match(location)
-    return downloads.redact(location), (hub if is_hub else urls).splits(location, any_extension)
+    is_hub = location.startswith(hub.PREFIX) or not is_url(location)
+    return redact(location), (hub if is_hub else urls).splits(location, any_extension)
 
 
 def _is_hub_name(location: str) -> bool:
@@ -109,6 +127,8 @@ def _choose(splits: Splits, wanted: str, location: str) -> list[LazyFile]:
     if not wanted and len(splits) == 1:
         return next(iter(splits.values()))
     split = wanted or ("training" if "training" in splits and "train" not in splits else "train")
+    if split not in splits and _SPLIT_NAMES.get(split) in splits and is_url(splits[_SPLIT_NAMES[split]][0].name):
+        split = _SPLIT_NAMES[split]
     others = [name for name in splits if name != split]
     if split not in splits:
         raise DataError(

@@ -1,5 +1,6 @@
 """What the names of a dataset's files say: which are data, and which split each belongs to."""
 
+import collections
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -87,6 +88,16 @@ def _without_leftovers(paths: list[str], location: str) -> list[str]:
                 hint="copy it again, or save it again to an empty directory",
             )
     return kept
+
+
+def check_all_shards(paths: Sequence[str], location: str) -> None:
+    """Raise a `DataError` if files with names such as train-00003-of-00008 are fewer than those names say."""
+    shards = [(posixpath.dirname(path), _SHARD.match(posixpath.basename(path))) for path in paths]
+    counts = collections.Counter((directory, shard[1], int(shard[2])) for directory, shard in shards if shard)
+    for (_, stem, total), count in counts.items():
+        if count < total:
+            hint = "download the rest; or name the files that are there with a pattern"
+            raise DataError(f"{location} has only {count:,} of the {total:,} files of {stem}", hint=hint)
 
 
 def by_split(paths: Sequence[str], location: str, any_extension: bool) -> dict[str, list[str]]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from muster.data.cache import entries
 from muster.data.errors import DataError, require
-from muster.data.sources import downloads
+from muster.data.remote import errors as remote
 
 _HINT = (
     "check the name, and set HF_TOKEN if the model is gated; or copy its tokenizer files to a directory, and pass that"
@@ -49,11 +49,11 @@ class _Repository:
         self._name, _, revision = name.partition("@")
         self._revision = revision or None
         self._found: dict[str, str | None] = {}
-        self.address = downloads.redact(f"{require('huggingface_hub.constants').ENDPOINT}/{self._name}")
+        self.address = remote.redact(f"{require('huggingface_hub.constants').ENDPOINT}/{self._name}")
         self.failure: DataError | None = None
         try:
             url = hub.hf_hub_url(self._name, config, revision=self._revision)
-            downloads.call_with_timeout(lambda: hub.get_hf_file_metadata(url))
+            remote.call_with_timeout(lambda: hub.get_hf_file_metadata(url))
         except Exception as error:  # the type depends on the HTTP library that huggingface_hub uses
             if not _is_absent(error):
                 self.failure = self._not_fetched(error)
@@ -76,7 +76,7 @@ class _Repository:
     def _not_fetched(self, error: Exception) -> DataError:
         return DataError(
             f"the tokenizer {self._name} is not a local path, and cannot be downloaded from the Hub",
-            evidence=downloads.RemoteError(self.address, error.__cause__ or error, _HINT).message,
+            evidence=remote.RemoteError(self.address, error.__cause__ or error, _HINT).message,
             hint=_HINT,
         )
 

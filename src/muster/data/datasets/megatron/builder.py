@@ -15,7 +15,7 @@ from muster import formatting
 from muster.data.cache import entries
 from muster.data.corpus.reader import Corpus, prefix_of
 from muster.data.datasets.megatron import blend as blending
-from muster.data.datasets.megatron import indices, vocabularies
+from muster.data.datasets.megatron import indices, streaming, vocabularies, windows
 from muster.data.datasets.megatron.dataset import NO_PAD, BlendedDataset, GPTDataset, Masking
 from muster.data.datasets.megatron.indices import SPLITS, Order, Span
 from muster.data.errors import DataError, check_integer, notice
@@ -41,6 +41,7 @@ def gpt_datasets(
     reset_position_ids: bool = False,
     add_extra_token: bool = True,
     drop_last_valid: bool = True,
+    shuffle_window: int | None = None,
     allow_mixed_tokenizers: bool = False,
 ) -> tuple[Dataset | None, Dataset | None, Dataset | None]:
     """Return train, valid and test datasets that yield Megatron's samples in Megatron's order.
@@ -49,8 +50,8 @@ def gpt_datasets(
     needed. The datasets are already shuffled, so read them with `Loader(..., shuffle=False)`.
 
     Args:
-        blend: One corpus or its prefix, or a list as for Megatron's `--data-path`: corpora alone, or a weight before
-            each, as in `["30", "a_text_document", "70", "b_text_document"]`.
+        blend: One corpus, its prefix or its URL, or a list as for Megatron's `--data-path`: corpora alone, or a weight
+            before each, as in `["30", "a_text_document", "70", "b_text_document"]`.
         seq_len: The number of tokens in a sample.
         seed: The seed for the order of documents and samples.
         split: The relative sizes of train, valid and test, as for Megatron's `--split`.
@@ -64,6 +65,8 @@ def gpt_datasets(
             `add_extra_token_to_sequence`.
         drop_last_valid: Whether to drop the valid set's last sample if it is incomplete, instead of padding it. This
             is Megatron's `drop_last_partial_validation_sequence`.
+        shuffle_window: Shuffle about this many tokens of a corpus at a time, taken from all over it, instead of all at
+            once. The order is then not Megatron's, but a corpus at a URL can be read quickly through a small cache.
         allow_mixed_tokenizers: Whether to blend corpora whose ids mean different tokens instead of raising an error.
 
     Returns:
@@ -85,9 +88,12 @@ def gpt_datasets(
     if not isinstance(split, str):
         raise DataError(f"split must be a string, not {split!r}", hint='write it as in "98,2,0"')
     spans, requests = indices.split_spans(split), _parse_num_samples(num_samples)
+    least = windows.LEAST_WINDOW
+    window = 0 if shuffle_window is None else check_integer("shuffle_window", shuffle_window, least, 1 << 53)
     sources, weights = read_blend(blend)
     corpora = _open(sources)
     vocabularies.check_same_tokens(corpora, allow_mixed_tokenizers)
+    streaming.warn_if_cache_is_too_small(corpora, window)
     parts = [(corpus, _masking(corpus, eod_id, pad_id, eod_mask_loss, reset_position_ids)) for corpus in corpora]
 
     def dataset(name: str, span: Span | None, requested: int | None) -> Dataset | None:
@@ -101,6 +107,7 @@ def gpt_datasets(
             seed=seed,
             requested=None,
             drop_last=bool(name != "valid" or drop_last_valid),
+            window=window,
         )
         builder = _SplitBuilder(name, span, order, parts)
         return builder.weighted(weights, requested) if weights else builder.unweighted(requested)
@@ -166,8 +173,8 @@ class _SplitBuilder:
             )
         self._check_fits_in_memory(order.bytes_needed(tokens))
         arrays = entries.cached_arrays(
-            {"gpt": order._asdict(), "corpus": corpus.fingerprint},
-            lambda: indices.build(order, corpus.lengths, tokens),
+            {"gpt": order.settings(), "corpus": corpus.fingerprint},
+            lambda: (windows.build if order.window else indices.build)(order, corpus.lengths, tokens),
             f"the {self._name} order of {corpus.prefix}",
         )
         return GPTDataset(corpus, order, masking, arrays)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from muster.data.cache import entries
 from muster.data.corpus.reader import Corpus
+from muster.data.datasets.megatron import streaming
 from muster.data.datasets.megatron.indices import Order
 
 Item = dict[str, NDArray[Any]]
@@ -34,13 +35,31 @@ class GPTDataset:
         self.document_index = indices["document_index"]
         self.sample_index = indices["sample_index"]
         self.shuffle_index = indices["shuffle_index"]
+        self._is_remote = streaming.remote_tokens(corpus) is not None
         self._may_hold_pad = masking.pad_id >= 0 or corpus.dtype.kind != "u"
         self._ones = np.ones(order.seq_len if len(self) else 0, np.float32)
 
     @property
     def fingerprint(self) -> str:
         """A hash of the content and the settings, which does not depend on where the files are."""
-        return entries.fingerprint_of(["gpt", self.corpus.fingerprint, self.order, self._masking])
+        return entries.fingerprint_of(
+            ["gpt", self.corpus.fingerprint, list(self.order.settings().values()), self._masking]
+        )
+
+    @property
+    def samples_ahead(self) -> int:
+        """How many samples a loader should pass to `request` before it reads them. It is 0 for a local corpus."""
+        return streaming.samples_ahead(self)
+
+    def request(self, indices: Sequence[int] | NDArray[Any], *, is_ahead: bool = False) -> None:
+        """Fetch these samples' tokens, if they are at a URL. With `is_ahead`, do so in the background."""
+        streaming.request(self, np.asarray(indices, np.int64), is_ahead=is_ahead)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Item]:
+        """Read a batch. A `DataLoader` calls this too, and so does not wait for one request after another."""
+        if self._is_remote:
+            self.request([_position(index, len(self)) for index in indices])
+        return [self[index] for index in indices]
 
     def __len__(self) -> int:
         return len(self.shuffle_index)
@@ -94,6 +113,7 @@ class BlendedDataset:
     def __init__(self, datasets: Sequence[GPTDataset], blend_key: str, indices: entries.Arrays) -> None:
         self.datasets = tuple(datasets)
         self._blend_key, self._indices = blend_key, indices
+        self._is_remote = any(streaming.remote_tokens(each.corpus) is not None for each in datasets)
         self.dataset_index = indices["dataset_index"]
         self.dataset_sample_index = indices["dataset_sample_index"]
 
@@ -101,6 +121,24 @@ class BlendedDataset:
     def fingerprint(self) -> str:
         """A hash of the blend and of the datasets in it."""
         return entries.fingerprint_of([self._blend_key, [dataset.fingerprint for dataset in self.datasets]])
+
+    @property
+    def samples_ahead(self) -> int:
+        """As for `GPTDataset`."""
+        return min(filter(None, (dataset.samples_ahead for dataset in self.datasets)), default=0)
+
+    def request(self, indices: Sequence[int] | NDArray[Any], *, is_ahead: bool = False) -> None:
+        """Do as `GPTDataset.request` does."""
+        positions = np.asarray(indices, np.int64)
+        parts, samples = self.dataset_index[positions], self.dataset_sample_index[positions]
+        for part in np.unique(parts).tolist():
+            self.datasets[part].request(samples[parts == part], is_ahead=is_ahead)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Item]:
+        """Read a batch, as `GPTDataset` does."""
+        if self._is_remote:
+            self.request([_position(index, len(self)) for index in indices])
+        return [self[index] for index in indices]
 
     def __len__(self) -> int:
         return len(self.dataset_index)

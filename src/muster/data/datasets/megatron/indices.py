@@ -49,7 +49,7 @@ def sequences_in(span: Span, count: int) -> range:
 class Order(NamedTuple):
     """Everything that determines a split's indices, besides the lengths of its sequences.
 
-    The fields' names are part of the cache key, and their order is part of the fingerprint.
+    The fields' names are part of the cache key, and their order is part of the fingerprint. See `settings`.
     """
 
     first: int  # the split's sequences are range(first, stop)
@@ -59,6 +59,11 @@ class Order(NamedTuple):
     seed: int
     requested: int | None  # samples; None for one epoch
     drop_last: bool
+    window: int = 0  # the tokens that are shuffled together; 0 for all of them, which is Megatron's order
+
+    def settings(self) -> dict[str, Any]:
+        """Return the fields by name. Megatron's order has no window among them, as saved fingerprints have none."""
+        return {name: value for name, value in self._asdict().items() if name != "window" or value}
 
     def epochs(self, tokens: int) -> int:
         """Return how many passes over a split of `tokens` tokens yield the requested samples."""

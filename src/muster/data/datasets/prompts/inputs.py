@@ -9,6 +9,8 @@ from typing import NamedTuple
 from muster.data.datasets.prompts.known_datasets import KNOWN_DATASETS
 from muster.data.errors import DataError
 from muster.data.formats import base
+from muster.data.remote.errors import redact
+from muster.data.remote.objects import is_url
 from muster.data.sources import locate
 
 _EVALUATION = ("eval", "validation", "valid", "val", "dev", "test", "evaluation", "testing")
@@ -24,9 +26,13 @@ class Files(NamedTuple):
 
 
 def find_files(path: str) -> Files:
-    """Return the train and valid files of a dataset."""
+    """Return the train and valid files of a dataset. `PATH:TRAIN` or `PATH:TRAIN,VALID` names their splits."""
+    path, given = locate.parse_splits(path)
     named = next((name for name in KNOWN_DATASETS if name in path), "")
     path = _resolve(path, named)
+    if given:
+        train, *valids = (locate.find(f"{path}:{split}") for split in given)
+        return Files(named, train, valids[0] if valids else [])
     usual = [os.path.join(path, name) for name in _USUAL_FILES]
     if not named and all(map(os.path.isfile, usual)):  # any other files beside them are ignored
         train_file, valid_file = usual
@@ -37,10 +43,13 @@ def find_files(path: str) -> Files:
     if len(splits) == 1 and not os.path.isdir(path):  # a single split is trained on, whatever its name
         train, valid = next(iter(splits.values())), []
     if not train or (named and wanted and not valid):
+        likely = sorted(splits, key=lambda split: "train" not in split)
+        likely[1:] = [split for split in likely[1:] if "train" not in split]
+        shown = redact(path) if is_url(path) else path
         raise DataError(
-            f"{path} has no {wanted[0] if train else 'train'} split",
+            f"{shown} has no {wanted[0] if train else 'train'} split",
             evidence=f"it has: {', '.join(splits) or 'none'}",
-            hint="pass the directory that holds the whole dataset, with each split's name in the names of its files",
+            hint=f"name the splits to train and to evaluate on, as in {shown}:{','.join(likely[:2])}",
         )
     return Files(named, train, valid)
 
