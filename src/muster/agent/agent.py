@@ -188,7 +188,10 @@ class Agent:
 
             self._health = HealthChecks(monitor, self._uplink, is_lenient=setup.job.check == "never")
         elif monitor:
-            monitor.check(lambda: None)  # This starts its samples of the GPUs' load.
+            from muster.agent.health.checks import warn_of_fatal_faults
+
+            # This also starts its samples of the GPUs' load.
+            monitor.check(lambda: warn_of_fatal_faults(monitor, self._uplink))
 
     def _send_preflight(self, checked: events.Checked) -> None:
         if self._health and self._setup:

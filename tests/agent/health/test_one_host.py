@@ -84,6 +84,15 @@ def test_a_broken_driver_does_not_turn_into_training_on_the_cpu(ws, gpu_driver, 
     assert ws.why()["cause"]["kind"] == "hardware"
 
 
+def test_a_command_that_launches_nothing_is_warned_of_a_broken_driver(ws, gpu_driver):
+    gpu_driver.set(init=gpus.VERSION_MISMATCH, cuda_init=803)
+    script(ws, "wait('go')")
+    job = Live(ws, "muster", "exec", "--", "python", "train.py", env=gpu_driver.env | {"RANK": "0"})
+    job.says(r"warning: the NVIDIA driver on \S+ is broken")
+    job.release("go")
+    job.finish()
+
+
 def test_a_job_that_asks_for_no_gpu_runs_beside_a_broken_driver(run, gpu_driver):
     gpu_driver.set(init=gpus.VERSION_MISMATCH, cuda_init=803)
     assert "driver" not in run(CUDA_VISIBLE_DEVICES="").stderr

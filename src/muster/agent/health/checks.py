@@ -1,5 +1,6 @@
 """When a host checks its hardware, and what it tells the coordinator."""
 
+import socket
 from collections.abc import Callable
 
 from muster.agent.connection import Uplink
@@ -70,3 +71,10 @@ class HealthChecks:
     def _softened(self, fault: Fault) -> Fault:
         is_accepted = fault.severity == "fatal" and (fault.subject, fault.text) in self._accepted
         return fault._replace(severity="warning") if is_accepted else fault
+
+
+def warn_of_fatal_faults(monitor: HealthMonitor, uplink: Uplink) -> None:
+    """Warn a command or a task, which may need no GPU, or may train with no launch that would check the host."""
+    for fault in monitor.faults():
+        if fault.severity == "fatal":
+            uplink.notify(f"warning: {fault.sentence(socket.gethostname())}")
