@@ -40,9 +40,9 @@ class Kubernetes:
         return hooks.allocation(detection)
 
     def status(self, run: "Run") -> "SchedulerStatus":
-        from muster.schedulers.kubernetes import mirror
+        from muster.schedulers.kubernetes import control
 
-        return mirror.update(run)
+        return control.status(run)
 
     def cancel(self, run: "Run") -> bool:
         from muster.schedulers.kubernetes import control

@@ -1,22 +1,33 @@
-"""Acting on a job from the user's machine: `muster stop`, `muster stacks` and `muster clean`."""
+"""Acting on a job from the user's machine: `muster ps`, `stop`, `stacks` and `clean`."""
 
 import sys
 
+from muster.display.console import notice
 from muster.errors import MusterError
 from muster.runs.reader import Run
 from muster.schedulers.kubernetes import cluster, mirror, notes
 from muster.schedulers.kubernetes.kubectl import Kubectl, in_pod
 from muster.schedulers.kubernetes.manifests import JOB_LABEL
 
+_warned_of: set[str] = set()
+
 
 def stop(run: Run) -> None:
-    """Ask the job's coordinator to stop it. If it has none, updating the run deletes the Job."""
+    """Note that the job is to stop. Updating the run carries that out, in whatever state it finds the job."""
     with notes.locked(run.folder) as known:
-        known._replace(is_stopping=True, updated_at=0).save(run.folder)
-    if run.opened and not run.recorded and (pod := cluster.read_job(known.kubectl, known.job).first_pod):
-        known.kubectl.call(*in_pod(pod.name, known.python, "muster", "stop", "--no-wait"))
-    else:
-        mirror.update(run)
+        known._replace(is_stopping=True, has_passed_on_stop=False, updated_at=0).save(run.folder)
+    if trouble := mirror.update(run).trouble:
+        hint = "the next `muster` command that reaches the cluster stops it"
+        raise MusterError(f"{run.name} has not been stopped", evidence=trouble, hint=hint)
+
+
+def status(run: Run) -> mirror.Status:
+    """Bring the run up to date, and warn once if that fails."""
+    found = mirror.update(run)
+    if found.trouble and run.name not in _warned_of:
+        _warned_of.add(run.name)
+        notice(f"warning: {run.name} is shown as it was last seen, because {found.trouble}")
+    return found
 
 
 def run_in_first_pod(run: Run, arguments: list[str]) -> int:

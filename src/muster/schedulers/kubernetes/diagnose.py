@@ -116,8 +116,14 @@ def latest_words(events: Iterable[_Object]) -> str:
     def rank(event: _Object) -> tuple[bool, str]:
         return event.get("type") == "Warning", event.get("lastTimestamp") or event.get("eventTime") or ""
 
-    latest = max(events, key=rank, default=None)
+    latest = max((event for event in events if not _is_routine(event)), key=rank, default=None)
     return _words(latest) if latest else ""
+
+
+def _is_routine(event: _Object) -> bool:
+    """The Job is created just before its ConfigMaps and its Secret, so a quick kubelet misses them at first."""
+    is_ours = event.get("reason") == "FailedMount" and 'volume "muster-' in event.get("message", "")
+    return is_ours and bool(event.get("count", 1) < 5)
 
 
 def job_ending(job: _Object) -> str | None:
@@ -144,11 +150,16 @@ def explain(pod: Pod, seen: Cause | None = None) -> Outcome:
 
 def could_explain(pod: Pod, cause: Cause) -> bool:
     """Return whether the pod's end may be what the job saw as this cause."""
-    if pod.ending is None or (cause.hosts and pod.host not in cause.hosts):
+    if pod.ending is None or (cause.hosts and not _is_among(pod, cause.hosts)):
         return False
     if pod.ending.kind == "out-of-memory":
         return cause.kind in ("host-lost", "signal", "unknown")
     return cause.kind in ("host-lost", "preempted", "unknown")
+
+
+def _is_among(pod: Pod, hosts: tuple[str, ...]) -> bool:
+    """With hostNetwork, a pod has the host name of its node."""
+    return not {pod.host, pod.node.partition(".")[0]}.isdisjoint(host.partition(".")[0] for host in hosts)
 
 
 def _words(reported: _Object) -> str:

@@ -18,7 +18,7 @@ def follow(run: Run) -> int:
     shown = 0
     try:
         while True:
-            waiting = mirror.update(run).waiting
+            waiting = _why_waiting(run)
             screen.copy_logs()
             for verdict in run.verdicts[shown:]:
                 screen.say_unless_shown(messages.verdict(verdict))
@@ -41,7 +41,7 @@ def detach(run: Run) -> int:
         if _is_needed(run):
             notice("the working directory is too large for a Secret, so this waits until the first pod can take it")
         while _is_needed(run):
-            screen.say_why_pending(mirror.update(run).waiting, time.monotonic() - began)
+            screen.say_why_pending(_why_waiting(run), time.monotonic() - began)
             time.sleep(0.5)
     except KeyboardInterrupt:
         _say_how_to_go_on(run, "stopped waiting")
@@ -49,6 +49,11 @@ def detach(run: Run) -> int:
     _say_how_to_go_on(run, "submitted")
     show(run.name)
     return 0
+
+
+def _why_waiting(run: Run) -> str | None:
+    status = mirror.update(run)
+    return status.trouble or status.waiting
 
 
 def _is_needed(run: Run) -> bool:

@@ -37,7 +37,7 @@ class Kubectl(NamedTuple):
         result = self.run(*arguments, stdin=stdin, timeout=timeout)
         if result.returncode:
             said = formatting.printable(result.stderr.decode(errors="replace").strip()[-2000:])
-            raise KubectlError(f"`kubectl {arguments[0]}` failed", evidence=said)
+            raise KubectlError(f"`kubectl {arguments[0]}` failed", evidence=said or f"exit code {result.returncode}")
         return result.stdout
 
     def run(

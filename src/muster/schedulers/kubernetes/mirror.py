@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from muster import formatting
 from muster.diagnosis.verdict import Outcome, ended, revised, unexplained
+from muster.errors import MusterError
 from muster.protocol import codec, events
 from muster.protocol.verdict import Cause, Verdict
 from muster.runs import layout, writer
@@ -33,6 +34,7 @@ class Status(NamedTuple):
     """Implements `SchedulerStatus`. A job that has ended needs none, because its run then has a verdict."""
 
     waiting: str | None
+    trouble: str | None  # Why the cluster could not be asked. The run is then as it was last seen.
 
     def is_alive(self, *, has_heartbeat: bool, requeued: bool) -> bool:
         return True
@@ -48,12 +50,13 @@ def update(run: Run) -> Status:
         if not run.final_verdict and not 0 <= time.time() - known.updated_at < _FRESH_FOR:
             mirror = _Mirror(run, known)
             try:
-                waiting = mirror.update()
-            except KubectlError as error:
-                waiting = f"the cluster cannot be asked: {formatting.shorten(error.evidence.splitlines()[-1], 300)}"
-            known = mirror.notes._replace(waiting=waiting, updated_at=time.time())
+                waiting, trouble = mirror.update(), None
+            except MusterError as error:
+                said = formatting.shorten((error.evidence or error.message).splitlines()[-1], 300)
+                waiting, trouble = known.waiting, f"the cluster cannot be asked: {said}"
+            known = mirror.notes._replace(waiting=waiting, trouble=trouble, updated_at=time.time())
             known.save(run.folder)
-    return Status(known.waiting)
+    return Status(known.waiting, known.trouble)
 
 
 class _Mirror:
@@ -80,10 +83,10 @@ class _Mirror:
         if not run.final_verdict and state.is_over:
             self._record(self._verdict_from_cluster())
         has_ranks = run.opened is not None and run.recorded is None and state.first_pod is not None
-        if not run.final_verdict and self.notes.is_stopping and not has_ranks:
-            self._kubectl.call("delete", "jobs", f"--selector={JOB_LABEL}={self.notes.job}", "--wait=false")
-            text = "`muster stop` was run while the job had no ranks"
-            self._record(self._ended(Outcome(Cause("interrupted", text, text, source="request"), 143)))
+        if not run.final_verdict and self.notes.is_stopping:
+            self._stop(state.first_pod if has_ranks else None)
+        if not run.final_verdict and not has_ranks and not trouble:
+            self._end_if_a_pod_never_comes()
         if run.final_verdict:
             self._finish(run.final_verdict)
             return None
@@ -96,6 +99,32 @@ class _Mirror:
         gone = {uid: pod._replace(state="gone") for uid, pod in self.notes.pods.items() if uid not in state.pods}
         self.notes = self.notes._replace(pods=gone | state.pods)
         return state
+
+    def _stop(self, first_pod: Pod | None) -> None:
+        """Ask the coordinator in that pod to stop the job. A job that has none is deleted."""
+        if first_pod is None:
+            self._delete_job()
+            text = "`muster stop` was run while the job had no ranks"
+            self._record(self._ended(Outcome(Cause("interrupted", text, text, source="request"), 143)))
+        elif not self.notes.has_passed_on_stop:
+            self._kubectl.call(*in_pod(first_pod.name, self.notes.python, "muster", "stop", "--no-wait"))
+            self.notes = self.notes._replace(has_passed_on_stop=True)
+
+    def _end_if_a_pod_never_comes(self) -> None:
+        """End a job that has lost a pod for good before its start, as the others would hold their GPUs for an hour."""
+        job = self._state.job
+        if not job or self._run.opened or not job.get("status", {}).get("failedIndexes"):
+            return
+        for pod in reversed(self.notes.pods.values()):
+            # Without a first pod to say otherwise, a pod that has run may have been part of an attempt. The other
+            # pods then give a better verdict.
+            if pod.ending and (self._state.first_pod or pod.exit_code is None or pod.ending.kind == "setup"):
+                self._delete_job()
+                self._record(self._ended(diagnose.explain(pod)))
+                return
+
+    def _delete_job(self) -> None:
+        self._kubectl.call("delete", "jobs", f"--selector={JOB_LABEL}={self.notes.job}", "--wait=false")
 
     # Copying files
 
@@ -190,6 +219,10 @@ class _Mirror:
             pod = self._pod_to_blame(each.attempt, each.cause)
             earlier.append(each._replace(cause=diagnose.explain(pod, each.cause).cause) if pod else each)
         verdict, cause = verdict._replace(earlier=tuple(earlier)), verdict.cause
+        if cause and cause.kind in ("preempted", "host-lost") and self._is_suspended():
+            text = f"the Job {self.notes.job} was suspended"
+            cause = cause._replace(kind="preempted", headline=text, summary=text, source="scheduler")
+            return verdict._replace(cause=cause, requeued=True, no_retry=None)  # It starts again when it is resumed.
         if cause and (pod := self._pod_to_blame(verdict.attempts, cause)):
             return revised(verdict, diagnose.explain(pod, cause))
         if cause and cause.kind == "host-lost":  # The cluster takes longer than Muster to miss a node.
@@ -197,6 +230,10 @@ class _Mirror:
             lines = (f"The pod {host} is on the node {node}." for host, node in nodes.items())
             return verdict._replace(cause=cause._replace(evidence=(*cause.evidence, *lines)))
         return verdict
+
+    def _is_suspended(self) -> bool:
+        job = self._ask_cluster().job  # That may have happened since this update began.
+        return job is not None and bool(job["spec"].get("suspend"))
 
     def _pod_to_blame(self, attempt: int, cause: Cause) -> Pod | None:
         """Return the earliest pod whose end fits the cause, and has not been blamed for another attempt."""

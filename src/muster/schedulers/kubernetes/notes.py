@@ -29,9 +29,11 @@ class Notes(NamedTuple):
     read_logs: tuple[str, ...] = ()  # These pods have ended, and their logs have been read.
     blamed: dict[str, str] = {}  # noqa: RUF012  (the pod whose end explains each attempt's)
     has_shipped: bool = False  # A pod has had the working directory.
-    is_stopping: bool = False
+    is_stopping: bool = False  # `muster stop` has been run.
+    has_passed_on_stop: bool = False  # The job's coordinator has been told so.
     updated_at: float = 0.0
     waiting: str | None = None  # Why no rank is running.
+    trouble: str | None = None  # Why the last update failed.
 
     def save(self, folder: str) -> None:
         """Replace the file."""

@@ -60,7 +60,7 @@ def submit(submission: Submission) -> int:
 
 def _check(submission: Submission) -> None:
     options, notices = submission.options, submission.notices
-    if submission.task or options.typed.command not in ("run", "torchrun", "deepspeed"):
+    if submission.task or options.typed.command not in ("run", "torchrun", "deepspeed", "check"):
         hint = "give the Python script itself to `muster run`, `muster torchrun` or `muster deepspeed`"
         raise UsageError("--on kubernetes runs a training script, and not a command or a task file", hint=hint)
     if options.spares or submission.min_hosts < submission.max_hosts:

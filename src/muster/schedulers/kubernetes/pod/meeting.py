@@ -73,6 +73,13 @@ class _Waiting:
     def __init__(self, say: Callable[[str], None]) -> None:
         self._say, self._began, self._due = say, time.monotonic(), next_notice(0)
 
+    def brought_up_to_date(self, own: Member) -> Member:
+        """Add the wait to the pod's history. It can be most of what a lost pod costs."""
+        history, waited = own.history, time.monotonic() - self._began
+        if not history.attempts:
+            return own
+        return own._replace(history=history._replace(seconds=history.seconds + waited, idle=history.idle + waited))
+
     def note(self, awaited: str) -> None:
         waited = time.monotonic() - self._began
         if waited > TIMEOUT:
@@ -151,7 +158,7 @@ class _FirstPod:
         return Meeting(self._own_address, history)
 
     def _history_if_all_are_ready(self) -> RunHistory | None:
-        job, everyone = self._job, [self._own, *self._present.copy().values()]
+        job, everyone = self._job, [self._waiting.brought_up_to_date(self._own), *self._present.copy().values()]
         if _is_superseded(self._own, everyone):
             raise Superseded("the job has gone on without this pod")
         members = {each.number: each for each in everyone if not _is_superseded(each, everyone)}
@@ -233,7 +240,7 @@ def _join(job: Settings, own: Member, waiting: _Waiting) -> Meeting:
 
 def _take_steps(link: _Link, job: Settings, own: Member, waiting: _Waiting) -> RunHistory:
     while True:
-        link.send(own._replace(has_workdir=not workdir.is_missing(job.workdir_digest)))
+        link.send(waiting.brought_up_to_date(own)._replace(has_workdir=not workdir.is_missing(job.workdir_digest)))
         step: Step = link.receive(Step)
         match step.action:
             case "wait":
