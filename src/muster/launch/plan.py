@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import socket
 
 from muster.errors import UsageError
 from muster.job import environment
@@ -17,7 +18,7 @@ from muster.system import network, processes
 def make_plan(request: Request) -> Plan:
     """Place the requested job on its hosts."""
     job, choice, allocation = request.job, request.hosts, request.allocation
-    hosts = choice.hosts if choice.rendezvous else _locate(request)
+    hosts = tuple(map(_with_own_name, choice.hosts)) if choice.rendezvous else _locate(request)
     shipments = _file_mounts(request)
     if choice.rendezvous and not request.task:
         request.notices.unused("sync", "each host of a rendezvous runs its own files")
@@ -42,6 +43,11 @@ def make_plan(request: Request) -> Plan:
         reuses_agents=job.container is not None or bool(allocation.hosts),
         shares_screen=allocation.shares_screen or in_task,
     )
+
+
+def _with_own_name(host: Host) -> Host:
+    """In a rendezvous, the other hosts show this name too."""
+    return host._replace(name=socket.gethostname()) if host.name == "localhost" else host
 
 
 def _locate(request: Request) -> tuple[Host, ...]:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -61,6 +62,7 @@ def test_a_job_trains_on_its_shipped_files_with_a_secret_and_leaves_nothing(ws, 
     job = user.submit(*flags, "train.py", "$(HOME)", env={"KEY": "hunter2-hunter2"})
     assert sorted(job.finish().splitlines()) == [f"rank {n} total 2 shipped $(HOME)$$ *** $(HOME)" for n in (0, 1)]
     assert job.said.count("job succeeded") == 1
+    assert "FailedMount" not in job.said
     assert user.await_end(job.name) == "Complete"
     assert "hunter2" not in json.dumps(user.get("jobs,pods,configmaps,services", job.name))
     assert not any(b"hunter2" in path.read_bytes() for path in ws.home.rglob("*") if path.is_file())
@@ -123,6 +125,7 @@ def test_the_first_pod_is_evicted_and_its_replacement_gets_the_files_and_the_his
     verdict = user.why()
     assert (verdict["status"], verdict["attempts"]) == ("succeeded", 2)
     assert [each["cause"]["kind"] for each in verdict["earlier_attempts"]] == ["preempted"]
+    assert verdict["earlier_attempts"][0]["cost_seconds"] > 1  # The wait for the new pod counts.
     lines = sorted(user.muster("logs", "--attempt", "2").stdout.splitlines())
     assert lines == [f"[rank {n}] attempt 2 rank {n} in pod {n} True" for n in (0, 1)]
 
@@ -196,8 +199,9 @@ def test_a_pod_that_runs_out_of_memory_gets_that_verdict(ws, user, victim):
 
 
 @pytest.mark.slow
-def test_an_eviction_is_the_verdict_of_a_job_without_restarts(ws, user):
-    job = user.submit(*user.flags(), *TWO, "train.py")
+@pytest.mark.parametrize("host_network", [False, True])
+def test_an_eviction_is_the_verdict_of_a_job_without_restarts(ws, user, host_network):
+    job = user.submit(*user.flags(hostNetwork=host_network), *TWO, "--gpus=2", "-n", "1", "train.py")
     ws.wait_for("ready0", "ready1")
     user.evict(user.pod(job.name, 1))
     job.finish(143)
@@ -205,6 +209,99 @@ def test_an_eviction_is_the_verdict_of_a_job_without_restarts(ws, user):
     assert (cause["kind"], cause["hosts"]) == ("preempted", [f"{job.name}-1"])
     assert cause["summary"].endswith("was evicted")
     assert user.await_end(job.name) == "Failed"
+
+
+@pytest.mark.slow
+def test_a_script_that_the_image_lacks_is_refused_in_the_name_of_each_pod(user):
+    job = user.submit(*user.flags(), *TWO, "missing.py")
+    job.finish(2)
+    assert f"{job.name}-0, {job.name}-1: cannot read the script missing.py" in job.said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pods", [1, 2])
+def test_a_pod_with_a_fatal_gpu_fault_is_replaced(ws, user, gpu_driver, pods):
+    shutil.copytree(gpu_driver.folder, ws.path / "driver")
+    body = """
+        if muster.attempt() == 1:
+            time.sleep(0.5)
+            if RANK == 0:
+                print(socket.gethostname(), "0 xid 79", file=open("driver/script", "a"), flush=True)
+                raise RuntimeError("CUDA error")
+            idle()
+    """
+    script(ws, body, imports="import muster, socket")
+    env = [f"--env={name}=/shared/driver" for name in gpu_driver.env]
+    user.submit(*user.flags(), *env, f"--nnodes={pods}", "-n", "1", "--max-restarts=1", "train.py").finish()
+    assert user.why()["attempts"] == 2
+
+
+@pytest.mark.slow
+def test_a_job_that_is_deleted_while_it_runs_has_been_stopped(ws, user):
+    script(ws, "signal.signal(signal.SIGTERM, lambda *_: (time.sleep(3), sys.exit()))\nready()\nidle()")
+    job = user.submit(*user.flags(), *TWO, "train.py")
+    ws.wait_for("ready0", "ready1")
+    user.kubectl("delete", "job", job.name)
+    job.finish(143)
+    assert user.why()["cause"]["summary"].endswith("was deleted")
+
+
+@pytest.mark.slow
+def test_check_runs_preflight_in_the_pods(ws, user):
+    job = user.submit(*user.flags(), *TWO, "train.py", command="check")
+    assert f"{job.name}-1" in job.finish() + job.said
+    assert not (ws.path / "ready0").exists()
+
+
+@pytest.mark.slow
+def test_a_job_is_not_called_queued_while_the_cluster_is_away_and_is_stopped_once_it_is_back(ws, user):
+    user.detach(*user.flags(), *TWO, "train.py")
+    ws.wait_for("ready0", "ready1")
+    user.muster("ps")
+    ws.write("bin/kubectl", "#!/bin/sh\nexit 1\n").chmod(0o755)
+    away = {"PATH": f"{ws.path}/bin:{ws.env['PATH']}"}
+    assert "has not been stopped" in user.muster("stop", env=away, code=1).stderr
+    listed = user.muster("ps", "--json", env=away)
+    assert json.loads(listed.stdout)[0]["state"] in ("running", "silent")
+    assert listed.stderr.count("the cluster cannot be asked") == 1
+    wait_until(lambda: user.why()["status"] == "stopped", interval=0.5)
+    ws.wait_for("saved0", "saved1")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_pod_that_is_deleted_before_the_start_does_not_leave_the_others_waiting(ws, user, index):
+    hold = f"while [ $JOB_COMPLETION_INDEX = {index} ]; do sleep 1; done"
+    slow = {"name": "slow", "image": "localhost/rig:1", "command": ["sh", "-c", hold]}
+    job = user.submit(*user.flags(initContainers=[slow], terminationGracePeriodSeconds=2), *TWO, "train.py")
+    job.says(f"the pod {job.name}-{index} is pending")
+    user.kubectl("delete", "pod", user.pod(job.name, index)["metadata"]["name"])
+    job.finish(143)
+    assert user.why()["cause"]["hosts"] == [f"{job.name}-{index}"]
+    wait_until(lambda: not user.get("jobs,pods", job.name), interval=0.3)
+
+
+@pytest.mark.slow
+def test_a_job_that_a_queue_suspends_has_not_ended(ws, user):
+    name = user.detach(*user.flags(), *TWO, "train.py")
+    ws.wait_for("ready0", "ready1")
+    first = user.pod(name, 0)["metadata"]["name"]
+    # A finalizer keeps the pod and its verdict in sight, which otherwise they are only for a moment.
+    user.kubectl("patch", "pod", first, "-p", json.dumps({"metadata": {"finalizers": ["example.com/keep"]}}))
+    user.muster("ps")
+    user.kubectl("patch", "job", name, "-p", json.dumps({"spec": {"suspend": True}}))
+    try:
+        while user.pod(name, 0)["status"]["phase"] == "Running":
+            user.muster("ps")
+        (row,) = json.loads(user.muster("ps", "--json").stdout)
+    finally:
+        user.kubectl("patch", "pod", first, "--type=merge", "-p", json.dumps({"metadata": {"finalizers": None}}))
+    assert row["state"] == "queued"
+    for rank in (0, 1):
+        (ws.path / f"ready{rank}").unlink()
+    user.kubectl("patch", "job", name, "-p", json.dumps({"spec": {"suspend": False}}))
+    ws.wait_for("ready0", "ready1")
+    assert json.loads(user.muster("stop", "--json").stdout)["cause"]["kind"] == "interrupted"
 
 
 @pytest.mark.slow

@@ -272,6 +272,9 @@ class _Mirror:
         if run.recorded:  # It was to go on.
             why = f"the Job {name} " + (f"ended, as {diagnose.job_ending(job)}" if job else "was deleted")
             return run.recorded._replace(requeued=False, no_retry=why)
+        if job is None and self._was_deleted_under_its_pods():
+            text = f"the Job {name} was deleted"
+            return self._ended(Outcome(Cause("interrupted", text, text, source="scheduler"), 143))
         if job is None:
             text = f"the Job {name} was deleted, or its time to live passed, before its verdict was copied"
             return self._ended(unexplained(text, exit_code=None))
@@ -283,6 +286,11 @@ class _Mirror:
         screen = Path(run.folder, record.SCREEN_FILES[2])
         last_lines = screen.read_bytes()[-2000:].decode(errors="replace").splitlines()[-6:] if screen.exists() else []
         return self._ended(Outcome(cause._replace(evidence=tuple(map(formatting.printable, last_lines))), code))
+
+    def _was_deleted_under_its_pods(self) -> bool:
+        """Return whether all pods were seen to be told to end. At the end of a time to live, they had exited."""
+        pods = self.notes.pods.values()
+        return bool(pods) and all(pod.ending and pod.exit_code in (None, settings.SIGNALLED) for pod in pods)
 
     def _ended(self, outcome: Outcome | None) -> Verdict:
         run = self._run

@@ -30,7 +30,7 @@ SETTINGS = "MUSTER_POD_SETTINGS"
 REPLACED = "MUSTER_POD_REPLACED"  # How many pods with this index have failed before this one.
 NOTIFY = "MUSTER_POD_NOTIFY"
 
-# A pod exits with this code only if it was signalled, and so may be replaced.
+# A pod exits with this code only if it was signalled or has a faulty GPU, and so may be replaced.
 SIGNALLED = 143
 
 

@@ -67,7 +67,7 @@ class Supervisor:
             writer.record_verdict(self._job.run_folder, verdict)
         self._is_ending = True
         self._leave_record(verdict)
-        if self._was_signalled and verdict.cause:
+        if verdict.requeued or (self._was_signalled and verdict.cause):
             return settings.SIGNALLED
         # The Job's policy for a single pod takes these codes for an eviction or for the end of the container's memory.
         return 1 if self._job.pods == 1 and exit_code(verdict) in (137, settings.SIGNALLED) else exit_code(verdict)
