@@ -21,6 +21,8 @@ WEIGHTS = {
     "many tiny": [1] + [1e-5] * 20,
     "all sizes": 10 ** RANDOM.uniform(-7, 0, 12),
     "thirty": 10 ** RANDOM.uniform(-6, 0, 30),
+    "a hundred ties": [1] * 100,
+    "a hundred whole": RANDOM.integers(1, 20, 100),
 }
 
 
@@ -69,7 +71,7 @@ def test_many_parts(parts, size):
 @pytest.mark.parametrize("rounds", [0, 1, 10])
 def test_bad_guesses_change_nothing(rounds, monkeypatch):
     monkeypatch.setattr(blend, "_ROUNDS", rounds)
-    monkeypatch.setattr(blend._Window, "_first_guess", lambda self: np.zeros((12, len(self._parts))))
+    monkeypatch.setattr(blend._Window, "_first_guess", lambda self, lead: np.zeros((12, len(self._parts))))
     check(blend.normalized(WEIGHTS["all sizes"]), 50_000)
 
 

@@ -30,7 +30,8 @@ _CELLS = 1 << 16  # values that one operation works on, so that they stay in the
 _MOST_LANES = 12_000
 _FEWEST_LANES = 12  # with fewer, the plain loop is quicker
 _FEW_PARTS = 5  # up to here, a pass for each part is quicker than fancy indexing
-_MOST_PARTS_IN_LANES = 255  # a part's number fits a byte; with more, one position alone fills a NumPy operation
+_MANY_PARTS = 24  # from here, argmax along a lane's own values is quicker than passes over all the lanes
+_MOST_PARTS_IN_LANES = 255  # with more, one position alone fills a NumPy operation
 _ROUNDS = 10
 _TILE = 96  # steps that are gathered before they are written out, since lanes lie far apart in the output
 
@@ -65,12 +66,16 @@ def _choose(parts: Column, shares: Floats) -> Floats:
     """Write each position's part, and return the counts at the end."""
     counts = np.zeros(len(shares))
     length = _TILE * max(11, len(shares) // 2)
-    done = 0
+    lead, most_lanes, done = length // 16, min(_CELLS // len(shares), _MOST_LANES), 0
+    if len(shares) >= _MANY_PARTS:
+        # Here the work for each lane outweighs the cache's effect, so use larger operations and fewer guesses.
+        most_lanes *= 2
+        length *= min(max(len(parts) // (most_lanes * length), 1), 4)
     while len(shares) <= _MOST_PARTS_IN_LANES:
-        lanes = min((len(parts) - done) // length, _CELLS // len(shares), _MOST_LANES)
+        lanes = min((len(parts) - done) // length, most_lanes)
         if lanes < _FEWEST_LANES:
             break
-        counts = _Window(parts[done : done + lanes * length].reshape(lanes, length), shares, done).solve(counts)
+        counts = _Window(parts[done : done + lanes * length].reshape(lanes, length), shares, done).solve(counts, lead)
         done += lanes * length
     return _walk(parts[done:], shares, counts, done)
 
@@ -116,9 +121,9 @@ class _Window:
         self._length = parts.shape[1]
         self._firsts = first + self._length * np.arange(len(parts), dtype=np.float64)
 
-    def solve(self, counts: Floats) -> Floats:
+    def solve(self, counts: Floats, lead: int) -> Floats:
         """Fill the window, given the true counts at its start, and return the counts at its end."""
-        starts = self._first_guess()
+        starts = self._first_guess(lead)
         starts[:, 0] = counts
         ends = self._run(np.arange(len(self._parts)), starts)
         for _ in range(_ROUNDS):
@@ -133,18 +138,17 @@ class _Window:
                 ends[:, row] = self._walk(row, ends[:, row - 1])
         return ends[:, -1]
 
-    def _first_guess(self) -> Floats:
+    def _first_guess(self, lead: int) -> Floats:
         """Guess each segment's starting counts.
 
-        Positions are apportioned by largest remainder a little before each segment, and the rule is run from there.
+        Positions are apportioned by largest remainder `lead` before each segment, and the rule is run from there.
         """
-        lead = self._length // 16
         positions = np.maximum(self._firsts - lead, 0)
         due = self._shares[:, None] * positions
         counts = np.floor(due)
         places = (counts - due).argsort(axis=0).argsort(axis=0)
         counts += places < positions - counts.sum(axis=0)
-        lanes = _Lanes(self._shares, counts, positions)
+        lanes = _lanes(self._shares, counts, positions)
         for _ in range(lead):
             lanes.step()
         return lanes.counts
@@ -162,7 +166,7 @@ class _Window:
     def _run(self, rows: NDArray[np.intp], starts: Floats) -> Floats:
         if len(rows) < _FEWEST_LANES:
             return np.column_stack([self._walk(row, counts) for row, counts in zip(rows, starts.T, strict=True)])
-        lanes = _Lanes(self._shares, starts, self._firsts[rows])
+        lanes = _lanes(self._shares, starts, self._firsts[rows])
         tile = np.empty((_TILE, len(rows)), self._parts.dtype)
         for column in range(0, self._length, _TILE):
             for step in range(_TILE):
@@ -172,6 +176,32 @@ class _Window:
 
     def _walk(self, row: int, counts: Floats) -> Floats:
         return _walk(self._parts[row], self._shares, counts, int(self._firsts[row]))
+
+
+def _lanes(shares: Floats, counts: Floats, positions: Floats) -> "_Lanes | _LanesOfManyParts":
+    return (_Lanes if len(shares) < _MANY_PARTS else _LanesOfManyParts)(shares, counts, positions)
+
+
+class _LanesOfManyParts:
+    """The same as `_Lanes`, but with each lane's values next to each other in memory."""
+
+    def __init__(self, shares: Floats, counts: Floats, positions: Floats) -> None:
+        self._rows = np.array(counts.T, order="C")
+        self.counts = self._rows.T
+        self._shares = shares
+        self._positions = positions.copy()
+        self._behind = np.empty_like(self._rows)
+        self._row_starts = np.arange(len(positions)) * len(shares)
+
+    def step(self) -> Column:
+        """Advance every lane by one position, and return the part that each lane drew."""
+        # This gives the same products as broadcasting, in two thirds of the time.
+        behind = np.einsum("i,j->ij", np.maximum(self._positions, 1), self._shares, out=self._behind)
+        behind -= self._rows
+        parts: Column = behind.argmax(axis=1)
+        self._rows.reshape(-1)[self._row_starts + parts] += 1
+        self._positions += 1
+        return parts
 
 
 class _Lanes:
