@@ -162,7 +162,7 @@ def test_cleaning_the_cache_spares_the_recent_the_busy_and_what_is_not_ours(site
     jsonl(site.path / "a.jsonl", long_texts(0.99))
     process = site.start("a.jsonl", cached=True)
     site.wait_at_gate(saved=4)
-    assert "which is being built" in run(site, "clean").stderr
+    assert "which a running job is building" in run(site, "clean").stderr
     assert len(site.saved_shards()) == 4 and not recent.exists()
     process.kill()
     finish(process, -9)

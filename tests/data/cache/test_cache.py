@@ -96,7 +96,7 @@ def test_a_holder_on_another_host_lives_while_its_file_changes(tmp_path, monkeyp
 def test_what_a_killed_builder_left_goes_when_the_entry_is_made(tmp_path):
     (tmp_path / ".entry.0123.tmp").mkdir()
     entries.build_once(tmp_path / "entry", lambda folder: (folder / "file").touch(), "it")
-    assert [path.name for path in tmp_path.iterdir()] == ["entry"]
+    assert [path.name for path in tmp_path.glob("*entry*")] == ["entry"]
 
 
 def test_a_cache_behind_a_broken_link_is_an_error_and_no_endless_wait(tmp_path, cache_folder):

@@ -2,13 +2,13 @@
 
 from muster import formatting
 from muster.cli.parser import Parser, whole
-from muster.data.cache import clean
+from muster.data.cache import clean, usage
 from muster.display.console import notice
 
 _DESCRIPTION = """\
 Without a PREFIX, empty the cache. Everything in it can be rebuilt.
 With a PREFIX, remove that corpus's interrupted builds and the indices that Megatron cached for it.
-The corpus itself is deleted only with --delete. Builds in progress are left alone."""
+The corpus itself is deleted only with --delete. Whatever a running job builds or uses is left alone."""
 
 _EXAMPLES = """\
   muster data clean --older-than 30 --dry-run
@@ -40,11 +40,13 @@ def main(argv: list[str]) -> int:
         found = clean.in_cache(options.older_than * 86400)
     for each in found:
         if each.busy:
-            notice(f"leaving {each.path}, which is being built")
+            notice(f"leaving {each.path}, which a running job is building or using")
         elif options.dry_run:
             print(each.path)
         else:
             clean.remove(each.path)
+    if not options.dry_run:
+        usage.remove_ended()
     size = formatting.size(sum(each.size for each in found if not each.busy))
     kept = "; the corpus itself is deleted only with --delete" if options.prefixes and not options.delete else ""
     notice(f"{'would free' if options.dry_run else 'freed'} {size}{kept}")

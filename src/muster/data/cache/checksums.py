@@ -92,7 +92,7 @@ def _look_up(path: str) -> str:
     record_path = _record_path(path)
     if not isinstance(record := files.try_read_json(record_path), list) or record[:-1] != [list(now)]:
         return ""
-    entries.mark_used(record_path)
+    files.touch(record_path)
     return str(record[-1])
 
 

@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from muster.data.cache import entries, files, lease
+from muster.data.cache import entries, files, lease, usage
 from muster.data.corpus import manifest
 from muster.data.corpus.reader import MAGIC, build_dir_of, prefix_hint, prefix_of
 from muster.data.errors import DataError, explain_write_errors
@@ -27,14 +27,14 @@ class Removable(NamedTuple):
 
     path: Path
     size: int
-    busy: bool  # a build is using it
+    busy: bool  # a build or a running job is using it
 
 
 def in_cache(unused_for: float) -> list[Removable]:
     """List the cache entries that have not been used for `unused_for` seconds."""
     paths = [path for kind in _KINDS for path in sorted((entries.cache_dir() / kind).glob("*"))]
     found = [(match[1], _removable(path)) for path in paths if (match := _ENTRY.fullmatch(path.name))]
-    busy = {key for key, entry in found if entry.busy}
+    busy = {key for key, entry in found if entry.busy} | usage.held()
     return [entry._replace(busy=key in busy) for key, entry in found if files.age(entry.path) >= unused_for]
 
 
@@ -55,7 +55,7 @@ def of_corpus(name: str, *, include_corpus: bool) -> list[Removable]:
     paths = [build_dir, *Path(prefix).glob("cache/*_indices")]
     if include_corpus and is_corpus:
         paths += [Path(f"{prefix}.idx"), Path(f"{prefix}.bin"), manifest.path(prefix)]
-    busy = _removable(build_dir).busy
+    busy = _removable(build_dir).busy or usage.name_of(Path(f"{prefix}.idx")) in usage.held()
     return [_removable(path)._replace(busy=busy) for path in paths if os.path.lexists(path)]
 
 

@@ -1,6 +1,5 @@
 """Cache entries: directories named by a hash of their description, each built by one process and shared by all."""
 
-import contextlib
 import hashlib
 import json
 import os
@@ -12,20 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from muster import paths
-from muster.data.cache import files
+from muster.data.cache import files, usage
 from muster.data.cache.lease import Lease
+from muster.data.cache.location import cache_dir as cache_dir
 from muster.data.errors import DataError, explain_write_errors, notice
 
 # Part of every cache key. Increase it when the same description would now produce different bytes.
 VERSION = 2
-
-
-def cache_dir() -> Path:
-    """Return the cache directory: `$MUSTER_CACHE`, or else `muster` in the XDG cache directory."""
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "muster")
-    chosen = paths.for_output(os.environ.get("MUSTER_CACHE", ""), "MUSTER_CACHE", DataError)
-    return Path(chosen or paths.in_home(str(default))).absolute()
 
 
 def entry_path(kind: str, key: str) -> Path:
@@ -52,9 +44,9 @@ def _digest(value: object) -> str:
 
 
 def mark_used(entry: Path) -> None:
-    """Record that an entry was used now, for `muster data clean --older-than`."""
-    with contextlib.suppress(OSError):
-        os.utime(entry)
+    """Record that an entry was used now, and keep `muster data clean` from it for as long as this process lives."""
+    usage.hold(entry)
+    files.touch(entry)
 
 
 def waiting_notice(what: str) -> Callable[[], None]:
@@ -85,6 +77,7 @@ def build_once(target: Path, build: Callable[[Path], None], what: str) -> Path:
             for unused in files.temporary_paths_of(target) if target.is_dir() else [scratch]:
                 shutil.rmtree(unused, ignore_errors=True)
 
+    usage.hold(target)
     with explain_write_errors(target.parent):
         if not os.path.isdir(target):
             files.check_file_system(target.parent)
@@ -98,6 +91,7 @@ class Arrays(Mapping[str, NDArray[Any]]):
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        usage.hold(path, owner=self)
         try:
             self._arrays = {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in path.glob("*.npy")}
         except (OSError, ValueError, EOFError) as error:

@@ -107,6 +107,12 @@ def memory_map(path: str | Path) -> NDArray[np.uint8]:
         return np.frombuffer(b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
+def touch(path: Path) -> None:
+    """Set a path's modification time to now, if it exists and may be changed."""
+    with contextlib.suppress(OSError):
+        os.utime(path)
+
+
 def age(path: Path) -> float:
     """Return the seconds since a path was modified, or infinity if it is gone."""
     try:

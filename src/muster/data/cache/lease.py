@@ -79,7 +79,7 @@ class Lease:
         with contextlib.suppress(FileExistsError):  # it was just removed, or is a file, which `open` reports
             self._path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            return os.open(self._file(number), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+            return _create_with(self._file(number), f"{this_holder()} 0\n".encode())
         except FileExistsError:
             return None
         except OSError as error:
@@ -103,11 +103,33 @@ class Lease:
         return None if number and self._holder_is_alive(content, number) else number
 
     def _holder_is_alive(self, content: bytes, number: int) -> bool:
-        if (state := _state_of_holder(content)) in ("dead", "running"):
+        if (state := state_of_holder(content)) in ("dead", "running"):
             return state == "running"
         if (observed := b"%d %b" % (number, content)) != self._last_change[0]:
             self._last_change = (observed, time.monotonic())
-        return time.monotonic() - self._last_change[1] < TIMEOUT_SECONDS
+        # A live holder's name reaches other hosts with its first heartbeat.
+        patience = TIMEOUT_SECONDS if content else 2 * HEARTBEAT_SECONDS
+        return time.monotonic() - self._last_change[1] < patience
+
+
+def _create_with(path: Path, content: bytes) -> int:
+    """Create a file that must not exist yet, and return its descriptor.
+
+    Where the file system allows, the file gets its name only after its content. A process that is killed in between
+    would otherwise leave a lease whose holder cannot be looked up.
+    """
+    with contextlib.suppress(OSError, AttributeError), contextlib.ExitStack() as on_failure:
+        fd = os.open(path.parent, os.O_WRONLY | os.O_TMPFILE, 0o666)
+        on_failure.callback(os.close, fd)
+        os.write(fd, content)
+        # Python follows the link in /proc only if it is given a directory's descriptor, which an absolute path ignores.
+        os.link(f"/proc/self/fd/{fd}", path, src_dir_fd=fd)
+        on_failure.pop_all()
+        return fd
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    with contextlib.suppress(OSError):
+        os.write(fd, content)
+    return fd
 
 
 def _unless_stale(test: Callable[[], bool]) -> bool:
@@ -132,13 +154,19 @@ def in_use(file: Path) -> bool:
     This is for callers that cannot wait for a heartbeat, and so have to trust that the hosts' clocks agree.
     """
     try:
-        state = _state_of_holder(file.read_bytes())
+        state = state_of_holder(file.read_bytes())
         return time.time() - file.stat().st_mtime < 12 * TIMEOUT_SECONDS if state == "elsewhere" else state != "dead"
     except OSError:
         return False
 
 
-def _state_of_holder(content: bytes) -> Literal["dead", "running", "stopped", "elsewhere"]:
+def this_holder() -> str:
+    """Return three words that identify this process: its host, its id and its start time."""
+    return f"{_host_id()} {os.getpid()} {_process_status('self')[1]}"
+
+
+def state_of_holder(content: bytes) -> Literal["dead", "running", "stopped", "elsewhere"]:
+    """Look up the process that a line names. The line has the words of `this_holder`, and a count."""
     fields = content.decode(errors="replace").split()
     if len(fields) != 4 or fields[0] != _host_id():
         return "elsewhere"
@@ -150,16 +178,12 @@ def _state_of_holder(content: bytes) -> Literal["dead", "running", "stopped", "e
 
 def _send_heartbeats(fd: int, finished: threading.Event) -> None:
     """Rewrite the lease file regularly until `finished` is set, to show that this process is alive."""
-    holder = f"{_host_id()} {os.getpid()} {_process_status('self')[1]}"
     beats = 0
-    while True:
-        with contextlib.suppress(OSError):
-            os.pwrite(fd, f"{holder} {beats}\n".encode(), 0)
-            if beats:
-                os.fsync(fd)  # otherwise a network file system may not show the write to other hosts
-        if finished.wait(HEARTBEAT_SECONDS):
-            return
+    while not finished.wait(HEARTBEAT_SECONDS):
         beats += 1
+        with contextlib.suppress(OSError):
+            os.pwrite(fd, f"{this_holder()} {beats}\n".encode(), 0)
+            os.fsync(fd)  # otherwise a network file system may not show the write to other hosts
 
 
 def _host_id() -> str:

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from muster import paths
-from muster.data.cache import checksums, entries, files
+from muster.data.cache import checksums, entries, files, usage
 from muster.data.corpus import manifest
 from muster.data.errors import DataError
 from muster.data.remote.corpus import RemoteFiles
@@ -201,6 +201,7 @@ class LocalFiles:
         self.index_path = f"{prefix}.idx"
         self._index, self._data = self._map(".idx"), self._map(".bin")
         self.data_size = len(self._data)
+        usage.hold(Path(self.index_path), owner=self._data)  # every view of the tokens keeps this array alive
 
     @functools.cached_property
     def manifest(self) -> dict[str, Any] | None:
