@@ -14,6 +14,7 @@ import importlib.machinery
 import itertools
 import json
 import os
+import resource
 import shutil
 import statistics
 import subprocess
@@ -22,6 +23,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import data_orderings
 import psutil
@@ -32,7 +34,7 @@ from muster.data.tokenizers import spec
 HERE = Path(__file__).parent
 WORKERS = str(len(os.sched_getaffinity(0)))
 MODELS = {"gpt2": "openai-community/gpt2", "t5": "google-t5/t5-small", "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-ROWS = (*MODELS, "sentencepiece", "peak", "reopen", "orderings", "memory")
+ROWS = (*MODELS, "sentencepiece", "files", "document", "peak", "reopen", "orderings", "memory")
 
 REOPEN = """
 import sys, time
@@ -41,6 +43,22 @@ began = time.perf_counter()
 open(sys.argv[2]) if sys.argv[1] == "open" else prepare(sys.argv[2], sys.argv[3])
 print(time.perf_counter() - began)
 """
+
+
+class Cost(NamedTuple):
+    """What one command took. CPU seconds include its child processes."""
+
+    seconds: float
+    cpu_seconds: float
+    peak_bytes: int
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s ({self.cpu_seconds:.1f} s of CPU)"
+
+
+def children_cpu_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 class Bench:
@@ -60,7 +78,7 @@ class Bench:
         return path
 
     def slice(self) -> Path:
-        """Return a file with the first `--slice` megabytes of the corpus, for the slower tokenizers."""
+        """Return a file with the first `--slice` megabytes of the corpus, for sentencepiece."""
         with self.args.corpus.open("rb") as file:
             (path := self.folder / "slice.jsonl").write_bytes(b"".join(file.readlines(self.args.slice * 10**6)))
         return path
@@ -101,8 +119,8 @@ class Bench:
             commands[title] = [str(HERE.absolute() / "data_peers.py"), peer, str(source), tokenizer, ".", WORKERS]
         return {side: each for side, each in commands.items() if side in ("Muster", *(self.args.against or commands))}
 
-    def run(self, side: str, command: list[str], *, watch: bool = False) -> tuple[float, int]:
-        """Run one tool, and return its seconds and its peak bytes.
+    def run(self, side: str, command: list[str], *, watch: bool = False) -> Cost:
+        """Run one tool, and return what it took.
 
         Memory is sampled only with `watch`, since sampling takes CPU time from a timed run.
         """
@@ -118,31 +136,58 @@ class Bench:
                     sizes.append(sum(each.memory_info().rss for each in psutil.Process().children(recursive=True)))
 
         threading.Thread(target=sample, daemon=True).start()
-        began = time.perf_counter()
+        began, cpu_before = time.perf_counter(), children_cpu_seconds()
         result = subprocess.run([sys.executable, *command], cwd=output, env=env, capture_output=True, text=True)
         ended.set()
         if result.returncode:
             raise SystemExit(f"{side} failed:\n{result.stderr[-2000:]}")
-        return time.perf_counter() - began, max(sizes)
+        return Cost(time.perf_counter() - began, children_cpu_seconds() - cpu_before, max(sizes))
 
     def prepare(self, name: str) -> None:
         """Time every tool on one tokenizer."""
-        source = self.corpus if name == "gpt2" else self.slice()
+        source = self.corpus if name in MODELS else self.slice()
         commands = self.commands(source, self.tokenizer(name))
-        rounds = [{side: self.run(side, each)[0] for side, each in commands.items()} for _ in range(self.args.runs)]
-        peers = {side: statistics.median(each[side] for each in rounds) for side in commands}
+        rounds = [{side: self.run(side, each) for side, each in commands.items()} for _ in range(self.args.runs)]
+        peers = {side: statistics.median_low(each[side] for each in rounds) for side in commands}
         ours = peers.pop("Muster")
         title = f"prepare {source.stat().st_size / 1e6:.0f} MB, {name}"
-        if "Megatron" in peers:
-            tokens = (self.folder / side / "out_text_document.bin" for side in ("Muster", "Megatron"))
-            title += ", same tokens as Megatron" if filecmp.cmp(*tokens, shallow=False) else ", tokens differ"
-        theirs = "; ".join(f"{side} {seconds:.1f} s" for side, seconds in peers.items())
-        row(title, f"{ours:.2f} s", theirs, f"{min(peers.values()) / ours:.1f}" if peers else "")
+        for side, pattern in {"Megatron": "out_text_document.bin", "datatrove": "*.ds"}.items():
+            for tokens in (self.folder / side).glob(pattern):
+                same = filecmp.cmp(tokens, self.folder / "Muster/out_text_document.bin", shallow=False)
+                title += f", same tokens as {side}" if same else f", tokens differ from {side}'s"
+        theirs = "; ".join(f"{side} {cost}" for side, cost in peers.items())
+        row(title, str(ours), theirs, f"{min(peers.values()).seconds / ours.seconds:.1f}" if peers else "")
+
+    def ours(self, source: Path, *, watch: bool = False) -> Cost:
+        """Prepare an input with Muster and GPT-2's tokenizer."""
+        return self.run("Muster", self.commands(source, self.tokenizer("gpt2"))["Muster"], watch=watch)
+
+    def texts(self) -> list[str]:
+        return [json.loads(line)["text"] for line in self.args.corpus.read_bytes().splitlines()]
+
+    def files(self) -> None:
+        """Time 20,000 files of one short row each, and the same rows in one file."""
+        lines = [json.dumps({"text": text[:200]}) + "\n" for text in self.texts()[:20_000]]
+        (one := self.folder / "one.jsonl").write_text("".join(lines))
+        (many := self.folder / "many").mkdir()
+        for number, line in enumerate(lines):
+            (many / f"{number:05}.jsonl").write_text(line)
+        for title, source in {"one file": one, "a file each": many}.items():
+            cost = statistics.median_low(self.ours(source) for _ in range(self.args.runs))
+            row(f"prepare {len(lines):,} rows in {title}", str(cost))
+
+    def document(self) -> None:
+        """Measure the peak memory for one document of 200 MB, made of the corpus's texts."""
+        content = "\n".join(self.texts()).encode()
+        text = (content * (200_000_000 // len(content) + 1))[:200_000_000].decode(errors="ignore")
+        (source := self.folder / "document.jsonl").write_text(json.dumps({"text": text}, ensure_ascii=False), "utf-8")
+        cost = self.ours(source, watch=True)
+        row("peak memory, prepare one document of 200 MB", f"{cost.peak_bytes / 1e6:.0f} MB, in {cost}")
 
     def peak(self) -> None:
         """Measure Muster's peak memory on the corpus, and on ten times as much."""
         for source in map(self.repeated, (1, 10)):
-            _, peak = self.run("Muster", self.commands(source, self.tokenizer("gpt2"))["Muster"], watch=True)
+            peak = self.ours(source, watch=True).peak_bytes
             row(f"peak memory, prepare {source.stat().st_size / 1e6:.0f} MB", f"{peak / 1e6:.0f} MB")
 
     def prepared(self) -> str:
@@ -160,6 +205,8 @@ class Bench:
         prefix, runs = self.prepared(), self.args.runs
         print(data_orderings.sample_index(prefix, runs=runs), flush=True)
         print(data_orderings.blend_index(runs=runs), flush=True)
+        for weights in data_orderings.MANY_WEIGHTS:
+            print(data_orderings.blend_index(20_000_000, runs, weights), flush=True)
         print(data_orderings.items(prefix, runs=runs), flush=True)
 
     def memory(self) -> None:
@@ -186,7 +233,7 @@ def main() -> None:
     parser.add_argument("--against", nargs="+", metavar="PEER", help="Megatron, datasets.map, datatrove or none (all)")
     parser.add_argument("--prompts", metavar="FILE", help="rows for benchmarks/data_memory.py")
     parser.add_argument("--times", type=int, default=1, help="repeat the corpus")
-    parser.add_argument("--slice", type=int, default=20, metavar="MB", help="for tokenizers other than GPT-2's")
+    parser.add_argument("--slice", type=int, default=20, metavar="MB", help="for sentencepiece")
     parser.add_argument("--only", default=",".join(ROWS), help="of %(default)s")
     parser.add_argument("--runs", type=int, default=1)
     args = parser.parse_args()

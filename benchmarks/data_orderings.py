@@ -24,6 +24,7 @@ from muster import data
 from muster.data.datasets.megatron import blend, indices
 
 SEQ_LEN = 2048
+MANY_WEIGHTS = [(1.0,) * 100, tuple(np.random.default_rng(0).random(100))]
 SIZE = 100_000_000
 EOD = 50256
 
@@ -88,9 +89,9 @@ def sample_index(prefix: str, size: int = SIZE, runs: int = 3) -> Row:
     )
 
 
-def blend_index(size: int = SIZE, runs: int = 3) -> Row:
-    """Time blending three datasets over `size` positions."""
-    weights = blend.normalized([50, 30, 20])
+def blend_index(size: int = SIZE, runs: int = 3, shares: tuple[float, ...] = (50, 30, 20)) -> Row:
+    """Time blending datasets with these shares over `size` positions."""
+    weights = blend.normalized(shares)
     helper = megatron().helpers_cpp
 
     def filled(fill: Callable[..., Any], *args: Any) -> list[Any]:
@@ -99,9 +100,9 @@ def blend_index(size: int = SIZE, runs: int = 3) -> Row:
         return arrays
 
     return race(
-        f"blend, 3 parts, {size / 1e6:g}M positions",
+        f"blend, {len(shares)} {'equal' if len(set(shares)) == 1 else 'unequal'} parts, {size / 1e6:g}M positions",
         lambda: filled(blend.fill),
-        lambda: filled(helper.build_blending_indices, 3, size, False),
+        lambda: filled(helper.build_blending_indices, len(shares), size, False),
         runs,
     )
 

@@ -17,7 +17,7 @@ from muster import data
 from muster.data.build import builder
 from muster.data.build.documents import Documents
 from muster.data.build.request import BuildRequest
-from muster.data.build.shards import DamagedShards, Shards
+from muster.data.build.shards import DamagedShards, Shards, group_chunks
 from muster.data.formats import registry
 from muster.data.sources import locate
 from muster.data.tokenizers import spec
@@ -44,6 +44,26 @@ def test_every_format_gives_the_same_bytes(tmp_path):
     corpus = data.prepare(folder, tiny())
     assert ids(corpus) == expected(rows * 9)
     assert pair(corpus.prefix) == pair(data.prepare(jsonl(tmp_path / "one.jsonl", rows * 9), tiny()).prefix)
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz"])
+def test_small_files_share_shards_and_keep_their_order_and_names(site, suffix):
+    rows = long_texts(0.99)
+    for number in range(0, len(rows), 2):
+        jsonl(site.path / f"in/{number:03}.{suffix}", rows[number : number + 2])
+    site.open_gate()
+    site.prepare("in")
+    assert ids(site.out) == expected(rows) and len(site.lines("encoded")) < 12
+    jsonl(site.path / f"in/100.{suffix}", ["a", 7])
+    assert f"in/100.{suffix}:2: text is not text" in site.prepare("in", code=2).stderr
+
+
+def test_a_long_document_reaches_the_tokenizer_in_pieces(site):
+    rows = ["short", " ".join(long_texts()), "last"]
+    jsonl(site.path / "a.jsonl", rows)
+    assert "disagrees" not in site.prepare("a.jsonl", env={"LIE": "len(text) > 1 << 18"}).stderr
+    assert ids(site.out) == expected(rows)
+    assert "limit of 1 MiB" in site.prepare("a.jsonl", "--max-row-mib", "1", "--skip-malformed", code=2).stderr
 
 
 def test_a_malformed_row_is_named_by_its_line_or_counted(site):
@@ -103,7 +123,7 @@ def test_a_killed_worker_is_reported_and_damaged_parts_are_made_again(site):
 def test_a_stream_whose_parts_were_cleared_away_is_not_joined_as_empty(tmp_path):
     (source,) = locate.find([str(jsonl(tmp_path / "a.jsonl.gz", ["a"]))])
     with pytest.raises(DamagedShards):
-        list(Shards(tmp_path / "gone", registry.chunks(source, 100)).load(1))
+        list(Shards(tmp_path / "gone", group_chunks(registry.chunks(source, 100), 100)).load(1))
 
 
 MUSTER_RUN = ["muster", "run", "-n", "3"]
@@ -147,7 +167,7 @@ def test_other_ranks_finish_for_one_that_is_killed(site, name):
     assert ids(site.out) == expected(long_texts(0.5))
 
 
-def test_a_rank_that_is_bound_to_a_core_builds_on_all(site):
+def test_workers_stay_on_the_cores_that_the_job_was_given(site):
     cores = os.sched_getaffinity(0)
     jsonl(site.path / "a.jsonl", long_texts(0.5))
     process = site.ws.start(
@@ -157,7 +177,7 @@ def test_a_rank_that_is_bound_to_a_core_builds_on_all(site):
     bound = os.sched_getaffinity(worker), os.sched_getaffinity(builder)
     site.open_gate()
     finish(process)
-    assert bound[0] >= cores and bound[1] == {min(cores)}
+    assert bound[0] == bound[1] == {min(cores)}
 
 
 def test_input_that_changes_during_a_build_is_not_published(site):

@@ -15,7 +15,6 @@ import zstandard
 
 from muster.data.errors import DataError
 from muster.data.formats import csv_parsing, streams
-from muster.data.formats import json as json_format
 from muster.data.formats import text as text_format
 from muster.data.formats.registry import chunks, columns, open_reader
 from muster.data.sources.locate import find
@@ -292,10 +291,41 @@ def test_huge_cells_are_read_up_to_the_limit(monkeypatch):
     contents = {"a.csv": as_csv(rows), "a.jsonl": as_lines(rows), "a.json": json.dumps(rows)}
     for name, content in contents.items():
         assert read(save(name, content)) == rows
-    for module in text_format, csv_parsing, json_format:
-        monkeypatch.setattr(module, "MAX_ROW_BYTES", 1 << 20)
+    monkeypatch.setenv("MUSTER_MAX_ROW_MIB", "1")
     for name, format in [*((name, None) for name in contents), ("a.csv", "document")]:
         assert "longer than the limit" in refusal(name, ["text"], format=format).message
+
+
+@pytest.mark.parametrize("kind", ["parquet", "file", "stream", "dictionary"])
+def test_tables_have_the_same_limit(kind, monkeypatch):
+    monkeypatch.setenv("MUSTER_MAX_ROW_MIB", "1")
+    under = [letter * 900_000 for letter in "abc"]
+    assert texts(save_table(kind, pa.table({"Text": under, "unread": ["d" * (4 << 20)] * 3}))) == under
+    for cells, where in [([*under, "é" * 600_000], "row 4"), (["a" * (2 << 20)], "row 1")]:
+        error = refusal(save_table(kind, pa.table({"Text": cells})), ["text"])
+        assert f"{where}: this row is longer" in error.message and "--max-row-mib" in error.hint
+
+
+def test_the_limit_counts_bytes_in_every_format(monkeypatch):
+    monkeypatch.setenv("MUSTER_MAX_ROW_MIB", "1")
+    row = {"title": "a", "text": "中" * 400_000}
+    text = json.dumps(row, ensure_ascii=False)
+    for name, content in {"a.csv": as_csv([row]), "a.jsonl": text, "a.json": f"[{text}]", "a.txt": text}.items():
+        assert "longer than the limit" in refusal(save(name, content), ["text"]).message
+    assert "longer than the limit" in refusal("a.txt", ["text"], format="document").message
+
+
+def test_blocks_that_bypass_the_csv_parser_change_no_record(monkeypatch):
+    chance = random.Random(0)
+    for _ in range(3000):
+        text = "".join(chance.choices(["a", "bcdé", "\n", "x\n", ",", '"', '""', ',"', '"\n'], k=chance.randrange(40)))
+        found = []
+        for long_cell in (1000, chance.randrange(1, 9)):
+            monkeypatch.setattr(csv_parsing, "_LONG_CELL", long_cell)
+            found.append(list(csv_parsing.records(io.StringIO(text), csv_parsing.Dialect(","), "a")))
+        assert found[0] == found[1], text
+        if not any(record.fault for record in found[0]):
+            assert [record.cells for record in found[0]] == list(csv.reader(io.StringIO(text)))
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl.gz", "a.csv"])

@@ -142,7 +142,7 @@ def test_a_lying_fastokens_changes_nothing(site, lie):
     rows = [row.replace("light", "late") if number > 450 else row for number, row in enumerate(long_texts())]
     rows[-7] += " ☃"
     jsonl(site.path / "a.jsonl", rows)
-    assert site.prepare("a.jsonl", env={"LIE": lie}).stderr.count("fastokens disagrees") == 1
+    assert site.prepare("a.jsonl", env={"LIE": lie}).stderr.count("faster tokenizer disagrees") == 1
     assert ids(site.out) == expected(rows)
 
 

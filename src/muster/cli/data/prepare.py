@@ -1,6 +1,7 @@
 """`muster data prepare`: tokenize files into a corpus. It also accepts the flags of Megatron's `preprocess_data.py`."""
 
 import argparse
+import os
 import time
 from typing import TYPE_CHECKING
 
@@ -39,8 +40,11 @@ def main(argv: list[str]) -> int:
     from muster.data import distributed
     from muster.data.build.documents import Documents
     from muster.data.build.pool import Parallelism
+    from muster.data.formats.base import ROW_LIMIT_VARIABLE
     from muster.data.sources import locate
 
+    if options.max_row_mib:
+        os.environ[ROW_LIMIT_VARIABLE] = str(options.max_row_mib)  # the workers inherit it
     if options.partitions > 1 and not options.keep_sequential_samples:
         distributed.notice_on_rank_zero(
             "--partitions has no effect: documents keep their order, as with --keep-sequential-samples"
@@ -99,7 +103,8 @@ def _parser() -> Parser:
         "(one in each file) (default: by file extension)",
     )
     flag("--skip-malformed", action="store_true", help="skip and count malformed rows instead of failing")
-    flag("--workers", type=whole(1, 4096), default=0, metavar="N", help="how many CPU cores to use (default: all)")
+    flag("--max-row-mib", type=whole(1, 1 << 20), metavar="N", help="refuse a row longer than this (default: 256)")
+    flag("--workers", type=whole(1, 4096), default=0, metavar="N", help="the CPU cores to use (default: the job's)")
 
     flag = parser.add_argument_group("as in Megatron's preprocess_data.py").add_argument
     flag("--input", action="append", default=[], metavar="INPUT")

@@ -16,7 +16,7 @@ from muster import formatting
 from muster.data import distributed
 from muster.data.build import pool
 from muster.data.build.request import BuildRequest
-from muster.data.build.shards import DamagedShards, Shards
+from muster.data.build.shards import DamagedShards, Shards, group_chunks
 from muster.data.cache import checksums, entries, files
 from muster.data.cache.lease import Lease
 from muster.data.corpus import manifest
@@ -30,6 +30,8 @@ from muster.data.remote.errors import redact
 from muster.data.remote.objects import is_url
 
 _ROUNDS = 4  # of tokenizing and joining; one is enough unless shards were damaged or discarded
+# Increase this when the input is divided differently, so that the shards of an older, interrupted build are not used.
+_SHARD_LAYOUT = 2
 
 
 def open_or_build(
@@ -106,7 +108,7 @@ class _Build:
             with explain_write_errors(self._build_dir.parent):
                 self._build()
         if self._entry:
-            entries.mark_used(self._entry)
+            files.touch(self._entry)
         return self._opened
 
     def _done(self) -> bool:
@@ -121,7 +123,7 @@ class _Build:
         files.check_file_system(self._entry.parent if self._entry else self._build_dir.parent)
         size = self._request.shard_size()
         chunks = [chunk for source in self._request.inputs for chunk in registry.chunks(source, size)]
-        shards = Shards(self._build_dir / self.key, chunks)
+        shards = Shards(self._build_dir / f"{self.key}.{_SHARD_LAYOUT}", group_chunks(chunks, size))
         try:
             if self._parallelism.world_size > 1:
                 if self._parallelism.rank == 0:

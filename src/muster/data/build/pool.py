@@ -1,7 +1,7 @@
 """Start this host's tokenizing workers, and wait for them.
 
-Workers are separate processes for two reasons. A rank's thread limits and CPU affinity do not apply to them. And the
-rank is left without their memory, and without a thread pool that would break its own later forks.
+Workers are separate processes for two reasons. A rank's thread limits do not apply to them. And the rank is left
+without their memory, and without a thread pool that would break its own later forks. They keep the rank's CPU affinity.
 """
 
 import contextlib
@@ -26,6 +26,7 @@ _THREADS_PER_WORKER = 8  # about as many tokenizer threads as one Python process
 _BYTES_PER_WORKER = 1 << 24  # less input than this is not worth starting another worker for
 # glibc would hand each shard's memory back to the kernel, and then fault it in again page by page.
 _ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(1 << 28), "MALLOC_MMAP_THRESHOLD_": str(1 << 25)}
+_ALLOCATOR |= {"ARROW_DEFAULT_MEMORY_POOL": "system"}  # Arrow's own allocator keeps the memory of a long row
 _WORKER_PROGRAM = (
     "import sys; sys.path[:] = filter(None, sys.path); "  # otherwise a user's own signal.py would be imported
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); import pickle, sys; "
@@ -36,7 +37,7 @@ _WORKER_PROGRAM = (
 class Parallelism(NamedTuple):
     """How a build's work is divided, and this process's position in it."""
 
-    cores: int = 0  # 0 divides the host's cores evenly between its ranks
+    cores: int = 0  # 0 divides the job's cores on this host evenly between its ranks
     rank: int = 0
     world_size: int = 1
     local_world_size: int = 1
@@ -53,7 +54,7 @@ def run_workers(
     needed: Callable[[], bool],
 ) -> None:
     """Run workers until every shard exists, or until `needed()` is false because another process has finished."""
-    cores = parallelism.cores or -(-min(_host_cores(), _quota()) // parallelism.local_world_size)
+    cores = parallelism.cores or _share_of_cores(parallelism.local_world_size)
     count = min(-(-cores // _THREADS_PER_WORKER), request.size() // _BYTES_PER_WORKER + 1)
     threads = -(-cores // count)
     env = _ALLOCATOR | os.environ | {"RAYON_NUM_THREADS": str(threads), "TOKENIZERS_PARALLELISM": "true"}
@@ -97,19 +98,15 @@ def _still_working(workers: "list[subprocess.Popen[bytes]]") -> "list[subprocess
     return [worker for worker in workers if worker not in ended]
 
 
-def _host_cores() -> int:
-    """Count the cores that this process could be bound to. A cpuset, as in a container, still limits them."""
-    if not hasattr(os, "sched_setaffinity"):
-        return os.cpu_count() or 1
-    bound = os.sched_getaffinity(0)
-    try:
-        os.sched_setaffinity(0, range(os.cpu_count() or 1))
-        return len(os.sched_getaffinity(0))
-    except OSError:
-        return len(bound)
-    finally:
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, bound)
+def _share_of_cores(local_ranks: int) -> int:
+    """Count the cores that this rank's workers should keep busy."""
+    if not hasattr(os, "sched_getaffinity"):
+        return -(-(os.cpu_count() or 1) // local_ranks)
+    own = of_job = len(os.sched_getaffinity(0))
+    with contextlib.suppress(OSError):
+        # A launcher that binds each rank to some cores has divided them already.
+        of_job = max(own, len(os.sched_getaffinity(os.getppid())))
+    return min(own, -(-min(of_job, _quota()) // local_ranks))
 
 
 def _quota() -> int:

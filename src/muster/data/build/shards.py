@@ -4,9 +4,9 @@ import contextlib
 import json
 import shutil
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,14 +21,35 @@ class DamagedShards(Exception):
     """Some shards are missing, or were damaged by a crash of their host and have been deleted."""
 
 
+class ChunkGroup(NamedTuple):
+    """Consecutive chunks that one worker reads as one. There are several only if they are small files."""
+
+    members: list[Chunk]
+    bounded: bool  # whether all members are
+
+
+def group_chunks(chunks: Iterable[Chunk], target: int) -> list[ChunkGroup]:
+    """Group small chunks up to `target` bytes, since each shard costs milliseconds however little it holds."""
+    groups: list[list[Chunk]] = []
+    room = 0
+    for chunk in chunks:
+        size = max(chunk.size, chunk.decoded_size)
+        if not groups or size > room:
+            groups.append([])
+            room = target
+        groups[-1].append(chunk)
+        room -= size
+    return [ChunkGroup(members, all(chunk.bounded for chunk in members)) for members in groups]
+
+
 class Shards:
     """The shards of one build, shared by all its workers through a directory.
 
-    A shard is the file `CHUNK-SHARD.npz`. A bounded chunk has one shard. A stream has as many as it needs, and their
-    number is written to `CHUNK.count` by the first worker that reaches its end.
+    A shard is the file `CHUNK-SHARD.npz`. A bounded group of chunks has one shard. A stream has as many as it
+    needs, and their number is written to `CHUNK.count` by the first worker that reaches its end.
     """
 
-    def __init__(self, directory: Path, chunks: Sequence[Chunk]) -> None:
+    def __init__(self, directory: Path, chunks: Sequence[ChunkGroup]) -> None:
         self.directory, self.chunks = directory, chunks
         self._leases: dict[tuple[int, int], Lease] = {}
         self._journal: dict[bytes, int] = {}
@@ -54,7 +75,7 @@ class Shards:
         """Rule out fastokens, which makes every worker discard the shards written so far."""
         with contextlib.suppress(FileExistsError):
             (self.directory / "exact").mkdir()
-            notice("fastokens disagrees with the tokenizers library on this input; starting again without fastokens")
+            notice("the faster tokenizer disagrees with the tokenizers library on this input; restarting without it")
 
     def output_dir(self) -> Path:
         """Return the directory that valid shards are in, which changes when fastokens is ruled out."""

@@ -12,7 +12,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from muster.data.build.request import BuildRequest, MalformedRow
-from muster.data.build.shards import Shards
+from muster.data.build.shards import ChunkGroup, Shards
 from muster.data.cache import checksums
 from muster.data.corpus import writer
 from muster.data.errors import DataError, explain_write_errors
@@ -49,8 +49,6 @@ def main() -> None:
     os.dup2(2, 1)
     # Stdin closes when the parent dies, and the worker must not outlive it.
     threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
-    with contextlib.suppress(OSError, AttributeError):
-        os.sched_setaffinity(0, range(os.cpu_count() or 1))  # the parent may be pinned to one core
     try:
         with explain_write_errors(args.shards.directory):
             _work(args)
@@ -94,6 +92,7 @@ class _Worker:
     def __init__(self, args: WorkerArgs, encoder: encoders.Encoder, tokenizer_info: dict[str, Any]) -> None:
         self._args, self._encoder, self._tokenizer_info = args, encoder, tokenizer_info
         self._request, self._shards = args.request, args.shards
+        self._shard_size = args.request.shard_size()
         self._pending: collections.deque[Future[None]] = collections.deque()
         self._pool = ThreadPoolExecutor(_IN_FLIGHT)
 
@@ -124,7 +123,7 @@ class _Worker:
         missing = self._shards.first_missing(chunk)
         if missing is None or (not helping and self._shards.lease(chunk, missing).is_held()):
             return
-        source, reads = self._shards.chunks[chunk].source, self._read(self._shards.chunks[chunk])
+        reads = self._read(self._shards.chunks[chunk])
         shard = 0
         while shard != self._shards.count(chunk):
             lease = self._shards.lease(chunk, shard)
@@ -133,11 +132,7 @@ class _Worker:
                 mine = held and not self._shards.has(chunk, shard)
                 if not self._shards.is_in_progress() or (not mine and self._shards.chunks[chunk].bounded):
                     return
-                try:
-                    read = next(reads, None)
-                finally:  # also after a malformed row, which may just be half written
-                    _check_unchanged(self._args, source.path, source.name)
-                if read is None:
+                if (read := next(reads, None)) is None:
                     self._shards.set_count(chunk, shard)
                     return
                 if mine:
@@ -150,30 +145,42 @@ class _Worker:
         while len(self._pending) > most:
             self._pending.popleft().result()
 
-    def _read(self, chunk: base.Chunk) -> Iterator[_ShardRows]:
-        """Read a chunk, and yield the rows of each of its shards."""
-        converter, limit = self._request.converter, self._request.shard_size()
+    def _read(self, group: ChunkGroup) -> Iterator[_ShardRows]:
+        """Read a group of chunks, and yield the rows of each of its shards."""
         dropped: collections.Counter[str] = collections.Counter()
         skip = (lambda reason: dropped.update([reason])) if self._request.skip_malformed else None
-        required, optional = converter.columns
-        rows = registry.open_reader(chunk, required, optional, skip, restore_json=self._request.restore_json)
+        required, optional = self._request.converter.columns
         items: list[Any] = []
-        weight = counted = empty = 0
+        weight = counted = empty = finished = 0
+        for chunk in group.members:
+            rows = registry.open_reader(chunk, required, optional, skip, restore_json=self._request.restore_json)
+            try:
+                for row, item, reason in self._convert(rows):
+                    items.append(item)
+                    if reason:
+                        dropped[reason] += 1
+                        empty += 1
+                    if not group.bounded and (weight := weight + _estimate_size(row)) >= self._shard_size:
+                        _check_unchanged(self._args, chunk.source.path, chunk.source.name)
+                        yield _ShardRows(items, dropped.copy(), empty, finished + rows.bytes_read - counted)
+                        items, weight, empty, counted = [], 0, 0, finished + rows.bytes_read
+                        dropped.clear()
+            except DataError:  # a malformed row may just be half written
+                _check_unchanged(self._args, chunk.source.path, chunk.source.name)
+                raise
+            _check_unchanged(self._args, chunk.source.path, chunk.source.name)
+            finished += chunk.size
+        yield _ShardRows(items, dropped, empty, max(finished - counted, 0))
+
+    def _convert(self, rows: base.Reader) -> Iterator[tuple[dict[str, Any], Any, str]]:
+        """Yield each row that is not malformed, with what the converter makes of it."""
         for line, row in rows:
             try:
-                item, reason = converter.read(row)
+                item, reason = self._request.converter.read(row)
             except MalformedRow as error:
                 rows.malformed(line, error.reason, error.evidence, error.fix)
-                continue
-            items.append(item)
-            if reason:
-                dropped[reason] += 1
-                empty += 1
-            if not chunk.bounded and (weight := weight + _estimate_size(row)) >= limit:
-                yield _ShardRows(items, dropped.copy(), empty, rows.bytes_read - counted)
-                items, weight, empty, counted = [], 0, 0, rows.bytes_read
-                dropped.clear()
-        yield _ShardRows(items, dropped, empty, max(chunk.size - counted, 0))
+            else:
+                yield row, item, reason
 
     def _encode(self, chunk: int, shard: int, read: _ShardRows, claim: contextlib.ExitStack) -> None:
         with claim:

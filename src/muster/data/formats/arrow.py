@@ -8,7 +8,7 @@ from typing import Any
 
 from muster.data.errors import DataError, require
 from muster.data.formats import nested, streams
-from muster.data.formats.base import Chunk, Reader, Row, Source, whole_file
+from muster.data.formats.base import Chunk, Reader, Row, Source, max_row_bytes, whole_file
 
 # Limits on how much of a table is converted to Python objects at a time.
 _BATCH_BYTES = 2 << 20
@@ -80,11 +80,21 @@ class TableReader(Reader):
                 step = _rows_at_a_time(batch.num_rows, batch.get_total_buffer_size())
                 for start in range(0, batch.num_rows, step):
                     part = batch.slice(start, step)
+                    self._check_sizes(part, list(columns.values()), number + 1)
                     cells = [self._values(part, column) for column in columns.values()]
                     for values in zip(*cells, strict=True) if cells else itertools.repeat((), part.num_rows):
                         number += 1
                         yield number, absent | dict(zip(columns, values, strict=True))
                 self.bytes_read = int(self.chunk.size * fraction)
+
+    def _check_sizes(self, batch: Any, columns: list[str], first: int) -> None:
+        """Refuse a row that is too long, before Python gets a copy of it. `first` is the number of the first row."""
+        limit = max_row_bytes()
+        if batch.get_total_buffer_size() <= limit or batch.nbytes <= limit:
+            return
+        for index in range(batch.num_rows):
+            if sum(_cell_size(batch.column(column).slice(index, 1)) for column in columns) > limit:
+                raise streams.too_long(self.where(first + index))
 
     def _values(self, batch: Any, column: str) -> list[Any]:
         array = batch.column(column)
@@ -97,6 +107,18 @@ class TableReader(Reader):
             raise DataError(
                 f"cannot read the column {column!r} of {self.source.name}", evidence=str(error), hint="save it as text"
             ) from None
+
+
+def _cell_size(cell: Any) -> int:
+    """Return the size of an array of one value, without the buffers that it shares with other values."""
+    cell.validate()
+    if str(cell.type).startswith("dictionary"):
+        index = cell.indices[0].as_py()
+        return 0 if index is None else _cell_size(cell.dictionary.slice(max(index, 0), 1))
+    if str(cell.type) == "string_view":
+        cell.validate(full=True)
+        return int(cell.cast("large_string").nbytes)
+    return int(cell.nbytes)
 
 
 def _rows_at_a_time(rows: int, size: int) -> int:
@@ -116,7 +138,7 @@ def _group_into_chunks(source: Source, ranges: list[tuple[int, int, int]], targe
     ends = list(itertools.accumulate(max(size, 1) for _, _, size in runs))
     cuts = [0, *(source.size * end // ends[-1] for end in ends)]
     return [
-        Chunk(source, start, stop, size <= _SLACK * target, cuts[index + 1] - cuts[index])
+        Chunk(source, start, stop, size <= _SLACK * target, cuts[index + 1] - cuts[index], size)
         for index, (start, stop, size) in enumerate(runs)
     ]
 
@@ -142,10 +164,21 @@ class ParquetReader(TableReader):
         groups = {index: file.metadata.row_group(index) for index in indices}
         total, done = sum(group.num_rows for group in groups.values()), 0
         for index, group in groups.items():
+            self._check_average_size(group, columns, done + 1)
             step = _rows_at_a_time(group.num_rows, group.total_byte_size)
             for batch in file.iter_batches(step, row_groups=[index], columns=columns, use_threads=False):
                 done += batch.num_rows
                 yield batch, done / max(total, 1)
+
+    def _check_average_size(self, group: Any, columns: list[str], first: int) -> None:
+        """Refuse a row group without decompressing it, if even its average row is too long."""
+        allowed = max_row_bytes() * max(group.num_rows, 1)
+        if group.total_byte_size > allowed:
+            stored = map(group.column, range(group.num_columns))
+            wanted = [each for each in stored if each.path_in_schema.partition(".")[0] in columns]
+            if sum(each.total_uncompressed_size for each in wanted) > allowed:
+                others = f" or one of the next {group.num_rows - 1:,}" if group.num_rows > 1 else ""
+                raise streams.too_long(self.where(first) + others)
 
     def rows_before(self, file: Any) -> int:
         return sum(file.metadata.row_group(index).num_rows for index in range(self.chunk.start))

@@ -1,5 +1,6 @@
 """`Reader`, the base class of every file format, and the types that describe a file and a chunk of one."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -7,7 +8,16 @@ from typing import Any, NamedTuple
 from muster import formatting
 from muster.data.errors import DataError
 
-MAX_ROW_BYTES = 256 << 20
+ROW_LIMIT_VARIABLE = "MUSTER_MAX_ROW_MIB"
+_DEFAULT_ROW_MIB = 256
+
+
+def max_row_bytes() -> int:
+    """Return the limit on the size of a row, in any format."""
+    text = os.environ.get(ROW_LIMIT_VARIABLE, "").strip() or str(_DEFAULT_ROW_MIB)
+    if not (text.isdecimal() and len(text) < 8 and int(text)):
+        raise DataError(f"{ROW_LIMIT_VARIABLE}={text} is not a number of MiB", hint="write it as in 512")
+    return int(text) << 20
 
 
 class Source(NamedTuple):
@@ -28,6 +38,7 @@ class Chunk(NamedTuple):
     stop: int
     bounded: bool  # whether its size is near the target; otherwise it is a stream of any length
     size: int  # its share of source.size, in bytes
+    decoded_size: int = 0  # its size without compression, where the format records that
 
 
 # A row's line or row number, which `Reader.where` turns into text, and its values by column name.

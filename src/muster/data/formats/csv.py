@@ -7,7 +7,7 @@ from typing import IO
 
 from muster.data.errors import DataError
 from muster.data.formats import csv_parsing, streams
-from muster.data.formats.base import MAX_ROW_BYTES, Reader, Row
+from muster.data.formats.base import MissingColumn, Reader, Row, max_row_bytes
 from muster.data.formats.csv_parsing import Layout, Record, fits, records, width
 
 
@@ -24,7 +24,11 @@ class CsvReader(Reader):
         if layout is None:
             return
         header = layout.header.cells
-        positions = self.positions(header).items()
+        try:
+            positions = self.positions(header).items()
+        except MissingColumn as error:
+            found = f"line {layout.header.line} was taken as the header, and {layout.dialect.delimiter!r} as delimiter"
+            raise MissingColumn(error.message, evidence=f"{error.evidence}\n{found}", hint=error.hint) from None
         dialect = layout.dialect._replace(quoted=layout.dialect.delimiter != "\t" or self._uses_quotes(layout))
         with streams.open_text(self.source) as (stream, tell):
             for record in records(_body(stream, layout), dialect, self.source.name, layout.header.last_line + 1):
@@ -50,7 +54,7 @@ class CsvReader(Reader):
 
     def _uses_quotes(self, layout: Layout) -> bool:
         with streams.open_text(self.source) as (stream, _):
-            return csv_parsing.uses_quotes(_body(stream, layout), layout, self.source.name)
+            return csv_parsing.uses_quotes(_lines(_body(stream, layout)), layout, self.source.name)
 
     def _report_malformed(self, record: Record, layout: Layout) -> None:
         if record.fault:
@@ -69,8 +73,11 @@ class CsvReader(Reader):
 
 
 def _lines(stream: IO[str]) -> Iterator[str]:
-    return iter(partial(stream.readline, MAX_ROW_BYTES + 1), "")
+    return iter(partial(stream.readline, max_row_bytes() + 1), "")
 
 
-def _body(stream: IO[str], layout: Layout) -> Iterator[str]:
-    return itertools.islice(_lines(stream), layout.header.last_line, None)
+def _body(stream: IO[str], layout: Layout) -> IO[str]:
+    """Move a stream past the header, and return it."""
+    for _ in itertools.islice(_lines(stream), layout.header.last_line):
+        pass
+    return stream

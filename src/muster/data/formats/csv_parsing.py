@@ -6,14 +6,19 @@ assumes that the header is the first line, and is misled by titles above it and 
 """
 
 import csv
+import io
 import itertools
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from muster.data.formats import streams
-from muster.data.formats.base import MAX_ROW_BYTES, normalize_name
+from muster.data.formats.base import max_row_bytes, normalize_name
+
+_LONG_CELL = 1 << 16
+_PLACEHOLDER = "\ud800"  # half of a surrogate pair, which text that was decoded from UTF-8 cannot have
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 
 
 class Dialect(NamedTuple):
@@ -38,40 +43,92 @@ class Record(NamedTuple):
         return not self.fault and not any(cell and not cell.isspace() for cell in self.cells)
 
 
-def records(lines: Iterable[str], dialect: Dialect, name: str, first: int = 1) -> Iterator[Record]:
-    """Parse lines into records, numbering them from `first`.
+class _Lines:
+    """Gives a stream's lines to the parser, and keeps those of the current record in case they must be parsed again.
+
+    The parser takes four bytes for each character of a cell. So the inside of a very long quoted cell is read in blocks
+    that bypass it: the parser gets `_PLACEHOLDER` for each, and `finish` puts the text back.
+    """
+
+    def __init__(self, stream: IO[str], name: str, first: int, ahead: Iterable[str]) -> None:
+        self._stream, self._name, self._limit = stream, name, max_row_bytes()
+        self._again: deque[str] = deque(ahead)  # blocks that come before the rest of the stream
+        self._split: Iterator[str] = iter(())  # the lines that come before those blocks
+        self._taken: list[str] = []
+        self._bypassed: list[str] = []
+        self._size = 0
+        self._first, self._last = first, first - 1
+
+    def take(self) -> str:
+        """Return the next line, or "" at the end of the file."""
+        # The parser asks for a record's second line only inside quotes.
+        is_in_long_cell = self._size > _LONG_CELL
+        text, bypass = next(self._split, ""), False
+        if not text and (is_in_long_cell or self._again):
+            text = self._again.popleft() if self._again else self._stream.read(_LONG_CELL) + self._read_line()
+            bypass = is_in_long_cell and bool(text) and '"' not in text.replace('""', "")
+            if not bypass:
+                self._split = iter(_LINE.findall(text))
+                text = next(self._split, "")
+        if text := text or self._read_line():
+            self._taken.append(text)
+            self._last += text.count("\n", 0, -1) + 1 if bypass else 1
+            self._size += streams.utf8_size(text)
+        if self._size > self._limit:
+            raise streams.too_long(f"{self._name}:{self._first}")
+        if bypass:
+            self._bypassed.append(text)
+        return _PLACEHOLDER if bypass else text
+
+    def finish(self, cells: list[str]) -> Record:
+        """Return the record that the lines taken so far make up, and begin the next."""
+        if self._bypassed:
+            blocks = (block.replace('""', '"') for block in self._bypassed)
+            cells = [_restored(cell, blocks) for cell in cells]
+        record = Record(self._first, self._last, cells)
+        self._begin(self._last + 1)
+        return record
+
+    def fail(self, fault: str) -> Record:
+        """Return the record that could not be parsed, and begin the next on its second line."""
+        record = Record(self._first, self._last, [], fault)
+        self._again.extendleft(filter(None, reversed([*self._taken[1:], "".join(self._split)])))
+        self._begin(self._first + 1)
+        return record
+
+    def _begin(self, line: int) -> None:
+        self._first, self._last, self._size = line, line - 1, 0
+        self._taken, self._bypassed = [], []
+
+    def _read_line(self) -> str:
+        return self._stream.readline(self._limit + 1)
+
+
+def _restored(cell: str, blocks: Iterator[str]) -> str:
+    first, *later = cell.split(_PLACEHOLDER)
+    return "".join([first, *(text for after in later for text in (next(blocks), after))])
+
+
+def records(
+    stream: IO[str], dialect: Dialect, name: str, first: int = 1, ahead: Iterable[str] = ()
+) -> Iterator[Record]:
+    """Parse the lines `ahead` and then a stream into records, numbering the lines from `first`.
 
     After a bad quote, parsing starts again on the next line, so the error costs one record and not all that follow.
     """
     # The limit is global to the process, so never lower it.
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    fresh = iter(lines)
-    again: deque[str] = deque()
-    taken: list[str] = []
-    size = 0
-
-    def take() -> str:
-        nonlocal size
-        line = again.popleft() if again else next(fresh, "")
-        size += len(line)
-        if size > MAX_ROW_BYTES:
-            raise streams.too_long(f"{name}:{first}")
-        if line:
-            taken.append(line)
-        return line
-
+    csv.field_size_limit(max(csv.field_size_limit(), max_row_bytes()))
+    lines = _Lines(stream, name, first, ahead)
     while True:
         try:
-            for cells in _parser(iter(take, ""), dialect):
-                yield Record(first, first + len(taken) - 1, cells)
-                first, size = first + len(taken), 0
-                taken.clear()
+            yield from map(lines.finish, _parser(iter(lines.take, ""), dialect))
             return
         except csv.Error as error:
-            yield Record(first, first + len(taken) - 1, [], str(error))
-        again.extendleft(reversed(taken[1:]))
-        first, size = first + 1, 0
-        taken.clear()
+            yield lines.fail(str(error))
+
+
+def _parse(lines: list[str], dialect: Dialect, name: str, first: int = 1) -> Iterator[Record]:
+    return records(io.StringIO(), dialect, name, first, lines)
 
 
 def _parser(lines: Iterator[str], dialect: Dialect) -> Iterator[list[str]]:
@@ -136,7 +193,7 @@ def guess(lines: list[str], usual: str, wanted: Sequence[str], name: str) -> Lay
     tables = {}
     for delimiter in declared[1] if declared else dict.fromkeys(usual + DELIMITERS):
         dialect, skipped = Dialect(delimiter), 1 if declared else 0
-        found = records(lines[skipped:], dialect, name, 1 + skipped)
+        found = _parse(lines[skipped:], dialect, name, 1 + skipped)
         if rows := list(itertools.islice((row for row in found if not row.blank), _SAMPLE_ROWS)):
             tables[dialect] = rows
     if next(iter(tables), None) != Dialect(declared[1] if declared else usual):
@@ -219,7 +276,7 @@ def _with_padding(layout: Layout, lines: list[str], name: str) -> Layout:
     if not later or layout.header.cells[0].startswith(" ") or not all(cell.startswith(" ") for cell in later):
         return layout
     dialect, line = layout.dialect._replace(padded=True), layout.header.line
-    return Layout(dialect, next(records(lines[line - 1 :], dialect, name, line)))
+    return Layout(dialect, next(_parse(lines[line - 1 :], dialect, name, line)))
 
 
 def uses_quotes(lines: Iterable[str], layout: Layout, name: str) -> bool:
@@ -228,8 +285,8 @@ def uses_quotes(lines: Iterable[str], layout: Layout, name: str) -> bool:
     Spreadsheets quote TSV cells, while most programs do not. The interpretation with fewer malformed rows wins.
     """
     lines = sample(itertools.dropwhile(lambda line: '"' not in line, lines))
-    quoted = list(records(lines, layout.dialect, name))
-    plain = list(records(lines, layout.dialect._replace(quoted=False), name))
+    quoted = list(_parse(lines, layout.dialect, name))
+    plain = list(_parse(lines, layout.dialect._replace(quoted=False), name))
     faults = _faults(quoted, layout.header), _faults(plain, layout.header)
     if faults[0] != faults[1] or width(layout.header.cells) < 2:
         return faults[0] <= faults[1]

@@ -12,7 +12,7 @@ from typing import IO, Any
 from muster import formatting
 from muster.data.errors import DataError, require
 from muster.data.formats import streams
-from muster.data.formats.base import MAX_ROW_BYTES, Reader, Row, format_columns, normalize_name, whole_file
+from muster.data.formats.base import Reader, Row, format_columns, max_row_bytes, normalize_name, whole_file
 from muster.data.formats.text import LineReader
 
 # If none of this many first rows has a column, the file lacks it, which is an error even when skipping malformed rows.
@@ -150,7 +150,7 @@ class _Window:
     """A sliding buffer over JSON text, for parsing one value at a time: the file may be one line of any length."""
 
     def __init__(self, stream: IO[str], name: str) -> None:
-        self._stream, self._name = stream, name
+        self._stream, self._name, self._limit = stream, name, max_row_bytes()
         self._text, self._at = "", 0
         self.line = 1
 
@@ -182,7 +182,11 @@ class _Window:
                 raise self.syntax_error("a number has too many digits") from None
             else:
                 if isinstance(value, dict) or end < len(self._text) - _EDGE or not self._read_more():
+                    if 4 * (end - self._at) > self._limit:  # a character has up to four bytes
+                        self._checked_size(end)
                     self._move(end)
+                    if end > streams.BLOCK and 2 * end > len(self._text):  # free the text of a long value
+                        self._text, self._at = self._text[end:], 0
                     return value
 
     def syntax_error(self, evidence: str) -> DataError:
@@ -197,12 +201,16 @@ class _Window:
         self.line += self._text.count("\n", self._at, to)
         self._at = to
 
+    def _checked_size(self, stop: int) -> int:
+        """Return the size of the current value's text up to `stop`, or raise an error if that is past the limit."""
+        if (size := streams.utf8_size(self._text, self._at, stop)) > self._limit:
+            raise streams.too_long(f"{self._name}:{self.line}")
+        return size
+
     def _read_more(self) -> bool:
         """Read more text, and return whether there was any. Doubling the buffer keeps parsing a long value linear."""
-        held = len(self._text) - self._at
-        if held > MAX_ROW_BYTES:
-            raise streams.too_long(f"{self._name}:{self.line}")
-        more = self._stream.read(min(max(streams.BLOCK, held), MAX_ROW_BYTES + 1 - held))
+        held = self._checked_size(len(self._text))
+        more = self._stream.read(min(max(streams.BLOCK, held), self._limit + 1 - held))
         if more:
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from muster.data.errors import DataError, require
-from muster.data.formats.base import MAX_ROW_BYTES, Source
+from muster.data.formats.base import ROW_LIMIT_VARIABLE, Source, max_row_bytes
 
 BLOCK = 1 << 20
 # zstandard cannot cap one call's output, and a byte of input may become 32 KiB.
@@ -91,16 +91,25 @@ def _undecodable_line(source: Source) -> int:
     return line
 
 
+def utf8_size(text: str, start: int = 0, stop: int | None = None) -> int:
+    """Return how many bytes `text[start:stop]` takes as UTF-8, without making a copy of it all."""
+    stop = len(text) if stop is None else stop
+    if text.isascii():
+        return stop - start
+    return sum(len(text[at : min(at + BLOCK, stop)].encode()) for at in range(start, stop, BLOCK))
+
+
 def not_utf8(where: str) -> DataError:
     """Return the error for text in another encoding."""
     return DataError(f"{where}: this is not UTF-8 text", hint="save the file as UTF-8, or convert it with iconv")
 
 
 def too_long(where: str) -> DataError:
-    """Return the error for a row that exceeds `MAX_ROW_BYTES`."""
+    """Return the error for a row that exceeds `max_row_bytes()`."""
     return DataError(
-        f"{where}: this row is longer than the limit of {MAX_ROW_BYTES >> 20} MiB",
-        hint="check the file's format, and look for a quote that is never closed; otherwise split the row",
+        f"{where}: this row is longer than the limit of {max_row_bytes() >> 20} MiB",
+        hint="check the file's format, and look for a quote that is never closed; otherwise split the row, "
+        f"or raise the limit with --max-row-mib ({ROW_LIMIT_VARIABLE} in Python)",
     )
 
 

@@ -3,9 +3,10 @@
 import codecs
 import io
 from collections.abc import Iterator
+from typing import IO
 
 from muster.data.formats import streams
-from muster.data.formats.base import MAX_ROW_BYTES, Chunk, Reader, Row, Source, whole_file
+from muster.data.formats.base import Chunk, Reader, Row, Source, max_row_bytes, whole_file
 
 _BLOCK = 1 << 18
 
@@ -44,15 +45,25 @@ class LineReader(Reader):
                 while tell() < stop and stream.readline(_BLOCK)[-1:] not in (b"\n", b""):
                     pass
             while block := stream.read(_BLOCK if self.source.compression else max(0, min(_BLOCK, stop - tell()))):
-                rest = b"" if block.endswith(b"\n") else stream.readline(MAX_ROW_BYTES + 1)
-                if len(rest) + len(block) - block.rfind(b"\n") - 1 > MAX_ROW_BYTES:
-                    raise streams.too_long(self.where(number + block.count(b"\n")))
-                block += rest
+                if not block.endswith(b"\n"):
+                    block = self._through_end_of_line(block, stream, number)
                 # readlines is several times faster, but splits only at \n.
                 lines = block.splitlines() if b"\r" in block else io.BytesIO(block).readlines()
+                del block  # it may be a second copy of a very long line
                 self.bytes_read = min(tell() - start, self.chunk.size)
                 yield number, lines
                 number += len(lines)
+
+    def _through_end_of_line(self, block: bytes, stream: IO[bytes], number: int) -> bytes:
+        """Extend a block, whose first line has this number, to the end of its last line."""
+        extended, room = io.BytesIO(), max_row_bytes() - (len(block) - block.rfind(b"\n") - 1)
+        extended.write(block)
+        while rest := stream.readline(_BLOCK):
+            if (room := room - extended.write(rest)) < 0:
+                raise streams.too_long(self.where(number + block.count(b"\n")))
+            if rest.endswith(b"\n"):
+                break
+        return extended.getvalue()
 
     def decode(self, number: int, line: bytes) -> str:
         """Decode a line, or return "" if it is skipped. Any line may start with a BOM, if files were concatenated."""
@@ -100,10 +111,10 @@ class DocumentReader(Reader):
             yield 1, {name: None if position is None else text for name, position in positions}
 
     def _read(self) -> str:
-        blocks = []
+        blocks, room = [], max_row_bytes()
         with streams.open_text(self.source) as (stream, _):
             while block := stream.read(streams.BLOCK):
                 blocks.append(block)
-                if len(blocks) * streams.BLOCK > MAX_ROW_BYTES:
+                if (room := room - streams.utf8_size(block)) < 0:
                     raise streams.too_long(self.where(1))
         return "".join(blocks)

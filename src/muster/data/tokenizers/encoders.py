@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hashlib
 import itertools
+import json
 import os
 import pickle
 import re
@@ -18,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from muster.data.errors import DataError, require
+from muster.data.tokenizers import long_texts
 from muster.data.tokenizers.spec import SPECIAL, Spec
 
 # The ids of several texts, concatenated, and the number of ids in each text.
@@ -31,12 +33,30 @@ class Encoder:
 
     size: int  # one more than the highest id
     affixes: tuple[list[int], list[int]]  # the special tokens that go before and after a text, such as BOS and EOS
+    cuts: long_texts.Cuts = ()  # where a long text may be cut; nowhere, unless the kind of model is known
 
     def __init__(self, spec: Spec, threads: int) -> None:
         self.spec, self.threads = spec, threads
 
     def encode(self, texts: Sequence[str]) -> Encoded:
         """Return the ids of all texts, concatenated, and the number of ids in each text."""
+        if not self.cuts or max(map(len, texts), default=0) <= long_texts.LONG:
+            return self.encode_uncut(texts)
+        dtype = np.uint16 if self.size <= 1 << 16 else np.int32
+        short = iter(self._encode_each([text for text in texts if len(text) <= long_texts.LONG]))
+        rows = [
+            long_texts.encode(text, self._encode_each, self.cuts, dtype) if len(text) > long_texts.LONG else next(short)
+            for text in texts
+        ]
+        ids = np.concatenate(rows, dtype=dtype, casting="unsafe") if len(rows) > 1 else rows[0]
+        return ids, np.array([len(row) for row in rows], np.int64)
+
+    def _encode_each(self, texts: Sequence[str]) -> list[NDArray[Any]]:
+        ids, lengths = self.encode_uncut(texts)
+        return np.split(ids, np.cumsum(lengths)[:-1])
+
+    def encode_uncut(self, texts: Sequence[str]) -> Encoded:
+        """Do as `encode` does, but give each text to the library whole."""
         hint = "use a tokenizer that has a token for unknown text"
         with library_errors(f"the tokenizer {self.spec.name} cannot encode this input", hint):
             # Batches are limited, since a library's result takes a hundred times the memory of its text.
@@ -120,6 +140,10 @@ class TokenizersEncoder(Encoder):
             self.affixes = _affixes_added_by(library, backend.post_processor)
         self._ids: dict[str, int] = backend.get_vocab()
         self.size = max(self._ids.values()) + 1
+        if isinstance(backend.model, library.models.BPE):
+            self.cuts = long_texts.FOR_BPE
+        elif any(map(_splits_words, steps_of(backend.pre_tokenizer))):
+            self.cuts = long_texts.BETWEEN_WORDS
 
     def _vocabulary(self) -> dict[str, int]:
         return self._ids
@@ -134,6 +158,19 @@ class TokenizersEncoder(Encoder):
     def id_of(self, token: str) -> int | None:
         number: int | None = self.backend.token_to_id(token)
         return number
+
+
+def steps_of(part: Any) -> list[dict[str, Any]]:
+    """Return the steps of a normalizer or a pre-tokenizer, as `tokenizer.json` writes them."""
+    if part is None:
+        return []
+    definition = json.loads(part.__getstate__())
+    return list(definition.get("normalizers", definition.get("pretokenizers", [definition])))
+
+
+def _splits_words(step: dict[str, Any]) -> bool:
+    splitters = ("WhitespaceSplit", "Whitespace", "BertPreTokenizer", "Metaspace")
+    return step["type"] in splitters and step.get("split", True)
 
 
 def _affixes_added_by(library: Any, processor: Any) -> tuple[list[int], list[int]]:
@@ -184,6 +221,10 @@ class SentencePieceEncoder(Encoder):
         self.size = max(model.get_piece_size(), max(self._special.values(), default=0) + 1)
         bos = model.bos_id() if model.bos_id() >= 0 else None
         self._configured_affixes(bos, self.special_id("eos_token"), (True, bos is None))
+        # Only BPE has whole numbers as scores. Unigram adds up float32 scores over the whole text, and their rounding
+        # decides between close choices, so its ids would change if the text were cut.
+        if all(model.get_score(n).is_integer() for n in range(model.get_piece_size())):
+            self.cuts = long_texts.FOR_BPE
 
     def _vocabulary(self) -> dict[str, int]:
         return {self._model.id_to_piece(n): n for n in range(self._model.get_piece_size())} | self._special

@@ -1,4 +1,4 @@
-"""Encode with the fastokens library, for as long as it agrees with `tokenizers` on the user's own text."""
+"""Encode with fastokens or a word cache, for as long as that agrees with `tokenizers` on the user's own text."""
 
 import importlib
 import random
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from muster.data.errors import require
-from muster.data.tokenizers import encoders
+from muster.data.tokenizers import encoders, long_texts, word_cache
 from muster.data.tokenizers.encoders import Encoded, Encoder, TokenizersEncoder
 from muster.data.tokenizers.spec import Spec
 
@@ -19,6 +19,10 @@ _CHECKED_AT_FIRST = 1 << 16
 _CHECKED_FRACTION = 1 / 500
 _EXCERPT = 1000
 _CONTEXT = 12
+_PROBE = "a  {0}'s {0}1{0}"  # splits differently if the character is taken for a letter, a digit or a space
+_SPACE_ONLY_IN_FASTOKENS = "\u180e"  # `\s` matches it in the patterns of fastokens, but not in those of `tokenizers`
+# GPT-2's pattern, changed so that each digit is a word and ends the text before it.
+_WORDS_AND_DIGITS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?![^\s\p{N}])|\s+"
 
 
 class Disagreement(Exception):
@@ -26,17 +30,17 @@ class Disagreement(Exception):
 
 
 class FastEncoder(Encoder):
-    """An encoder that uses fastokens, and checks samples of its output against the `exact` encoder."""
+    """An encoder that uses a faster backend, and checks samples of its output against the `exact` encoder."""
 
     def __init__(self, exact: Encoder, backend: Any) -> None:
         super().__init__(exact.spec, exact.threads)
         self._exact, self._backend = exact, backend
-        self.size, self.affixes = exact.size, exact.affixes
+        self.size, self.affixes, self.cuts = exact.size, exact.affixes, exact.cuts
         self._characters_to_check: float = _CHECKED_AT_FIRST
         self._seen = np.zeros(0x110000, bool)
 
-    def encode(self, texts: Sequence[str]) -> Encoded:
-        """Encode texts with fastokens, or raise `Disagreement` if a checked sample differs."""
+    def encode_uncut(self, texts: Sequence[str]) -> Encoded:
+        """Encode texts with the backend, or raise `Disagreement` if a checked sample differs."""
         if not any(texts):
             return self._exact.encode(texts)
         rng = random.Random(len(texts))
@@ -60,11 +64,26 @@ class FastEncoder(Encoder):
         return self._exact.eos()
 
     def _unchecked(self, texts: Sequence[str]) -> Encoded:
+        """Return the ids and their offsets. Texts that the backend is known to get wrong go to the exact encoder."""
+        if encoded := self._by_backend(texts):
+            return encoded
+        if len(texts) == 1:
+            ids, lengths = self._exact.encode(texts)
+            return ids, np.cumsum([0, *lengths])
+        middle = len(texts) // 2
+        (ids, offsets), (more, later) = self._unchecked(texts[:middle]), self._unchecked(texts[middle:])
+        return np.concatenate([ids, more]), np.concatenate([offsets[:-1], later + len(ids)])
+
+    def _by_backend(self, texts: Sequence[str]) -> Encoded | None:
+        if any(_SPACE_ONLY_IN_FASTOKENS in text for text in texts):
+            return None
         try:
             ids, offsets = self._backend.encode_batch_flat(texts)
         except (KeyboardInterrupt, MemoryError):
             raise
         except BaseException as error:  # a Rust panic is not an Exception
+            if "has no token in vocabulary" in str(error):  # SmolLM2 lacks some control characters
+                return None
             raise Disagreement from error
         return np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
 
@@ -75,12 +94,13 @@ class FastEncoder(Encoder):
         for number in rng.sample(range(len(texts)), min(len(texts), 1000)):
             if self._characters_to_check <= 0:
                 break
-            chosen.append(number)
-            self._characters_to_check -= len(texts[number])
+            if len(texts[number]) <= long_texts.LONG:  # `tokenizers` needs too much memory for a longer one
+                chosen.append(number)
+                self._characters_to_check -= len(texts[number])
         return chosen
 
     def _around_new_characters(self, texts: Sequence[str]) -> list[str]:
-        """Return an excerpt around each non-ASCII character that has not been seen before.
+        """Return an excerpt around, and a probe with, each non-ASCII character not seen before.
 
         Implementations differ on rare characters, which a random sample would miss.
         """
@@ -93,11 +113,12 @@ class FastEncoder(Encoder):
                     self._seen[beyond] = True
                     places = [text.index(chr(code)) for code in set(beyond[~seen].tolist())]
                     excerpts += [text[max(place - _CONTEXT, 0) : place + _CONTEXT] for place in places]
+                    excerpts += [_PROBE.format(text[place]) for place in places]
         return excerpts
 
 
 def load(spec: Spec, threads: int) -> tuple[Encoder, Encoder | None]:
-    """Return the exact encoder, and a fast one if fastokens is installed and supports this tokenizer."""
+    """Return the exact encoder, and a fast one if fastokens or the word cache supports this tokenizer."""
     with ThreadPoolExecutor(1) as pool:
         # Both load at once: fastokens is the slower, and releases the GIL while it loads.
         loading = pool.submit(_parse, _definition(spec)) if spec.kind == "json" else None
@@ -105,6 +126,7 @@ def load(spec: Spec, threads: int) -> tuple[Encoder, Encoder | None]:
         backend = loading and loading.result()
     if spec.kind == "bpe" and isinstance(exact, TokenizersEncoder):
         backend = _parse(exact.backend.to_str())
+    backend = backend or word_cache.for_encoder(exact)
     return exact, FastEncoder(exact, backend) if backend else None
 
 
@@ -116,10 +138,29 @@ def _definition(spec: Spec) -> str:
     try:
         whole = fields(spec.definition())
         model = fields(whole["model"]) | {"dropout": None}
+        pre_tokenizer = _in_one_pass(msgspec.json.decode(whole.get("pre_tokenizer", b"null")))
     except (OSError, ValueError, KeyError, msgspec.DecodeError):
         return ""
     unused = dict.fromkeys(("truncation", "padding", "post_processor"))
-    return msgspec.json.encode(whole | unused | {"model": model}).decode() if "merges" in model else ""
+    changed = {"model": model, "pre_tokenizer": pre_tokenizer}
+    return msgspec.json.encode(whole | unused | changed).decode() if "merges" in model else ""
+
+
+def _in_one_pass(pre_tokenizer: Any) -> Any:
+    """Replace the two steps of SmolLM2's and StarCoder's pre-tokenizer with one pattern that gives the same words.
+
+    fastokens is ten times slower when it has to apply GPT-2's pattern to each run of text between two digits.
+    """
+    match pre_tokenizer:
+        case {
+            "pretokenizers": [
+                {"type": "Digits", "individual_digits": True},
+                {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True} as byte_level,
+            ]
+        }:
+            split = {"type": "Split", "pattern": {"Regex": _WORDS_AND_DIGITS}, "behavior": "Isolated", "invert": False}
+            return {"type": "Sequence", "pretokenizers": [split, byte_level | {"use_regex": False}]}
+    return pre_tokenizer
 
 
 def _parse(definition: str) -> Any:
