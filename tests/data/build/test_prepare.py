@@ -59,6 +59,7 @@ def test_small_files_share_shards_and_keep_their_order_and_names(site, suffix):
 
 
 def test_a_long_document_reaches_the_tokenizer_in_pieces(site):
+    site.at_startup("from muster.data.formats import json; json._LONG_LINE = json._PIECE = 100_000")
     rows = ["short", " ".join(long_texts()), "last"]
     jsonl(site.path / "a.jsonl", rows)
     assert "disagrees" not in site.prepare("a.jsonl", env={"LIE": "len(text) > 1 << 18"}).stderr

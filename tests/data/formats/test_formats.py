@@ -155,7 +155,8 @@ def test_one_column_is_not_cut_at_other_delimiters():
 
 def test_a_cell_that_spells_the_wanted_name_is_no_header():
     error = refusal(save("a.csv", "kind,body\nimage,a\ntext,b\nimage,c\n"), ["text"])
-    assert (error.message, error.evidence) == ("a.csv has no column 'text'", "its columns: 'kind', 'body'")
+    assert error.message == "a.csv has no column 'text'"
+    assert error.evidence == "its columns: 'kind', 'body'\nline 1 was taken as the header, and ',' as delimiter"
 
 
 @pytest.mark.parametrize("cells", [['"Hi" she said', '5" nail'], ['"open', "middle", 'close"'], ['"whole"', 'a "b" c']])
@@ -250,14 +251,16 @@ def test_a_broken_array_is_never_skipped(content):
 def test_names_and_nulls():
     name = save("a.jsonl", '{"text": null, "Text": 1}\n{"TEXT": [1], "Extra": {"a": 2}}\n')
     assert read(name, ["text"], ["extra"]) == [{"text": None, "extra": None}, {"text": [1], "extra": {"a": 2}}]
-    assert refusal(name, ["TEXT"]).evidence == "'text', 'Text'"
+    assert refusal(name, ["TEXT"]).evidence.splitlines()[0] == "'text', 'Text'"
     assert "more than one column" in refusal(save("a.csv", "text,text\na,b\n"), ["text"]).message
 
 
 @pytest.mark.parametrize("name", CLEAN)
 def test_a_missing_column_is_an_error_even_when_skipping(name):
     error = refusal(save(name, CLEAN[name]), ["body"], skip=[].append)
-    assert (error.message, error.evidence) == (f"{name} has no column 'body'", "its columns: 'title', 'text'")
+    assert error.message == f"{name} has no column 'body'"
+    assert error.evidence.splitlines()[0] == "its columns: 'title', 'text'"
+    assert ("line 1 was taken as the header" in error.evidence) == name.endswith("sv")
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.tsv", "a.txt"])
@@ -313,6 +316,23 @@ def test_the_limit_counts_bytes_in_every_format(monkeypatch):
     for name, content in {"a.csv": as_csv([row]), "a.jsonl": text, "a.json": f"[{text}]", "a.txt": text}.items():
         assert "longer than the limit" in refusal(save(name, content), ["text"]).message
     assert "longer than the limit" in refusal("a.txt", ["text"], format="document").message
+
+
+def test_a_long_string_of_json_lines_comes_in_pieces_that_slice_as_it_does(monkeypatch):
+    monkeypatch.setattr("muster.data.formats.json._LONG_LINE", 0)
+    monkeypatch.setattr("muster.data.formats.json._PIECE", 7)
+    chance = random.Random(0)
+    wanted = ["".join(chance.choices('aun0 \\"\n\0é中😀', k=chance.randrange(8, 60))) for _ in range(300)]
+    lines = [json.dumps({"n": [1], "text": text}, ensure_ascii=chance.random() < 0.5) for text in wanted]
+    bad = ['{"text": "0123456789\\ud83d0123456789"}', '{"text": "0123456789', "[1]"]
+    (chunk,), skipped = chunks(find([save("a.jsonl", "\n".join(lines + bad))])[0], 1 << 20), []
+    reader = open_reader(chunk, ["text"], skip=skipped.append)
+    reader.allow_pieces = True
+    for (_, row), text in zip(reader, wanted, strict=True):
+        span = slice(chance.randrange(60), chance.randrange(60))
+        assert not isinstance(row["text"], str)
+        assert (str(row["text"]), len(row["text"]), row["text"][span]) == (text, len(text), text[span])
+    assert skipped == ["half of a surrogate pair", "malformed JSON", "not a JSON object"]
 
 
 def test_blocks_that_bypass_the_csv_parser_change_no_record(monkeypatch):

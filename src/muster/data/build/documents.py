@@ -14,6 +14,7 @@ from muster.data.corpus.writer import DocumentBlock
 from muster.data.errors import DataError, require
 from muster.data.formats import base
 from muster.data.sources import locate
+from muster.data.text_pieces import Text
 from muster.data.tokenizers import spec
 from muster.data.tokenizers.encoders import Encoder, with_affixes
 
@@ -99,9 +100,8 @@ class Documents(NamedTuple):
         stem = output_prefix and as_output_prefix(output_prefix)
         prefixes = [f"{stem}_{key.replace(os.sep, '_')}_{level}" for key in self.outputs] if stem else []
         tokenizer = tokenizer.configured(eos_token=eod_token) if eod_token else tokenizer
-        return builder.open_or_build(
-            BuildRequest(inputs, tokenizer, self, skip_malformed, _COLUMN_HINT), prefixes, parallelism
-        )
+        request = BuildRequest(inputs, tokenizer, self, skip_malformed, _COLUMN_HINT, allow_pieces=not self.sentences)
+        return builder.open_or_build(request, prefixes, parallelism)
 
     @property
     def columns(self) -> tuple[Sequence[str], Sequence[str]]:
@@ -117,10 +117,10 @@ class Documents(NamedTuple):
         empty = [key for key, document in zip(self.outputs, documents, strict=True) if not document]
         return documents, f"empty {empty[0]}" if empty else ""
 
-    def _sequences(self, key: str, value: Any) -> list[str]:
-        if isinstance(value, str):
+    def _sequences(self, key: str, value: Any) -> Sequence[Text]:
+        if isinstance(value, Text):
             if self.sentences:
-                return _sentences(value, self.sentences, self.keep_newlines)
+                return _sentences(str(value), self.sentences, self.keep_newlines)
             return [value] if value else []
         if value is None or (isinstance(value, list) and all(isinstance(each, str) for each in value)):
             return [each for each in value or () if each]
@@ -131,7 +131,7 @@ class Documents(NamedTuple):
             self._encode_documents([item[output] for item in items], encoder) for output in range(len(self.outputs))
         ]
 
-    def _encode_documents(self, documents: list[list[str]], encoder: Encoder) -> DocumentBlock:
+    def _encode_documents(self, documents: list[Sequence[Text]], encoder: Encoder) -> DocumentBlock:
         tokens, lengths = encoder.encode([text for document in documents for text in document])
         owners = np.repeat(np.arange(len(documents)), [len(document) for document in documents])[lengths > 0]
         lengths = lengths[lengths > 0]

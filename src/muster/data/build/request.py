@@ -53,6 +53,7 @@ class BuildRequest(NamedTuple):
     allow_empty: bool = False  # whether an input may yield no tokens at all
     max_shard_size: int = 1 << 23
     restore_json: bool = False  # as for `Reader`
+    allow_pieces: bool = False  # whether the converter takes `TextPieces` in place of a `str`
 
     def size(self) -> int:
         """Return the size of all input files, in bytes."""

@@ -17,6 +17,7 @@ from muster.data.cache import checksums
 from muster.data.corpus import writer
 from muster.data.errors import DataError, explain_write_errors
 from muster.data.formats import base, registry
+from muster.data.text_pieces import Text
 from muster.data.tokenizers import encoders, fastokens
 
 _FASTOKENS_MIN_BYTES = 1 << 20  # a smaller input is finished before fastokens would have loaded
@@ -154,6 +155,7 @@ class _Worker:
         weight = counted = empty = finished = 0
         for chunk in group.members:
             rows = registry.open_reader(chunk, required, optional, skip, restore_json=self._request.restore_json)
+            rows.allow_pieces = self._request.allow_pieces
             try:
                 for row, item, reason in self._convert(rows):
                     items.append(item)
@@ -203,7 +205,7 @@ class _Worker:
 
 def _estimate_size(value: Any) -> int:
     """Estimate the size of a row in bytes."""
-    if isinstance(value, str):
+    if isinstance(value, Text):
         return len(value)
     if isinstance(value, dict | list):
         return 64 + sum(map(_estimate_size, value.values() if isinstance(value, dict) else value))

@@ -91,6 +91,7 @@ class Reader(ABC):
         self.required = tuple(required)
         self.names = tuple(dict.fromkeys([*required, *optional]))
         self.skip, self.restore_json = skip, restore_json
+        self.allow_pieces = False  # a caller that sets this may get a very long text as `TextPieces`
         self.bytes_read = 0  # roughly how much of `chunk.size` has been read
 
     def __iter__(self) -> Iterator[Row]:

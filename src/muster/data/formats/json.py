@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import re
+import types
 from abc import abstractmethod
 from collections.abc import Generator, Iterator
 from functools import cached_property, lru_cache
@@ -14,9 +15,14 @@ from muster.data.errors import DataError, require
 from muster.data.formats import streams
 from muster.data.formats.base import Reader, Row, format_columns, max_row_bytes, normalize_name, whole_file
 from muster.data.formats.text import LineReader
+from muster.data.text_pieces import TextPieces
 
 # If none of this many first rows has a column, the file lacks it, which is an error even when skipping malformed rows.
 FIRST_ROWS = 100
+
+_LONG_LINE = 16 << 20
+_PIECE = 1 << 20
+_LONGEST_CHARACTER = 12  # bytes of JSON, for a surrogate pair
 
 Values = Generator[tuple[int, Any], None, None]
 
@@ -109,7 +115,7 @@ class JsonLinesReader(LineReader, JsonReader):
         for first, lines in self.blocks():
             for number, line in enumerate(lines, first):
                 try:
-                    value = decode(line)
+                    value = _in_pieces(line) if len(line) > _LONG_LINE and self.allow_pieces else decode(line)
                 except parse_errors:
                     yield from self._parse_leniently(number, line)
                 else:
@@ -132,6 +138,31 @@ class JsonLinesReader(LineReader, JsonReader):
             self.may_hold_surrogates = True
             yield number, value
             self.may_hold_surrogates = False
+
+
+def _in_pieces(line: bytes) -> dict[str, Any]:
+    """Parse an object, and return its long strings as `TextPieces`."""
+    msgspec = require("msgspec")
+    row = {}
+    for name, raw in msgspec.json.decode(line, type=types.GenericAlias(dict, (str, msgspec.Raw))).items():
+        content = memoryview(raw)
+        is_long_string = len(content) > _PIECE and bytes(content[:1]) == b'"'
+        row[name] = TextPieces(list(_string_pieces(content[1:-1]))) if is_long_string else msgspec.json.decode(raw)
+    return row
+
+
+def _string_pieces(content: memoryview) -> Iterator[str]:
+    """Decode the inside of a JSON string. A cut within a character or an escape fails to decode, and is moved."""
+    msgspec = require("msgspec")
+    while content:
+        for stop in range(_PIECE, _PIECE + _LONGEST_CHARACTER):
+            with contextlib.suppress(msgspec.DecodeError, ValueError):
+                piece = msgspec.json.decode(b'"%b"' % bytes(content[:stop]))
+                break
+        else:
+            raise ValueError("not a valid JSON string")
+        yield piece
+        content = content[stop:]
 
 
 def explain(error: json.JSONDecodeError) -> str:

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from muster.data.errors import DataError, require
+from muster.data.text_pieces import Text
 from muster.data.tokenizers import long_texts
 from muster.data.tokenizers.spec import SPECIAL, Spec
 
@@ -38,12 +39,12 @@ class Encoder:
     def __init__(self, spec: Spec, threads: int) -> None:
         self.spec, self.threads = spec, threads
 
-    def encode(self, texts: Sequence[str]) -> Encoded:
+    def encode(self, texts: Sequence[Text]) -> Encoded:
         """Return the ids of all texts, concatenated, and the number of ids in each text."""
         if not self.cuts or max(map(len, texts), default=0) <= long_texts.LONG:
-            return self.encode_uncut(texts)
+            return self.encode_uncut(list(map(str, texts)))
         dtype = np.uint16 if self.size <= 1 << 16 else np.int32
-        short = iter(self._encode_each([text for text in texts if len(text) <= long_texts.LONG]))
+        short = iter(self._encode_each([str(text) for text in texts if len(text) <= long_texts.LONG]))
         rows = [
             long_texts.encode(text, self._encode_each, self.cuts, dtype) if len(text) > long_texts.LONG else next(short)
             for text in texts

@@ -17,6 +17,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from muster.data.text_pieces import Text
+
 Cuts = Sequence[re.Pattern[str]]  # where a text may be cut, best first; a cut is at the start of a match
 Encode = Callable[[Sequence[str]], list[NDArray[Any]]]
 
@@ -33,7 +35,7 @@ _PIECES_AT_ONCE = 32
 _TOKENS_COMPARED = 4
 
 
-def encode(text: str, encode_texts: Encode, cuts: Cuts, dtype: Any) -> NDArray[Any]:
+def encode(text: Text, encode_texts: Encode, cuts: Cuts, dtype: Any) -> NDArray[Any]:
     """Return the ids that `encode_texts` would give for the whole text."""
     found = (_find_cut(text, near, encode_texts, cuts) for near in range(_PIECE, len(text) - _CONTEXT, _PIECE))
     starts = [(0, np.zeros(0, dtype)), *filter(None, found)]
@@ -44,17 +46,18 @@ def encode(text: str, encode_texts: Encode, cuts: Cuts, dtype: Any) -> NDArray[A
         encoded = encode_texts([text[max(start - _CONTEXT, 0) : stop] for (start, _), stop in batch])
         for ((_, context), _), ids in zip(batch, encoded, strict=True):
             if not (_starts_with(ids, context) and _ends_like(previous, context)):
-                return encode_texts([text])[0]
+                return encode_texts([str(text)])[0]
             joined += ids[len(context) :].astype(dtype).tobytes()
             previous = ids
     return np.frombuffer(joined, dtype)
 
 
-def _find_cut(text: str, near: int, encode_texts: Encode, cuts: Cuts) -> tuple[int, NDArray[Any]] | None:
+def _find_cut(text: Text, near: int, encode_texts: Encode, cuts: Cuts) -> tuple[int, NDArray[Any]] | None:
     """Return a place soon after `near` that passes the test on a short excerpt, and the ids of its context."""
+    stretch = text[near : near + _PIECE - _CONTEXT]
     for pattern in cuts:
-        for match in itertools.islice(pattern.finditer(text, near, near + _PIECE - _CONTEXT), _TRIES):
-            cut = match.start()
+        for match in itertools.islice(pattern.finditer(stretch), _TRIES):
+            cut = near + match.start()
             context, around = encode_texts([text[cut - _CONTEXT : cut], text[cut - _CONTEXT : cut + _CONTEXT]])
             if len(context) and _starts_with(around, context):
                 return cut, context.copy()
