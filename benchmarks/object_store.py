@@ -71,8 +71,9 @@ def read(side: str, megabytes: int, cache: str) -> None:
     batches: Any
     if side.startswith("litdata"):
         import boto3  # noqa: F401
-        from litdata.streaming import StreamingDataLoader, StreamingDataset, TokensLoader
+        from litdata.streaming import StreamingDataLoader, StreamingDataset, TokensLoader, downloader
 
+        downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # The test store has no TLS.
         began = time.perf_counter()
         options = {
             "cache_dir": cache,
@@ -113,7 +114,7 @@ def main() -> None:
         merged = (
             os.environ
             | S3(rig).env
-            | {"PYTHONPATH": args.peers, "LITDATA_DISABLE_VERSION_CHECK": "1", "AWS_ALLOW_HTTP": "true"}
+            | {"PYTHONPATH": args.peers, "LITDATA_DISABLE_VERSION_CHECK": "1"}
         )
         env = {name: value for name, value in merged.items() if value is not None}
 
