@@ -114,15 +114,14 @@ def main() -> None:
         merged = os.environ | S3(rig).env | {"PYTHONPATH": args.peers, "LITDATA_DISABLE_VERSION_CHECK": "1"}
         env = {name: value for name, value in merged.items() if value is not None}
 
-        def on_host(*arguments: object, tries: int = 5) -> str:
+        def on_host(*arguments: object) -> str:
             os.mkdir(folder := f"{scratch}/folder")
             argv = [*rig.on("n1"), sys.executable, __file__, "inside", *map(str, arguments), folder]
             result = subprocess.run(argv, env=env, text=True, capture_output=True)
             shutil.rmtree(folder)
-            if result.returncode and str(arguments[0]).startswith("litdata") and tries > 1:
-                # With a small cache, its thread that deletes chunks sometimes races with its reader.
-                print(f"{arguments[0]} failed, and is run again: {result.stderr.splitlines()[-1:]}", file=sys.stderr)
-                return on_host(*arguments, tries=tries - 1)
+            if result.returncode and str(arguments[0]).startswith("litdata"):
+                print(f"{arguments[0]} failed: {result.stderr.splitlines()[-1]}", file=sys.stderr)
+                return "[NaN, NaN]"
             if result.returncode:
                 raise SystemExit(result.stderr)
             return result.stdout

@@ -20,7 +20,7 @@ NEED_A_LIBRARY = {
     "sync/listing.py": {"pathspec"},
     "tasks/parse.py": {"yaml"},
 }
-NOT_THE_LAUNCHER = ("data/", "training/", "recipes/", "cli/data/")
+NOT_THE_LAUNCHER = ("data/", "checkpoint/", "training/", "recipes/", "cli/data/")
 
 
 @pytest.fixture(scope="module")

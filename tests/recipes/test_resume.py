@@ -113,10 +113,9 @@ def test_kills_and_preemptions_change_nothing(lab, ws):
     ws.muster("run", "-n", "2", "-m", "muster.recipes.pretrain", *LONG, "--save", "broken", "--save-interval", "100")
     assert lab.metrics("broken") == lab.metrics("whole")
     assert lab.weights("broken") == lab.weights("whole")
-    assert [path.name[:5] for path in (ws.path / "broken/checkpoints").iterdir()] == ["step-"] * 2
+    assert len(list((ws.path / "broken/checkpoints").glob("step-*"))) == 2
 
 
-@pytest.mark.root
 @pytest.mark.root
 def test_a_full_disk_loses_no_checkpoint(lab, ws):
     lab.run(1, first=PRETRAIN + "--exit-interval 2")
@@ -126,12 +125,10 @@ def test_a_full_disk_loses_no_checkpoint(lab, ws):
     )
     script = f"""
         mkdir small && mount -t tmpfs -o size={kept * 5 // 4} none small && cp -r first/checkpoints small || exit 9
-        {command}; echo "exit $?"; ls -A small/checkpoints
-        diff -r first/checkpoints small/checkpoints && echo unchanged
+        {command}; echo "exit $?"; ls small/checkpoints
+        diff -r -x '.generation-*' first/checkpoints small/checkpoints && echo unchanged
     """
     result = ws.run("unshare", "--mount", "bash", "-c", script, stderr=subprocess.STDOUT)
-    assert (
-        "warning: cannot save the checkpoint of step 3" in result.stdout
-        and "gave up: cannot save the checkpoint of step 4" in result.stdout
-    )
+    assert "warning: cannot save the checkpoint of step 3" in result.stdout, result.stdout
+    assert "gave up: cannot save the checkpoint of step 4" in result.stdout, result.stdout
     assert result.stdout.endswith("exit 1\nstep-00000002\nunchanged\n")

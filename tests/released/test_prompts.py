@@ -35,17 +35,19 @@ def test_a_checkpoint_resumes_only_with_the_same_rows(tmp_path):
 
     state, said = STATES["doubled EOS"], []
     manifest = {"identity": {"data set": {"rows": state["size"], "fingerprint": state["data"]}}}
-    own = SimpleNamespace(newest=lambda: SimpleNamespace(path=tmp_path, manifest=manifest))
 
-    def find_start(first):
+    def check(first):
         rows = prompt_cases.loader(tmp_path, "doubled EOS", first).dataset
         now, before = ({"rows": len(each), "fingerprint": each.fingerprint} for each in (rows, as_released(rows)))
         config = CheckpointConfig(tmp_path, {"data set": now}, 1, 1, released_data=lambda: before)
-        return resume.find_start(own, config, SimpleNamespace(notice=said.append))
+        resume.check_settings(
+            resume.Start("out", manifest, weights_only=False), config, SimpleNamespace(notice=said.append)
+        )
 
-    assert find_start(0).manifest == manifest and "on the corrected tokens" in said[0]
+    check(0)
+    assert "on the corrected tokens" in said[0]
     with pytest.raises(UsageError, match="the data set has changed"):
-        find_start(1)
+        check(1)
 
 
 def test_other_rows_are_still_refused(tmp_path):

@@ -19,6 +19,7 @@ from muster.agent.keeper_link import KeeperLink
 from muster.agent.monitor import oom
 from muster.agent.output.secrets import Secrets
 from muster.agent.reachability import AddressProber
+from muster.agent.snapshots import SnapshotMemory
 from muster.agent.tcp_store import TCPStoreServer
 from muster.agent.warm_start.warm_parent import WarmParent
 from muster.errors import MusterError
@@ -26,6 +27,7 @@ from muster.job.model import FAILURE_GRACE, Job
 from muster.job.plan import Placement
 from muster.paths import remove_tree
 from muster.protocol import codec, commands, events
+from muster.protocol.snapshots import WriteSnapshot
 from muster.system import network, processes
 from muster.system.event_loop import Loop
 
@@ -59,6 +61,7 @@ class Agent:
         self._uplink = Uplink(self._loop, reading, writing, self._on_command, self._on_disconnect)
         self._keeper.watch_stream(reading)
         self._memory = oom.MemoryMonitor()
+        self._snapshots = SnapshotMemory(self._loop, self._memory)
         self._setup: HostSetup | None = None
         self._health: HealthChecks | None = None
         self._store: TCPStoreServer | None = None
@@ -83,6 +86,7 @@ class Agent:
         self._loop.run()
         self.parent.cancel()
         self.parent.keep_profile()
+        self._snapshots.close()
         if self._store:
             self._store.close()
         if self._attempt and self._attempt.left_running:
@@ -121,6 +125,8 @@ class Agent:
                 attempt.handle_command(command)
             case commands.CheckHealth(ranks_have_ended) if self._health:
                 self._health.answer(ranks_have_ended=ranks_have_ended)
+            case WriteSnapshot() if self._setup and not attempt:
+                self._snapshots.write(command, self._setup.inherited, self._uplink.send)
             case commands.Resize(terminal) if self._setup:
                 self._setup.terminal = terminal
                 if attempt:
@@ -153,7 +159,9 @@ class Agent:
     def _prepare_host(self, assign: commands.Assign) -> None:
         """Find the job's Python and GPUs, start preloading and preflight, and report what this host has."""
         try:
-            setup = self._setup = HostSetup(assign, self._scratch, self._uplink.notify, self._report_step)
+            setup = self._setup = HostSetup(
+                assign, self._scratch, self._snapshots.key, self._uplink.notify, self._report_step
+            )
         except MusterError as error:
             self._refuse(error)
             return
@@ -218,6 +226,7 @@ class Agent:
                 setup,
                 place,
                 self._memory,
+                self._snapshots,
                 self._helpers,
                 self._on_attempt_cleared,
             )

@@ -17,6 +17,7 @@ from muster.agent.monitor.usage import UsageSampler
 from muster.agent.output.capture import ReadThrottle
 from muster.agent.rank_process import Rank
 from muster.agent.shutdown import LEFTOVER_GRACE, Shutdown
+from muster.agent.snapshots import SnapshotMemory
 from muster.agent.tcp_store import TCPStoreServer
 from muster.agent.warm_start.warm_parent import WarmParent
 from muster.job.model import STDERR
@@ -25,6 +26,7 @@ from muster.job.ranks import heartbeat_period
 from muster.protocol import commands, events
 from muster.protocol.commands import Terminal
 from muster.protocol.events import Cleared, Exited, InternalError, Started, Unkillable
+from muster.protocol.snapshots import SnapshotsHeld
 from muster.rank import ipc
 from muster.rank.hook.hint_settings import settings_in_effect
 from muster.system import processes, procfs
@@ -50,11 +52,12 @@ class Attempt:
         setup: HostSetup,
         place: Placement,
         memory: MemoryMonitor,
+        snapshots: SnapshotMemory,
         spared: Callable[[], list[int]],
         on_cleared: Callable[[], object],
     ) -> None:
         self._loop, self._uplink, self._setup, self._memory = loop, uplink, setup, memory
-        self._keeper, self._on_cleared = keeper, on_cleared
+        self._keeper, self._snapshots, self._on_cleared = keeper, snapshots, on_cleared
         self._hooks = HookServer(loop, self._on_report)
         folder = setup.folders.make(place.restarts, setup.share.ranks)
         # A user may be typing into a single rank, as in a debugger, and each key must be echoed at once.
@@ -380,6 +383,9 @@ class Attempt:
         """Release everything, and tell the coordinator that no process of this attempt is left."""
         self.cleared = True
         self._keeper.share_output([])
+        if self._snapshots.is_in_use:
+            loss_was_finite = all(rank.page.is_loss_finite for rank in self._ranks)
+            self._uplink.send(SnapshotsHeld(self._snapshots.held(), loss_was_finite))
         self._monitor.close()
         if self._own_ranks:
             self._own_ranks.close()

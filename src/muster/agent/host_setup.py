@@ -31,12 +31,17 @@ class HostSetup:
     """
 
     def __init__(
-        self, assign: Assign, scratch: str, notify: Callable[[str], None], on_step: Callable[[str], object]
+        self,
+        assign: Assign,
+        scratch: str,
+        snapshots_key: int,
+        notify: Callable[[str], None],
+        on_step: Callable[[str], object],
     ) -> None:
         open_files.raise_limit()  # each rank needs several file descriptors
         self.assignment = assignment = assign.assignment
         self.terminal = assign.terminal
-        self.scratch = scratch
+        self.scratch, self.snapshots_key = scratch, snapshots_key
         job, host = assignment.job, assignment.host
         on_step(f"entering the folder {job.folder}, and looking for {job.program.target} and its Python")
         try:

@@ -54,7 +54,7 @@ class Rank:
         self.number = place.first_rank + local_rank
         self.pid: int | None = None  # None before the process starts, and after it exits
         self.has_started = False
-        self.page = ProgressPage()
+        self.page = ProgressPage(setup.snapshots_key)
         self.signalled = False  # it has been sent a stop signal, or is about to be
         self.out_of_grace = False  # it was killed because the shutdown timeout ran out
         self.dying = False  # an uncaught exception is ending it

@@ -6,7 +6,7 @@ import types
 import typing
 from typing import Any
 
-from muster.protocol import commands, events, handshake, hardware
+from muster.protocol import commands, events, handshake, hardware, snapshots
 from muster.protocol.events import Entry, Event
 from muster.protocol.stacks import Stack
 from muster.protocol.verdict import FailedAttempt, Verdict
@@ -73,6 +73,8 @@ TYPES_BY_TAG: dict[str, type] = {
     "Gauged": events.HostUsage,
     "Held": events.ShouldStopHeld,
     "Preparing": events.Preparing,
+    "SnapshotsHeld": snapshots.SnapshotsHeld,
+    "SnapshotWritten": snapshots.SnapshotWritten,
     "Output": events.Output,
     "Wanted": events.FilesWanted,
     # Commands to agents.
@@ -87,6 +89,7 @@ TYPES_BY_TAG: dict[str, type] = {
     "StopAt": commands.StopAtCall,
     "Warn": commands.ForwardSignal,
     "CheckHealth": commands.CheckHealth,
+    "WriteSnapshot": snapshots.WriteSnapshot,
     "Resize": commands.Resize,
     "Received": commands.OutputReceived,
 }

@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from muster.job.plan import Assignment, Placement
 from muster.protocol.message import message
+from muster.protocol.snapshots import WriteSnapshot
 
 
 class Terminal(NamedTuple):
@@ -133,6 +134,7 @@ Command = (
     | StopAtCall
     | ForwardSignal
     | CheckHealth
+    | WriteSnapshot
     | Resize
     | OutputReceived
 )

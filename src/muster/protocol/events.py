@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from muster.protocol.commands import ProbeTarget
 from muster.protocol.hardware import HealthReport, MemoryFreed
 from muster.protocol.message import message
+from muster.protocol.snapshots import SnapshotsHeld, SnapshotWritten
 from muster.protocol.stacks import (
     Error,
     Frame,
@@ -456,7 +457,16 @@ class GroupHeartbeat(NamedTuple):
 
 # A run does not record these, because they are too frequent or of no later use.
 UnrecordedEvent = (
-    Stack | NestedStack | Heartbeat | GroupHeartbeat | HostUsage | ShouldStopHeld | Preparing | AttemptBegun
+    Stack
+    | NestedStack
+    | Heartbeat
+    | GroupHeartbeat
+    | HostUsage
+    | ShouldStopHeld
+    | Preparing
+    | AttemptBegun
+    | SnapshotsHeld
+    | SnapshotWritten
 )
 RankEvent = Raised | Exited | SignalForwarded | NestedJob | GroupJoined | GroupRaised | GroupLeft | UnrecordedEvent
 HostEvent = (

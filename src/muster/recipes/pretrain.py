@@ -65,6 +65,7 @@ def main(world: World) -> None:
         shuffle=False,
         tensor_parallel_size=layout.tensor,
         batch_follows_ranks=args.global_batch_size is None,
+        dataset_batch=batch_size,
     )
     checkpointing = CheckpointConfig(
         output,

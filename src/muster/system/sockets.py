@@ -56,9 +56,9 @@ def connect_tcp(
     loop.on_writable(connection.fileno(), lambda: finish(timed_out=False))
 
 
-def listen_unix(name: str) -> socket.socket:
+def listen_unix(name: str, kind: int = socket.SOCK_STREAM) -> socket.socket:
     """Return a non-blocking socket that listens on a name in the abstract namespace, and so leaves no file behind."""
-    listener = socket.socket(socket.AF_UNIX)
+    listener = socket.socket(socket.AF_UNIX, kind)
     listener.bind(f"\0{name}")
     listener.listen(socket.SOMAXCONN)
     listener.setblocking(False)

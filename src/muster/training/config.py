@@ -35,6 +35,7 @@ class TrainConfig(NamedTuple):
     shuffle: bool = True
     tensor_parallel_size: int = 1  # this many adjacent ranks get the same batch
     batch_follows_ranks: bool = False  # the flags gave a batch size per rank, so `global_batch` depends on their number
+    dataset_batch: int | None = None  # the global batch size that the dataset's length, and so its order, follows from
 
 
 class CheckpointConfig(NamedTuple):
@@ -48,6 +49,7 @@ class CheckpointConfig(NamedTuple):
     weights_only: bool = False  # take only the weights from `source`
     tensorboard: Path | None = None
     log_interval: int | None = None
+    snapshot_interval: int | None = None  # steps between snapshots; None chooses them, and 0 takes none
     # Returns the description of the data from before its tokens were corrected, which may take long to compute.
     released_data: Callable[[], dict[str, Any] | None] = lambda: None
 

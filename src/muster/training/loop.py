@@ -5,25 +5,28 @@ token of that batch and divided by their count, however ranks and micro-batches 
 is seeded again for each step and rank, so a checkpoint has no generator state to restore.
 """
 
+import contextlib
 import hashlib
 import itertools
 import math
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 import muster
 from muster import data, formatting
+from muster.checkpoint.errors import CheckpointError, Unusable
 from muster.errors import MusterError, UsageError
-from muster.training import checkpoints, resume
+from muster.training import resume
 from muster.training.backend import Backend
 from muster.training.config import Batch, CheckpointConfig, Objective, TrainConfig
 from muster.training.distributed import Preempted, World
 from muster.training.losses import IGNORED
 from muster.training.metrics import Reporter
+from muster.training.resume import Start
 
 
 class Training:
@@ -40,10 +43,9 @@ class Training:
             "rank": world.rank // config.tensor_parallel_size,
             "world_size": world.size // config.tensor_parallel_size,
         }
-        self._checkpoints = resume.own_checkpoints(checkpointing, world)
         self._loader = self._new_loader(config.global_batch)
-        if start := resume.find_start(self._checkpoints, checkpointing, world):
-            self._resume(start)
+        self._needs_warmup_step = backend.needs_warmup_step
+        self._saver = resume.start(self, checkpointing, world)
         self._evaluated = world.gather(self.reporter.begin(self.step))[0]
         self.total = self._count_steps()
 
@@ -68,6 +70,7 @@ class Training:
         if not self._evaluated:
             yield self.step
         if self.step >= self.total:
+            self._finish()
             world.say(f"step {self.step} has been reached, so there is nothing left to train")
             return
         self._handle_signals()
@@ -78,17 +81,18 @@ class Training:
         last = min(until or self.total, self.total)
         while self.step < last:
             began, factor = time.monotonic(), self._config.schedule(self)
-            stop = self._train_on(next(batches), factor, began)
-            if stop or self.step == last or self.step % self._checkpointing.interval == 0:
-                self._save()
-            if stop:
+            signalled = self._train_on(next(batches), factor, began)
+            is_asked = self._saver.step(self.step) if self._saver else muster.should_stop()
+            if self._saver and (signalled or self.step == last):
+                self._saver.save()
+            if signalled or is_asked:
                 self._finish()
-                if self._checkpoints:
+                if self._saver:
                     world.say(f"stopped at step {self.step}, saved a checkpoint; run the same command to resume")
                 else:
                     world.say(f"stopped at step {self.step}, without saving a checkpoint")
                 # Under Muster the verdict says that the job was stopped. Another launcher needs an exit code.
-                raise Preempted(stop if stop > 1 else 0)
+                raise Preempted(signalled)
             yield self.step
         self._finish()
         if self.step < self.total:
@@ -118,20 +122,20 @@ class Training:
         return total / max(count, 1)
 
     def _train_on(self, batch: Batch, factor: float, began: float) -> int:
-        """Run one step. Return 0 to continue, 1 if Muster asks to stop, or the exit code for a signal received."""
+        """Run one step. Return the exit code for a signal that any rank has received, or else 0."""
         config, world, number = self._config, self._world, self.step + 1
         own = int((self._objective.targets(batch) != IGNORED).sum())
         labeled, tokens = (each / config.tensor_parallel_size for each in world.sum(own, self._objective.tokens(batch)))
         seed = hashlib.sha256(b"%d %d %d" % (config.seed, number, self._data_parallel["rank"])).digest()
         torch.manual_seed(int.from_bytes(seed[:7], "little"))
         summed = self._accumulate(batch, self._data_parallel["world_size"] / max(labeled, 1))
-        summed, asked, term, usr1 = world.sum(
-            summed, muster.should_stop(), self._signal == signal.SIGTERM, self._signal == signal.SIGUSR1
-        )
+        summed, term, usr1 = world.sum(summed, self._signal == signal.SIGTERM, self._signal == signal.SIGUSR1)
         loss = summed / config.tensor_parallel_size / max(labeled, 1)
         if not math.isfinite(loss):
-            if self._checkpoints:
-                self._checkpoints.wait()
+            muster.progress(self.step, loss=loss)
+            if self._saver:
+                with contextlib.suppress(CheckpointError):
+                    self._saver.close()
             hint = "lower the learning rate, or look at that step's data; no checkpoint includes this step"
             raise MusterError(f"the loss is {loss} at step {number}", hint=hint)
         norm = self.backend.step(number, factor)
@@ -139,9 +143,7 @@ class Training:
         muster.progress(number, loss=loss)
         metrics = {"loss": loss, "lr": config.peak_lr * factor, "grad_norm": norm, "skipped": norm is None}
         self.reporter.step(number, self.total, time.monotonic() - began, round(tokens), **metrics)
-        if term or usr1:
-            return 128 + (signal.SIGTERM if term else signal.SIGUSR1)
-        return 1 if asked else 0
+        return 128 + (signal.SIGTERM if term else signal.SIGUSR1) if term or usr1 else 0
 
     def _accumulate(self, batch: Batch, weight: float) -> float:
         """Accumulate the gradients of a batch's loss times `weight`, and return the summed loss."""
@@ -202,45 +204,53 @@ class Training:
             left = this_epoch + (config.epochs - state["epoch"] - 1) * len(loader)
         return int(min(self.step + left, config.steps or math.inf))
 
-    def _resume(self, start: resume.Start) -> None:
+    def state_tensors(self) -> dict[str, Any]:
+        """Return the weights and moments that a checkpoint holds."""
+        return self.backend.state_tensors()
+
+    def record(self) -> dict[str, Any]:
+        """Return the rest of the state, for a checkpoint's manifest."""
+        state = self._loader.state_dict()
+        return {
+            "engine": self.backend.state_values(),
+            "data": {"epoch": state["epoch"], "position": state["position"]},
+            "global_batch": self._loader.global_batch,
+            "asked_of_each": self._config.global_batch // self._data_parallel["world_size"],
+        }
+
+    def resume(self, start: Start, read_into: Callable[[dict[str, Any]], None]) -> None:
         """Load a checkpoint, and move the loader to its position unless only the weights are wanted."""
         backend, config, world, manifest = self.backend, self._config, self._world, start.manifest
-        if backend.needs_warmup_step:
+        before, ranks, global_batch = manifest["global_batch"], self._data_parallel["world_size"], config.global_batch
+        if config.batch_follows_ranks:
+            global_batch = resume.resumed_global_batch(manifest, config.global_batch // ranks, ranks)
+        # The dataset is built before the ranks meet, so its length can follow a save's batch size but not a snapshot's.
+        if start.is_snapshot and config.dataset_batch not in (None, global_batch):
+            raise Unusable("the number of ranks has changed, and with it the order of the data")
+        if self._needs_warmup_step:
+            self._needs_warmup_step = False
             self._accumulate(next(iter(self._new_loader(config.global_batch))), 0.0)
             backend.step(manifest["step"], 0.0)
         tensors = backend.state_tensors()
         if start.weights_only:
-            checkpoints.load(start.path, {name: each for name, each in tensors.items() if name.startswith("weight/")})
+            read_into({name: each for name, each in tensors.items() if name.startswith("weight/")})
             backend.restore(tensors, backend.state_values() | {"updates": 0})
-            world.say(f"starting from the weights of {start.path}")
+            world.say(f"starting from the weights of {start.name}")
             return
-        checkpoints.load(start.path, tensors)
+        read_into(tensors)
         backend.restore(tensors, manifest["engine"])
-        before, ranks = manifest["global_batch"], self._data_parallel["world_size"]
-        if config.batch_follows_ranks:
-            self._loader = self._new_loader(resume.resumed_global_batch(manifest, config.global_batch // ranks, ranks))
-        if self._loader.global_batch != before:
-            world.notice(
-                f"the global batch size changes from {before} in the checkpoint to {self._loader.global_batch}"
-            )
+        self._loader = self._new_loader(global_batch)
+        if global_batch != before:
+            world.notice(f"the global batch size changes from {before} in the checkpoint to {global_batch}")
         # A Megatron dataset is shorter when fewer steps are requested, so the saved position may be past its end.
         position = min(manifest["data"]["position"], len(config.dataset))
         self._loader.load_state_dict(self._loader.state_dict() | manifest["data"] | {"position": position})
         self.step = manifest["step"]
-        world.say(f"resuming from {start.path}")
-
-    def _save(self) -> None:
-        if self._checkpoints:
-            state = self._loader.state_dict()
-            record = {
-                "identity": self._checkpointing.identity,
-                "engine": self.backend.state_values(),
-                "data": {"epoch": state["epoch"], "position": state["position"]},
-                "global_batch": self._loader.global_batch,
-                "asked_of_each": self._config.global_batch // self._data_parallel["world_size"],
-            }
-            self._checkpoints.save(self.step, self.backend.state_tensors(), record)
+        world.say(f"resuming from {start.name}")
 
     def _finish(self) -> None:
-        if self._checkpoints:
-            self._checkpoints.wait(needed=True)
+        """Wait for the last save. A run that resumed from a snapshot of its last step has yet to make it."""
+        if self._saver:
+            if self._saver.has_resumed:
+                self._saver.save()
+            self._saver.close()

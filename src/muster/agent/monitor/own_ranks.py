@@ -38,11 +38,11 @@ _CRASHES = {
 class _Member:
     """One own rank, while its process is in the group."""
 
-    def __init__(self, number: int, pid: int) -> None:
+    def __init__(self, number: int, pid: int, snapshots_key: int) -> None:
         self.number = number
         self.pid: int | None = pid
         self.has_started = True
-        self.page = ProgressPage()
+        self.page = ProgressPage(snapshots_key)
         self.exit_watch: ExitWatch | None = None
         self.reported_code: int | None = None
         self.is_exiting = False
@@ -141,7 +141,7 @@ class OwnRanks:
         matching = (
             each for each in self._groups.values() if (each.size, each.key) == (size, key) and rank not in each.joined
         )
-        member = _Member(rank, pid)
+        member = _Member(rank, pid, self._setup.snapshots_key)
         group = next(matching, None) or self._create_group(size, key)
         group.members[rank] = member
         group.joined.add(rank)

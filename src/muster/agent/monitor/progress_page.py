@@ -15,10 +15,11 @@ from muster.system import procfs
 class ProgressPage:
     """One rank's page of shared memory. The rank opens it through `path`."""
 
-    def __init__(self) -> None:
+    def __init__(self, snapshots_key: int) -> None:
         self._fd = os.memfd_create(layout.NAME)
         with contextlib.suppress(OSError):  # this fails under `ulimit -f`, and the rank then runs without a page
             os.ftruncate(self._fd, SIZE)
+        self._set(layout.SNAPSHOTS_KEY, snapshots_key)
         self.path = f"/proc/{os.getpid()}/fd/{self._fd}"
 
     def close(self) -> None:
@@ -36,6 +37,11 @@ class ProgressPage:
     def metrics(self) -> dict[str, str]:
         text = os.pread(self._fd, METRICS.stop, 0)[METRICS].partition(b"\0")[0].decode(errors="replace")
         return dict(re.findall(r"(.+)=([-+.\w]+)\n", text))
+
+    @property
+    def is_loss_finite(self) -> bool:
+        """False if the last loss that the rank reported is NaN or infinite."""
+        return self.metrics.get("loss") not in ("nan", "inf", "-inf")
 
     @property
     def metrics_step(self) -> int:

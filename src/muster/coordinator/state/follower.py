@@ -17,6 +17,7 @@ from muster.job.hostfile import MAX_SLOTS
 from muster.job.plan import Placement, Plan
 from muster.protocol import codec, commands, events, handshake
 from muster.protocol.events import Event
+from muster.protocol.snapshots import WriteSnapshot
 from muster.protocol.verdict import FailedAttempt, Verdict
 
 _AGENT = 0  # The number of the connection to this host's own agent.
@@ -133,7 +134,7 @@ class Follower:
                 return command
             case commands.OpenStore() | commands.AskStacks() | commands.HoldShouldStop() | commands.CheckHealth():
                 return command
-            case commands.ForwardSignal(signal.SIGUSR1):
+            case commands.ForwardSignal(signal.SIGUSR1) | WriteSnapshot():
                 return command
             case commands.StopAtCall(call) if 0 <= call < 1 << 62:
                 return command

@@ -18,6 +18,7 @@ from muster.coordinator.state.graceful_stop import GracefulStop
 from muster.coordinator.state.hang_detector import HangDetector
 from muster.coordinator.state.health import HEALTH_WAIT
 from muster.coordinator.state.hosts import hosts_for
+from muster.coordinator.state.last_snapshot import LastSnapshot
 from muster.coordinator.state.leftovers import UNKILLABLE_WAIT, Leftovers, Unkillable
 from muster.coordinator.state.restarts import NO_HISTORY, Failure, RestartPolicy, RunHistory
 from muster.coordinator.state.stop_signals import ECHO_INTERVAL, REPEAT_INTERVAL, Received, StopSignals, signalled_host
@@ -33,12 +34,13 @@ from muster.coordinator.state.transitions import (
 )
 from muster.diagnosis import hardware, nested_jobs, preflight
 from muster.diagnosis.verdict import Outcome, ended
-from muster.job.model import Job
+from muster.job.model import SAVE_GRACE, Job
 from muster.job.plan import Placement, Plan
 from muster.protocol import codec, commands, events
 from muster.protocol.commands import Command
 from muster.protocol.events import Event
 from muster.protocol.hardware import HealthReport, MemoryFreed
+from muster.protocol.snapshots import SnapshotsHeld, SnapshotWritten
 from muster.protocol.stacks import Error
 from muster.protocol.verdict import Cause, FailedAttempt, Verdict
 
@@ -69,6 +71,8 @@ class StateMachine:
         self._restarts = RestartPolicy(plan.job, history, now)
         self._signals = StopSignals()
         self._leftovers = Leftovers(now)
+        self._last_snapshot = LastSnapshot()
+        self._held_verdict: Verdict | None = None  # It is given once the last snapshot has been written.
         if history.may_have_left_ranks:
             self._leftovers.expect_lost_ranks_until(now - history.idle + cut_off_deadline(plan.job))
         self._attempt_of: dict[int, int] = {}  # The attempt that each host's messages about its ranks belong to.
@@ -92,7 +96,8 @@ class StateMachine:
     @property
     def admits_hosts(self) -> bool:
         """Whether a host that joins the rendezvous now can take part."""
-        return self.phase is Phase.STARTING_HOSTS or (not self.is_done and self._hosts.late_host_timeout is not None)
+        has_ended = self.phase in (Phase.WRITING_SNAPSHOT, Phase.DONE)
+        return self.phase is Phase.STARTING_HOSTS or (not has_ended and self._hosts.late_host_timeout is not None)
 
     @property
     def deadline(self) -> float | None:
@@ -103,7 +108,9 @@ class StateMachine:
         """Take in one event, and return the actions that follow. `host` is None if no agent sent the event."""
         if self.is_done or not isinstance(event, Event) or self._is_from_an_old_attempt(host, event):
             return []
-        if isinstance(event, events.Interrupted):
+        if self.phase is Phase.WRITING_SNAPSHOT:
+            self._on_event_while_writing(host, event)
+        elif isinstance(event, events.Interrupted):
             self._on_signal(host, event, now)
         elif self.phase is Phase.STARTING_HOSTS:
             self._on_startup_event(host, event, now)
@@ -141,6 +148,9 @@ class StateMachine:
                 self._attempt.health.awaited.clear()
             case Phase.AWAITING_HOSTS:
                 self._conclude(now, self._hosts.shortage)
+            case Phase.WRITING_SNAPSHOT:
+                limit = formatting.duration(self._snapshot_timeout)
+                self._actions += self._last_snapshot.give_up(f"it was not written within {limit} (--shutdown-timeout)")
         return self._advance(None, now)
 
     def _advance(self, event: Event | None, now: float) -> list[Action]:
@@ -157,6 +167,8 @@ class StateMachine:
             self._end_attempt(now)
         if self.phase in BEFORE_A_RESTART:
             self._restart_if_ready(now)
+        if self._held_verdict and not self._last_snapshot.is_being_written:
+            self._finish(self._held_verdict)
         actions, self._actions = self._actions, []
         return actions
 
@@ -346,6 +358,8 @@ class StateMachine:
                 self._lose(host, now, is_ending_ranks=event.is_ending_ranks)
             case events.Cleared():
                 self._leftovers.on_cleared(host)
+            case SnapshotsHeld():
+                self._last_snapshot.on_report(host, event)
             case MemoryFreed():
                 self._leftovers.held_memory.pop(host, None)
             case events.Unkillable(text):
@@ -598,6 +612,7 @@ class StateMachine:
 
     def _prepare_restart(self, cause: Cause, now: float) -> None:
         attempt, leftovers = self._attempt, self._leftovers
+        self._last_snapshot.on_attempt_ended(cause)
         failed = FailedAttempt(
             attempt.number, cause._replace(evidence=()), now - attempt.started_at, attempt.evidence.step
         )
@@ -675,7 +690,28 @@ class StateMachine:
         )
         if self._job.supervision.defers_to_launches:
             verdict = nested_jobs.with_attempts(verdict, attempt.evidence.ranks)
-        self._finish(verdict)
+        if verdict.status == "failed" and verdict.cause:
+            self._last_snapshot.on_attempt_ended(verdict.cause)
+            self._actions += self._last_snapshot.write(self._hosts.connected - self._leftovers.unkillable.keys())
+        if self._last_snapshot.is_being_written:
+            self._held_verdict = verdict
+            self._enter(Trigger.SNAPSHOT_REQUESTED, now + self._snapshot_timeout)
+        else:
+            self._finish(verdict)
+
+    @property
+    def _snapshot_timeout(self) -> float:
+        """A short --shutdown-timeout is meant for ranks that are stuck, so it can only make this longer."""
+        return max(self._job.save_grace, SAVE_GRACE)
+
+    def _on_event_while_writing(self, host: int | None, event: Event) -> None:
+        """The verdict is settled, so only what bears on the snapshot matters. A scheduler's SIGTERM does not end it."""
+        if isinstance(event, SnapshotWritten) and host is not None:
+            self._actions += self._last_snapshot.on_written(host, event)
+        elif isinstance(event, events.HostLost) and host is not None:
+            self._actions += self._last_snapshot.give_up(f"{self._hosts.name(host)} was lost", host)
+        elif isinstance(event, events.Interrupted) and (event.signal == signal.SIGINT or event.by == "command"):
+            self._actions += self._last_snapshot.give_up("the job was asked to stop")
 
     def _finish(self, verdict: Verdict) -> None:
         self._actions.append(Record(verdict))

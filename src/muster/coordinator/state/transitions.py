@@ -30,6 +30,7 @@ class Phase(Enum):
     AWAITING_DEVICES = auto()  # Processes that survived SIGKILL are to end, and their GPU memory is to be freed.
     AWAITING_HOSTS = auto()  # Too few hosts are left, and more may join the rendezvous.
     AWAITING_LOST_RANKS = auto()  # The ranks of an unreachable host are given time to stop by themselves.
+    WRITING_SNAPSHOT = auto()  # The job has failed for good, and hosts are to write its last snapshot as a save.
     DONE = auto()
 
 
@@ -74,6 +75,7 @@ class Trigger(Enum):
     DEVICES_HELD = auto()
     TOO_FEW_HOSTS = auto()
     LOST_RANKS_MAY_RUN = auto()
+    SNAPSHOT_REQUESTED = auto()
     FINISH = auto()
 
     HOST_JOINED = auto()
@@ -118,11 +120,13 @@ PHASES: Mapping[Phase, Mapping[Trigger, Phase]] = {
         Trigger.STOP_RANKS: Phase.STOPPING,  # A second Ctrl-C shortens the wait.
         Trigger.HEALTH_REQUESTED: Phase.CHECKING_HEALTH,
         Trigger.RESTART: Phase.AWAITING_DEVICES,
+        Trigger.SNAPSHOT_REQUESTED: Phase.WRITING_SNAPSHOT,
         Trigger.FINISH: Phase.DONE,
     },
     Phase.CHECKING_HEALTH: {
         Trigger.STOP_RANKS: Phase.STOPPING,
         Trigger.RESTART: Phase.AWAITING_DEVICES,
+        Trigger.SNAPSHOT_REQUESTED: Phase.WRITING_SNAPSHOT,
         Trigger.FINISH: Phase.DONE,
     },
     # Before a restart the three conditions are tested again after every event, so each wait can lead to any other.
@@ -133,10 +137,12 @@ PHASES: Mapping[Phase, Mapping[Trigger, Phase]] = {
             Trigger.LOST_RANKS_MAY_RUN: Phase.AWAITING_LOST_RANKS,
             Trigger.HOSTS_READY: Phase.OPENING_STORE,
             Trigger.STOP_RANKS: Phase.STOPPING,
+            Trigger.SNAPSHOT_REQUESTED: Phase.WRITING_SNAPSHOT,
             Trigger.FINISH: Phase.DONE,
         }
         for phase in BEFORE_A_RESTART
     },
+    Phase.WRITING_SNAPSHOT: {Trigger.FINISH: Phase.DONE},
     Phase.DONE: {},
 }
 

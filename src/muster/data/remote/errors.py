@@ -33,7 +33,7 @@ class RemoteError(DataError):
     """A failure to list or download. `refused` is true if the server answered, as with a 404."""
 
     def __init__(self, name: str, error: BaseException, hint: str, verb: str = "fetch") -> None:
-        reason, self.refused = _diagnose(error)
+        reason, self.refused = diagnose(error)
         hint = _CREDENTIALS_HINT if reason == "no credentials were found" else hint
         super().__init__(f"cannot {verb} {name}: {reason}", hint=hint)
 
@@ -47,7 +47,7 @@ def redact(address: str) -> str:
     return "::".join(re.split(r"[?#]", _CREDENTIALS.sub("://", link, count=1))[0] for link in links)
 
 
-def _diagnose(error: BaseException) -> tuple[str, bool]:
+def diagnose(error: BaseException) -> tuple[str, bool]:
     """Return the reason for a failure, and whether the reason is a definite answer from the server."""
     chain = [error]
     while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:

@@ -29,6 +29,7 @@ NAME = "muster-board"
 STEP, REPORTS, HOLD, STOP_AT, METRICS_STEP = range(5)
 STOPPING_PARENT = 5  # the parent pid of the first process in which should_stop returned True
 DUMP_SIGNAL_TAKEN = 6  # set once the script has installed its own handler for ipc.DUMP_SIGNAL
+SNAPSHOTS_KEY = 7  # written by the agent; it names the socket that hands out memory for snapshots
 METRICS = slice(64, 1024)  # in bytes; lines of name=value
 CALLERS = range(128, 512, 3)  # each process that calls should_stop owns three slots, starting at one of these
 PID, CALLS, RELAYS = range(3)  # offsets of those three; RELAYS is set if the process relays SIGTERM to the agent
@@ -71,6 +72,11 @@ class ProgressPage:
         return int(self._slots[REPORTS]) if self._slots else 0
 
     @property
+    def snapshots_address(self) -> str | None:
+        """The name of the agent's socket for `muster.checkpoint`."""
+        return f"muster-snapshots-{self._slots[SNAPSHOTS_KEY]:x}" if self._open() else None
+
+    @property
     def relaying_pids(self) -> list[int]:
         """The processes of this rank that relay SIGTERM to the agent, and so do not die of it."""
         return [self._slots[at + PID] for at in CALLERS if self._slots[at + RELAYS]] if self._open() else []
@@ -85,7 +91,9 @@ class ProgressPage:
         except Exception:  # a step that is not a number still counts as progress
             pass
         # Reading a tensor synchronises with its GPU, so metrics are not read at every step.
-        if metrics and time.monotonic() > self._metrics_due:
+        loss = metrics.get("loss")
+        has_diverged = isinstance(loss, float) and loss - loss != 0  # NaN or infinite; the rank may be about to exit
+        if metrics and (has_diverged or time.monotonic() > self._metrics_due):
             self._metrics_due = time.monotonic() + 1
             capacity = METRICS.stop - METRICS.start
             text = "".join(f"{name}={number!r}\n" for name, number in _as_floats(metrics))

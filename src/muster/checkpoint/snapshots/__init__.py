@@ -1,0 +1,1 @@
+"""Snapshots: checkpoints in memory that each host's agent keeps, so that they outlive the ranks."""

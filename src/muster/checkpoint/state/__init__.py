@@ -1,0 +1,1 @@
+"""Turn the script's objects into named tensors, and back."""

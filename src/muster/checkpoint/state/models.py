@@ -1,0 +1,136 @@
+"""Name the tensors of modules and optimizers in the same way, whether a model is plain, compiled, DDP or FSDP2."""
+
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from muster import formatting
+from muster.checkpoint.errors import CheckpointError
+from muster.checkpoint.parts import Chunk
+from muster.checkpoint.state import nested
+from muster.checkpoint.state.tensors import StateTensor
+
+
+class ObjectState:
+    """Any object with `state_dict` and `load_state_dict`."""
+
+    def __init__(self, name: str, target: Any) -> None:
+        self._name, self._target = name, target
+
+    def capture(self) -> Any:
+        """Return the state dict to store."""
+        return self._target.state_dict()
+
+    def check(self, outline: Any) -> None:
+        """Raise if a stored state dict cannot belong to this object."""
+
+    def destination(self, live: torch.Tensor | None, saved: Chunk, path: nested.Path) -> torch.Tensor:
+        """Return the tensor to load a stored one into. `live` is what the object now has in its place."""
+        if live is not None and (tuple(live.shape), live.dtype) == (saved.shape, saved.dtype):
+            return live
+        return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
+
+    def restore(self, loaded: Any) -> None:
+        """Give the object the state dict that has been loaded."""
+        self._target.load_state_dict(loaded)
+
+    def _misfit(self, evidence: str) -> CheckpointError:
+        hint = "restore the earlier settings, or use another directory to start a new run"
+        return CheckpointError(f"the checkpoint does not fit `{self._name}`", evidence=evidence, hint=hint)
+
+
+class ModuleState(ObjectState):
+    """A module. `replicated` holds the ids of the parameters that DDP keeps equal on all ranks."""
+
+    def __init__(self, name: str, module: torch.nn.Module, replicated: set[int]) -> None:
+        while isinstance(module, DistributedDataParallel) or "_orig_mod" in module._modules:
+            module = module.get_submodule("_orig_mod" if "_orig_mod" in module._modules else "module")
+        super().__init__(name, module)
+        self._replicated = replicated
+
+    def parameters(self) -> dict[str, torch.nn.Parameter]:
+        """Return the parameters by the names that they have in the checkpoint. A tied one has several."""
+        return {_plain_name(name): each for name, each in self._target.named_parameters(remove_duplicate=False)}
+
+    def capture(self) -> dict[str, Any]:
+        state = {_plain_name(name): value for name, value in self._target.state_dict().items()}
+        for name, parameter in self.parameters().items():
+            if nested.is_dense(state.get(name)):
+                state[name] = StateTensor(state[name], is_weight=True, is_replicated=id(parameter) in self._replicated)
+        return state
+
+    def check(self, outline: Any) -> None:
+        own, saved = self.capture().keys(), outline.keys()
+        differences = {"the checkpoint lacks": own - saved, "only the checkpoint has": saved - own}
+        if lines := [f"{what} {formatting.listing(sorted(names), 3)}" for what, names in differences.items() if names]:
+            raise self._misfit("\n".join(lines))
+
+    def destination(self, live: torch.Tensor | None, saved: Chunk, path: nested.Path) -> torch.Tensor:
+        if live is None or not saved.is_weight:  # `load_state_dict` judges buffers, since some change their shape.
+            return super().destination(live, saved, path)
+        if tuple(live.shape) != saved.shape:
+            raise self._misfit(f"{path[0]} has the shape {list(saved.shape)} there, and {list(live.shape)} here")
+        if live.is_meta:
+            raise CheckpointError(f"{saved.key} is on the meta device", hint="call to_empty() before you load")
+        return live
+
+    def restore(self, loaded: Any) -> None:
+        state = self._target.state_dict()  # It has the module's own names, and the versions of its layers.
+        for name in state:
+            state[name] = loaded[_plain_name(name)]
+        self._target.load_state_dict(state)
+
+
+class OptimizerState(ObjectState):
+    """An optimizer. Its state is stored by the names of parameters, since their order can depend on the wrapper."""
+
+    def __init__(self, name: str, optimizer: Any, names: dict[int, str], replicated: set[int]) -> None:
+        super().__init__(name, optimizer)
+        self._replicated = replicated
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        self._parameters = {names.get(id(each), str(index)): each for index, each in enumerate(parameters)}
+
+    def capture(self) -> dict[str, Any]:
+        state, names = self._target.state_dict(), list(self._parameters)
+        return {
+            **state,
+            "state": {names[index]: self._marked(names[index], values) for index, values in state["state"].items()},
+            "param_groups": [
+                {**group, "params": [names[index] for index in group["params"]]} for group in state["param_groups"]
+            ],
+        }
+
+    def _marked(self, name: str, values: dict[str, Any]) -> dict[str, Any]:
+        if id(self._parameters[name]) not in self._replicated:
+            return values
+        return {
+            key: StateTensor(value, is_replicated=True) if nested.is_dense(value) else value
+            for key, value in values.items()
+        }
+
+    def check(self, outline: Any) -> None:
+        saved, own = ([set(group["params"]) for group in each["param_groups"]] for each in (outline, self.capture()))
+        if saved != own:
+            counts = [formatting.listing([str(len(group)) for group in groups]) for groups in (saved, own)]
+            raise self._misfit(f"its groups hold other parameters: {counts[0]} there, and {counts[1]} here")
+
+    def destination(self, live: torch.Tensor | None, saved: Chunk, path: nested.Path) -> torch.Tensor:
+        # A new optimizer has no state yet. What has a parameter's shape is sharded and placed as that parameter is.
+        parameter = self._parameters[path[1]] if live is None and path[0] == "state" else None
+        if parameter is not None and tuple(parameter.shape) == saved.shape and path[-1] != "step":
+            return torch.empty_like(parameter, dtype=saved.dtype)
+        return super().destination(live, saved, path)
+
+    def restore(self, loaded: Any) -> None:
+        indexes = {name: index for index, name in enumerate(self._parameters)}
+        own_groups = self._target.state_dict()["param_groups"]
+        groups = [
+            {**saved, "params": own["params"]} for saved, own in zip(loaded["param_groups"], own_groups, strict=True)
+        ]
+        state = {indexes[name]: values for name, values in loaded["state"].items()}
+        self._target.load_state_dict({**loaded, "state": state, "param_groups": groups})
+
+
+def _plain_name(name: str) -> str:
+    return name.replace("_orig_mod.", "").replace("_checkpoint_wrapped_module.", "")

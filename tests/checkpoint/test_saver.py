@@ -1,0 +1,180 @@
+"""One process with no launcher: kinds of state, damage, mistakes, and two writers."""
+
+import collections
+import json
+import random
+
+import pytest
+import torch
+from torch import nn
+
+from muster import checkpoint
+from muster.checkpoint.snapshots.interval import Interval
+from tests.checkpoint.conftest import saves
+
+pytestmark = pytest.mark.integration
+
+
+class Holder:
+    def __init__(self, value=None):
+        self.value = value
+
+    def state_dict(self):
+        return self.value
+
+    def load_state_dict(self, value):
+        self.value = value
+
+
+def save(directory, *steps, **options):
+    held = Holder()
+    with checkpoint.Saver(directory, {"held": held}, save_every=1, **options) as saver:
+        saver.load()
+        for step in steps:
+            held.value = {"step": torch.full((1000,), step)}
+            saver.step(step)
+
+
+def load(directory, state=None):
+    with checkpoint.Saver(directory, state or {"held": Holder()}) as saver:
+        return saver.load()
+
+
+def random_value(chance, depth=0):
+    kind = chance.randrange(5 if depth < 3 else 2)
+    if kind == 0:
+        shape = [chance.randrange(4) for _ in range(chance.randrange(3))]
+        dtype = chance.choice([torch.bool, torch.int64, torch.bfloat16, torch.complex64, torch.float8_e4m3fn])
+        tensor = (torch.rand(shape) * 9).to(dtype)
+        return tensor.t() if chance.random() < 0.5 else tensor
+    if kind == 1:
+        return chance.choice([None, 2**80, 0.1, "é\udc80", b"\0", [1, 2], (), collections.Counter([3, 3])])
+    items = [random_value(chance, depth + 1) for _ in range(chance.randrange(4))]
+    keys = chance.sample([1, "1", "a", "a.1", "1.a", ("a", 1), ""], len(items))
+    return [items, tuple(items), dict(zip(keys, items, strict=True))][kind - 2]
+
+
+def test_any_nested_state_comes_back_with_its_types(tmp_path):
+    chance = random.Random(0)
+    values = {str(index): random_value(chance) for index in range(300)} | {"sparse": torch.eye(2).to_sparse()}
+    with checkpoint.Saver(tmp_path, {name: Holder(value) for name, value in values.items()}) as saver:
+        saver.save()
+    loaded = {name: Holder() for name in values}
+    load(tmp_path, loaded)
+    assert {name: repr(each.value) for name, each in loaded.items()} == {k: repr(v) for k, v in values.items()}
+
+
+def test_a_compiled_model_with_tied_weights_loads_into_a_plain_one(tmp_path):
+    def build():
+        model = nn.Sequential(nn.Embedding(5, 3), nn.Linear(3, 5))
+        model[1].weight = model[0].weight
+        return model, torch.optim.SGD(model.parameters(), lr=torch.tensor(0.1), momentum=0.9)
+
+    (first, optimizer), (second, other) = build(), build()
+    first(torch.tensor([1])).sum().backward()
+    optimizer.step()
+    first[1] = torch.compile(first[1])
+    with checkpoint.Saver(tmp_path, {"model": torch.compile(first), "optimizer": optimizer}) as saver:
+        saver.save()
+    load(tmp_path, {"optimizer": other, "model": second})
+    assert second[1].weight is second[0].weight and torch.equal(second[0].weight, first[0].weight)
+    assert repr(other.state_dict()) == repr(optimizer.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda part: part.write_bytes(part.read_bytes().replace(b"\x02" + bytes(7), b"\x03" + bytes(7))), "checksum"),
+        (lambda part: part.write_bytes(part.read_bytes()[:-1]), "checksum"),
+        (lambda part: part.write_bytes(b""), "checksum"),
+        (lambda part: part.unlink(), "no host of this job has the part of rank 0"),
+        (lambda part: part.with_name("manifest.json").write_text("{"), "its manifest.json is missing or damaged"),
+    ],
+)
+def test_a_damaged_save_is_skipped_and_displaces_no_good_one(tmp_path, capsys, damage, reason):
+    save(tmp_path, 1, 2)
+    damage(next(tmp_path.glob("step-*2/*.distcp")))
+    assert load(tmp_path) == 1 and reason in capsys.readouterr().err
+    save(tmp_path, 3)
+    assert saves(tmp_path) == [1, 3]
+    for part in tmp_path.glob("*/*.distcp"):
+        part.unlink()
+    with pytest.raises(checkpoint.CheckpointError, match=r"every checkpoint in .* is damaged"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("manifest", [None, ""])
+def test_a_save_that_was_cut_short_does_not_count_and_is_cleared_away(tmp_path, capsys, manifest):
+    save(tmp_path, 5)
+    path = tmp_path / "step-00000005/manifest.json"
+    path.unlink() if manifest is None else path.write_text(manifest)
+    assert load(tmp_path) == 0 and not capsys.readouterr().err
+    save(tmp_path, 1)
+    assert [each.name for each in tmp_path.glob("step-*")] == ["step-00000001"]
+
+
+@pytest.mark.parametrize("step", [2, 9])
+@pytest.mark.parametrize("is_paused_after_its_check", [False, True])
+def test_an_old_attempt_cannot_commit_over_a_newer_one(tmp_path, step, is_paused_after_its_check):
+    old = checkpoint.Saver(tmp_path, {"held": Holder("old")}, keep=1)
+    old.step(1)
+    save(tmp_path, 2)
+    if is_paused_after_its_check:
+        old._saves.directory.newest_generation = lambda: 1
+    old.step(step)
+    if is_paused_after_its_check and step == 9:
+        old.save(wait=True)
+    else:
+        with pytest.raises(checkpoint.CheckpointError, match="a later attempt or another job has started to write"):
+            old.save(wait=True)
+    held = Holder()
+    assert load(tmp_path, {"held": held}) == 2 and held.value["step"][0] == 2
+
+
+def test_loading_disturbs_no_job_that_is_writing(tmp_path):
+    with checkpoint.Saver(tmp_path, {"held": Holder()}, save_every=1) as saver:
+        saver.step(1)
+        saver.save(wait=True)
+        assert load(tmp_path) == 1
+        saver.step(2)
+    assert saves(tmp_path) == [1, 2]
+
+
+def test_mistakes_are_named(tmp_path):
+    def error(function):
+        with pytest.raises(checkpoint.CheckpointError) as raised:
+            function()
+        return str(raised.value)
+
+    model = nn.Linear(2, 3)
+    state = {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+    with checkpoint.Saver(tmp_path, state) as saver:
+        saver.step(1)
+        saver.save()
+    assert "has been closed" in error(lambda: saver.step(2))
+    assert "call load() first" in error(lambda: checkpoint.Saver(tmp_path, state).step(1))
+    assert "weight has the shape [3, 2] there, and [4, 2] here" in error(
+        lambda: load(tmp_path, {"model": nn.Linear(2, 4)})
+    )
+    assert "only the checkpoint has bias" in error(lambda: load(tmp_path, {"model": nn.Linear(2, 3, bias=False)}))
+    assert "holds no `ema`\n  it holds model, optimizer" in error(lambda: load(tmp_path, {"ema": model}))
+    other = {"model": model, "optimizer": torch.optim.Adam([model.bias])}
+    assert "its groups hold other parameters: 2 there, and 1 here" in error(lambda: load(tmp_path, other))
+    assert "OrderedDict has no state_dict" in error(lambda: load(tmp_path, {"model": model.state_dict()}))
+    assert "save_every must be an integer of at least 1" in error(lambda: checkpoint.Saver(".", state, save_every=0))
+    assert "cannot save `held`" in error(lambda: checkpoint.Saver(tmp_path / "a", {"held": Holder(lambda: 0)}).save())
+    manifest = tmp_path / "step-00000001/manifest.json"
+    assert "Not a directory" in error(lambda: checkpoint.Saver(manifest / "a", state, save_every=1))
+    manifest.write_text(json.dumps({"version": 3}))
+    assert "written by a newer version of Muster" in error(lambda: load(tmp_path, state))
+
+
+@pytest.mark.parametrize(("cost", "pace"), [(0.2, 0.01), (0.2, 1.0), (0.001, 1.0)])
+def test_the_automatic_interval_is_short_and_costs_under_two_percent(cost, pace):
+    interval, taken = Interval(None), 0
+    for step in range(1, 20_001):
+        if interval.is_due(step):
+            interval.record(step, cost, pace)
+            taken += 1
+    assert taken == 20_000 or 0.01 < taken * cost / (20_000 * pace) < 0.02
+    assert taken * cost / (20_000 * pace) < 0.02
