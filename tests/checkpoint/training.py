@@ -26,6 +26,7 @@ from muster.checkpoint.snapshots.slot import Slot
 from muster.checkpoint.state import tensors
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+torch.set_num_threads(1)  # Sums depend on the number of threads, which depends on the ranks per host.
 tensors._SHARE_BYTES = 256  # so that these small tensors are divided as large ones are
 
 

@@ -13,6 +13,7 @@ from muster.job.plan import Host, Plan, Rendezvous
 from muster.protocol import commands, events
 from muster.protocol.events import Exited, Raised
 from muster.protocol.hardware import Fault, HealthReport, MemoryFreed
+from muster.protocol.snapshots import HeldSnapshot, SnapshotId, SnapshotsHeld, SnapshotWritten, WriteSnapshot
 from muster.protocol.stacks import Collective, Error, Frame, ProcessGroup, Stack
 from muster.protocol.verdict import Verdict
 
@@ -62,6 +63,7 @@ class Agent:
         self.gone_at = None  # when both ends knew that its stream had ended
         self.calls = self.stop_at = 0
         self.held = self.has_begun = False
+        self.snapshot = None  # its own parts, and copies of the next two
         self.saved = {}  # the call at which each rank left through should_stop
 
     @property
@@ -286,11 +288,20 @@ class Cluster:
                     agent.outbox.append(Raised(place.first_rank, OLD_NEWS))
                     agent.outbox.append(Exited(place.first_rank, 1))
                 agent.has_begun = True
+                parts = {(place.first_rank + offset) % place.world_size for offset in range(4)}
+                if self.calls_should_stop:
+                    agent.snapshot = HeldSnapshot(SnapshotId(1, place.attempt, 5), place.world_size, tuple(parts))
                 agent.outbox.extend([events.AttemptBegun(place.attempt), events.Started((1, 2))])
             case commands.Stop(number):
                 for rank in sorted(agent.live):
                     agent.end(rank, self.chance.choice([0, -number]), signalled=True)
+                if agent.snapshot:
+                    agent.outbox.append(SnapshotsHeld((agent.snapshot,)))
                 agent.outbox.append(events.Cleared())
+            case WriteSnapshot(snapshot, parts):
+                assert not agent.live and not agent.has_told_of_it
+                assert snapshot == agent.snapshot.snapshot and set(parts) <= set(agent.snapshot.parts)
+                agent.outbox.append(SnapshotWritten(snapshot, "out/step-00000005"))
             case commands.CheckHealth(ranks_have_ended):
                 assert agent.has_gpus
                 is_held = ranks_have_ended and agent.holds_memory_for

@@ -25,7 +25,7 @@ _PROGRAM_STARTS = ("<module>", "_run_module_as_main")
 _RECENT_DEATH = 30.0  # A worker that died at most this many seconds before the rank is mentioned.
 _JUST_DIED = 3.0  # A worker that died at most this many seconds before the rank's exit is blamed for it.
 _STDERR_HEADING = "Its last lines on stderr:"
-_MUSTER_ERRORS = ("MusterError", "UsageError", "DataError")
+_MUSTER_ERRORS = ("MusterError", "UsageError", "DataError", "CheckpointError", "DirectoryError")
 
 
 class Failure(NamedTuple):
