@@ -58,6 +58,7 @@ nav:
       - guides/hangs.md
       - guides/gpus.md
       - guides/restarts.md
+      - guides/checkpoints.md
   - Data and training:
       - guides/data.md
       - guides/datasets.md

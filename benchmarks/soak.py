@@ -4,9 +4,11 @@
 
 There are three hosts in network namespaces. Two train, with two ranks each and dropout on, and the third is a spare.
 A fault lands a few steps after training has passed its furthest step so far. When one ends the job, the hosts are
-started afresh and the same command is run again. The exit code is 1 unless all of these hold:
+started afresh and the same command is run again. There is a snapshot at every step, and a save at every third.
+The exit code is 1 unless all of these hold:
 
 - each attempt's cause names the fault that was staged, with its rank or host, and a passing fault ends nothing
+- after the death of a rank, training goes back at most to the step before its last
 - no rank of an attempt makes a step once the next attempt has begun
 - Muster's processes gain no children, descriptors or memory from restarts, and none outlives its job
 - the steps that were kept used the unbroken run's samples, each once, and the final weights have the same bytes
@@ -43,10 +45,12 @@ BIN = Path(sys.executable).parent
 HOSTS = ("n1", "n2", "n3")  # the command is given on the first
 RANKS = 4
 PATIENCE = 240.0
+MOST_SLOTS = 7  # for each rank
 MOST_GROWTH = 1 << 20  # bytes, for one process over one job
 
 COUNTS = {
-    "kill": 40, "crash": 20, "save": 30, "restart": 15, "stop": 10, "pause": 10, "blip": 10, "disk": 10,
+    "kill": 40, "crash": 20, "save": 30, "snapshot": 20,
+    "restart": 15, "stop": 10, "pause": 10, "blip": 10, "disk": 10,
     "disk-kill": 10, "agent": 10, "host": 10, "partition": 10, "shutdown": 10, "coordinator": 10,
 }  # fmt: skip
 GRAVE = ("agent", "host", "partition", "shutdown", "coordinator")  # each costs the spare, or else the job
@@ -62,6 +66,7 @@ LAUNCH = f"""
 JOB = """
 import hashlib, os, socket
 import muster
+from muster.checkpoint.snapshots.slot import Slot
 from muster.recipes import pretrain
 from muster.training import distributed, loop
 
@@ -74,7 +79,13 @@ def train_on(self, batch, *rest, original=loop.Training._train_on):
     note("step", self.step, *(hashlib.sha256(row.numpy()).hexdigest()[:16] for row in batch["tokens"]))
     return stop
 
-loop.Training._train_on = train_on
+def seal(self, label, original=Slot.seal):
+    if os.path.exists(request := "die-in-snapshot-" + os.environ["RANK"]):
+        os.unlink(request)
+        os.kill(os.getpid(), 9)
+    original(self, label)
+
+loop.Training._train_on, Slot.seal = train_on, seal
 note("start", socket.gethostname(), os.getpid())
 distributed.run(pretrain.main)
 """
@@ -107,7 +118,8 @@ class Journal:
         self.begin_job()
 
     def begin_job(self) -> None:
-        self.attempt = 0
+        self.attempt = self._reached = 0
+        self.repeated: dict[int, int] = {}  # how many steps each attempt did again
         self.places: dict[int, tuple[str, int]] = {}  # each rank's host, and its pid there
         self.steps: dict[int, int] = {}
 
@@ -122,6 +134,7 @@ class Journal:
 
     def _add(self, attempt: int, rank: int, kind: str, rest: list[str]) -> None:
         if attempt > self.attempt:
+            self._reached = max(self.steps.values(), default=self._reached)
             self.attempt, self.places, self.steps = attempt, {}, {}
         if attempt < self.attempt:
             self.problems.append(f"rank {rank} of attempt {attempt} was at work during attempt {self.attempt}")
@@ -129,6 +142,7 @@ class Journal:
             self.places[rank] = rest[0], int(rest[1])
         else:
             step = self.steps[rank] = int(rest[0])
+            self.repeated.setdefault(attempt, self._reached + 1 - step)
             self.furthest = max(self.furthest, step)
             if step > len(self.kept[rank]) + 1:
                 self.problems.append(f"rank {rank} went from step {len(self.kept[rank])} to {step}")
@@ -202,7 +216,7 @@ class Job:
         for process in everything:
             with contextlib.suppress(psutil.Error):
                 # The least of several, since a file may be open for a moment.
-                descriptors = min(process.num_fds() for _ in range(5) if not time.sleep(0.001))
+                descriptors = min(count_descriptors(process) for _ in range(5) if not time.sleep(0.001))
                 memory = process.memory_info()
                 key = process.name(), process.pid, self.has_spare
                 self.usage[key].append(Usage(descriptors, memory.rss - memory.shared))
@@ -225,6 +239,14 @@ class Job:
         while (left := self.rig.processes(*self.alive)) and time.monotonic() < deadline:
             time.sleep(0.2)
         return [process.name() for process in left]
+
+
+def count_descriptors(process: psutil.Process) -> int:
+    """A rank's slots for snapshots vary in number with how slow saves are, so only those past their limit count."""
+    slots = 0
+    with contextlib.suppress(OSError):
+        slots = sum("muster-snapshot" in os.readlink(each) for each in Path(f"/proc/{process.pid}/fd").iterdir())
+    return process.num_fds() - min(slots, 2 * MOST_SLOTS)
 
 
 def inner_pid(process: psutil.Process) -> int | None:
@@ -253,12 +275,19 @@ class Faults:
         job, rank = self._job, self._victim()
         process, folder = job.rank(rank), job.folder / "disk/out/checkpoints"
         while True:
-            scratch = job.wait("a save", lambda: next(folder.glob(".step-*.tmp"), None), 0.002)
+            job.wait("a save", lambda: unfinished_saves(folder), 0.002)
             time.sleep(self._chance.random() ** 2 / 10)
             process.suspend()
-            if scratch.exists():
+            if unfinished_saves(folder):
                 return self._signal(rank, process, signal.SIGKILL)
             process.resume()
+
+    def snapshot(self) -> None:
+        """The rank dies when it has filled a slot, with its own part or another host's, and has yet to label it."""
+        job, rank = self._job, self._victim()
+        job.blames.append(Blame("signal", "SIGKILL", [rank], [job.host_of(rank)]))
+        (request := job.folder / f"die-in-snapshot-{rank}").touch()
+        job.wait("a snapshot", lambda: not request.exists())
 
     def restart(self) -> None:
         """A kill, and another while the ranks meet or load their checkpoint."""
@@ -335,7 +364,7 @@ class Faults:
     def _full_disk(self) -> Iterator[None]:
         """The checkpoints' and the run's, from before a save until that has failed."""
         job, filler = self._job, self._job.folder / "disk/filler"
-        failures = job.screen.read_text().count("cannot save step")
+        failures = job.screen.read_text().count("cannot save the checkpoint")
 
         def has_failed() -> bool:
             with filler.open("ab", buffering=0) as file:  # again and again, since an old checkpoint may be deleted
@@ -345,7 +374,7 @@ class Faults:
                 except OSError as error:
                     if error.errno != errno.ENOSPC:
                         raise
-            return job.screen.read_text().count("cannot save step") > failures
+            return job.screen.read_text().count("cannot save the checkpoint") > failures
 
         job.wait("a save to fail", has_failed)
         yield
@@ -358,12 +387,13 @@ class Soak:
         self._journal = Journal(folder / "journal")
         self._jobs = self._causes = self._longest = 0
         self._growth: dict[str, Usage] = {}
+        self._repeated: dict[str, int] = {}
         self._landed: collections.Counter[str] = collections.Counter()
         self._problems = self._journal.problems
 
     def run(self, kinds: list[str]) -> bool:
         began, waiting = time.monotonic(), collections.deque(kinds)
-        flags = ["--save", "disk/out", "--save-interval", "3"]
+        flags = ["--save", "disk/out", "--save-interval", "3", "--snapshot-interval", "1"]
         while waiting:
             with self._job(flags) as job:
                 self._torment(job, waiting)
@@ -411,6 +441,11 @@ class Soak:
             self._causes += 1
             if not blame.fits(cause):
                 self._complain(f"expected {blame}, and got {cause}")
+        for attempt, blame in enumerate(job.blames, 2):
+            if (steps := job.journal.read().repeated.get(attempt)) is not None:
+                self._repeated[blame.kind] = max(self._repeated.get(blame.kind, 0), steps)
+                if blame.kind == "signal" and steps > 1:
+                    self._complain(f"attempt {attempt} repeated {steps} steps")
         for (name, *_), usage in job.usage.items():
             if len(usage) < 4 or len(job.blames) < 4:
                 continue
@@ -435,19 +470,24 @@ class Soak:
             "the kept steps had the unbroken run's samples": broken.kept == self._journal.kept,
             "no sample was used twice": len(set(samples)) == len(samples) > 0,
             "the logged losses are the unbroken run's": losses == sorted(set(losses) & set(expected)),
-            "no unfinished file is left": not list(out.rglob(".*.tmp")),
+            "no unfinished file is left": not list(out.rglob(".*.tmp")) and not unfinished_saves(out / "checkpoints"),
         }
         self._problems += [f"it is false that {text}" for text, holds in checks.items() if not holds]
         print("| Fault | Times |\n|---|---|")
         print(*(f"| {kind} | {self._landed[kind]} |" for kind in COUNTS if kind in self._landed), sep="\n")
         print(f"\n{self._landed.total()} faults in {seconds / 60:.0f} minutes, with {self._causes} causes judged")
         print(f"{self._jobs - 1} runs of the command, the longest of {self._longest} attempts")
+        print("most steps repeated:", ", ".join(f"{steps} after {kind}" for kind, steps in self._repeated.items()))
         print(f"{len(broken.kept[0])} steps kept, with {len(samples)} samples and {len(losses)} logged losses\n")
         print("| Process | Most descriptors gained | Most memory gained |\n|---|---|---|")
         for name, grown in sorted(self._growth.items()):
             print(f"| {name} | {grown.descriptors} | {grown.memory >> 10} KiB |")
         print("", *(f"{'yes' if holds else 'NO'}: {text}" for text, holds in checks.items()), sep="\n")
         print("", f"Problems: {len(self._problems)}", *self._problems, sep="\n")
+
+
+def unfinished_saves(folder: Path) -> list[Path]:
+    return [each for each in folder.glob("step-*") if not (each / "manifest.json").exists()]
 
 
 def weights(folder: Path) -> bytes:

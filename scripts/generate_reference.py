@@ -33,8 +33,9 @@ SHARED_FLAGS_INTRODUCTION = """\
 Write them in full, with hyphens or with underscores. They also all take `--hostfile`, `--include`, `--exclude` and
 `--nnodes`, which are listed with each command because torchrun or deepspeed has its own form of them."""
 API_INTRODUCTION = """\
-This page is generated from the docstrings of the names in `muster.__all__` and `muster.data.__all__`. All other modules
-are private. The three functions of `muster` need no other package, and `muster.data` needs the extra `data`."""
+This page is generated from the docstrings of the names in the `__all__` of `muster`, `muster.checkpoint` and
+`muster.data`. All other modules are private. The three functions of `muster` need no other package,
+`muster.checkpoint` needs torch and NumPy, and `muster.data` needs the extra `data`."""
 
 
 def table(header: tuple[str, str], rows: Iterable[tuple[str, str]]) -> str:
@@ -189,7 +190,7 @@ def docstring_blocks(target: Any) -> Iterator[str]:
 
 def api_section(name: str, target: Any, heading: str = "##") -> Iterator[str]:
     """Yield the blocks that describe one function, or one class with its public methods."""
-    yield f"{heading} {name.removeprefix('muster.data.') if heading == '###' else name}"
+    yield f"{heading} {name.split('.', 2)[-1] if heading == '###' else name}"
     yield f"```text\n{signature(name, target)}\n```"
     yield from docstring_blocks(target)
     if inspect.isclass(target):
@@ -200,7 +201,7 @@ def api_section(name: str, target: Any, heading: str = "##") -> Iterator[str]:
 
 def api_page() -> Iterator[str]:
     """Yield the blocks of the page on the Python API."""
-    modules = [importlib.import_module(name) for name in ("muster", "muster.data")]
+    modules = [importlib.import_module(name) for name in ("muster", "muster.checkpoint", "muster.data")]
     public = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
     yield "# Python API"
     yield API_INTRODUCTION

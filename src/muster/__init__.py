@@ -1,7 +1,7 @@
 """Muster launches PyTorch training fast, ends it cleanly, and says why it failed.
 
-The public surface is the `muster` command, the three functions below and `muster.data`. Other modules are private and
-may move. The functions are safe to call under any other launcher, or under none.
+The public surface is the `muster` command, the three functions below, `muster.checkpoint` and `muster.data`. Other
+modules are private and may move. The functions are safe to call under any other launcher, or under none.
 """
 
 import os

@@ -435,6 +435,16 @@ def restart_waits_for_memory(trial):
 
 
 @case("alone")
+def resume_from_a_snapshot(trial):
+    for kill in ("never", "once"):
+        expect_success(trial, trial.scenario("snapshots", "--max-restarts=1", ranks=1, env={"SCENARIO_KILL": kill}))
+    whole, resumed = trial.record("never"), trial.record("once")
+    trial.notes["seconds_of_each_snapshot"] = whole["seconds"]
+    trial.expect(resumed["first"] == 6, f"a resume from step 6, not {resumed['first']}")
+    trial.expect(resumed["loss"] == whole["loss"], f"the same last loss: {whole['loss']}, {resumed['loss']}")
+
+
+@case("alone")
 def hardware_check(trial):
     job = trial.run(*MUSTER, "check", "--hardware", "--json")
     trial.notes["report"] = report = json.loads(job.stdout)

@@ -258,6 +258,30 @@ def killed_while_holding_memory():
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def snapshots():
+    """Trains with dropout, and is killed once if `SCENARIO_KILL` says so. On a GPU the state is 0.8 GB."""
+    import muster
+    from muster import checkpoint
+
+    torch.manual_seed(0)
+    width, name = 4096 if ON_GPU else 64, os.environ["SCENARIO_KILL"]
+    layers = [layer for _ in range(4) for layer in (torch.nn.Linear(width, width), torch.nn.Dropout(0.1))]
+    model = torch.nn.Sequential(*layers).to(DEVICE)
+    optimizer, seconds = torch.optim.AdamW(model.parameters(), fused=True), []
+    with checkpoint.Saver(name, {"model": model, "optimizer": optimizer}, save_every=4, snapshot_every=1) as saver:
+        for step in range(first := saver.load(), 10):
+            loss = model(torch.randn(8, width, device=DEVICE)).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if (name, muster.attempt(), step) == ("once", 1, 6):
+                os.kill(os.getpid(), signal.SIGKILL)
+            value, began = loss.item(), time.perf_counter()
+            saver.step(step + 1)
+            seconds.append(time.perf_counter() - began)
+    record(name, {"first": first, "loss": value, "seconds": seconds})
+
+
 def busy():
     held = torch.ones(1 << 30 if ON_GPU else 1, dtype=torch.uint8, device=DEVICE)
     record("busy", {"bytes": len(held)})
