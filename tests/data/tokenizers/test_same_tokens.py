@@ -2,7 +2,6 @@
 
 import json
 import random
-import sys
 import unicodedata
 
 import numpy as np
@@ -173,7 +172,8 @@ def test_fastokens(name):
 @pytest.mark.parametrize("name", [SMOLLM2, T5])
 def test_every_character(name):
     exact, fast = fastokens.load(find(name), 1)
-    characters = [chr(code) for code in range(sys.maxunicode + 1) if not 0xD800 <= code < 0xE000]
+    # The planes that are left out are empty, or for private use.
+    characters = list(map(chr, [*range(0xD800), *range(0xE000, 0x34000), *range(0xE0000, 0xE0200)]))
     for start in range(0, len(characters), 50_000):
         some = characters[start : start + 50_000]
         texts = [f"a  {each}'s {each}1{each} b" for each in some]
