@@ -23,7 +23,7 @@ import muster.cli.data
 
 ROOT = Path(__file__).parents[1]
 BANNER = "<!-- Written by scripts/generate_reference.py. Edit the code, and run `make docs`. -->"
-RECIPES = ("sft", "summarize", "pretrain")
+RECIPES = ("sft", "reward", "dpo", "summarize", "pretrain")
 
 COMMANDS_INTRODUCTION = """\
 This page is generated from the argument parsers, so it says what `muster COMMAND --help` says.

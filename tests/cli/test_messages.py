@@ -101,7 +101,7 @@ muster: error: wrap.sh is a shell script, not a Python script
 """)
     assert muster("run -m muster.recipes.absent") == snapshot("""\
 muster: error: Muster has no recipe 'absent'
-  hint: the recipes are: muster.recipes.pretrain, muster.recipes.sft, muster.recipes.summarize
+  hint: muster.recipes has: dpo, pretrain, reward, sft, summarize
 [exit code 2]\
 """)
 

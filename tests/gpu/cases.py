@@ -245,6 +245,8 @@ print("null")
 """
 SFT = """sft --model_name_or_path opt --data_path chats --data_split 1,0,0 --max_seq_len 32 --learning_rate 1e-2
     --per_device_train_batch_size 4 --max_steps 20 --save_interval 10 --dtype bf16 --output_dir out """
+PAIRS = """ --model_name_or_path opt --data_path pairs --data_split 0,1,0 --max_seq_len 32 --learning_rate 1e-2
+    --per_device_train_batch_size 4 --max_steps 20 --save_interval 10 --dtype bf16 --output_dir out """
 SUMMARIZE = """summarize --model_name t5 --data_path wikihowAll.csv --split 90,10 --max_steps 20 --save_interval 10
     --dtype bf16 --output_dir out """
 PRETRAIN = """pretrain --data-path a_text_document --split 90,10,0 --num-layers 2 --hidden-size 64 --seq-length 16
@@ -323,6 +325,30 @@ def warm_start_with_torchao(trial):
 def sft_with_packing_and_lora(trial):
     flags = "--pack --lora_dim 4 --lora_module_name decoder.layers. --only_optimize_lora"
     expect_learning(trial, train(trial, SFT + flags, "peft"))
+
+
+@case("together")
+def reward_with_a_resume(trial):
+    expect_same_after_resume(trial, "reward" + PAIRS + "--pack", "peft")
+
+
+@case("together")
+def dpo_with_a_resume(trial):
+    expect_same_after_resume(trial, "dpo" + PAIRS + "--offload_reference_model", "peft")
+
+
+@case("together")
+def sft_with_varlen_attention_and_mfu(trial):
+    expect_learning(trial, train(trial, SFT + "--pack --varlen_attention --dropout 0", "peft"))
+    said = trial.commands[-1]["stdout"] + trial.commands[-1]["stderr"]
+    trial.notes["mfu"] = "MFU" in said
+    trial.expect("--varlen_attention has no effect" not in said or not trial.on_gpu, "the kernel to be used")
+
+
+@case("together")
+def sft_compiled_in_tf32(trial):
+    trial.needs(*(["triton"] if trial.on_gpu else []))
+    expect_learning(trial, train(trial, SFT + "--pack --compile --dtype fp32 --tf32 --no-eval", "peft"))
 
 
 @case("together")

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.recipes.stock import make_stock
+from tests.support.harness import ROOT
 
 DRIVER = Path(__file__).with_name("driver.py")
 
@@ -15,6 +16,14 @@ def stock(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stock")
     make_stock(folder)
     return folder
+
+
+@pytest.fixture
+def deepspeed_chat():
+    """The folder of DeepSpeed-Chat's own source."""
+    if not (ROOT.parent / "shared").is_dir():
+        pytest.skip("needs ../shared")
+    return ROOT.parent / "shared" / "data" / "DeepSpeed-Chat"
 
 
 @pytest.fixture
@@ -46,3 +55,20 @@ def lab(ws, stock, monkeypatch):
     return SimpleNamespace(
         run=run, metrics=metrics, weights=lambda name: (ws.path / name / "model.safetensors").read_bytes()
     )
+
+
+@pytest.fixture
+def run(lab, monkeypatch):
+    """Return a function that runs a recipe in this process."""
+    import torch.distributed as dist
+
+    from muster.training.distributed import World
+
+    def run(recipe, flags):
+        monkeypatch.setattr("sys.argv", ["recipe", *flags.split()])
+        monkeypatch.setattr("muster.training.loop.Training._handle_signals", lambda self: None)
+        recipe.main(World())
+
+    yield run
+    if dist.is_initialized():
+        dist.destroy_process_group()

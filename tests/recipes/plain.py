@@ -4,6 +4,9 @@ import torch
 
 SFT = """sft --model_name_or_path opt --data_path chats --data_split 1,0,0 --max_seq_len 32 --learning_rate 1e-2
     --max_steps 4 --save_interval 2 """
+PAIRS = (
+    "--model_name_or_path opt --data_path pairs --data_split 0,1,0 --max_seq_len 32 --max_steps 4 --save_interval 2 "
+)
 SUMMARIZE = "summarize --model_name t5 --data_path wikihowAll.csv --split 90,10 --max_steps 4 --save_interval 2 "
 PRETRAIN = """pretrain --data-path 30 a_text_document 70 b_text_document --split 90,10,0 --num-layers 2 --hidden-size 16
     --num-attention-heads 4 --seq-length 16 --micro-batch-size 2 --global-batch-size 8 --train-iters 4 --lr 1e-2

@@ -47,3 +47,11 @@ def make_stock(folder):
         for name in "ab":
             (folder / f"{name}.txt").write_text("\n".join(sentence(5, 40) for _ in range(150)))
             data.prepare(folder / f"{name}.txt", folder / "opt", output_prefix=folder / name)
+
+    (folder / "pairs").mkdir()
+    for name, count in (("train", 48), ("eval", 7)):
+        rows = [
+            {"prompt": sentence(2, 10), "chosen": f"red {sentence(1, 9)}", "rejected": f"blue {sentence(1, 9)}"}
+            for _ in range(count)
+        ]
+        (folder / "pairs" / f"{name}.json").write_text(json.dumps(rows))

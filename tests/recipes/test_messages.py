@@ -56,7 +56,7 @@ saved the model to /data/out
     assert run(command + "--seed 7") == snapshot("""\
 muster: error: cannot resume from /data/out/checkpoints/step-00000004: the data set has changed
   --seed: was 1234, is now 7
-  hint: restore the earlier settings, or use another output directory to start a new run\
+  hint: restore the earlier settings; or, to start afresh, use another output directory, or delete /data/out/checkpoints\
 """)
 
 

@@ -22,7 +22,7 @@ _FLAGS_OF = {
         "deepspeed_config_file", "num_processes",
     ),
 }  # fmt: skip
-_RECIPES = ("pretrain", "sft", "summarize")
+_RECIPES = ("dpo", "pretrain", "reward", "sft", "summarize")
 _LAUNCHERS = (
     "torchrun", "deepspeed", "accelerate", "mpirun", "mpiexec", "srun", "tune", "trl", "axolotl", "llamafactory-cli",
     "litgpt", "swift", "xtuner", "fabric",
@@ -112,8 +112,8 @@ def check_module(module: str) -> None:
     package, _, name = module.rpartition(".")
     folder = os.path.join(os.path.dirname(os.path.dirname(__file__)), "recipes")
     if package == "muster.recipes" and not os.path.exists(os.path.join(folder, f"{name}.py")):
-        recipes = ", ".join(f"{package}.{each}" for each in _RECIPES)
-        raise UsageError(f"Muster has no recipe {name!r}", hint=f"the recipes are: {recipes}")
+        recipes = ", ".join(_RECIPES)
+        raise UsageError(f"Muster has no recipe {name!r}", hint=f"{package} has: {recipes}")
 
 
 def check_not_launcher(module: str) -> None:

@@ -1,4 +1,4 @@
-"""Three training jobs, each run as a module: `sft`, `summarize` and `pretrain`."""
+"""Training jobs, each run as a module: `sft`, `reward`, `dpo`, `summarize` and `pretrain`."""
 
 from muster import formatting
 from muster.recipes.versions import require_recent_libraries

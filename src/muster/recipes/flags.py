@@ -10,6 +10,15 @@ from typing import Any, NoReturn
 from muster import paths
 from muster.errors import UsageError
 
+# These flags do not bear on what is learned, so a rerun may change them without a word.
+_NOT_SETTINGS = """
+    help local_rank save_interval keep_checkpoints snapshot_interval export_dtype exit_interval log_interval print_loss
+    enable_tensorboard eval eval_interval eval_iters per_device_eval_batch_size test_batch_size run_validation
+    max_eval_samples rouge_samples track_memory finetune no_load_optim no_load_rng compute_fp32_loss
+"""
+# Other texts are paths, which may change when files are moved, and which may hold a secret if they are URLs.
+_TEXT_SETTINGS = "data_split split columns lora_module_name eot_token source_prefix source_column target_column"
+
 
 class Flags(argparse.ArgumentParser):
     """An argument parser that accepts both spellings of a flag, and reports all unknown flags in one `UsageError`."""
@@ -34,9 +43,9 @@ class Flags(argparse.ArgumentParser):
         """Add a flag that names a local directory for checkpoints, results or logs. A URL is rejected."""
         self.flag(name, type=lambda text: paths.for_output(text, name), **options)
 
-    def switch(self, *names: str, help: str = "", default: bool = False) -> None:
-        """Add a flag that takes no value. One that is on by default also gets a `--no-` form."""
-        action: Any = argparse.BooleanOptionalAction if default else "store_true"
+    def switch(self, *names: str, help: str = "", default: bool = False, negatable: bool = False) -> None:
+        """Add a flag that takes no value. One that is on by default, or is `negatable`, also gets a `--no-` form."""
+        action: Any = argparse.BooleanOptionalAction if default or negatable else "store_true"
         self.add_argument(*names, action=action, default=default, help=help)
 
     def parse(self) -> argparse.Namespace:
@@ -57,6 +66,15 @@ class Flags(argparse.ArgumentParser):
             self._reject_unknown(unknown, spelled)
         return self.parse_args(argv)
 
+    def settings(self, args: argparse.Namespace) -> dict[str, Any]:
+        """Return the value of each flag that bears on training, to record in checkpoints."""
+        return {
+            action.option_strings[0]: getattr(args, action.dest)
+            for action in self._actions
+            if action.dest not in _NOT_SETTINGS.split() and action.help != argparse.SUPPRESS
+            if action.choices or action.dest in _TEXT_SETTINGS.split() or not _is_text(getattr(args, action.dest))
+        }
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(message, hint=f"see `python -m {self.prog} --help`")
 
@@ -67,6 +85,10 @@ class Flags(argparse.ArgumentParser):
         if not all(close):
             hints.append(self.epilog or f"see `python -m {self.prog} --help`")
         raise UsageError(f"{self.prog} does not support {', '.join(names)}", hint=" ".join(hints))
+
+
+def _is_text(value: Any) -> bool:
+    return not isinstance(value, int | float | None)
 
 
 def describe_dataset(args: argparse.Namespace, dataset: Any, *destinations: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from muster.errors import UsageError
+from muster.recipes import common
 from muster.recipes.flags import FRACTION, NON_NEGATIVE_FLOAT, NON_NEGATIVE_INT, POSITIVE_INT, SEED, Flags, number
 from muster.training.config import optional_path
 from muster.training.distributed import World
@@ -58,6 +59,7 @@ def parse(description: str | None, world: World) -> argparse.Namespace:
     if ignored := [f"--{name}" for name in ignored if name != "local-rank"]:
         world.notice(f"these only tune Megatron's speed or its logs, and have no effect here: {' '.join(ignored)}")
     _validate(args)
+    args.settings = flags.settings(args)
     return args
 
 
@@ -154,8 +156,7 @@ def _add_run_flags(flags: Flags) -> None:
     switch("--finetune", help="take only the weights from --load")
     switch("--no-load-optim", help="no effect: use --finetune to load only the weights")
     switch("--no-load-rng", help="no effect: the random generator is seeded at every step")
-    flag("--save-interval", type=POSITIVE_INT, default=1000)
-    flag("--keep-checkpoints", type=POSITIVE_INT, default=2, help="how many checkpoints to keep")
+    common.add_flags(flags, pretraining=True)
     flag(
         "--exit-interval", type=POSITIVE_INT, help="save a checkpoint and exit at the next multiple of this many steps"
     )

@@ -22,10 +22,10 @@ from muster import data
 from muster.data.datasets.megatron import builder, indices, vocabularies
 from muster.data.tokenizers import encoders, spec
 from muster.errors import UsageError
-from muster.recipes import megatron_flags, megatron_models
-from muster.training import losses, packing_probe, precision, pretrained
+from muster.recipes import common, megatron_flags, megatron_models
+from muster.training import attention, export, flops, losses, memory, precision, pretrained
 from muster.training.backend import Adam, TorchBackend
-from muster.training.config import CheckpointConfig, Objective, TrainConfig, optional_path
+from muster.training.config import Batch, Loss, Objective, TrainConfig, optional_path
 from muster.training.distributed import World, run
 from muster.training.loop import Training
 from muster.training.parallel import Layout
@@ -52,8 +52,8 @@ def main(world: World) -> None:
     model = megatron_models.empty_model(model_config)
     if args.recompute_activations or args.recompute_granularity:
         pretrained.recompute_activations(model)
-    objective = build_objective(args, model, vocabulary)
     backend = build_backend(args, model, layout, world)
+    objective = build_objective(args, model, vocabulary, backend, world)
     config = TrainConfig(
         train,
         micro_batch=args.micro_batch_size,
@@ -67,11 +67,11 @@ def main(world: World) -> None:
         batch_follows_ranks=args.global_batch_size is None,
         dataset_batch=batch_size,
     )
-    checkpointing = CheckpointConfig(
+    checkpointing = common.checkpointing(
+        args,
         output,
-        {"model": describe(model_config), "data set": describe_data(args, corpora, shares)},
-        args.save_interval,
-        args.keep_checkpoints,
+        describe(model_config),
+        describe_data(args, corpora, shares),
         source=optional_path(args.load),
         weights_only=args.finetune,
         tensorboard=optional_path(args.tensorboard_dir),
@@ -87,19 +87,27 @@ def main(world: World) -> None:
     if output is None:
         world.notice("nothing was saved, since there is no --save")
     else:
-        export(backend.gather_weights(), model_config, tokenizer, output, world)
+        dtype = precision.TYPES[args.export_dtype]
+        export.save(
+            model, backend, None, dtype, output, world, lambda directory: export_tokenizer(tokenizer, directory)
+        )
+        world.say(f"saved the model to {output}")
 
 
-def build_objective(args: argparse.Namespace, model: Any, vocabulary: int) -> Objective:
+def build_objective(
+    args: argparse.Namespace, model: Any, vocabulary: int, backend: TorchBackend, world: World
+) -> Objective:
     """Return the language-modeling loss, with the load-balancing loss of a mixture of experts if it is asked for."""
     head = model.get_output_embeddings()
+    if args.reset_attention_mask:
+        packed_inputs = attention.Probe(model, head, backend, world).choose(args.seq_length)
     balance = args.moe_aux_loss_coeff if args.num_experts and args.moe_router_load_balancing_type != "none" else 0
     router_logits: list[Any] = []  # of each layer, in the current forward pass
     if balance:
         for layer in model.model.layers:
             layer.mlp.gate.register_forward_hook(lambda _, __, result: router_logits.append(result[0]))
 
-    def targets(batch: dict[str, Any]) -> Any:
+    def targets(batch: Batch) -> Any:
         highest = int(torch.maximum(batch["tokens"].max(), batch["labels"].max()))
         if highest >= model.config.vocab_size:
             raise UsageError(
@@ -108,21 +116,24 @@ def build_objective(args: argparse.Namespace, model: Any, vocabulary: int) -> Ob
             )
         return batch["labels"].masked_fill(batch["loss_mask"] == 0, losses.IGNORED)  # the labels are already shifted
 
-    def loss(wrapped: Any, batch: dict[str, Any], wanted: Any) -> tuple[Any, Any]:
+    def count(batch: Batch) -> int:
+        return losses.count_labels(targets(batch))
+
+    def loss(wrapped: Any, batch: Batch) -> Loss:
         inputs = {"input_ids": batch["tokens"]}
         if args.reset_attention_mask:
-            inputs = packing_probe.by_mask(batch["tokens"], batch["position_ids"])
+            inputs = packed_inputs(batch["tokens"], batch["position_ids"])
         router_logits.clear()
-        summed = losses.summed_cross_entropy(wrapped, head, wanted, **inputs)
+        summed = losses.cross_entropy(wrapped, head, targets(batch), world, **inputs).sum()
         if not balance:
-            return summed, None
-        return summed, balance * sum(imbalance(logits, args.moe_router_topk) for logits in router_logits)
+            return Loss(summed)
+        return Loss(summed, balance * sum(imbalance(logits, args.moe_router_topk) for logits in router_logits))
 
-    return Objective(targets, loss, tokens=lambda batch: batch["tokens"].numel())
+    return Objective(loss, count, lambda batch: batch["tokens"].numel(), flops_per_token=flops.per_token(model))
 
 
 def build_backend(args: argparse.Namespace, model: Any, layout: Layout, world: World) -> TorchBackend:
-    """Shard and initialize the model, and create its optimizer."""
+    """Check that the model fits, shard and initialize it, and create its optimizer."""
     kind = precision.choose("bf16" if args.bf16 else "fp16" if args.fp16 else "fp32", world)
     adam = Adam(
         rates=lambda _, parameter: (args.lr, args.weight_decay if parameter.ndim > 1 else 0.0),
@@ -132,10 +143,20 @@ def build_backend(args: argparse.Namespace, model: Any, layout: Layout, world: W
     )
     scale = precision.LossScale(enabled=kind == "fp16", initial=args.initial_loss_scale, window=args.loss_scale_window)
 
-    def initialize(sharded: Any) -> None:
-        megatron_models.initialize(sharded, args, world.device)
+    recompute = bool(args.recompute_activations or args.recompute_granularity)
+    tokens = args.seq_length // layout.tensor
+    setup = memory.Setup(layout.sharding, world.size, kind, args.micro_batch_size * tokens, recompute)
+    remedies: dict[str, dict[str, Any]] = {
+        "--micro-batch-size 1": {"tokens": tokens},
+        "--recompute-activations": {"recompute": True},
+    }
+    memory.check(model, setup, remedies, world)
+    common.speed_up(args, model, world)
 
-    return TorchBackend(model, adam, layout, world, kind, scale=scale, initialize=initialize)
+    def initialize(sharded: Any, device: Any) -> None:
+        megatron_models.initialize(sharded, args, device)
+
+    return TorchBackend(model, adam, layout, world, kind, initialize, scale)
 
 
 def train_and_evaluate(
@@ -148,7 +169,7 @@ def train_and_evaluate(
         if dataset and (samples := args.eval_iters * batch_size):
             mean = training.evaluate(
                 dataset, args.micro_batch_size, start=turn * samples, samples=min(samples, len(dataset))
-            )
+            )["loss"]
             training.reporter.evaluation(training.step, name, loss=mean, perplexity=losses.perplexity(mean))
 
     exit_at = args.exit_interval and (training.step // args.exit_interval + 1) * args.exit_interval
@@ -157,19 +178,6 @@ def train_and_evaluate(
             evaluate("valid", valid, math.ceil(step / args.eval_interval) - 1)
         if step == steps:
             evaluate("test", test, 0)
-
-
-def export(weights: dict[str, Any], model_config: Any, tokenizer: Any, output: Path, world: World) -> None:
-    """Save the trained model and its tokenizer on rank 0, for `from_pretrained`."""
-    if world.rank != 0:
-        return
-    result = megatron_models.empty_model(model_config)
-    megatron_models.materialize(result, torch.device("cpu"))
-    pretrained.set_weights(result, weights)
-    with pretrained.exporting(output, world) as directory:
-        transformers.utils.logging.disable_progress_bar()
-        result.save_pretrained(directory)
-        export_tokenizer(tokenizer, directory)
 
 
 def find_tokenizer(args: argparse.Namespace, corpora: list[Any], world: World) -> tuple[Any, int, int | None]:

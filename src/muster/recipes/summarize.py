@@ -8,6 +8,8 @@ Other files need --source_column and --target_column. The same command resumes f
 
 import argparse
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 import muster
 from muster import data, formatting
 from muster.errors import UsageError
+from muster.recipes import common
 from muster.recipes.flags import (
     FRACTION,
     NON_NEGATIVE_FLOAT,
@@ -25,13 +28,15 @@ from muster.recipes.flags import (
     Flags,
     describe_dataset,
 )
-from muster.training import losses, precision, pretrained, rouge
+from muster.training import export, flops, losses, memory, precision, pretrained, rouge
 from muster.training.backend import Adam, TorchBackend
-from muster.training.config import CheckpointConfig, Objective, TrainConfig, optional_path
+from muster.training.config import Batch, Loss, Objective, TrainConfig, optional_path
 from muster.training.distributed import World, run
 from muster.training.loop import Training
 from muster.training.metrics import peak_memory
 from muster.training.parallel import Layout, Sharding
+from muster.training.pretrained import Pretrained
+from muster.training.t5_encoder import UnpaddedEncoder
 
 STRATEGIES: dict[str, Sharding] = {
     "FULL_SHARD": "full",
@@ -49,14 +54,15 @@ def main(world: World) -> None:
 
     tokenizer = pretrained.load(AutoTokenizer, args.model_name)
     train, valid = read_pairs(args, tokenizer)
-    model = build_model(args)
-    identity = pretrained.identity(model)
-    objective = build_objective(model)
+    model_config = pretrained.load_config(args.model_name, args.dropout)
+    source = Pretrained(AutoModelForSeq2SeqLM, args.model_name, model_config, args.seed)
+    model = source.model
+    objective = build_objective(model, world)
     if args.fsdp_activation_checkpointing:
         pretrained.recompute_activations(model)
 
     world.join()
-    backend = build_backend(model, args, world)
+    backend = build_backend(source, args, world)
     config = TrainConfig(
         train,
         micro_batch=args.batch_size,
@@ -69,12 +75,8 @@ def main(world: World) -> None:
         batch_follows_ranks=True,
     )
     about_data = describe_dataset(args, train, "source_prefix", "max_source_length", "max_target_length")
-    checkpointing = CheckpointConfig(
-        output,
-        {"model": identity, "data set": about_data},
-        args.save_interval,
-        args.keep_checkpoints,
-        tensorboard=optional_path(args.tensorboard_path),
+    checkpointing = common.checkpointing(
+        args, output, source.identity, about_data, tensorboard=optional_path(args.tensorboard_path)
     )
     training = Training(backend, objective, config, checkpointing, world)
     validating = args.run_validation and bool(valid)
@@ -84,50 +86,68 @@ def main(world: World) -> None:
     for step in training.steps():
         if training.between_epochs and validating:
             samples = min(len(valid), args.max_eval_samples or len(valid))
-            mean = training.evaluate(valid, args.test_batch_size, samples=samples)
+            mean = training.evaluate(valid, args.test_batch_size, samples=samples)["loss"]
             training.reporter.evaluation(step, "valid", loss=mean)
         if training.between_epochs and args.track_memory and step:
             world.say(peak_memory(world))
 
-    weights = backend.gather_weights()
-    if world.rank == 0:
-        result = build_model(args)
-        pretrained.set_weights(result, weights)
-        if output:
-            with pretrained.exporting(output, world) as directory:
-                result.save_pretrained(directory)
-                tokenizer.save_pretrained(directory)
-        else:
-            world.notice("nothing was saved, since there is no --output_dir")
-        if validating and args.rouge_samples:
-            compare(args, [(0, build_model(args)), (training.step, result)], tokenizer, valid, training, world)
+    common.save_result(args, source, model, backend, tokenizer, output, world)
+    if validating and args.rouge_samples:
+        # A sharded model cannot generate on one rank alone, so the exported one is scored.
+        with tempfile.TemporaryDirectory() as scratch:
+            if output is None:
+                export.save(model, backend, source, torch.float32, Path(scratch), world, tokenizer.save_pretrained)
+            if world.rank == 0:
+                models = [(0, args.model_name), (training.step, str(output or scratch))]
+                compare(args, models, tokenizer, valid, training, world)
     training.reporter.close()
 
 
-def build_objective(model: Any) -> Objective:
+def build_objective(model: Any, world: World) -> Objective:
     """Return the loss on the targets, with teacher forcing."""
     head, shift = model.get_output_embeddings(), model.prepare_decoder_input_ids_from_labels
+    encoder = UnpaddedEncoder(model.encoder, world) if UnpaddedEncoder.suits(model) else None
 
-    def loss(wrapped: Any, batch: dict[str, Any], targets: Any) -> tuple[Any, None]:
+    def loss(wrapped: Any, batch: Batch) -> Loss:
         # Padding has the label -100, so it adds nothing to the loss, and columns of only padding can be dropped.
-        targets = targets[:, : max(int((targets != losses.IGNORED).sum(1).max()), 1)]
+        targets = batch["labels"][:, : max(int((batch["labels"] != losses.IGNORED).sum(1).max()), 1)]
         inputs = {name: batch[name] for name in ("input_ids", "attention_mask")}
-        return losses.summed_cross_entropy(
-            wrapped, head, targets, **inputs, decoder_input_ids=shift(labels=targets)
-        ), None
+        inputs["decoder_input_ids"] = shift(labels=targets)
+        if encoder:
+            encoder.expect(batch["attention_mask"])
+        return Loss(losses.cross_entropy(wrapped, head, targets, world, **inputs).sum())
 
-    def tokens(batch: dict[str, Any]) -> int:
-        return int(batch["attention_mask"].sum() + (batch["labels"] != losses.IGNORED).sum())
+    def count(batch: Batch) -> int:
+        return losses.count_labels(batch["labels"])
 
-    return Objective(lambda batch: batch["labels"], loss, tokens, labels_follow_inputs=False)
+    def tokens(batch: Batch) -> int:
+        return int(batch["attention_mask"].sum()) + count(batch)
+
+    return Objective(loss, count, tokens, labels_follow_inputs=False, flops_per_token=flops.per_token(model))
 
 
-def build_backend(model: Any, args: argparse.Namespace, world: World) -> TorchBackend:
-    """Shard the model, and create its optimizer."""
+def build_backend(source: Pretrained, args: argparse.Namespace, world: World) -> TorchBackend:
+    """Check that the model fits, shard and load it, and create its optimizer."""
+    model = source.model
     asked = args.dtype or ("fp16" if args.use_fp16 else "auto" if args.mixed_precision else "fp32")
     kind = precision.choose(asked, world, overflows_in_fp16="t5" in model.config.model_type)
     layout = Layout(STRATEGIES[args.sharding_strategy], host_size=int(os.environ.get("LOCAL_WORLD_SIZE", world.size)))
-    return TorchBackend(model, Adam(lambda *_: (args.lr, args.weight_decay), clip=args.clip_grad), layout, world, kind)
+
+    tokens = (args.max_source_length + args.max_target_length) // 2  # each passes through half of the blocks
+    shards = layout.host_size if layout.sharding == "hybrid" else world.size
+    setup = memory.Setup(layout.sharding, shards, kind, args.batch_size * tokens, args.fsdp_activation_checkpointing)
+    remedies: dict[str, dict[str, Any]] = {
+        "--sharding_strategy FULL_SHARD": {"sharding": "full", "shards": world.size},
+        f"--batch-size 1 --gradient_accumulation_steps {args.batch_size * args.gradient_accumulation_steps}": {
+            "tokens": tokens
+        },
+        "--fsdp_activation_checkpointing": {"recompute": True},
+    }
+    memory.check(model, setup, remedies, world)
+
+    common.speed_up(args, model, world)
+    adam = Adam(lambda *_: (args.lr, args.weight_decay), clip=args.clip_grad)
+    return TorchBackend(model, adam, layout, world, kind, source.fill)
 
 
 def read_pairs(args: argparse.Namespace, tokenizer: Any) -> tuple[Any, Any]:
@@ -154,15 +174,9 @@ def read_pairs(args: argparse.Namespace, tokenizer: Any) -> tuple[Any, Any]:
     return train, valid
 
 
-def build_model(args: argparse.Namespace) -> Any:
-    """Load the pretrained model in fp32."""
-    model_config = pretrained.load_config(args.model_name, args.dropout)
-    return pretrained.load(AutoModelForSeq2SeqLM, args.model_name, config=model_config, dtype=torch.float32)
-
-
 def compare(
     args: argparse.Namespace,
-    models: list[tuple[int, Any]],
+    models: list[tuple[int, str]],
     tokenizer: Any,
     valid: Any,
     training: Training,
@@ -175,8 +189,8 @@ def compare(
     items = [valid[index] for index in range(min(len(valid), args.rouge_samples))]
     references = tokenizer.batch_decode([item["labels"].tolist() for item in items], skip_special_tokens=True)
     written: list[list[str]] = []
-    for step, model in models:
-        model.to(world.device).eval()
+    for step, path in models:
+        model = pretrained.load(AutoModelForSeq2SeqLM, path, dtype=torch.float32).to(world.device)
         written.append([])
         for start in range(0, len(items), 16):
             batch = valid.collate(items[start : start + 16])
@@ -185,6 +199,7 @@ def compare(
             written[-1] += tokenizer.batch_decode(ids, skip_special_tokens=True)
             muster.progress(training.step)
         training.reporter.evaluation(step, "summaries", **rouge.scores(written[-1], references))
+        del model  # before the next one is loaded
     for texts in list(zip(references, *written, strict=True))[:3]:
         lines = (
             f"  {name:<10} {formatting.shorten(text, 300)}"
@@ -271,13 +286,13 @@ def parse(world: World) -> argparse.Namespace:
     flag("--dtype", choices=precision.TYPES, help="the type to compute in; overrides --mixed_precision and --use_fp16")
 
     flags.directory("--output_dir", help="where to write the model, its checkpoints and metrics.jsonl")
-    flag("--save_interval", type=POSITIVE_INT, default=500, help="steps between checkpoints")
-    flag("--keep_checkpoints", type=POSITIVE_INT, default=2, help="how many checkpoints to keep")
+    common.add_flags(flags)
     flags.directory("--tensorboard_path", help="the directory for TensorBoard's files")
     args = flags.parse()
     ways = [name for name in ("validation_path", "titles", "split") if name in flags.given]
     for unused in ways[1:]:
         world.notice(f"--{unused} has no effect, since --{ways[0]} says which rows are held out")
+    args.settings = flags.settings(args)
     return args
 
 

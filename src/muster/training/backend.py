@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from muster.training import parallel
 from muster.training.distributed import World
 from muster.training.parallel import Layout, local
-from muster.training.precision import TYPES, LossScale
+from muster.training.precision import LossScale, autocast
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -44,6 +44,7 @@ class Backend(Protocol):
     """Runs the backward pass and the optimizer for the training loop. See also `backend_deepspeed.py`."""
 
     model: Any  # the wrapped model, to call for the forward pass
+    precision: str
     description: str  # for the user, as in "FSDP2, bf16"
     needs_warmup_step: bool  # whether one throw-away step must run before a checkpoint is loaded
 
@@ -74,8 +75,8 @@ class Backend(Protocol):
     def restore(self, tensors: dict[str, Any], values: dict[str, Any]) -> None:
         """Resume from the results of `state_tensors` and `state_values`, once a checkpoint is loaded into them."""
 
-    def gather_weights(self) -> dict[str, Any]:
-        """Gather the trainable weights on rank 0's CPU. Every rank must call this, and the others get nothing."""
+    def full_weight(self, name: str) -> Any:
+        """Gather all of one trainable weight. Every rank must call this."""
 
 
 def trainable(model: Any) -> dict[str, Any]:
@@ -93,16 +94,13 @@ class TorchBackend:
         layout: Layout,
         world: World,
         precision: str,
-        *,
+        initialize: parallel.Initialize,
         scale: LossScale | None = None,
-        initialize: Callable[[Any], None] | None = None,
     ) -> None:
         """Wrap the model. `initialize` fills in a model that was built on the meta device, once it is sharded."""
-        self._adam, self._layout, self._world, self._precision = adam, layout, world, precision
+        self._adam, self._layout, self._world, self.precision = adam, layout, world, precision
         self._scale = scale or LossScale(enabled=precision == "fp16", window=100)
-        self.model = parallel.parallelize(model, layout, world, precision)
-        if initialize:
-            initialize(model)
+        self.model = parallel.parallelize(model, layout, world, precision, initialize)
         self._parameters = trainable(model)
         self._optimizer = adam.create(self._parameters, fused=True)
         self._updates = 0
@@ -118,8 +116,7 @@ class TorchBackend:
         return contextlib.nullcontext() if last else parallel.no_gradient_sync(self.model)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        mixed = self._precision != "fp32"
-        return torch.autocast(self._world.device.type, TYPES[self._precision]) if mixed else contextlib.nullcontext()
+        return autocast(self.precision, self._world)
 
     def backward(self, loss: Any) -> None:
         (loss * self._scale.value).backward()
@@ -186,11 +183,5 @@ class TorchBackend:
         for state in self._optimizer.state.values():
             state["step"].fill_(self._updates)
 
-    def gather_weights(self) -> dict[str, Any]:
-        """Gather the weights one at a time, so that only rank 0's CPU ever holds them all."""
-        weights = {}
-        for name, parameter in self._parameters.items():
-            tensor = parallel.full_tensor(parameter.detach())
-            if self._world.rank == 0:
-                weights[name] = tensor.cpu()
-        return weights
+    def full_weight(self, name: str) -> Any:
+        return parallel.full_tensor(self._parameters[name].detach())

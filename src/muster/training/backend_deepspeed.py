@@ -50,7 +50,7 @@ class DeepSpeedBackend:
         self._scale = LossScale(enabled=precision == "fp16")
         self._mesh = init_device_mesh("cpu", (world.size,))
         self._updates, self._linked = 0, False
-        self.description = f"DeepSpeed ZeRO {self._stage}, {precision}"
+        self.precision, self.description = precision, f"DeepSpeed ZeRO {self._stage}, {precision}"
 
     def micro_step(self, *, last: bool) -> contextlib.AbstractContextManager[Any]:
         self.model.set_gradient_accumulation_boundary(last)
@@ -128,9 +128,8 @@ class DeepSpeedBackend:
             scaler = self.model.optimizer.loss_scaler
             scaler.cur_scale, scaler.cur_iter, scaler.last_overflow_iter = value, good_steps, -1
 
-    def gather_weights(self) -> dict[str, Any]:
-        weights = ((name, self._full_tensor(parameter, "weight")) for name, parameter in self._parameters.items())
-        return {name: tensor.cpu() for name, tensor in weights if self._world.rank == 0}
+    def full_weight(self, name: str) -> Any:
+        return self._full_tensor(self._parameters[name], "weight")
 
     def _full_tensor(self, parameter: Any, kind: str) -> Any:
         if not self._stage:

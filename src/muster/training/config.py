@@ -1,24 +1,33 @@
 """The settings that a recipe passes to the training loop."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 Batch = dict[str, Any]
 
 
-class Objective(NamedTuple):
-    """How a recipe computes its loss from a batch."""
+class Loss(NamedTuple):
+    """The loss of a micro-batch, as tensors on the device."""
 
-    # Returns the token that each position should predict, or IGNORED.
-    targets: Callable[[Batch], Any]
-    # Takes the model, a batch and its targets. Returns the summed loss, and an auxiliary loss per token or None.
-    loss: Callable[[Any, Batch, Any], tuple[Any, Any]]
+    summed: Any
+    penalty: Any = None  # an auxiliary loss for each term, which is trained on and not reported
+    figures: Mapping[str, Any] = {}  # other sums over the terms, whose means are reported
+
+
+class Objective(NamedTuple):
+    """How a recipe computes its loss. Batches are on the CPU, where they can be read without waiting for the device."""
+
+    # Takes the model and a micro-batch.
+    loss: Callable[[Any, Batch], Loss]
+    # Counts the terms that the loss is a sum of: labeled tokens, or preference pairs.
+    count: Callable[[Batch], int]
     # Counts the tokens that are not padding.
     tokens: Callable[[Batch], int]
     # Whether `labels` has a position for each of `input_ids`. It does not for an encoder-decoder model.
     labels_follow_inputs: bool = True
+    flops_per_token: float = 0.0
 
 
 class TrainConfig(NamedTuple):
@@ -50,6 +59,8 @@ class CheckpointConfig(NamedTuple):
     tensorboard: Path | None = None
     log_interval: int | None = None
     snapshot_interval: int | None = None  # steps between snapshots; None chooses them, and 0 takes none
+    settings: Mapping[str, Any] = {}  # flags and their values, to tell the user of those that a rerun changes
+    wandb: bool = False
     # Returns the description of the data from before its tokens were corrected, which may take long to compute.
     released_data: Callable[[], dict[str, Any] | None] = lambda: None
 

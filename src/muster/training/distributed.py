@@ -75,10 +75,26 @@ class World:
 
     def sum(self, *values: float) -> list[float]:
         """Return the sum of each value over all ranks."""
+        return self.start_sum(*values)()
+
+    def start_sum(self, *values: float) -> Callable[[], list[float]]:
+        """Start to sum each value over all ranks, and return a function that waits for the sums."""
         total = torch.tensor(values, dtype=torch.float64)
-        if self.size > 1:
-            dist.all_reduce(total)
-        return list(total.tolist())
+        work = dist.all_reduce(total, async_op=True) if self.size > 1 else None
+
+        def wait() -> list[float]:
+            if work:
+                work.wait()
+            return list(total.tolist())
+
+        return wait
+
+    def to_device(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Return `values` with its tensors on this rank's device, without waiting for the device."""
+        return {
+            name: value.to(self.device, non_blocking=True) if isinstance(value, torch.Tensor) else value
+            for name, value in values.items()
+        }
 
     def gather(self, value: Any, group: Any = None) -> list[Any]:
         """Return every rank's value, in rank order, on every rank."""

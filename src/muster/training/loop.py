@@ -1,8 +1,10 @@
 """The training loop.
 
 A step's result depends only on the weights, its global batch and its number. The loss is summed over every labeled
-token of that batch and divided by their count, however ranks and micro-batches divide the batch. The random generator
-is seeded again for each step and rank, so a checkpoint has no generator state to restore.
+token or every pair of that batch and divided by their count, however ranks and micro-batches divide the batch. The
+random generator is seeded again for each step and rank, so a checkpoint has no generator state to restore.
+
+A step waits for the device only once its last backward pass is queued. Its sums over the ranks run in the background.
 """
 
 import contextlib
@@ -20,11 +22,10 @@ import muster
 from muster import data, formatting
 from muster.checkpoint.errors import CheckpointError, Unusable
 from muster.errors import MusterError, UsageError
-from muster.training import resume
+from muster.training import flops, resume
 from muster.training.backend import Backend
-from muster.training.config import Batch, CheckpointConfig, Objective, TrainConfig
+from muster.training.config import Batch, CheckpointConfig, Loss, Objective, TrainConfig
 from muster.training.distributed import Preempted, World
-from muster.training.losses import IGNORED
 from muster.training.metrics import Reporter
 from muster.training.resume import Start
 
@@ -38,7 +39,9 @@ class Training:
         self.backend, self._world = backend, world
         self._objective, self._config, self._checkpointing = objective, config, checkpointing
         self.step = self._signal = 0
-        self.reporter = Reporter(world, checkpointing.directory, checkpointing.tensorboard, checkpointing.log_interval)
+        self.reporter = Reporter(world, checkpointing)
+        peak = flops.peak(torch.cuda.get_device_name(), backend.precision) if world.on_gpu else None
+        self._peak_rate = peak * world.size / objective.flops_per_token if peak and objective.flops_per_token else None
         self._data_parallel: dict[str, Any] = {
             "rank": world.rank // config.tensor_parallel_size,
             "world_size": world.size // config.tensor_parallel_size,
@@ -98,8 +101,10 @@ class Training:
         if self.step < self.total:
             world.say(f"stopped at step {self.step} of {self.total}, as --exit-interval asks")
 
-    def evaluate(self, dataset: Any, micro_batch: int, *, start: int = 0, samples: int | None = None) -> float:
-        """Return the mean loss per token over `samples` items from `start`, with no sample counted twice."""
+    def evaluate(
+        self, dataset: Any, micro_batch: int, *, start: int = 0, samples: int | None = None
+    ) -> dict[str, float]:
+        """Return the mean of the loss and of its figures over `samples` items from `start`, with none counted twice."""
         places = range(start, start + (len(dataset) if samples is None else samples))
         subset = torch.utils.data.Subset(dataset, [place % len(dataset) for place in places])
         options = {
@@ -108,69 +113,77 @@ class Training:
             "collate": getattr(dataset, "collate", None),
             **self._data_parallel,
         }
-        total = count = 0.0
+        results, count = [], 0
         self.backend.model.eval()
         with torch.no_grad(), self.backend.autocast():
             for batch in data.Loader(subset, micro_batch * self._data_parallel["world_size"], **options):
-                batch = self._on_device(batch)
-                targets = self._objective.targets(batch)
-                total += self._objective.loss(self.backend.model, batch, targets)[0].item()
-                count += (targets != IGNORED).sum().item()
+                results.append(self._objective.loss(self.backend.model, self._without_spare_padding(batch)))
+                count += self._objective.count(batch)
                 muster.progress(self.step)
         self.backend.after_evaluation()
-        total, count = self._world.sum(total, count)
-        return total / max(count, 1)
+        sums = _add_up(results)
+        terms, *totals = self._world.sum(count, *sums.values())
+        return {name: total / max(terms, 1) for name, total in zip(sums, totals, strict=True)}
 
     def _train_on(self, batch: Batch, factor: float, began: float) -> int:
         """Run one step. Return the exit code for a signal that any rank has received, or else 0."""
         config, world, number = self._config, self._world, self.step + 1
-        own = int((self._objective.targets(batch) != IGNORED).sum())
-        labeled, tokens = (each / config.tensor_parallel_size for each in world.sum(own, self._objective.tokens(batch)))
+        counting = world.start_sum(self._objective.count(batch), self._objective.tokens(batch))
         seed = hashlib.sha256(b"%d %d %d" % (config.seed, number, self._data_parallel["rank"])).digest()
         torch.manual_seed(int.from_bytes(seed[:7], "little"))
-        summed = self._accumulate(batch, self._data_parallel["world_size"] / max(labeled, 1))
-        summed, term, usr1 = world.sum(summed, self._signal == signal.SIGTERM, self._signal == signal.SIGUSR1)
-        loss = summed / config.tensor_parallel_size / max(labeled, 1)
-        if not math.isfinite(loss):
-            muster.progress(self.step, loss=loss)
-            if self._saver:
-                with contextlib.suppress(CheckpointError):
-                    self._saver.close()
-            hint = "lower the learning rate, or look at that step's data; no checkpoint includes this step"
-            raise MusterError(f"the loss is {loss} at step {number}", hint=hint)
-        norm = self.backend.step(number, factor)
+        # Ranks that split the layers have the same batch, and so each is counted several times.
+        sums = self._accumulate(batch, lambda: world.size / max(counting()[0], config.tensor_parallel_size))
+        summing = world.start_sum(self._signal == signal.SIGTERM, self._signal == signal.SIGUSR1, *sums.values())
+        try:
+            norm = self.backend.step(number, factor)
+        except MusterError:
+            self._check_finite(summing()[2], number)  # that would be the reason why the gradients are not finite
+            raise
+        (term, usr1, *totals), (terms, tokens) = summing(), counting()
+        means = {name: total / max(terms, 1) for name, total in zip(sums, totals, strict=True)}
+        self._check_finite(means["loss"], number)
         self.step = number
-        muster.progress(number, loss=loss)
-        metrics = {"loss": loss, "lr": config.peak_lr * factor, "grad_norm": norm, "skipped": norm is None}
-        self.reporter.step(number, self.total, time.monotonic() - began, round(tokens), **metrics)
+        muster.progress(number, loss=means["loss"])
+        metrics = {**means, "lr": config.peak_lr * factor, "grad_norm": norm, "skipped": norm is None}
+        seen = round(tokens / config.tensor_parallel_size)
+        self.reporter.step(number, self.total, time.monotonic() - began, seen, self._peak_rate, **metrics)
         return 128 + (signal.SIGTERM if term else signal.SIGUSR1) if term or usr1 else 0
 
-    def _accumulate(self, batch: Batch, weight: float) -> float:
-        """Accumulate the gradients of a batch's loss times `weight`, and return the summed loss."""
+    def _check_finite(self, loss: float, number: int) -> None:
+        if math.isfinite(loss):
+            return
+        muster.progress(self.step, loss=loss)
+        if self._saver:
+            with contextlib.suppress(CheckpointError):
+                self._saver.close()
+        hint = "lower the learning rate, or look at that step's data; no checkpoint includes this step"
+        raise MusterError(f"the loss is {loss} at step {number}", hint=hint) from None
+
+    def _accumulate(self, batch: Batch, weight: Callable[[], float]) -> dict[str, float]:
+        """Accumulate the gradients of a batch's loss times `weight()`, and return the sums of the loss and figures."""
         backend, size = self.backend, self._config.micro_batch
         backend.model.train()
         starts = range(0, len(next(iter(batch.values()))), size)
-        losses = []
+        results = []
         for start in starts:
-            micro = self._on_device({name: rows[start : start + size] for name, rows in batch.items()})
-            targets = self._objective.targets(micro)
+            micro = self._without_spare_padding({name: rows[start : start + size] for name, rows in batch.items()})
             with backend.micro_step(last=start == starts[-1]):
                 with backend.autocast():
-                    loss, penalty = self._objective.loss(backend.model, micro, targets)
-                whole = loss if penalty is None else loss + penalty * (targets != IGNORED).sum()
-                backend.backward(whole * weight)
-            losses.append(loss.detach())
-        return float(torch.stack(losses).double().sum())
+                    loss = self._objective.loss(backend.model, micro)
+                penalty = 0 if loss.penalty is None else loss.penalty * self._objective.count(micro)
+                backend.backward((loss.summed + penalty) * weight())
+            results.append(Loss(loss.summed.detach(), figures=loss.figures))
+        return _add_up(results)
 
-    def _on_device(self, batch: Batch) -> Batch:
-        """Move a micro-batch to the device, without the padding that only longer rows of other micro-batches needed."""
-        if "attention_mask" in batch:
-            width = int(batch["attention_mask"].sum(1).max())
-            aligned = {"input_ids", "attention_mask"}
-            if self._objective.labels_follow_inputs:
-                aligned.add("labels")
-            batch = {name: rows[:, :width] if name in aligned else rows for name, rows in batch.items()}
-        return {name: rows.to(self._world.device, non_blocking=True) for name, rows in batch.items()}
+    def _without_spare_padding(self, batch: Batch) -> Batch:
+        """Return a micro-batch without the padding that only longer rows of other micro-batches needed."""
+        if "attention_mask" not in batch:
+            return batch
+        width = int(batch["attention_mask"].sum(1).max())
+        aligned = {"input_ids", "attention_mask"}
+        if self._objective.labels_follow_inputs:
+            aligned.add("labels")
+        return {name: rows[:, :width] if name in aligned else rows for name, rows in batch.items()}
 
     def _handle_signals(self) -> None:
         """Catch SIGTERM and SIGUSR1, unless Muster's `should_stop` or the user already handles them."""
@@ -229,7 +242,7 @@ class Training:
             raise Unusable("the number of ranks has changed, and with it the order of the data")
         if self._needs_warmup_step:
             self._needs_warmup_step = False
-            self._accumulate(next(iter(self._new_loader(config.global_batch))), 0.0)
+            self._accumulate(next(iter(self._new_loader(config.global_batch))), lambda: 0.0)
             backend.step(manifest["step"], 0.0)
         tensors = backend.state_tensors()
         if start.weights_only:
@@ -254,3 +267,9 @@ class Training:
             if self._saver.has_resumed:
                 self._saver.save()
             self._saver.close()
+
+
+def _add_up(results: list[Loss]) -> dict[str, float]:
+    """Sum the loss and each figure over micro-batches, with one read from the device."""
+    rows = [torch.stack([each.double() for each in (loss.summed, *loss.figures.values())]) for loss in results]
+    return dict(zip(("loss", *results[0].figures), torch.stack(rows).sum(0).tolist(), strict=True))

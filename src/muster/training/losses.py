@@ -1,4 +1,4 @@
-"""The summed cross entropy of a batch, in as little time and memory as an unmodified model allows.
+"""The cross entropy of a batch, in as little time and memory as an unmodified model allows.
 
 The logits are the largest tensor of a step. So they are computed only for positions that have a label, and their
 gradient is written over them.
@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 
 from muster.data.loading.collation import IGNORED
+from muster.training.distributed import World
 
-__all__ = ["IGNORED", "next_tokens", "perplexity", "summed_cross_entropy"]
+__all__ = ["IGNORED", "count_labels", "cross_entropy", "next_tokens", "perplexity"]
 
 _ELEMENTS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 27}
 
@@ -29,16 +30,24 @@ def perplexity(mean: float) -> float:
     return math.exp(min(mean, 700))  # a larger exponent would overflow
 
 
-def summed_cross_entropy(model: Any, head: Any, targets: Any, **inputs: Any) -> Any:
-    """Run a model, and return its cross entropy summed over all labeled positions. `head` is its output layer."""
+def count_labels(targets: Any) -> int:
+    """Count the positions that have a token to predict."""
+    return int((targets != IGNORED).sum())
+
+
+def cross_entropy(model: Any, head: Any, targets: Any, world: World, **inputs: Any) -> Any:
+    """Run a model, and return its cross entropy at each labeled position, in order. `head` is its output layer.
+
+    `targets` and `inputs` are on the CPU, where the labeled positions can be found without waiting for the device.
+    """
     wanted = targets.flatten() != IGNORED
     # Some position must pass through the head, or a sharded one would wait for this rank in the backward pass.
     places = wanted.nonzero().flatten() if wanted.any() else targets.new_zeros(1)
+    places, chosen = world.to_device({"places": places, "chosen": targets.flatten()[places].clamp(min=0)}).values()
     with _only_positions(head, places):
-        logits = model(**inputs, use_cache=False).logits.flatten(0, -2)
+        logits = model(**world.to_device(inputs), use_cache=False).logits.flatten(0, -2)
     logits = logits if len(logits) == len(places) else logits[places]  # some models bypass the head's hook
-    chosen = targets.flatten()[places]
-    return (_CrossEntropy.apply(logits, chosen.clamp(min=0)) * (chosen != IGNORED)).sum()
+    return _CrossEntropy.apply(logits, chosen)[: int(wanted.sum())]
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import warnings
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -37,25 +38,63 @@ class Layout(NamedTuple):
     host_size: int = 1  # ranks per host, for hybrid sharding
 
 
+Initialize = Callable[[Any, Any], None]  # allocates a model's parameters on a device, and gives them their values
+
+
 def blocks_of(model: Any) -> list[Any]:
     """Return a model's transformer blocks, which are the units that FSDP shards."""
     kinds = set(getattr(model, "_no_split_modules", None) or ())
     return [module for module in model.modules() if type(module).__name__ in kinds]
 
 
-def parallelize(model: Any, layout: Layout, world: World, precision: str) -> Any:
-    """Parallelize a model, and return the module to call. A model on the meta device stays there."""
-    if world.size == 1 and not layout.offload:
-        return model if next(model.parameters()).is_meta else model.to(world.device)
-    if layout.sharding == "replicated" and not layout.offload:
-        devices = [world.device] if world.on_gpu else None
-        model.to(world.device)
-        # Every rank has loaded the same weights, and only the trainable ones can have been drawn at random.
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                torch.distributed.broadcast(parameter.detach(), 0)
-        return DistributedDataParallel(model, devices, gradient_as_bucket_view=True, init_sync=False)
+def parallelize(model: Any, layout: Layout, world: World, precision: str, initialize: Initialize) -> Any:
+    """Parallelize and initialize a model that is on the meta device, and return the module to call.
 
+    `initialize` must give the same values on every rank. With FSDP it runs last, so that a rank holds only its shards.
+    """
+    if precision == "bf16":
+        _keep_frozen_matrices_in_bf16(model)
+    if layout.offload or (world.size > 1 and layout.sharding != "replicated"):
+        _shard(model, layout, world, precision)
+        initialize(model, torch.device("cpu") if layout.offload else world.device)
+        for buffer in model.buffers():  # FSDP does not offload these
+            buffer.data = buffer.to(world.device)
+        return model
+    initialize(model, world.device)
+    if world.size == 1 or not any(parameter.requires_grad for parameter in model.parameters()):
+        return model
+    # Buffers, such as a rotary table, never change. DDP would broadcast them before every forward pass.
+    options = {"gradient_as_bucket_view": True, "init_sync": False, "broadcast_buffers": False}
+    return DistributedDataParallel(model, [world.device] if world.on_gpu else None, **options)
+
+
+def _keep_frozen_matrices_in_bf16(model: Any) -> None:
+    """Halve the memory of weights that need no fp32 copy to be updated, and would be cast at each use."""
+    for parameter in model.parameters():
+        if not parameter.requires_grad and parameter.ndim > 1:
+            parameter.data = parameter.data.bfloat16()
+
+
+def allocate(model: Any, device: Any) -> None:
+    """Give a meta-device model's parameters memory. Unlike `to_empty` alone, this keeps buffers and tied weights."""
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    swapping = torch.__future__.get_swap_module_params_on_conversion()
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.to_empty(device=device)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(swapping)
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        buffer.copy_(buffers[name])
+
+
+def compile_blocks(model: Any) -> None:
+    """Apply `torch.compile` to each transformer block. They share their code, so it is compiled about once."""
+    for block in blocks_of(model):
+        block.compile()
+
+
+def _shard(model: Any, layout: Layout, world: World, precision: str) -> None:
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(
         logging.ERROR
@@ -79,7 +118,6 @@ def parallelize(model: Any, layout: Layout, world: World, precision: str) -> Any
     for block in blocks:
         fully_shard(block, mesh=data, **options)
     fully_shard(model, mesh=data, **options | {"reshard_after_forward": False})
-    return model
 
 
 def _apply_tensor_parallelism(model: Any, blocks: list[Any], mesh: Any) -> None:
@@ -119,6 +157,14 @@ def local(tensor: Any) -> Any:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def own_slices(tensor: Any) -> tuple[slice, ...]:
+    """Return the index of this rank's shard within all of a tensor."""
+    if not isinstance(tensor, DTensor):
+        return ()
+    (chunk,) = tensor.__create_chunk_list__()
+    return tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))
+
+
 def full_tensor(tensor: Any) -> Any:
     """Gather all of a possibly sharded tensor on every rank."""
     if not isinstance(tensor, DTensor):
@@ -128,9 +174,8 @@ def full_tensor(tensor: Any) -> Any:
     # `full_tensor` is a coalesced all-gather. As one ends, gloo's two threads can both free the record of its name,
     # which corrupts the heap (torch 2.13). So each rank puts its piece among zeros, and the bits are merged.
     merged, piece = torch.zeros(tensor.shape, dtype=tensor.dtype), tensor.to_local()
-    (chunk,) = tensor.__create_chunk_list__()
     if piece.numel():
-        merged[tuple(slice(at, at + size) for at, size in zip(chunk.offsets, chunk.sizes, strict=True))] = piece
+        merged[own_slices(tensor)] = piece
     bits = merged.view(torch.int32 if merged.itemsize == 4 else torch.uint8)
     torch.distributed.all_reduce(bits, torch.distributed.ReduceOp.BOR)
     return merged

@@ -1,5 +1,6 @@
-"""Choose the floating-point type to compute in, and scale the loss for fp16. Weights and Adam's state stay in fp32."""
+"""Choose the floating-point type to compute in, and scale the loss for fp16. Trained weights stay in fp32."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -27,6 +28,19 @@ def choose(asked: str, world: World, *, overflows_in_fp16: bool = False) -> str:
         why = "this model overflows in fp16" if asked == "fp16" else "this GPU does not support bf16"
         world.notice(f"computing in {chosen}, since {why}")
     return chosen
+
+
+def autocast(precision: str, world: World) -> contextlib.AbstractContextManager[Any]:
+    """Return the context for a forward pass that computes in one of `TYPES`."""
+    return contextlib.nullcontext() if precision == "fp32" else torch.autocast(world.device.type, TYPES[precision])
+
+
+def allow_tf32(world: World) -> None:
+    """Let a GPU multiply fp32 matrices on its tensor cores, which round the inputs to 10 bits."""
+    if world.on_gpu:
+        torch.set_float32_matmul_precision("high")
+    else:
+        world.notice("--tf32 has no effect without a GPU")
 
 
 class LossScale:

@@ -70,7 +70,11 @@ class RecipeSaver(Saver):
         )
 
     def _describe(self) -> dict[str, Any]:
-        return {"identity": self._checkpointing.identity, **self._training.record()}
+        return {
+            "identity": self._checkpointing.identity,
+            "settings": dict(self._checkpointing.settings),
+            **self._training.record(),
+        }
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         start = Start(checkpoint.name, checkpoint.manifest, self._weights_only, checkpoint.is_snapshot)
@@ -143,14 +147,39 @@ def _start_from_source(training: Resumable, checkpointing: CheckpointConfig, wor
 
 
 def check_settings(start: Start, checkpointing: CheckpointConfig, world: World) -> None:
-    """Raise unless a checkpoint is of this model and this data."""
+    """Raise unless a checkpoint is of this model and this data. Name every setting that differs."""
     if "identity" not in start.manifest:
         raise UsageError(f"{start.name} was not written by a recipe", hint="use another output directory")
+    changed_parts = []
+    changes: dict[str, tuple[Any, Any]] = {}
     for part in ["model"] if start.weights_only else checkpointing.identity:
+        was, facts = start.manifest["identity"].get(part, {}), checkpointing.identity[part]
         if part == "data set" and _saved_before_correction(start, checkpointing):
             world.notice(CORRECTED_NOTICE)
-        else:
-            _check_unchanged(start, part, checkpointing.identity[part])
+        elif differing := _differing(was, facts):
+            changed_parts.append(f"the {part}")
+            changes |= {name: (was.get(name), facts.get(name)) for name in differing}
+    saved = {} if start.weights_only else start.manifest.get("settings", {})
+    for name, value in checkpointing.settings.items():
+        if saved.get(name, value) != value and name.lstrip("-") not in changes:
+            changes.setdefault(name, (saved[name], value))
+
+    lines = [f"{name}: was {was}, is now {now}" for name, (was, now) in changes.items()]
+    afresh = "to start afresh, use another output directory"
+    if checkpointing.source not in (None, checkpointing.directory):
+        afresh += ", and no --load"
+    elif checkpointing.directory:
+        afresh += f", or delete {checkpointing.directory / 'checkpoints'}"
+    if changed_parts:
+        raise UsageError(
+            f"cannot resume from {start.name}: {' and '.join(changed_parts)} "
+            f"{'has' if len(changed_parts) == 1 else 'have'} changed",
+            evidence="\n".join(lines),
+            hint=f"restore the earlier settings; or, {afresh}",
+        )
+    if lines:
+        heading = f"these settings differ from those of {start.name}, and apply only to the steps after it:"
+        world.notice("\n  ".join([f"warning: {heading}", *lines, afresh]))
 
 
 def _saved_before_correction(start: Start, checkpointing: CheckpointConfig) -> bool:
@@ -167,16 +196,6 @@ def _differing(was: dict[str, Any], facts: dict[str, Any]) -> list[str]:
     # Flags are recorded only to explain a changed fingerprint, so a checkpoint that lacks them can still be resumed.
     facts = {name: value for name, value in facts.items() if name in was or not name.startswith("--")}
     return [name for name in {**facts, **was} if was.get(name) != facts.get(name)]
-
-
-def _check_unchanged(start: Start, part: str, facts: dict[str, Any]) -> None:
-    was = start.manifest["identity"].get(part, {})
-    if differing := _differing(was, facts):
-        raise UsageError(
-            f"cannot resume from {start.name}: the {part} has changed",
-            evidence="\n".join(f"{name}: was {was.get(name)}, is now {facts.get(name)}" for name in differing[:3]),
-            hint="restore the earlier settings, or use another output directory to start a new run",
-        )
 
 
 def global_batch_on_resume(directories: list[Path | None], per_rank: int, ranks: int) -> int:
