@@ -1,4 +1,7 @@
-"""The peers' side of recipes.py: the same jobs with TRL's and transformers' trainers, at their usual settings."""
+"""The peers' side of recipes.py: the same jobs with TRL's and transformers' trainers, at their fastest settings.
+
+Those are fp32 on a CPU, no recomputation of activations, fused AdamW, no logging, and packing where the trainer has it.
+"""
 
 import csv
 import json
@@ -6,25 +9,43 @@ import sys
 
 import datasets
 import peft
+import torch
 import torch.distributed as dist
 import transformers
 
-kind, model_name, path, output, steps, batch = sys.argv[1:]
+kind, model_name, path, output, steps, batch, *variants = sys.argv[1:]
+on_gpu = torch.cuda.is_available()
 settings = {
     "output_dir": output,
     "max_steps": int(steps),
     "per_device_train_batch_size": int(batch),
-    "use_cpu": True,
-    "ddp_backend": "gloo",
+    "use_cpu": not on_gpu,
+    "ddp_backend": "nccl" if on_gpu else "gloo",
     "ddp_find_unused_parameters": False,
-    "bf16": False,
+    "ddp_broadcast_buffers": False,
+    "bf16": on_gpu,
     "gradient_checkpointing": False,
+    "optim": "adamw_torch_fused",
     "save_strategy": "no",
+    "logging_strategy": "no",
     "report_to": [],
     "disable_tqdm": True,
 }
+if "by_length" in variants:
+    settings["train_sampling_strategy"] = "group_by_length"
 tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
 tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+
+
+def useful_tokens(inputs):
+    """Count the tokens of a batch that are not padding."""
+    if kind == "seq2seq":
+        return inputs["attention_mask"].sum() + (inputs["labels"] != -100).sum()
+    if "attention_mask" in inputs:
+        return inputs["attention_mask"].sum()
+    # In a packed row, every token has a label but the first of each document.
+    labeled = inputs["labels"] != -100
+    return labeled.sum() + (labeled[:, 1:] & ~labeled[:, :-1]).sum()
 
 
 def counting(base):
@@ -34,11 +55,11 @@ def counting(base):
         """A trainer that keeps the last step's count in `tokens`."""
 
         def training_step(self, model, inputs, *more):
+            tokens = useful_tokens(inputs).to(self.args.device)
+            summing = dist.all_reduce(tokens, async_op=True) if dist.is_initialized() else None
             loss = super().training_step(model, inputs, *more)
-            tokens = inputs["attention_mask"].sum()
-            if kind == "seq2seq":
-                tokens += (inputs["labels"] != -100).sum()
-            dist.all_reduce(tokens)
+            if summing:
+                summing.wait()
             self.tokens = int(tokens)
             return loss
 
@@ -73,11 +94,17 @@ else:
     import trl
 
     with open(path) as file:
-        texts = [f" {row['question']} {row['answer']}" for row in map(json.loads, file)]
-    trainer = counting(trl.SFTTrainer)(
-        transformers.AutoModelForCausalLM.from_pretrained(model_name),
-        trl.SFTConfig(**settings, max_length=512, pad_to_multiple_of=512 if kind == "padded" else None),
-        train_dataset=datasets.Dataset.from_dict({"text": texts}),
+        rows = list(map(json.loads, file))
+    if kind == "sft":
+        rows = [{"text": f" {row['question']} {row['answer']}"} for row in rows]
+        base, config = trl.SFTTrainer, trl.SFTConfig(**settings, max_length=512, packing=True)
+    else:
+        rows = [{name: f" {row[name]}" for name in ("prompt", "chosen", "rejected")} for row in rows]
+        base, config = trl.DPOTrainer, trl.DPOConfig(**settings, max_length=512)
+    trainer = counting(base)(
+        transformers.AutoModelForCausalLM.from_pretrained(model_name, dtype=torch.float32),
+        args=config,
+        train_dataset=datasets.Dataset.from_list(rows),
         processing_class=tokenizer,
         peft_config=peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"),
     )
