@@ -151,6 +151,7 @@ def test_mistakes_are_named(tmp_path):
     with checkpoint.Saver(tmp_path, state) as saver:
         saver.step(1)
         saver.save()
+    assert "step(1) was called when step 1 had been reached" in error(lambda: saver.step(1))
     assert "has been closed" in error(lambda: saver.step(2))
     assert "call load() first" in error(lambda: checkpoint.Saver(tmp_path, state).step(1))
     assert "weight has the shape [3, 2] there, and [4, 2] here" in error(
@@ -176,5 +177,5 @@ def test_the_automatic_interval_is_short_and_costs_under_two_percent(cost, pace)
         if interval.is_due(step):
             interval.record(step, cost, pace)
             taken += 1
-    assert taken == 20_000 or 0.01 < taken * cost / (20_000 * pace) < 0.02
-    assert taken * cost / (20_000 * pace) < 0.02
+    share = taken * cost / (20_000 * pace)
+    assert share < 0.02 and (share > 0.01 or taken == 20_000)

@@ -20,6 +20,8 @@ from muster.checkpoint.group import Group, wait
 from muster.checkpoint.parts import Checkpoint, Chunk
 from muster.checkpoint.state.tensors import local_block
 
+_BUNDLE_BYTES = 16 << 20
+
 
 class _Place(NamedTuple):
     """Where a chunk is: its part, and its position there."""
@@ -71,8 +73,8 @@ class Reader:
         for place in sorted(wanted.keys() - unreachable):
             _copy_overlap(self._read(place), *wanted[place])
         # Every rank takes the transfers in the same order, so none can wait for another for ever.
-        for place in sorted(receivers, key=lambda place: (place.position, place.part)):
-            if (values := self._transfer(place, receivers[place])) is not None:
+        for places in self._bundle(receivers):
+            for place, values in self._transfer(places, receivers[places[0]]):
                 _copy_overlap(values, *wanted[place])
         self._raise_first_problem()
 
@@ -141,24 +143,43 @@ class Reader:
             self._problem = str(damage)
         return torch.empty(chunk.sizes, dtype=chunk.dtype, device="cpu")
 
-    def _transfer(self, place: _Place, receivers: list[int]) -> torch.Tensor | None:
-        """Take part in sending a chunk to the ranks that cannot reach it. Return its values on those ranks."""
-        group, chunk, sender = self._group, self._chunk(place), self._reader_of(place.part)
-        is_broadcast = len(receivers) > max(group.size // 2, 1)
-        if group.rank != sender and group.rank not in receivers and not is_broadcast:
-            return None
-        is_sender = group.rank == sender
-        values = (
-            self._read(place).contiguous() if is_sender else torch.empty(chunk.sizes, dtype=chunk.dtype, device="cpu")
-        )
-        data = parts.as_bytes(values)
+    def _bundle(self, receivers: dict[_Place, list[int]]) -> list[list[_Place]]:
+        """Group the chunks of one part that go to the same ranks, since a message for each small one would be slow."""
+        bundles: list[list[_Place]] = []
+        last, size = None, 0
+        for place in sorted(receivers, key=lambda place: (place.part, receivers[place], place.position)):
+            route, nbytes = (place.part, receivers[place]), self._chunk(place).nbytes
+            if route != last or size + nbytes > _BUNDLE_BYTES:
+                bundles.append([])
+                last, size = route, 0
+            bundles[-1].append(place)
+            size += nbytes
+        # With the widest type first, every chunk in a message is aligned.
+        return [sorted(places, key=lambda place: -self._chunk(place).dtype.itemsize) for places in bundles]
+
+    def _transfer(self, places: list[_Place], receivers: list[int]) -> list[tuple[_Place, torch.Tensor]]:
+        """Take part in sending chunks to the ranks that cannot reach them. Return their values on those ranks."""
+        group, sender, chunks = self._group, self._reader_of(places[0].part), list(map(self._chunk, places))
+        is_broadcast, lengths = len(receivers) > max(group.size // 2, 1), [chunk.nbytes for chunk in chunks]
+        if group.rank == sender:
+            pieces = [parts.as_bytes(self._read(place)) for place in places]
+            data = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+        elif group.rank in receivers or is_broadcast:
+            data = torch.empty(sum(lengths), dtype=torch.uint8, device="cpu")
+        else:
+            return []
         if is_broadcast:
             group.broadcast(data, sender)
-        elif is_sender:
+        elif group.rank == sender:
             wait([transfer for receiver in receivers for transfer in group.send(data, receiver)])
         else:
             wait(group.receive(data, sender))
-        return values if group.rank in receivers else None
+        if group.rank not in receivers:
+            return []
+        values = (
+            piece.view(chunk.dtype).view(chunk.sizes) for piece, chunk in zip(data.split(lengths), chunks, strict=True)
+        )
+        return list(zip(places, values, strict=True))
 
     def _raise_first_problem(self) -> None:
         if problem := self._group.first_problem(self._problem):

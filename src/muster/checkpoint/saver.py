@@ -129,13 +129,13 @@ class Saver:
         `muster.progress` unless the script does.
 
         Args:
-            step: The number of steps that are now done.
+            step: The number of steps that are now done. It must rise with each call.
 
         Returns:
             True once the job has been asked to stop. This step has then been saved, and the script should exit.
 
         Raises:
-            CheckpointError: The job was asked to stop, and the save failed.
+            CheckpointError: The step has not risen, or the job was asked to stop and the save failed.
 
         Example:
             ```python
@@ -143,7 +143,10 @@ class Saver:
                 break
             ```
         """
-        self._step = _whole_number("step", step, 0)
+        if _whole_number("step", step, 0) <= self._step:
+            hint = "pass the number of steps that are done, over all epochs, and start from what load() returns"
+            raise CheckpointError(f"step({step}) was called when step {self._step} had been reached", hint=hint)
+        self._step = int(step)
         self._report_progress()
         self._begin()
         must_stop = muster.should_stop()

@@ -20,6 +20,7 @@ class Pool:
         free = self._free(needed)
         if fitting := [slot for slot in free if slot.size >= length]:
             return min(fitting, key=lambda slot: (slot.size, slot.order or (0, 0)))
+        self._release(sorted(free, key=lambda slot: slot.size)[-1:])  # The state may have outgrown it.
         return self._allocate(length)
 
     def reserve(self, lengths: list[int], needed: Collection[Order | None]) -> bool:
@@ -37,10 +38,6 @@ class Pool:
     def release_all_but(self, needed: Collection[Order | None]) -> None:
         """Give back the memory of the slots that hold no needed snapshot."""
         self._release(self._free(needed))
-
-    def release_smaller_than(self, length: int, needed: Collection[Order | None]) -> None:
-        """Give back the free slots that the state has outgrown."""
-        self._release([slot for slot in self._free(needed) if slot.size < length])
 
     def close(self) -> None:
         """Let go of the slots in this process. The agent keeps them."""

@@ -62,15 +62,17 @@ class Slot:
         self._memory = mmap.mmap(descriptor, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
         self._memory.madvise(mmap.MADV_DONTFORK)  # A DataLoader's workers would otherwise keep it alive.
         self.label = self._read_label()
+        self.views: dict[Chunk, torch.Tensor] = {}  # of what `fill` last wrote; the next fill reuses most of them
         # The snapshot that it holds or is about to hold.
         self.order: Order | None = self.label.order if self.label else None
 
     def fill(self, packed: Packed) -> None:
         """Copy a part into the slot."""
         self.erase(packed.label.order)
-        with torch.no_grad():
-            for chunk, tensor in packed.contents:
-                self.read(chunk).copy_(tensor)
+        earlier = self.views
+        self.views = {chunk: earlier[chunk] if chunk in earlier else self.read(chunk) for chunk, _ in packed.contents}
+        for view, (_, tensor) in zip(self.views.values(), packed.contents, strict=True):
+            view.copy_(tensor)
         self._memory[packed.label.descriptions_at : packed.label.length] = packed.descriptions
         self.seal(packed.label)
 

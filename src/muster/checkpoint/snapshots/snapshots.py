@@ -29,6 +29,7 @@ class Snapshots:
         self._group, self._hosts, self._interval = group, hosts, Interval(every)
         self._agent = agent if all(group.gather(agent is not None)) else None
         self.is_on = self._agent is not None and every != 0
+        directory = group.gather(directory)[0]  # With --sync, each host may have its own path for it.
         inherited = self._agent.open(directory, hosts.local_rank, len(hosts.own)) if self._agent else []
         self._pool = Pool(self._agent, inherited)
         self._copies: Copies | None = None
@@ -105,7 +106,7 @@ class Snapshots:
         if self.is_on:
             self._agree(packed, slot, time.perf_counter() - began, seconds_per_step)
         self._last_step, self._last_at = step, time.perf_counter()
-        return [(chunk, slot.read(chunk)) for chunk, _ in packed.contents] if slot else None
+        return list(slot.views.items()) if slot else None
 
     def release_unneeded(self) -> None:
         """Give back the memory that only a finished save was using."""
@@ -168,7 +169,6 @@ class Snapshots:
                 for sender in copies.senders
             ]
             copies.start(slot, [(each, self._slot_for_copy(each)) for each in labels])
-        self._pool.release_smaller_than(int(min(lengths)), self._needed())
 
     def _slot_for_copy(self, label: Label) -> Slot | None:
         if slot := self._pool.take(label.length, self._needed()):

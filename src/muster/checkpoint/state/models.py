@@ -48,14 +48,12 @@ class ModuleState(ObjectState):
             module = module.get_submodule("_orig_mod" if "_orig_mod" in module._modules else "module")
         super().__init__(name, module)
         self._replicated = replicated
-
-    def parameters(self) -> dict[str, torch.nn.Parameter]:
-        """Return the parameters by the names that they have in the checkpoint. A tied one has several."""
-        return {_plain_name(name): each for name, each in self._target.named_parameters(remove_duplicate=False)}
+        # By the names that they have in the checkpoint. A tied one has several.
+        self.parameters = {_plain_name(name): each for name, each in module.named_parameters(remove_duplicate=False)}
 
     def capture(self) -> dict[str, Any]:
         state = {_plain_name(name): value for name, value in self._target.state_dict().items()}
-        for name, parameter in self.parameters().items():
+        for name, parameter in self.parameters.items():
             if nested.is_dense(state.get(name)):
                 state[name] = StateTensor(state[name], is_weight=True, is_replicated=id(parameter) in self._replicated)
         return state

@@ -39,11 +39,12 @@ class State:
     def capture(self) -> Contents:
         """Return this rank's part of a checkpoint. Its tensors are the live ones, and not copies."""
         tensors: dict[str, StateTensor] = {}
+        outlines: dict[str, StateTensor] = {}  # Their sizes vary, so they come last, where that moves nothing else.
         with torch.no_grad():
             for name, each in self._adapters().items():
                 pickled = _pickle(name, nested.take_tensors(each.capture(), name, tensors))
-                tensors[name + _OUTLINE] = StateTensor(torch.frombuffer(bytearray(pickled), dtype=torch.uint8))
-            return divide(tensors, self._group.rank, self._group.size)
+                outlines[name + _OUTLINE] = StateTensor(torch.frombuffer(bytearray(pickled), dtype=torch.uint8))
+            return divide(tensors | outlines, self._group.rank, self._group.size)
 
     def restore(self, reader: Reader) -> None:
         """Load a checkpoint into the objects. If this raises `Unusable`, only some tensors have been changed."""
@@ -75,7 +76,7 @@ class State:
             if isinstance(each, torch.nn.Module):
                 _reshard(each)
                 adapters[name] = module = ModuleState(name, each, self._replicated)
-                for inner, parameter in module.parameters().items():
+                for inner, parameter in module.parameters.items():
                     names.setdefault(id(parameter), f"{name}.{inner}")
         for name, each in {**self._objects, _RANK_STATE: self._rank_state}.items():
             if isinstance(each, torch.optim.Optimizer):

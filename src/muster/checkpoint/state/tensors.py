@@ -25,7 +25,7 @@ class StateTensor(NamedTuple):
 def local_block(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]]:
     """Return the block of a tensor that this rank holds, and its offsets in the whole."""
     if not isinstance(tensor, DTensor):
-        return tensor.detach(), (0,) * tensor.dim()
+        return tensor.detach() if tensor.requires_grad else tensor, (0,) * tensor.dim()
     (chunk,) = tensor.__create_chunk_list__()
     return tensor.to_local().detach(), tuple(chunk.offsets)
 
@@ -36,22 +36,19 @@ def divide(tensors: dict[str, StateTensor], rank: int, ranks: int) -> Contents:
 
 
 def _shares(key: str, state: StateTensor, rank: int, ranks: int) -> Iterator[tuple[Chunk, torch.Tensor]]:
-    block, offsets = local_block(state.tensor)
-    dtype = str(block.dtype).removeprefix("torch.")
-    chunk = Chunk(key, dtype, tuple(state.tensor.shape), offsets, tuple(block.shape), state.is_weight)
     replica, replicas = _replica(key, state, rank, ranks)
-    if not block.numel() and state.tensor.numel():
-        return
     # The name chooses the rank that takes the first share, so that small tensors are spread evenly too.
     share = (replica + zlib.crc32(key.encode(errors="replace"))) % replicas
-    shares = min(replicas, chunk.nbytes // _SHARE_BYTES)
-    if shares <= 1:
-        if share == 0:
-            yield chunk, block
+    block, offsets = local_block(state.tensor)
+    shares = max(min(replicas, block.nbytes // _SHARE_BYTES), 1)
+    if share >= shares:
         return
-    rows = math.ceil(len(block) / shares)
-    if len(own := block[share * rows : (share + 1) * rows]):
-        yield chunk._replace(offsets=(offsets[0] + share * rows, *offsets[1:]), sizes=tuple(own.shape)), own
+    if shares > 1:
+        rows = math.ceil(len(block) / shares)
+        block, offsets = block[share * rows : (share + 1) * rows], (offsets[0] + share * rows, *offsets[1:])
+    if block.numel() or not state.tensor.numel():
+        dtype = str(block.dtype).removeprefix("torch.")
+        yield Chunk(key, dtype, tuple(state.tensor.shape), offsets, tuple(block.shape), state.is_weight), block
 
 
 def _replica(key: str, state: StateTensor, rank: int, ranks: int) -> tuple[int, int]:
