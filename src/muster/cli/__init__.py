@@ -24,6 +24,7 @@ _COMMANDS = {
     "top": "watch a running job's hosts and ranks",
     "stacks": "print the Python stacks of a running job's ranks",
     "stop": "send a running job SIGTERM, and wait for it to end",
+    "wait": "wait for a job to end, and exit with its exit code",
     "report": "write a run as one HTML page",
     "clean": "delete old runs",
     "data": "prepare and inspect training data",

@@ -43,6 +43,11 @@ def find_run(name: str | None, *, prefer: Callable[[Run], bool] | None = None, t
     return run
 
 
+def runs_named(name: str) -> list[str]:
+    """Return the run with this full name, or else the runs with this `--name` or script, the newest first."""
+    return [name] if name in run_names() else [os.path.basename(folder) for folder in _matching(name)]
+
+
 def _matching(name: str | None) -> list[str]:
     home, runs = layout.runs_folder(), run_names()
     if not runs:

@@ -15,37 +15,42 @@ from muster.display.console import notice, show
 from muster.errors import MusterError, UsageError
 from muster.paths import home_folder
 from muster.runs import layout
-from muster.runs.find import run_names
+from muster.runs.find import run_names, runs_named
 from muster.runs.reader import Run
 from muster.schedulers.runs import is_alive, scheduler_of
 from muster.system import procfs
 
 _PROFILE_LIFE = 30 * 86400
-_EXAMPLES = "  muster clean --dry-run\n  muster clean --older-than 12h --keep 5\n  muster clean --all"
+_EXAMPLES = (
+    "  muster clean --dry-run\n  muster clean --older-than 12h --keep 5\n  muster clean sweep\n  muster clean --all"
+)
 
 
 def main(argv: list[str]) -> int:
     """Run the command, and return its exit code."""
     parser = Parser("clean", "Delete old runs, and stop the processes that --keep-warm kept.", examples=_EXAMPLES)
+    text = "delete only these runs; a script's name or a --name stands for all of its runs"
+    parser.add_argument("runs", nargs="*", metavar="RUN", help=text)
     parser.add_argument("--older-than", metavar="AGE", help="delete runs that ended this long ago, as in 12h (30d)")
     parser.add_argument("--keep", type=whole(0), metavar="N", help="delete all but the newest N runs")
     parser.add_argument("--all", action="store_true", help="delete every run that has ended")
     parser.add_argument("--dry-run", action="store_true", help="list the runs, and delete nothing")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     options = parser.parse_args(argv)
-    age = options.older_than or ("0s" if options.all or options.keep is not None else "30d")
+    age = options.older_than or ("0s" if options.all or options.runs or options.keep is not None else "30d")
     try:
         before = time.time() - duration(age, default_unit="d")
     except argparse.ArgumentTypeError:
         raise UsageError(
             f"cannot read --older-than {age}", hint="write a number and s, m, h, d or w, as in 12h"
         ) from None
-    warm = _end_kept_warm(dry_run=options.dry_run)
-    if not options.dry_run:
+    names, chosen = run_names(), {run for name in options.runs for run in runs_named(name)}
+    warm = [] if chosen else _end_kept_warm(dry_run=options.dry_run)
+    if not options.dry_run and not chosen:
         _delete_profiles(time.time() if options.all else time.time() - _PROFILE_LIFE)
 
-    deleted, freed, names = [], 0, run_names()
-    for name in names[options.keep :]:
+    deleted, freed = [], 0
+    for name in [name for name in names if not chosen or name in chosen][options.keep :]:
         try:
             run = Run(os.path.join(layout.runs_folder(), name))
             if run.last <= before and not is_alive(run) and not _is_being_created(run):
@@ -58,6 +63,8 @@ def main(argv: list[str]) -> int:
                         os.unlink(layout.unrecorded_mark(run.opened.endpoint if run.opened else ""))
                 deleted.append(name)
                 freed += size
+            elif chosen and is_alive(run):
+                notice(f"kept {name}: it is running; `muster stop {name}` ends it")
         except (MusterError, OSError) as error:
             notice(f"kept {name}: {error}")
     kept = len(names) - len(deleted)

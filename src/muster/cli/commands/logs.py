@@ -1,6 +1,7 @@
 """`muster logs`: prints or follows the output of a run's ranks."""
 
 import argparse
+import collections
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -17,7 +18,9 @@ from muster.runs.logs import LogReader
 from muster.runs.reader import Run
 from muster.schedulers.runs import current_verdict, find_run, is_alive
 
-_EXAMPLES = "  muster logs --rank 5\n  muster logs -f --host node-b"
+_EXAMPLES = "  muster logs --rank 5\n  muster logs -f --tail 20 --host node-b"
+
+_Piece = tuple[int, int, Output]  # Some output, with its attempt and that attempt's number of ranks.
 
 
 def main(argv: list[str]) -> int:
@@ -29,6 +32,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--rank", type=whole(0), metavar="N", help="only this rank, with no prefix")
     parser.add_argument("--host", metavar="NAME", help="only this host's ranks")
     parser.add_argument("--attempt", type=whole(0), metavar="N", help="only this attempt, from 1; 0 is a task's setup")
+    parser.add_argument("--tail", type=whole(0), metavar="N", help="start with the last N lines")
     parser.add_argument("--json", action="store_true", help="print each line as a JSON object")
     options = parser.parse_args(argv)
     run = find_run(options.run, prefer_live=options.follow)
@@ -64,7 +68,10 @@ def _print_logs(
     """Print the selected output, until it ends or stdout is closed."""
     unfinished: dict[tuple[int, int], bytes] = {}
     shown, announce = None, _announcer(run, lines)
-    for attempt, size, output in _outputs(run, options, following, announce):
+    pieces = _outputs(run, options, following, announce)
+    for attempt, size, output in filter(
+        None, pieces if options.tail is None else _from_last_lines(pieces, options.tail)
+    ):
         rank, stream, data, _ = output
         if options.json:
             for line in _whole_lines(unfinished, output):
@@ -132,8 +139,8 @@ def _check_selection(run: Run, options: argparse.Namespace, *, following: bool) 
 
 def _outputs(
     run: Run, options: argparse.Namespace, following: bool, on_idle: Callable[[], object]
-) -> Iterator[tuple[int, int, Output]]:
-    """Yield each piece of output, with its attempt and that attempt's number of ranks."""
+) -> Iterator[_Piece | None]:
+    """Yield each piece of output, and None whenever all that has been written so far has been read."""
     readers: dict[tuple[str, int], LogReader] = {}
     folders = [run.folder]
     finished: set[int] = set()
@@ -152,6 +159,7 @@ def _outputs(
                 finished.add(attempt)
         if not following or options.attempt in finished:
             return
+        yield None
         on_idle()
         time.sleep(0.1)
         run.refresh()
@@ -159,6 +167,20 @@ def _outputs(
         is_over = run.recorded is not None and not run.recorded.requeued
         if is_over or time.monotonic() - checked_at > (5 if run.submitted else 1):
             checked_at, following = time.monotonic(), is_alive(run)
+
+
+def _from_last_lines(pieces: Iterator[_Piece | None], count: int) -> Iterator[_Piece | None]:
+    """Yield the last lines of what has been written so far, and then everything that follows."""
+    kept: collections.deque[_Piece] = collections.deque(maxlen=count)
+    unfinished: dict[tuple[int, int], bytes] = {}
+    attempt = size = 0
+    while piece := next(pieces, None):
+        attempt, size, output = piece
+        lines = _whole_lines(unfinished, output)
+        kept.extend((attempt, size, output._replace(data=line + b"\n")) for line in lines[max(len(lines) - count, 0) :])
+    kept.extend((attempt, size, Output(*source, rest)) for source, rest in unfinished.items() if rest)
+    yield from kept
+    yield from pieces
 
 
 def _planned_sizes(run: Run) -> dict[int, int]:

@@ -13,7 +13,7 @@ from muster.display import messages
 from muster.display.console import notice, show
 from muster.errors import MusterError
 from muster.runs import layout, metrics, status
-from muster.runs.find import might_be_live, run_names
+from muster.runs.find import might_be_live, run_names, runs_named
 from muster.runs.reader import Run
 from muster.schedulers.runs import current_verdict
 
@@ -23,11 +23,12 @@ _MOST_ENDED = 20
 def main(argv: list[str]) -> int:
     """Run the command, and return its exit code."""
     description = f"List the live runs, and the newest {_MOST_ENDED} that have ended."
-    parser = Parser("ps", description, examples="  muster ps\n  muster ps --all --json")
+    parser = Parser("ps", description, examples="  muster ps\n  muster ps sweep\n  muster ps --all --json")
+    parser.add_argument("name", nargs="?", metavar="NAME", help="only the runs of this script or --name")
     parser.add_argument("-a", "--all", action="store_true", help="list every run")
     parser.add_argument("--json", action="store_true", help="print a JSON array")
     options = parser.parse_args(argv)
-    found, ended, names = [], 0, run_names()
+    found, ended, names = [], 0, runs_named(options.name) if options.name else run_names()
     for name in names:
         folder = os.path.join(layout.runs_folder(), name)
         has_room = options.all or ended < _MOST_ENDED

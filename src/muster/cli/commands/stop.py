@@ -1,22 +1,21 @@
 """`muster stop`: asks a running job to stop, and waits for its verdict."""
 
 import contextlib
-import json
+import math
 import os
 import signal
 import sys
 import time
 
 from muster import formatting
+from muster.cli.commands.wait import print_verdict, wait_for_verdict
 from muster.cli.parser import RunParser
-from muster.display import messages
-from muster.display.console import notice, show
+from muster.display.console import notice
 from muster.errors import MusterError, UsageError
 from muster.protocol import events
 from muster.protocol.channel import frame
-from muster.runs import status, writer
 from muster.runs.reader import Run
-from muster.schedulers.runs import current_verdict, find_run, is_alive, live_jobs, scheduler_of
+from muster.schedulers.runs import find_run, is_alive, live_jobs, scheduler_of
 
 
 def main(argv: list[str]) -> int:
@@ -41,22 +40,8 @@ def main(argv: list[str]) -> int:
         if options.no_wait:
             return 0
         notice(f"asked {run.name} to stop; waiting for it to end")
-        announced = len(run.announcements)
-        while is_alive(run):
-            time.sleep(0.05 if run.is_here else 0.5)
-            run.refresh()
-            for attempt, event in run.announcements[announced:]:
-                print(messages.announcement(event, attempt), file=sys.stderr)
-            announced = len(run.announcements)
-    while not options.no_wait and status.is_cleaning_up(run):
-        time.sleep(0.05 if run.is_here else 0.5)
-    verdict = current_verdict(run)
-    if run.submitted and verdict != run.recorded and verdict.cause and verdict.cause.kind != "unknown":
-        writer.record_verdict(run.folder, verdict)  # The scheduler will soon forget the job.
-    if options.json:
-        show(json.dumps(messages.verdict_json(verdict)))
-    else:
-        print(messages.verdict(verdict), file=sys.stderr)
+    timeout = 0 if options.no_wait else math.inf
+    print_verdict(wait_for_verdict(run, timeout=timeout, interval=0.05 if run.is_here else 0.5), as_json=options.json)
     return 0
 
 
