@@ -72,7 +72,7 @@ class Saver:
         self._state = State(state, self._group)
         hosts = Hosts(self._group, agent.address if agent else socket.gethostname())
         self._saves = Saves(directory, _whole_number("keep", keep, 1), self._group, hosts)
-        if save_every:
+        if save_every and muster.attempt() == 1:  # A disk that is full for a while must not prevent a restart.
             self._saves.check_writable()
         self._snapshots = Snapshots(self._saves.directory.storage.location, snapshot_every, agent, self._group, hosts)
         self._step = 0
