@@ -59,7 +59,7 @@ def has_ever_joined() -> bool:
 
 
 def groups(history: int = 0) -> list[dict[str, Any]]:
-    """Return the fields of an `events.Group` for each process group about which something is known.
+    """Return the fields of a `ProcessGroup` for each process group about which something is known.
 
     Each group includes the call sites of its last `history` collectives. Reading a full recorder takes 0.1 s.
     """
@@ -180,7 +180,7 @@ def _describe_collective(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _call_sites(entries: list[dict[str, Any]]) -> dict[str, Any]:
-    """Return the `sites` and `history` of an `events.Group`."""
+    """Return the `sites` and `history` of a `ProcessGroup`."""
     sites: dict[tuple[Any, ...], int] = {}
     by_number = {}
     for entry in entries:
