@@ -294,6 +294,20 @@ def test_a_library_behind_a_lazy_loader_is_left_to_the_ranks(ws, job):
     assert "again" not in result.stderr
 
 
+def test_a_library_that_loads_another_by_hand_is_preloaded(ws, job):
+    library(ws, "late", "from . import part1", large=True)
+    body = """
+        import importlib.util, sys
+        spec = importlib.util.find_spec("late")
+        late = sys.modules["late"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(late)
+    """
+    library(ws, "outer", body, large=True)
+    job("import outer\nseen = outer.late.part1.__name__\n")
+    result = job()
+    assert (result.seen, result.imports) == (["late.part1"] * 2, {"outer": 1, "late": 1})
+
+
 @pytest.mark.parametrize("version", ["3.8", "3.10", "3.12", "3.13"])
 def test_other_pythons_learn_and_start_over(ws, job, version):
     python = next(iter(glob.glob(os.path.expanduser(f"~/.pyenv/versions/{version}.*/bin/python"))), None)

@@ -62,8 +62,11 @@ class ImportRecorder:
         if not self.trace.depth:
             self._env_reads.start()
         package = package_of(spec.name)
-        if package not in self._packages and (lazy := namespace_of(sys.modules.get(package)).get("__spec__")):
-            self.unsafe[package] = profile.unsafe(lazy, "is loaded by a lazy loader")
+        by_hand = package not in self._packages and namespace_of(sys.modules.get(package)).get("__spec__")
+        # A library may also load a package by hand but at once, as torch's `try_import` does. Preloading that library
+        # repeats this exactly. `LazyLoader` is known by its `loader_state`.
+        if by_hand and (not self.trace.depth or by_hand.loader_state is not None):
+            self.unsafe[package] = profile.unsafe(by_hand, "is loaded by a lazy loader")
         self._packages.add(package)
         self.trace.enter(spec)
         self._thread_counts.append(_thread._count())
