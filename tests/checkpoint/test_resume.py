@@ -6,7 +6,7 @@ from tests.checkpoint.conftest import saves
 
 pytestmark = pytest.mark.integration
 
-KINDS = ("ddp", "fsdp", "hsdp", "plain")
+KINDS = ("ddp", "fsdp", "hsdp", "plain", "divided")
 
 
 def test_resuming_is_bit_for_bit_and_reshards(train, ws):
@@ -15,7 +15,8 @@ def test_resuming_is_bit_for_bit_and_reshards(train, ws):
         for kind in KINDS
         for name, steps in (("whole", 8), ("broken", 1), ("broken", 4), ("broken", 8))
     ]
-    results = train("muster run -n 3", *cases).results
+    *results, miscounted = train("muster run -n 3", *cases, {"directory": "other", "kind": "miscounted"}).results
+    assert "the ranks have reported different steps, from 1 to 3" in miscounted["error"]
     digests = {}
     for index, kind in enumerate(KINDS):
         whole, _, _, resumed = results[4 * index : 4 * index + 4]

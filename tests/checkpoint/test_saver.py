@@ -131,6 +131,48 @@ def test_an_old_attempt_cannot_commit_over_a_newer_one(tmp_path, step, is_paused
     assert load(tmp_path, {"held": held}) == 2 and held.value["step"][0] == 2
 
 
+def test_an_average_that_starts_as_the_weights_is_not_loaded_over_them(tmp_path):
+    first, second = nn.Linear(2, 2), nn.Linear(2, 2)
+    with checkpoint.Saver(tmp_path, {"model": first, "average": Holder({"weight": first.weight * 2})}) as saver:
+        saver.save()
+    average = Holder(second.state_dict())
+    load(tmp_path, {"average": average, "model": second})
+    assert torch.equal(second.weight, first.weight) and torch.equal(average.value["weight"], first.weight * 2)
+
+
+def test_an_optimizer_may_have_state_that_belongs_to_no_parameter(tmp_path):
+    first, second = (torch.optim.SGD(nn.Linear(2, 2).parameters()) for _ in range(2))
+    first.state |= {"k": torch.tensor([7]), "count": 3}
+    with checkpoint.Saver(tmp_path, {"optimizer": first}) as saver:
+        saver.save()
+    load(tmp_path, {"optimizer": second})
+    assert second.state == {"k": 7, "count": 3}
+
+
+def test_saving_again_without_ever_reporting_a_step_gives_a_warning(tmp_path, capsys):
+    with checkpoint.Saver(tmp_path, {"held": Holder()}) as saver:
+        saver.save()
+        assert not capsys.readouterr().err
+        saver.save()
+        assert "already has step 0; call this Saver's step() before save()" in capsys.readouterr().err
+
+
+def test_a_save_that_fails_is_told_of_though_the_saver_is_not_called_again(tmp_path, capsys):
+    saver = checkpoint.Saver(tmp_path, {"held": Holder()})
+    saver.step(1)
+    (tmp_path / "step-00000001").write_text("in the way")
+    saver.save()
+    saver._saves.wait_until_written()
+    assert "warning: cannot save the checkpoint of step 1" in capsys.readouterr().err
+
+
+def test_only_the_scratch_files_of_version_1_are_cleared_away(tmp_path):
+    for name in (".step-5.0123abcd.tmp", ".notes.tmp"):
+        (tmp_path / name).touch()
+    save(tmp_path, 1)
+    assert [each.name for each in tmp_path.glob(".*.tmp")] == [".notes.tmp"]
+
+
 def test_loading_disturbs_no_job_that_is_writing(tmp_path):
     with checkpoint.Saver(tmp_path, {"held": Holder()}, save_every=1) as saver:
         saver.step(1)

@@ -40,6 +40,16 @@ def test_a_snapshot_from_after_training_diverged_is_neither_resumed_nor_saved(tr
 
 
 @pytest.mark.slow
+def test_the_last_snapshot_is_not_saved_after_a_hardware_fault(train, ws, gpu_driver):
+    gpu_driver.set(count=1)
+    faults = [[1, 0, 4, gpu_driver.statement(gpu=0, xid=79)]]
+    case = EVERY_STEP | {"kind": "plain", "faults": faults, "save_every": 2, "pause": 0.2}
+    job = train("muster run -n 1", case, code=1, env=gpu_driver.env)
+    assert "the snapshot of step 3 is not saved, because the faulty hardware may have corrupted it" in job.said
+    assert saves(ws.path / "out") == [2]
+
+
+@pytest.mark.slow
 def test_weights_that_are_not_finite_are_not_saved_though_no_loss_was_reported(train, ws):
     faults = [[1, 0, 3, "diverge"], [1, 0, 4, "raise"]]
     job = train("muster run", EVERY_STEP | {"kind": "plain", "faults": faults}, code=1)

@@ -42,10 +42,21 @@ class Net(nn.Module):
         return self.last(self.drop(self.middle(self.norm(self.first(rows)).relu())))
 
 
+class DividedMomentum(torch.optim.Optimizer):
+    """Each rank keeps the momentum of some parameters only, and sends their new values to the others."""
+
+    def step(self):
+        for index, parameter in enumerate(self.param_groups[0]["params"]):
+            if index % RANKS == RANK:
+                momentum = self.state[parameter].setdefault("momentum", torch.zeros_like(parameter))
+                parameter.detach().sub_(momentum.lerp_(parameter.grad, 0.1), alpha=self.param_groups[0]["lr"])
+            dist.broadcast(parameter.detach(), index % RANKS)
+
+
 def build(kind, width):
     torch.manual_seed(0)
     model = Net(width)
-    if kind == "ddp":
+    if kind in ("ddp", "divided"):
         return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001)
     if kind in ("fsdp", "hsdp"):
         mesh = init_device_mesh("cpu", (RANKS, 1), mesh_dim_names=("copies", "shards")) if kind == "hsdp" else None
@@ -75,6 +86,9 @@ def bring(fault, step, model):
         sys.exit(1)
     elif fault == "diverge":
         next(model.parameters()).detach().fill_(float("nan"))
+    elif fault.startswith("print("):  # a statement of the scripted GPU driver
+        exec(fault)
+        raise RuntimeError("CUDA error")
     elif fault == "wait":
         Path(f"waiting-{step}").touch()
         while not Path(f"go-{step}").exists():
@@ -84,7 +98,10 @@ def bring(fault, step, model):
 def train(directory, steps=8, kind="ddp", width=37, faults=(), pause=0.0, final_save=True, **options):
     """Each of `faults` is [attempt, rank, step, fault], and comes just before that step is reported."""
     model = build(kind, width)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    if kind == "divided":
+        optimizer = DividedMomentum(model.parameters(), {"lr": 0.01})
+    else:
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5, 7], 0.5)
     rows = np.random.default_rng(0).standard_normal((60, 8), np.float32)
     loader = data.Loader([{"rows": row} for row in rows], 12, seed=1)
@@ -104,6 +121,7 @@ def train(directory, steps=8, kind="ddp", width=37, faults=(), pause=0.0, final_
             scheduler.step()
             step += 1
             time.sleep(pause)
+            step += RANK * (kind == "miscounted")
             for fault in (fault for *when, fault in faults if when == [muster.attempt(), RANK, step]):
                 bring(fault, step, model)
             if saver.step(step):

@@ -80,6 +80,7 @@ class Saver:
         self._generation = 0  # It is taken at the first step, so a script that only loads disturbs no running job.
         self._has_loaded = self._is_closed = False
         self._reports = 0
+        self._has_stepped = self._has_called_save = False
 
     def __enter__(self: _AnySaver) -> _AnySaver:
         return self
@@ -119,7 +120,7 @@ class Saver:
         elif self._save_every:  # The fault may have cut short the save that was due.
             last_saved = max((save.manifest["step"] for save in saves), default=0)
             if self._step // self._save_every > last_saved // self._save_every:
-                self.save()
+                self._start_save()
         return self._step
 
     def step(self, step: int) -> bool:
@@ -146,7 +147,7 @@ class Saver:
         if _whole_number("step", step, 0) <= self._step:
             hint = "pass the number of steps that are done, over all epochs, and start from what load() returns"
             raise CheckpointError(f"step({step}) was called when step {self._step} had been reached", hint=hint)
-        self._step = int(step)
+        self._step, self._has_stepped = int(step), True
         self._report_progress()
         self._begin()
         must_stop = muster.should_stop()
@@ -175,13 +176,13 @@ class Saver:
             ```
         """
         if self._saved_step != self._step:
-            self._begin()
-            self._finish_save(is_needed=False)
-            manifest, live, copy = self._copy_to_memory()
-            self._snapshots.being_saved, self._saved_step = order_of(manifest), self._step
-            self._saves.start(manifest, live if copy is None else copy)
-            if copy is None:  # Memory is short, so the tensors must stay as they are until they are written.
-                self._saves.wait_until_written()
+            self._start_save()
+        elif self._has_called_save and not self._has_stepped:
+            notice_on_rank_zero(
+                f"warning: nothing is saved in {self._saves.directory.name}, which already has step {self._step}; "
+                "call this Saver's step() before save()"
+            )
+        self._has_called_save = True
         if wait:
             self._finish_save(is_needed=True)
 
@@ -242,12 +243,26 @@ class Saver:
             )
         return None
 
+    def _start_save(self) -> None:
+        self._begin()
+        self._finish_save(is_needed=False)
+        manifest, live, copy = self._copy_to_memory()
+        self._snapshots.being_saved, self._saved_step = order_of(manifest), self._step
+        self._saves.start(manifest, live if copy is None else copy)
+        if copy is None:  # Memory is short, so the tensors must stay as they are until they are written.
+            self._saves.wait_until_written()
+
     def _begin(self) -> None:
         """Take the directory over, before the first snapshot or save."""
         if self._is_closed:
             raise CheckpointError("this Saver has been closed", hint="use it inside its `with` block")
         if self._generation:
             return
+        if len(steps := set(self._group.gather(self._step))) > 1:
+            raise CheckpointError(
+                f"the ranks have reported different steps, from {min(steps)} to {max(steps)}",
+                hint="pass the same number to step() on every rank",
+            )
         if not self._has_loaded and self._saves.find():
             raise CheckpointError(
                 f"{self._saves.directory.name} already holds checkpoints, which new ones would replace",
@@ -273,7 +288,6 @@ class Saver:
             if is_needed:
                 hint = "free some space there, and run the same command: it resumes from the previous checkpoint"
                 raise CheckpointError(problem, hint=hint)
-            notice_on_rank_zero(f"warning: {problem}; training continues")
 
     def _report_progress(self, step: int | None = None) -> None:
         """Show the step in `muster top`, unless the script has reported its own since the last time."""

@@ -104,7 +104,7 @@ class Directory:
     def remove_unfinished(self, generation: int) -> None:
         """Free the space of the saves that earlier generations did not finish."""
         for name in self.storage.names():
-            if re.fullmatch(r"\..*\.tmp", name):  # from version 1
+            if re.fullmatch(r"\.(step-\d+\.[0-9a-f]{8}|[0-9a-f]{12})\.tmp", name):  # from version 1
                 self.storage.remove(name)
         for each in self.list():
             if not each.is_committed:

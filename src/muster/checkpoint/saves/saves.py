@@ -12,6 +12,7 @@ from muster.checkpoint.saves import part_file
 from muster.checkpoint.saves.directory import MANIFEST, Directory, Listed, folder_of, part_name
 from muster.checkpoint.saves.storage import StorageFailure
 from muster.data.distributed import notice_on_rank_zero
+from muster.data.errors import notice
 
 T = TypeVar("T")
 
@@ -26,12 +27,12 @@ class Saves:
         self._keep, self._group, self._hosts = keep, group, hosts
         self._background: Group | None = None
         self._thread = ThreadPoolExecutor(1, "muster-save")
-        self._writing: tuple[int, Future[str | None]] | None = None
+        self._writing: Future[str | None] | None = None
 
     @property
     def is_writing(self) -> bool:
         """Whether this rank's thread is still at work. This alone is not a collective."""
-        return self._writing is not None and not self._writing[1].done()
+        return self._writing is not None and not self._writing.done()
 
     def check_writable(self) -> None:
         """Raise unless every host can write to the directory."""
@@ -88,19 +89,17 @@ class Saves:
 
     def start(self, manifest: dict[str, Any], contents: Contents) -> None:
         """Write a save in the background. Its tensors must not change while `is_writing`."""
-        self._writing = manifest["step"], self._thread.submit(self._write, manifest, contents)
+        self._writing = self._thread.submit(self._write_or_warn, manifest, contents)
 
     def wait_until_written(self) -> None:
         """Wait for this rank's thread, and leave its result for `finish`."""
         if self._writing:
-            self._writing[1].exception()
+            self._writing.exception()
 
     def finish(self) -> str | None:
         """Wait for the save that was started last, and return why it failed, if it did."""
         writing, self._writing = self._writing, None
-        if writing and (problem := writing[1].result()):
-            return f"cannot save the checkpoint of step {writing[0]} in {self.directory.name}: {problem}"
-        return None
+        return writing.result() if writing else None
 
     def close(self) -> None:
         """End the thread, and close its connections."""
@@ -111,6 +110,14 @@ class Saves:
     @property
     def _commits(self) -> bool:
         return self._group.rank == 0 if self.is_shared else self._hosts.local_rank == 0
+
+    def _write_or_warn(self, manifest: dict[str, Any], contents: Contents) -> str | None:
+        """Tell of a failure at once, since the script may not call `finish` for hours, or at all."""
+        if problem := self._write(manifest, contents):
+            problem = f"cannot save the checkpoint of step {manifest['step']} in {self.directory.name}: {problem}"
+            if self._group.rank == 0:
+                notice(f"warning: {problem}")
+        return problem
 
     def _write(self, manifest: dict[str, Any], contents: Contents) -> str | None:
         """Write this rank's part, and commit once all are written. Return the problem, the same on every rank."""

@@ -67,7 +67,8 @@ class Storage:
                 with self._system.open(path, mode) as file:
                     yield file
                 return
-            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with contextlib.suppress(FileExistsError):  # A file is in the folder's place, which `open` then says.
+                os.makedirs(os.path.dirname(path), exist_ok=True)
             with open(path, mode) as file:
                 yield file
                 file.flush()

@@ -85,22 +85,25 @@ class OptimizerState(ObjectState):
 
     def __init__(self, name: str, optimizer: Any, names: dict[int, str], replicated: set[int]) -> None:
         super().__init__(name, optimizer)
-        self._replicated = replicated
+        # Other optimizers may divide their state between the ranks of DDP, as the distributed Muon does.
+        self._replicated = replicated if type(optimizer).__module__.startswith("torch.optim.") else set()
         parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
         self._parameters = {names.get(id(each), str(index)): each for index, each in enumerate(parameters)}
 
     def capture(self) -> dict[str, Any]:
         state, names = self._target.state_dict(), list(self._parameters)
+        # Some optimizers, such as MADGRAD, also keep values there that belong to no parameter.
+        by_name = {names[key] if isinstance(key, int) else key: values for key, values in state["state"].items()}
         return {
             **state,
-            "state": {names[index]: self._marked(names[index], values) for index, values in state["state"].items()},
+            "state": {name: self._marked(name, values) for name, values in by_name.items()},
             "param_groups": [
                 {**group, "params": [names[index] for index in group["params"]]} for group in state["param_groups"]
             ],
         }
 
-    def _marked(self, name: str, values: dict[str, Any]) -> dict[str, Any]:
-        if id(self._parameters[name]) not in self._replicated:
+    def _marked(self, name: str, values: Any) -> Any:
+        if id(self._parameters.get(name)) not in self._replicated:
             return values
         return {
             key: StateTensor(value, is_replicated=True) if nested.is_dense(value) else value
@@ -115,7 +118,7 @@ class OptimizerState(ObjectState):
 
     def destination(self, live: torch.Tensor | None, saved: Chunk, path: nested.Path) -> torch.Tensor:
         # A new optimizer has no state yet. What has a parameter's shape is sharded and placed as that parameter is.
-        parameter = self._parameters[path[1]] if live is None and path[0] == "state" else None
+        parameter = self._parameters.get(path[1]) if live is None and path[0] == "state" else None
         if parameter is not None and tuple(parameter.shape) == saved.shape and path[-1] != "step":
             return torch.empty_like(parameter, dtype=saved.dtype)
         return super().destination(live, saved, path)
@@ -126,7 +129,7 @@ class OptimizerState(ObjectState):
         groups = [
             {**saved, "params": own["params"]} for saved, own in zip(loaded["param_groups"], own_groups, strict=True)
         ]
-        state = {indexes[name]: values for name, values in loaded["state"].items()}
+        state = {indexes.get(name, name): values for name, values in loaded["state"].items()}
         self._target.load_state_dict({**loaded, "state": state, "param_groups": groups})
 
 

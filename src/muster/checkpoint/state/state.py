@@ -16,7 +16,7 @@ from muster.checkpoint.parts import Contents
 from muster.checkpoint.state import nested
 from muster.checkpoint.state.models import ModuleState, ObjectState, OptimizerState
 from muster.checkpoint.state.rank_state import RankState
-from muster.checkpoint.state.tensors import StateTensor, divide
+from muster.checkpoint.state.tensors import StateTensor, divide, local_block
 from muster.data.distributed import notice_on_rank_zero
 
 _RANK_STATE = "__rank__"
@@ -51,14 +51,14 @@ class State:
         adapters = self._adapters()
         pickles = {name + _OUTLINE: self._outline_buffer(reader, name) for name in adapters}
         reader.read_into(pickles)
-        destinations: dict[str, torch.Tensor] = {}
+        destinations = _Destinations()
         with torch.no_grad():
             loaded = {
                 name: _prepare(each, pickle.loads(pickles[name + _OUTLINE].numpy().data), reader, destinations)
                 for name, each in adapters.items()
             }
-            self._check_own_values(reader, [*pickles, *destinations])
-            reader.read_into(destinations)
+            self._check_own_values(reader, [*pickles, *destinations.tensors])
+            reader.read_into(destinations.tensors)
         rank_state = loaded.pop(_RANK_STATE)
         if reader.has_same_ranks:
             self._rank_state.restore_buckets(rank_state)
@@ -113,7 +113,27 @@ class State:
             )
 
 
-def _prepare(adapter: ObjectState, outline: Any, reader: Reader, destinations: dict[str, torch.Tensor]) -> Any:
+class _Destinations:
+    """The tensors that a checkpoint is to be read into, by key. Those of modules are added first."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._addresses: set[int] = set()
+
+    def add(self, key: str, tensor: torch.Tensor, *, may_be_tied: bool) -> torch.Tensor:
+        """Add a tensor and return it, or a new one like it if another key is already being read into its memory.
+
+        An average of the weights, for example, may start as the weights themselves, and differ only after a step.
+        """
+        address = local_block(tensor)[0].data_ptr()
+        if address in self._addresses and not may_be_tied:
+            tensor = torch.empty_like(tensor)
+        self._addresses.add(address)
+        self.tensors[key] = tensor
+        return tensor
+
+
+def _prepare(adapter: ObjectState, outline: Any, reader: Reader, destinations: _Destinations) -> Any:
     """Return the state dict that an object is to get. Its tensors, yet to be filled, are added to `destinations`."""
     adapter.check(outline)
     live = adapter.capture()
@@ -121,8 +141,8 @@ def _prepare(adapter: ObjectState, outline: Any, reader: Reader, destinations: d
     def tensor_for(key: str, path: nested.Path) -> torch.Tensor:
         saved = reader.describe(key)
         assert saved, f"the checkpoint refers to {key}, and lacks it"
-        destinations[key] = adapter.destination(nested.tensor_at(live, path), saved, path)
-        return destinations[key]
+        tensor = adapter.destination(nested.tensor_at(live, path), saved, path)
+        return destinations.add(key, tensor, may_be_tied=isinstance(adapter, ModuleState))
 
     return nested.put_tensors(outline, tensor_for)
 
