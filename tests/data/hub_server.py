@@ -46,6 +46,7 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_POST = do_GET
 
     def answer(self, raw_path, arguments):
+        raw_path = raw_path.replace(self.server.alias, "owner/name")
         server, path = self.server, unquote(raw_path)
         if server.status or path in server.pages:
             return server.status or 200, server.pages.get(path, b"")
@@ -99,6 +100,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.pages, self.gets, self.status, self.cut = {}, [], None, None
+        self.alias = "owner/name"  # another name under which the dataset is served
         self.has_etags = self.serves_ranges = True
         self.on_range = lambda path, start, stop: None  # It may return a status to answer with.
         self.revisions, self.api_requests, self.limited_requests = {}, 0, ()

@@ -215,6 +215,13 @@ def test_lists_of_urls_beside_a_script_are_not_taken_for_the_text(server):
     assert texts("hf://datasets/owner/name/urls/*.txt") == ["https://example.org/a"]
 
 
+def test_beside_a_script_with_no_parquet_copy_only_files_that_are_named_for_splits_are_read(server):
+    server.publish({"name.py": b"", "data/train00.jsonl": row("a"), "data/dev00.jsonl": row("b"), "urls.txt": b"x"})
+    assert split_texts("owner/name") == {"train": ["a"], "dev": ["b"]}
+    server.publish({"name.py": b"", "train.jsonl": row("a"), "sample.jsonl": row("b")})
+    assert "it has only a loading script" in refusal("hf://datasets/owner/name")
+
+
 def test_the_hubs_own_cache_serves_offline_unless_it_has_only_a_part(server, monkeypatch, capsys):
     shards = {f"data/{split}-0000{n}-of-00002.jsonl": row(split) for split in ("train", "test") for n in range(2)}
     server.publish(shards)

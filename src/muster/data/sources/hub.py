@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 from muster import formatting
 from muster.data.distributed import notice_on_rank_zero
 from muster.data.errors import DataError, notice, require
+from muster.data.formats.registry import format_of
 from muster.data.remote import errors
 from muster.data.sources import downloads, names
 from muster.data.sources.downloads import File, Listing
@@ -114,11 +115,13 @@ class _HubDataset:
         if require("huggingface_hub.constants").HF_HUB_OFFLINE:
             raise ConnectionError(0, "HF_HUB_OFFLINE is set")
         system, commit = hub.HfFileSystem(), self._commit(self._revision)
-        root, is_converted = f"datasets/{self._repo}@{commit}", self._revision == _CONVERTED
+        root = f"datasets/{self._repo}@{commit}"
         if not self._revision and not self._names_files(system, root) and self._is_script(system, root):
-            commit, is_converted = self._converted_commit(), True
-            root = f"datasets/{self._repo}@{commit}"
-        found = self._converted(system, root) if is_converted else self._select(system, root, self._repo, commit)
+            commit, found = self._without_script(system, root, commit)
+        elif self._revision == _CONVERTED:
+            found = self._converted(system, root)
+        else:
+            found = self._select(system, root, self._repo, commit)
         directory = posixpath.commonpath([posixpath.dirname(path) for paths in found.values() for path in paths])
         tree = hub.HfApi().list_repo_tree(self._repo, directory, recursive=True, revision=commit, repo_type="dataset")
         versions = {each.path: getattr(each, "blob_id", commit) for each in tree}
@@ -134,12 +137,22 @@ class _HubDataset:
         api = require("huggingface_hub").HfApi()
         return str(api.dataset_info(self._repo, revision=revision, expand=["sha"], timeout=errors.TIMEOUT_SECONDS).sha)
 
-    def _converted_commit(self) -> str:
+    def _without_script(self, system: Any, root: str, commit: str) -> tuple[str, Paths]:
+        """Return the commit and the paths of the Hub's Parquet copy, or else of files that are named for splits."""
         try:
-            return self._commit(_CONVERTED)
+            converted = self._commit(_CONVERTED)
         except require("huggingface_hub.utils").HfHubHTTPError as error:
             if error.response.status_code != 404:
                 raise
+        else:
+            return converted, self._converted(system, f"datasets/{self._repo}@{converted}")
+        # A text file beside a script is usually a list of URLs.
+        paths = [path.removeprefix(f"{root}/") for path in system.find(f"{root}/{self._inside}".rstrip("/"))]
+        tables = [path for path in paths if format_of(path) not in (None, "text") and not names.is_side_file(path)]
+        found = names.by_split(tables, self.address, False) if tables else {}
+        if "train" in found and "" not in found:
+            notice(f"{self.address}: its loading script is not run; reading {formatting.listing(tables, 3)}")
+            return commit, found
         raise DataError(
             f"cannot read {self.address}: it has only a loading script, which Muster does not run",
             evidence="the Hub has no Parquet copy of it either",

@@ -8,12 +8,14 @@ from muster import data
 from tests.data import small
 from tests.data.small import END, cache_folder, prompt_folder, texts  # noqa: F401
 
+pytestmark = pytest.mark.integration
+
 ALL = {"split": "1,0,0"}
 
 
 def publish(hub, name, files, configs=None):
     hub.publish({path: "\n".join(map(json.dumps, rows)).encode() for path, rows in files.items()}, configs)
-    hub.pages |= {path.replace("owner/name", name): page for path, page in hub.pages.items()}
+    hub.alias = name
 
 
 def test_a_named_set_on_the_hub_whose_eval_split_is_dev(server):
