@@ -62,6 +62,11 @@ def tok():
         ({"prompt": TALK[:3], "completion": TALK[3:]}, TALK, ["A2"]),
         ({"prompt": "Q1", "completion": TALK[1:2]}, TALK[:2], ["A1"]),
         ({"prompt": "Q1", "messages": TALK}, TALK, ["A1", "A2"]),
+        ({"prompt": [SYSTEM], "completion": TALK[:2]}, [SYSTEM, *TALK[:2]], ["A1"]),
+        ({"prompt": [SYSTEM, TALK[0]], "completion": TALK[:2]}, [SYSTEM, *TALK[:2]], ["A1"]),
+        ({"instruction": "Q2", "output": TALK[3:], "history": [["Q1", "A1"]]}, TALK, ["A2"]),
+        ({"instruction": "", "input": "Q1", "output": TALK[1:2]}, TALK[:2], ["A1"]),
+        ({"instruction": "Q1", "input": float("nan"), "output": "A1"}, TALK[:2], ["A1"]),
     ],
 )
 def test_a_row_with_one_answer(row, chat, answers, tok, tmp_path):
@@ -75,6 +80,9 @@ def test_a_row_with_one_answer(row, chat, answers, tok, tmp_path):
     [
         ({"prompt": TALK[:3], "chosen": TALK[3:], "rejected": WORSE[3:]}, {}),
         ({"chosen": TALK, "rejected": WORSE}, {}),
+        ({"prompt": "Q1", "chosen": TALK, "rejected": "B2"}, {}),
+        ({"prompt": TALK[:3], "chosen": TALK[3:], "rejected": WORSE}, {}),
+        ({"messages": TALK, "chosen": "A2", "rejected": "B2"}, {}),
         ({"prompt": "Q1", "chosen": TALK, "rejected": WORSE, "messages": TALK}, {}),
         ({"conversations": sharegpt(TALK[:3]), "chosen": sharegpt(TALK)[3], "rejected": sharegpt(WORSE)[3]}, {}),
         ({"question": "Q2", "chosen": "A2", "rejected": "B2", "history": [["Q1", "A1"]]}, {}),
@@ -93,6 +101,19 @@ def test_conversational_preference_pairs(row, options, tok, tmp_path):
     assert chosen[2] + rejected[2] == [f"A2{END}\n", f"B2{END}\n"]
     ((asked, _, _),) = converted(tmp_path, tok, [row], phase=3, **options)
     assert asked == tok.apply_chat_template(TALK[:3], add_generation_prompt=True)["input_ids"]
+
+
+def test_messages_that_pandas_or_datasets_wrote_into_a_csv_file(tok, tmp_path):
+    import datasets
+    import pandas as pd
+
+    rows = [{"prompt": [*TALK[:2], user("It's } {\n")], "completion": TALK[3:]}]
+    pd.DataFrame(rows).to_csv(tmp_path / "pandas.csv", index=False)
+    datasets.Dataset.from_list(rows).to_csv(tmp_path / "datasets.csv")
+    for name in ("pandas.csv", "datasets.csv"):
+        assert converted(tmp_path / name, tok) == converted(tmp_path, tok, rows)
+    with pytest.raises(MalformedRow, match="prompt is not a list"):
+        converted(tmp_path, tok, [{"prompt": "[{'role': 'user', 'content': array([", "completion": "A"}])
 
 
 HH = "\n\nHuman: Hi\n\nAssistant:"

@@ -25,7 +25,7 @@ from muster.data.tokenizers.special_tokens import SpecialTokens
 
 OUTPUTS = {1: ("chosen",), 2: ("chosen", "rejected"), 3: ("prompt",)}
 # Part of the cache key. Increase it when the same rows would give other tokens.
-_VERSION = 2
+_VERSION = 3
 
 
 class Options(NamedTuple):

@@ -1,5 +1,6 @@
 """The layouts that fine-tuning data comes in: how each is recognized, and how its rows become examples."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -146,7 +147,9 @@ def _read_instruction(row: Row, layout: Layout, templated: bool) -> Exchange | D
 def _instruction(row: Row, layout: Layout) -> str:
     """Return a row's prompt, followed by its input."""
     columns = dict.fromkeys([layout.prompt, *(_INPUT_COLUMNS if layout.joining == "instruction" else ())])
-    return "\n\n".join(filter(None, (text_of(row, column) for column in columns if column != layout.chosen)))
+    # pandas gives an empty cell the value NaN, which `json.dumps` then writes.
+    filled = (each for each in columns if not (isinstance(row[each], float) and math.isnan(row[each])))
+    return "\n\n".join(filter(None, (text_of(row, column) for column in filled if column != layout.chosen)))
 
 
 def _history(row: Row) -> list[Message]:
@@ -176,21 +179,36 @@ def _read_messages(row: Row, layout: Layout) -> Dialogue:
     def side(column: str, role: str) -> list[Message]:
         value = row[column] if column else None
         if value is None or (isinstance(value, str) and not messages.looks_like_messages(value)):
-            return turn(role, _instruction(row, layout) if value and role == "user" else value)
+            return turn(role, _instruction(row, layout) if column and role == "user" else value)
         return messages.tidy(column, value)
 
     prompt = side(layout.prompt, "user")
     chosen, rejected = side(layout.chosen, "assistant"), side(layout.rejected, "assistant")
     if not chosen:
         return Dialogue(prompt, [], rejected)
-    # Many datasets repeat the prompt at the start of each answer.
-    if not prompt or (len(chosen) > 1 and _starts_with_prompt(chosen, prompt)):
+    if not prompt:
         return examples.split_chats(chosen, rejected)
-    return Dialogue(prompt, chosen, rejected)
+    if layout.chosen == "chosen" and prompt[-1:] == chosen[-1:]:  # The column holds the whole chosen chat.
+        prompt = prompt[:-1]
+    repeats = [_starts_with_prompt(answer, prompt) for answer in (chosen, rejected)]
+    if not any(repeats):
+        return Dialogue((_history(row) if layout.joining == "instruction" else []) + prompt, chosen, rejected)
+    # Many datasets repeat the prompt at the start of each answer, and some only at the start of one.
+    whole = chosen if repeats[0] else rejected
+    if rejected and not all(repeats):
+        asked = whole[: max((end for end, each in enumerate(whole, 1) if each["role"] == "user"), default=1)]
+        chosen, rejected = (chosen, asked + rejected) if repeats[0] else (asked + chosen, rejected)
+    dialogue = examples.split_chats(chosen, rejected)
+    if prompt[0]["role"] == "system" and whole[0]["role"] != "system":
+        return dialogue._replace(prompt=prompt[:1] + dialogue.prompt)
+    return dialogue
 
 
 def _starts_with_prompt(answer: list[Message], prompt: list[Message]) -> bool:
-    if answer[: len(prompt)] == prompt:
+    if len(answer) < 2 or not prompt:
+        return False
+    asked = prompt[1:] if prompt[0]["role"] == "system" else prompt  # The answer may leave the system prompt out.
+    if answer[: len(prompt)] == prompt or (asked and answer[: len(asked)] == asked):
         return True
     # After a prompt that ends with a question, an answer cannot start with another one.
     return answer[0]["role"] in ("system", "user") and (len(prompt) == 1 or answer[0] == prompt[0])

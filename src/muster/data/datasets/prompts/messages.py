@@ -1,7 +1,9 @@
 """Tidy chat messages and tools, as ShareGPT, the OpenAI API and TRL write them, into the form of transformers."""
 
+import ast
 import contextlib
 import json
+import re
 from typing import Any
 
 from muster.data.build.request import MalformedRow
@@ -20,6 +22,10 @@ _ROLE_NAMES = {
 }
 # Some templates have their own use for these names, so they are renamed only in chats that are not in their form.
 _TOOL_ROLES = ("observation", "function", "function_response", "function-response", "tool_response")
+# How pandas and `datasets` write a list of messages into a CSV cell: as Python prints it.
+_PRINTED_MESSAGES = re.compile(r"\[\{'(role|content|from|value)': ")
+# NumPy prints no comma between two messages. Strings are matched too, so that they are left as they are.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{""")
 
 
 def parsed(value: Any) -> Any:
@@ -27,6 +33,9 @@ def parsed(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
+        if _PRINTED_MESSAGES.match(value):
+            with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+                return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, {", value))
     return value
 
 
@@ -35,7 +44,8 @@ def looks_like_messages(value: Any) -> bool:
     value = parsed(value)
     first = parsed(value[0]) if isinstance(value, list) and value else value
     if not isinstance(first, dict):
-        return False
+        # Printed messages that cannot be read back are to be refused, and not trained on as text.
+        return isinstance(value, str) and bool(_PRINTED_MESSAGES.match(value))
     return {"from", "value"} <= first.keys() or ("role" in first and bool({"content", "tool_calls"} & first.keys()))
 
 

@@ -17,7 +17,7 @@ from muster.data.formats import base, registry
 from muster.data.formats.json import JsonReader
 from muster.data.tokenizers import spec
 
-_VERSION = 1
+_VERSION = 2
 _MAX_COLUMNS = 1000  # JSON rows may each have keys of their own
 
 
