@@ -111,6 +111,8 @@ def test_sharding_changes_no_loss_and_resuming_no_bit(lab):
         "dpo_lora": "dpo " + flags + adapters + "--zero_stage 3",
     }
     others = {"reward_ddp": "reward " + flags + adapters, "dpo_ddp": "dpo " + flags + adapters}
+    others["reward_zero"] = cases["reward_lora"] + " --deepspeed"
+    others["dpo_zero"] = cases["dpo_lora"] + " --deepspeed"
     results = lab.run(2, **cases, **others, **{f"{name}_again": (each, (name, 2)) for name, each in cases.items()})
     for name in cases:
         assert "resuming from" in getattr(results, f"{name}_again").said
@@ -118,6 +120,7 @@ def test_sharding_changes_no_loss_and_resuming_no_bit(lab):
         assert lab.weights(f"{name}_again") == lab.weights(name), name
     for name in ("reward", "dpo"):
         assert lab.metrics(f"{name}_ddp") == pytest.approx(lab.metrics(f"{name}_lora"), abs=1e-5)
+        assert lab.metrics(f"{name}_zero") == pytest.approx(lab.metrics(f"{name}_lora"), abs=1e-5)
         before, after = lab.metrics(name, file="eval")
         assert after < before - 0.05
     assert lab.metrics("dpo", "accuracy", "eval") == [0, 1]

@@ -55,9 +55,20 @@ def score_every_token(model: Any) -> None:
         raise UsageError(
             f"this {model.config.model_type} model cannot be a reward model", hint="use a causal language model"
         )
-    scores = []
-    model.score.register_forward_hook(lambda _, __, result: scores.append(result))
-    model.register_forward_hook(lambda *_: SequenceClassifierOutput(logits=scores.pop()))
+    scores, hooks = [], []
+
+    def before(*_: Any) -> None:
+        # This hook is added last, so that it sees the head's result with ZeRO 3's own hook for the backward pass on it.
+        hooks.append(model.score.register_forward_hook(lambda _, __, result: scores.append(result)))
+
+    def after(*_: Any) -> Any:
+        hooks.pop().remove()
+        return SequenceClassifierOutput(logits=scores.pop())
+
+    model.register_forward_pre_hook(before)
+    model.register_forward_hook(after)
+    # Joined texts have pad tokens and no mask on purpose.
+    model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
 
 
 def build_objective(args: argparse.Namespace, model: Any, pad_id: int, backend: Backend, world: World) -> Objective:

@@ -64,9 +64,6 @@ def read_datasets(args: argparse.Namespace, tokenizer: Any, **options: Any) -> t
 def read_pairs(args: argparse.Namespace, tokenizer: Any) -> tuple[PairRows, PairRows]:
     """Return the train and valid rows of preference pairs."""
     train, valid = read_datasets(args, tokenizer, phase=2)
-    if not len(train) and train.dropped:
-        hint = "each row needs a prompt, a chosen answer and a rejected one; name their columns with --columns"
-        raise UsageError("the data has no preference pairs to train on", hint=hint)
     return PairRows(train, 2 * args.max_seq_len if args.pack else None), PairRows(valid)
 
 

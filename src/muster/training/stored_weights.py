@@ -64,7 +64,8 @@ class StoredWeights(Mapping[str, Any]):
         converter = copy.deepcopy(self._converters[pattern])
         for path, key, pattern in self._pieces[name]:
             converter.add_tensor(name, key, pattern, _read(path, key))
-        tensor = converter.convert(name, model=self._model, config=self._model.config)[name]
+        converted = converter.convert(name, model=self._model, config=self._model.config)
+        tensor = (converted[0] if isinstance(converted, tuple) else converted)[name]  # transformers 5.0 adds its errors
         return tensor[0] if isinstance(tensor, list) else tensor
 
     def __contains__(self, name: object) -> bool:
