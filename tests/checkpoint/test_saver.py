@@ -149,6 +149,21 @@ def test_an_optimizer_may_have_state_that_belongs_to_no_parameter(tmp_path):
     assert second.state == {"k": 7, "count": 3}
 
 
+def test_state_that_is_more_precise_than_its_parameter_stays_so_unless_the_model_changes_type(tmp_path):
+    def build(dtype):
+        parameter = nn.Parameter(torch.ones(3, dtype=dtype))
+        return parameter, torch.optim.SGD([parameter])
+
+    parameter, optimizer = build(torch.bfloat16)
+    optimizer.state[parameter]["master"] = master = torch.full((3,), 1.001)
+    with checkpoint.Saver(tmp_path, {"optimizer": optimizer}) as saver:
+        saver.save()
+    for dtype, expected in ((torch.bfloat16, master), (torch.float64, master.double())):
+        parameter, optimizer = build(dtype)
+        load(tmp_path, {"optimizer": optimizer})
+        torch.testing.assert_close(optimizer.state[parameter]["master"], expected, rtol=0, atol=0)
+
+
 def test_saving_again_without_ever_reporting_a_step_gives_a_warning(tmp_path, capsys):
     with checkpoint.Saver(tmp_path, {"held": Holder()}) as saver:
         saver.save()

@@ -11,6 +11,8 @@ from muster.checkpoint.parts import Chunk
 from muster.checkpoint.state import nested
 from muster.checkpoint.state.tensors import StateTensor
 
+_PARAMETER_TYPES = "__parameter_types__"
+
 
 class ObjectState:
     """Any object with `state_dict` and `load_state_dict`."""
@@ -96,6 +98,7 @@ class OptimizerState(ObjectState):
         by_name = {names[key] if isinstance(key, int) else key: values for key, values in state["state"].items()}
         return {
             **state,
+            _PARAMETER_TYPES: [str(each.dtype) for each in self._parameters.values()],
             "state": {name: self._marked(name, values) for name, values in by_name.items()},
             "param_groups": [
                 {**group, "params": [names[index] for index in group["params"]]} for group in state["param_groups"]
@@ -130,7 +133,18 @@ class OptimizerState(ObjectState):
             {**saved, "params": own["params"]} for saved, own in zip(loaded["param_groups"], own_groups, strict=True)
         ]
         state = {indexes.get(name, name): values for name, values in loaded["state"].items()}
+        types = loaded.pop(_PARAMETER_TYPES, [])
         self._target.load_state_dict({**loaded, "state": state, "param_groups": groups})
+        if sorted(types) == sorted(str(each.dtype) for each in self._parameters.values()):
+            self._undo_casts(loaded["state"])
+
+    def _undo_casts(self, saved: dict[str, Any]) -> None:
+        """torch casts a parameter's state to that parameter's type, which rounds the fp32 moments of bf16 weights."""
+        for name, parameter in self._parameters.items():
+            own = self._target.state.get(parameter, {})
+            for key, value in saved.get(name, {}).items():
+                if key != "step" and nested.is_dense(value) and nested.is_dense(cast := own.get(key)):
+                    own[key] = cast if cast.dtype == value.dtype else value.to(cast.device)
 
 
 def _plain_name(name: str) -> str:
