@@ -57,6 +57,7 @@ def commands(options):
     lora += ["--only_optimize_lora", "--per_device_train_batch_size"]
     sft = [*muster, "muster.recipes.sft", *lora, 1, "--data_path", options.prompts, "--columns", "question", "answer"]
     summarize = [*muster, "muster.recipes.summarize", *common, "--model_name", options.seq2seq, "--no-run_validation"]
+    summarize += ["--data_path", options.summaries, "--batch-size", 4]
 
     def peer(kind, model, path, *more):
         torchrun = [BIN / "torchrun", "--standalone", "--nproc-per-node", options.ranks]
@@ -78,7 +79,8 @@ def commands(options):
         ],
         "DPOTrainer": peer("dpo", options.causal, options.preferences, 2),
         "DPOTrainer, one pair": peer("dpo", options.causal, options.preferences, 1),
-        "summarize": [*summarize, "--data_path", options.summaries, "--batch-size", 4],
+        "summarize": summarize,
+        "summarize, DDP": [*summarize, "--sharding_strategy", "NO_SHARD"],
         "Seq2SeqTrainer": peer("seq2seq", options.seq2seq, options.summaries, 4),
         "Seq2SeqTrainer, grouped by length": peer("seq2seq", options.seq2seq, options.summaries, 4, "by_length"),
     }

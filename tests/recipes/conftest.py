@@ -1,11 +1,11 @@
 import json
+import os
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from tests.recipes.stock import make_stock
-from tests.support.harness import ROOT
 
 DRIVER = Path(__file__).with_name("driver.py")
 
@@ -20,10 +20,10 @@ def stock(tmp_path_factory):
 
 @pytest.fixture
 def deepspeed_chat():
-    """The folder of DeepSpeed-Chat's own source."""
-    if not (ROOT.parent / "shared").is_dir():
-        pytest.skip("needs ../shared")
-    return ROOT.parent / "shared" / "data" / "DeepSpeed-Chat"
+    """The folder of DeepSpeed-Chat's own source, for slow tests."""
+    if not os.environ.get("DEEPSPEED_CHAT"):
+        pytest.skip("needs $DEEPSPEED_CHAT, the folder applications/DeepSpeed-Chat in a clone of DeepSpeedExamples")
+    return Path(os.environ["DEEPSPEED_CHAT"])
 
 
 @pytest.fixture

@@ -39,26 +39,48 @@ def rows_for_trl(ws):
     return datasets.Dataset.from_list([row | {"prompt": row["prompt"] + " "} for row in rows])
 
 
+def loss_on_padded_rows(model, tokenizer, skipped, ids, mask):
+    """State DeepSpeed-Chat's loss plainly: scores are compared from where a pair differs to where its longer text ends."""
+    scores = model.score(model.base_model(ids, attention_mask=mask)[0]).squeeze(-1)
+    ends = ((ids == tokenizer.pad_token_id).cumsum(1) <= skipped).sum(1).view(2, -1)
+    differed = torch.ne(*ids.chunk(2)).cumsum(1) > 0
+    compared = differed & (torch.arange(ids.shape[1]) < ends.amax(0)[:, None])
+    each_token = torch.nn.functional.softplus(-torch.sub(*scores.chunk(2))) * compared
+    last_scores = scores.chunk(2)[0].gather(1, ends[0, :, None] - 1)
+    return (each_token.sum(1) / compared.sum(1)).mean(), last_scores.mean()
+
+
+@pytest.fixture(params=["restated", pytest.param("original", marks=pytest.mark.slow)])
+def expected_loss(request):
+    if request.param == "restated":
+        return loss_on_padded_rows
+    source = request.getfixturevalue("deepspeed_chat") / "dschat/utils/model/reward_model.py"
+
+    def original(model, tokenizer, skipped, ids, mask):
+        theirs = runpy.run_path(source)["RewardModel"](model.base_model, tokenizer, skipped)
+        theirs.v_head = model.score
+        result = theirs(ids, attention_mask=mask)
+        return result["loss"], result["chosen_mean_scores"].mean()
+
+    return original
+
+
 @pytest.mark.parametrize(("kind", "skipped"), [("opt", 1), ("llama", 0), ("bloom", 1)])
-def test_the_reward_loss_is_deepspeed_chats(run, lab, deepspeed_chat, kind, skipped):
+def test_the_reward_loss_is_deepspeed_chats(run, lab, expected_loss, kind, skipped):
     tokenizer = save_model(kind)
     tokenizer.pad_token = tokenizer.eos_token
     run(reward, WHOLE + f"--learning_rate 0 --num_padding_at_beginning {skipped} --output_dir out")
 
-    ours = AutoModelForSequenceClassification.from_pretrained("out")
-    their_class = runpy.run_path(deepspeed_chat / "dschat/utils/model/reward_model.py")["RewardModel"]
-    theirs = their_class(ours.base_model, tokenizer, skipped)
-    theirs.v_head = ours.score
+    model = AutoModelForSequenceClassification.from_pretrained("out")
     train, _ = data.create_prompt_dataset(0, ["pairs"], "0,1,0", "", 2, 1, tokenizer, 32, "</s>")
     chosen, chosen_mask, rejected, rejected_mask = map(torch.cat, zip(*train, strict=True))
-    result = theirs(torch.cat([chosen, rejected]), attention_mask=torch.cat([chosen_mask, rejected_mask]))
-    result["loss"].backward()
-    assert lab.metrics("out") == pytest.approx([result["loss"].item()], abs=1e-5)
+    ids, mask = torch.cat([chosen, rejected]), torch.cat([chosen_mask, rejected_mask])
+    loss, chosen_score = expected_loss(model, tokenizer, skipped, ids, mask)
+    loss.backward()
+    assert lab.metrics("out") == pytest.approx([loss.item()], abs=1e-5)
     if not skipped:  # otherwise DeepSpeed-Chat reports the score of a pad token, since these texts have no BOS
-        assert lab.metrics("out", "chosen_reward") == pytest.approx(
-            [result["chosen_mean_scores"].mean().item()], abs=1e-5
-        )
-    norm = torch.nn.utils.get_total_norm([each.grad for each in theirs.parameters()])
+        assert lab.metrics("out", "chosen_reward") == pytest.approx([chosen_score.item()], abs=1e-5)
+    norm = torch.nn.utils.get_total_norm([each.grad for each in model.parameters()])
     assert lab.metrics("out", "grad_norm") == pytest.approx([norm.item()], rel=1e-4)
 
 
