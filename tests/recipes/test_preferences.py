@@ -40,7 +40,7 @@ def rows_for_trl(ws):
 
 
 def loss_on_padded_rows(model, tokenizer, skipped, ids, mask):
-    """State DeepSpeed-Chat's loss plainly: scores are compared from where a pair differs to where its longer text ends."""
+    """Restate DeepSpeed-Chat's loss: scores are compared from where a pair differs to where its longer text ends."""
     scores = model.score(model.base_model(ids, attention_mask=mask)[0]).squeeze(-1)
     ends = ((ids == tokenizer.pad_token_id).cumsum(1) <= skipped).sum(1).view(2, -1)
     differed = torch.ne(*ids.chunk(2)).cumsum(1) > 0
