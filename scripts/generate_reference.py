@@ -83,8 +83,8 @@ def parser_of(show_help: Callable[[], object]) -> argparse.ArgumentParser:
 
 def command_parsers() -> dict[str, argparse.ArgumentParser]:
     """Return the parser of each command and recipe, by its name."""
-    commands = [name for name in muster.cli._COMMANDS if name != "data"]
-    commands += [f"data {name}" for name in muster.cli.data._COMMANDS]
+    commands = [name for name in muster.cli.COMMANDS if name != "data"]
+    commands += [f"data {name}" for name in muster.cli.data.COMMANDS]
     parsers = {f"muster {name}": parser_of(partial(muster.cli.main, [*name.split(), "--help"])) for name in commands}
     for recipe in RECIPES:
         module = f"muster.recipes.{recipe}"

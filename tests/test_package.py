@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 
-from muster.cli import _COMMANDS
+from muster.cli import COMMANDS
 from tests.support.demo import EXAMPLE, losses
 from tests.support.harness import ROOT
 
@@ -97,7 +97,7 @@ def test_a_missing_extra_names_the_command_that_adds_it(ws, bare, command, extra
     assert re.search(rf'pip install .*"\.\[{extra}\]"` in a clone of Muster', result.stderr)
 
 
-@pytest.mark.parametrize("command", ["", *_COMMANDS])
+@pytest.mark.parametrize("command", ["", *COMMANDS])
 def test_help_has_examples_and_needs_no_library(ws, bare, command):
     result = ws.run(bare / "python", "-m", "muster", *command.split(), "--help")
     assert result.returncode == 0, result.stderr

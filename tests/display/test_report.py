@@ -7,8 +7,8 @@ import shutil
 import pytest
 
 from muster.display.report import timeline
-from muster.display.report.redaction import Redactor
 from muster.protocol import events
+from muster.provenance.redaction import Redactor
 from tests.support.steps import script
 
 pytestmark = pytest.mark.integration

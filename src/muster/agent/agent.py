@@ -176,6 +176,10 @@ class Agent:
         arrived = events.Arrived(socket.gethostname(), setup.share.ranks, setup.gpus(), network.machine_id())
         self._start_health_checks(setup)
         arrived = arrived._replace(checks_health=self._health is not None)
+        if arrived.devices:
+            listing, indexes = setup.hardware.listing, map(setup.hardware.index_of, arrived.devices)
+            models = tuple("" if index is None else listing.gpus[index].name for index in indexes)
+            arrived = arrived._replace(gpu_models=models, driver=listing.driver_version)
         if setup.assignment.sets_up_network:
             pinned, addresses = network.usable_addresses(env, prefer_nccl=bool(arrived.devices))
             self._prober = AddressProber(self._loop, setup.expected.host_index, addresses)

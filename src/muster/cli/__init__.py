@@ -12,7 +12,7 @@ from muster.errors import LaunchedElsewhere, MusterError
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
 
-_COMMANDS = {
+COMMANDS = {
     "run": "run a script on several ranks",
     "torchrun": "the same, with torchrun's flags, defaults and environment variables",
     "deepspeed": "the same, with those of the deepspeed launcher",
@@ -21,6 +21,9 @@ _COMMANDS = {
     "why": "say how a run ended, and why",
     "ps": "list runs",
     "logs": "print or follow a run's output",
+    "show": "say what a run was: its command, code, packages and hosts",
+    "diff": "say what differs between two runs",
+    "rerun": "run a run's command again, and say what has changed since",
     "top": "watch a running job's hosts and ranks",
     "stacks": "print the Python stacks of a running job's ranks",
     "stop": "send a running job SIGTERM, and wait for it to end",
@@ -28,6 +31,7 @@ _COMMANDS = {
     "report": "write a run as one HTML page",
     "clean": "delete old runs",
     "data": "prepare and inspect training data",
+    "completion": "print the script that completes muster's commands in a shell",
 }
 
 _EXAMPLES = """\
@@ -41,7 +45,10 @@ _EXAMPLES = """\
 
 _LAUNCHES = ("run", "torchrun", "deepspeed", "exec", "check")
 # These commands only print, so a closed pipe is no failure. Any other command still had work to do.
-_ONLY_PRINTING = ("why", "ps", "logs", "top", "stacks", "report", "data info", "data show", "help", "--version")
+_ONLY_PRINTING = (
+    "why", "ps", "logs", "show", "diff", "top", "stacks", "report", "data info", "data show", "completion", "help",
+    "--version",
+)  # fmt: skip
 
 
 class _Stderr(io.FileIO):
@@ -92,7 +99,7 @@ def _dispatch(args: list[str]) -> int:
         from muster.cli import line_ends
 
         line_ends.warn(args[1:], is_command=command == "exec")
-    if command in _COMMANDS:
+    if command in COMMANDS:
         paths.for_output(os.environ.get("MUSTER_HOME", ""), "MUSTER_HOME")
         module = "muster.cli.data" if command == "data" else f"muster.cli.commands.{command}"
         code: int = importlib.import_module(module).main(args[1:])
@@ -101,7 +108,7 @@ def _dispatch(args: list[str]) -> int:
         print(f"muster {__version__}")
         return 0
     if command in ("", "-h", "--help", "help"):
-        commands = "\n".join(f"  {name:<11}{text}" for name, text in _COMMANDS.items())
+        commands = "\n".join(f"  {name:<11}{text}" for name, text in COMMANDS.items())
         usage = "usage: muster COMMAND [--help] ...\n       muster PROGRAM [ARGS...]"
         text = f"{usage}\n\ncommands:\n{commands}\n\nexamples:\n{_EXAMPLES}"
         print(text, file=sys.stdout if command else sys.stderr)
@@ -113,4 +120,4 @@ def _dispatch(args: list[str]) -> int:
     from muster.cli import hints, line_ends
 
     line_ends.warn(args, is_command=False)
-    raise hints.unknown_command(command, _COMMANDS)
+    raise hints.unknown_command(command, COMMANDS)

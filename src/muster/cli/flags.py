@@ -47,6 +47,8 @@ def add_own_flags(parser: LaunchParser) -> None:
     text = "keep the libraries imported for the next launch, as in 30m"
     flag("--keep-warm", text, "DURATION", type=duration, default=0.0)
     switch("--no-check", "skip the preflight checks")
+    switch("--no-record", "do not record the command, code, packages and environment variables in the run")
+    switch("--no-defaults", "ignore [tool.muster] in pyproject.toml")
     flag("--name", "the run's name (default: the script's)")
     switch("--detach", "return once the job has started, and leave it running")
 

@@ -27,11 +27,12 @@ def to_options(parsed: argparse.Namespace) -> Options:
     values = {name: value for name, value in vars(parsed).items() if name in Options._fields}
     scheduler_flags = (flag.option for scheduler in SCHEDULERS.values() for flag in scheduler.flags)
     outer = nested.current()
+    typed = CommandLine(parsed.command, tuple(parsed.flags), parsed.given, parsed.words, parsed.program_at)
     return Options(**values)._replace(
         # torchrun's --nnodes has a default, which must not limit a list of hosts.
         nnodes=parsed.nnodes if "nnodes" in parsed.given else None,
         scheduler_flags={name: getattr(parsed, name) for name in scheduler_flags},
-        typed=CommandLine(parsed.command, tuple(parsed.flags), parsed.given),
+        typed=typed._replace(defaults=parsed.defaults.flags),
         outer=outer.describe() if outer else None,
     )
 

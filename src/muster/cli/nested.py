@@ -8,6 +8,7 @@ import signal
 import time
 from typing import TYPE_CHECKING, NoReturn
 
+from muster.cli import defaults
 from muster.cli.parser import LaunchParser
 from muster.display.console import notice
 from muster.errors import MusterError, UsageError
@@ -49,6 +50,7 @@ def parse(parser: LaunchParser, argv: list[str], *, drop_separator: bool = False
     parsed = parser.parse(argv, drop_separator=drop_separator)
     if nested:
         nested.apply_outer_flags(parser, parsed)
+    defaults.apply(parser, parsed, is_nested=nested is not None)
     return parsed
 
 

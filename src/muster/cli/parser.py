@@ -13,6 +13,14 @@ from muster.job.options import parse_seconds
 _SCRIPTS_OWN = ("-h", "--help", "--json", "--hardware")
 
 
+class HelpShown(SystemExit):
+    """A command has printed its help, and exits with 0. Shell completion gets the command's parser this way."""
+
+    def __init__(self, parser: argparse.ArgumentParser) -> None:
+        super().__init__(0)
+        self.parser = parser
+
+
 class Parser(argparse.ArgumentParser):
     """The parser of one of Muster's commands. It raises `UsageError` where argparse would exit."""
 
@@ -26,6 +34,9 @@ class Parser(argparse.ArgumentParser):
             # The width is fixed, because asking the terminal for its own would import shutil on every launch.
             formatter_class=lambda prog: argparse.RawDescriptionHelpFormatter(prog, max_help_position=32, width=100),
         )
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise HelpShown(self)  # Errors do not come here.
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(message, hint=f"see `{self.prog} --help`")
@@ -82,6 +93,10 @@ class LaunchParser(Parser):
             return plain[destination]
         return self.get_default(destination)
 
+    def action(self, name: str) -> argparse.Action | None:
+        """Return the flag that has this spelling, if there is one."""
+        return self._flags.get(name)
+
     def has(self, name: str) -> bool:
         """Return whether the flag has been added."""
         return name in self._flags
@@ -89,8 +104,8 @@ class LaunchParser(Parser):
     def parse(self, argv: list[str], *, drop_separator: bool = False) -> argparse.Namespace:
         """Parse the flags before the script.
 
-        The result also has `script`, `args` and `late_flags` as in `Options`, and `command`, `flags` and `given` for
-        `CommandLine`. With `drop_separator`, a `--` after the script is dropped, as the original launchers drop it.
+        The result also has `script`, `args` and `late_flags` as in `Options`, and the fields of `CommandLine`.
+        With `drop_separator`, a `--` after the script is dropped, as the original launchers drop it.
         """
         flags: list[tuple[str, str]] = []
         given: dict[str, str] = {}
@@ -103,6 +118,7 @@ class LaunchParser(Parser):
         if not rest and self._replace_target.isdisjoint(given):
             self.error(f"name the {self._target} to run")
         parsed.script, *parsed.args = rest or [""]
+        parsed.words, parsed.program_at = (self._command, *argv), 1 + len(argv) - len(rest)
         if drop_separator and parsed.args[:1] == ["--"]:
             del parsed.args[0]
         parsed.command, parsed.flags, parsed.given = self._command, flags, given

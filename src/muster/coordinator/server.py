@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from muster.coordinator.connections import Connections
 from muster.coordinator.metrics import MetricsRecorder
+from muster.coordinator.provenance_process import ProvenanceProcess
 from muster.coordinator.recorder import Recorder
 from muster.coordinator.scheduler_hooks import Reopened, SchedulerHooks
 from muster.coordinator.screen_queue import ScreenQueue
@@ -58,6 +59,8 @@ class Coordinator:
         self._connections = Connections(loop, self._on_message, self._is_congested)
         self._pauses = CoordinatorPauses(job, self._history, self._began)
         self._metrics = MetricsRecorder(self._run, self._warn)
+        self._provenance = ProvenanceProcess(loop, self._end_if_done)
+        self._is_reopened = reopened is not None
         self._reporter: NestedJobReporter | None = None
         self._stack_readers: list[Channel] = []  # These are connections from `muster stacks`.
         self._notify_commands_running = 0
@@ -96,7 +99,7 @@ class Coordinator:
             self._lead_after_all,
         )
         if leads:
-            self._hooks.lead(loop, plan, self._announce)
+            self._lead()
         else:
             self._machine = Follower(plan, self._run.name, self._began, self._history)
         # A task hears from the leader of a rendezvous. A command runs on one host, and has only this coordinator.
@@ -106,10 +109,16 @@ class Coordinator:
             self._reporter = nested_report.NestedJobReporter(job.parent.folder, opened)
         loop.run()
 
+    def _lead(self) -> None:
+        plan = self._plan
+        self._hooks.lead(self._loop, plan, self._announce)
+        if plan.invocation and self._run.answered_at_first and not self._history.attempts:
+            self._provenance.start(self._run.folder, plan.invocation, plan.job, was_submitted=self._is_reopened)
+
     def _lead_after_all(self) -> None:
         assert isinstance(self._machine, Follower)
         earlier, self._machine = self._machine.agents_events, self._new_machine()
-        self._hooks.lead(self._loop, self._plan, self._announce)
+        self._lead()
         for event in earlier:
             self._act(self._machine.handle(0, event, time.monotonic()))
 
@@ -193,7 +202,7 @@ class Coordinator:
     def _on_event(self, host: int | None, event: events.Event) -> None:
         if isinstance(event, events.Interrupted):
             self._interruption = event
-        if self._machine.is_done:
+        if self._machine.is_done or (isinstance(event, events.Imported) and not self._plan.invocation):
             return
         if isinstance(event, Stack | events.NestedStack):
             self._stack_readers = [channel for channel in self._stack_readers if not channel.closed]
@@ -339,12 +348,13 @@ class Coordinator:
     def _on_hosts_gone(self) -> None:
         self._hosts_are_gone = True
         self._run.close()
+        self._provenance.finish()
         self._end_if_done()
 
     def _end_if_done(self) -> None:
         if not self._hosts_are_gone or not self._run.is_closed or self._notify_commands_running or self._warnings:
             return
-        if self._screen_queue.empty and self._screen_queue.close():
+        if not self._provenance.is_running and self._screen_queue.empty and self._screen_queue.close():
             self._loop.stop()
 
 

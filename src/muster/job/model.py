@@ -106,6 +106,15 @@ class Parent(NamedTuple):
     is_command: bool
 
 
+class Invocation(NamedTuple):
+    """How the user asked for a job, for the run's record. It may hold secrets, so no other host is sent it."""
+
+    words: tuple[str, ...]  # The words after `muster`, as they were typed. A call of `muster.run` has none.
+    folder: str
+    program_at: int = 0  # The index of the script in `words`.
+    defaults: tuple[str, ...] = ()  # The flags that came from pyproject.toml.
+
+
 class Job(NamedTuple):
     """What to run, and the policy for running it. A field that is named like a flag has that flag's meaning."""
 

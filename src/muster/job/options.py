@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from muster.job.model import HANG_WARN, HOST_TIMEOUT, STOP_SIGNALS, Binding, Logs, Parent
+from muster.job.model import HANG_WARN, HOST_TIMEOUT, STOP_SIGNALS, Binding, Invocation, Logs, Parent
 
 
 class CommandLine(NamedTuple):
@@ -13,6 +13,9 @@ class CommandLine(NamedTuple):
     command: str = "run"
     flags: tuple[tuple[str, str], ...] = ()  # Each is an option's name, and its flag as one word: `--time=4:00`.
     spellings: Mapping[str, str] = {}  # The flag or environment variable that gave each option that was given.
+    words: tuple[str, ...] = ()  # All that followed `muster`.
+    program_at: int = 0  # The index of the script in `words`.
+    defaults: tuple[str, ...] = ()  # The flags that came from pyproject.toml.
 
 
 class Outer(NamedTuple):
@@ -56,6 +59,7 @@ class Options(NamedTuple):
     cold: bool = False
     keep_warm: float = 0.0
     no_check: bool = False
+    no_record: bool = False
     check_only: bool = False
 
     max_restarts: int | None = None
@@ -84,6 +88,11 @@ class Options(NamedTuple):
     late_flags: tuple[str, ...] = ()
     typed: CommandLine = CommandLine()
     outer: Outer | None = None
+
+    def invocation(self, folder: str) -> Invocation | None:
+        """Return what the run is to record of these options, which were given in `folder`."""
+        typed = self.typed
+        return None if self.no_record else Invocation(typed.words, folder, typed.program_at, typed.defaults)
 
     def arguments(self, without: Sequence[str], script: str | None = None) -> list[str]:
         """Return the arguments after `muster` that give these options again, leaving out the options in `without`."""

@@ -5,7 +5,7 @@
 
 from typing import NamedTuple
 
-from muster.job.model import Job
+from muster.job.model import Invocation, Job
 
 
 class Host(NamedTuple):
@@ -144,6 +144,7 @@ class Plan(NamedTuple):
     reuses_agents: bool = False
     # All hosts of the rendezvous write to one screen, so only the leader's messages are shown.
     shares_screen: bool = False
+    invocation: Invocation | None = None  # With None, the run records neither the command nor the packages.
 
     @property
     def host_range(self) -> tuple[int, int]:

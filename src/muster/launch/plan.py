@@ -42,6 +42,7 @@ def make_plan(request: Request) -> Plan:
         is_allocated=allocation.hooks is not None,
         reuses_agents=job.container is not None or bool(allocation.hosts),
         shares_screen=allocation.shares_screen or in_task,
+        invocation=request.options.invocation(os.getcwd()),
     )
 
 

@@ -1,10 +1,11 @@
 """`--on SCHEDULER`: handing a request to a scheduler, in place of planning and starting it here."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from muster.errors import UsageError
 from muster.launch.request import Request
+from muster.provenance.capture import record_launch
 from muster.schedulers import SCHEDULERS
 from muster.schedulers.base import Submission
 
@@ -21,5 +22,11 @@ def submit(request: Request, in_background: Callable[[Callable[[Callable[[str], 
         hint = "check its name; --no-check submits it all the same"
         raise UsageError(f"there is no script {program.target} in {job.folder}", hint=hint)
     most = hosts.rendezvous.max_hosts if hosts.rendezvous else len(hosts.active)
-    submission = Submission(job, options, hosts.min_hosts or most, most, request.task, request.notices, in_background)
+
+    def record(run_folders: Sequence[str]) -> None:
+        if invocation := options.invocation(os.getcwd()):
+            record_launch(run_folders, invocation, job, with_code=not is_only_there)
+
+    fewest = hosts.min_hosts or most
+    submission = Submission(job, options, fewest, most, request.task, request.notices, in_background, record)
     return SCHEDULERS[options.on].submit(submission)

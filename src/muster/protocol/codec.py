@@ -38,6 +38,7 @@ TYPES_BY_TAG: dict[str, type] = {
     "Checked": events.Checked,
     "StoreOpened": events.StoreOpened,
     "Started": events.Started,
+    "Imported": events.Imported,
     "Raised": events.Raised,
     "Exited": events.Exited,
     "Warned": events.SignalForwarded,

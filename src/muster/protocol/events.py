@@ -124,6 +124,8 @@ class Arrived(NamedTuple):
     target: ProbeTarget | None = None  # How other hosts can test their connection to this one.
     pinned: str = ""  # The user's setting, such as NCCL_SOCKET_IFNAME, that limits which addresses it uses.
     checks_health: bool = False  # The host has hardware that it can check, and answers `CheckHealth`.
+    gpu_models: tuple[str, ...] = ()  # The model of each of `devices`, where the driver tells.
+    driver: str = ""  # The version of the GPU driver.
 
 
 @message
@@ -169,6 +171,16 @@ class Started(NamedTuple):
     seconds: float = 0.0  # How long those imports took.
     reason: str | None = None  # Why no more was preloaded.
     settings: tuple[str, ...] = ()  # What the job has already set, so that no hint recommends it.
+
+
+@message
+class Imported(NamedTuple):
+    """The packages that a host's first rank has imported since its last such report."""
+
+    python: str  # The interpreter's version.
+    executable: str
+    packages: dict[str, str]  # The version of each.
+    folders: tuple[str, ...] = ()  # The directories from which it imported modules that are not installed copies.
 
 
 @message
@@ -472,7 +484,7 @@ RankEvent = Raised | Exited | SignalForwarded | NestedJob | GroupJoined | GroupR
 HostEvent = (
     Arrived | Probed | Checked | StoreOpened | Started | InternalError | Cleared | Unkillable | Notice | Interrupted
 )
-AgentEvent = RankEvent | HostEvent | HealthReport | MemoryFreed
+AgentEvent = RankEvent | HostEvent | HealthReport | MemoryFreed | Imported
 Announcement = Notice | Retrying | Stalled | StallEnded | Straggling  # Every screen of a job shows these.
 Event = (
     AgentEvent

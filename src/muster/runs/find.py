@@ -34,9 +34,13 @@ def find_run(name: str | None, *, prefer: Callable[[Run], bool] | None = None, t
             return Run(folder)
     folders = _matching(name)
     preferred = filter(prefer, (Run(folder) for folder in folders if might_be_live(folder))) if prefer else iter(())
-    run = next(preferred, None) or Run(folders[0])
+    return whole_job(next(preferred, None) or Run(folders[0]), is_named=bool(name), to_ask=to_ask)
+
+
+def whole_job(run: Run, *, is_named: bool = False, to_ask: bool = False) -> Run:
+    """Return the run that stands for the job of which this run is a part. One that `is_named` is kept over its task."""
     # Inside a command or a task, a script means the job that it has just launched, and not the command.
-    steps = [Run.leader] if TASK_RUN in os.environ else [Run.leader, Run.command if name else Run.task]
+    steps = [Run.leader] if TASK_RUN in os.environ else [Run.leader, Run.command if is_named else Run.task]
     for step in steps:
         if (whole := step(run)) and not (to_ask and run.is_here and not whole.is_here):
             run = whole

@@ -9,7 +9,7 @@ submission, and `SchedulerHooks.submission` inside an allocation that the user m
 Every launch imports each scheduler's `__init__.py`, so that file must import its other modules only when they are used.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from muster.coordinator.scheduler_hooks import SchedulerHooks
@@ -62,6 +62,8 @@ class Submission(NamedTuple):
     # Runs a function in the background for --detach. The function calls its argument with the run's name once the job
     # has started, and returns an exit code.
     in_background: Callable[[Callable[[Callable[[str], None]], int]], int]
+    # Records the command and the code in the directories of the runs that the scheduler has made.
+    record: Callable[[Sequence[str]], None]
 
 
 class Detection(NamedTuple):

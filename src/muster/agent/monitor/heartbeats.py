@@ -19,7 +19,7 @@ from muster.agent.rank_process import Rank
 from muster.agent.tcp_store import TCPStoreServer
 from muster.protocol import codec
 from muster.protocol.commands import AskStacks
-from muster.protocol.events import Heartbeat, Raised, RankStatus
+from muster.protocol.events import Heartbeat, Imported, Raised, RankStatus
 from muster.protocol.stacks import Error, Stack
 from muster.rank import ipc
 from muster.system import procfs
@@ -106,6 +106,8 @@ class RankMonitor:
             case ("raised", described, *_):
                 error = codec.build(Error, self._uplink.secrets.hide(described))
                 activity.workers.on_death(link.pid, procfs.name(link.pid), error=error)
+            case ("imported", fields):
+                self._uplink.send(codec.build(Imported, fields))
             case ("sample", sample):
                 self._on_sample(activity, link, sample)
             case _:

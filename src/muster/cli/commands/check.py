@@ -24,6 +24,8 @@ def main(argv: list[str]) -> int:
     parser.flag("--hardware", action="store_true", replaces_target=True, help=text)
     parser.flag("--json", action="store_true", help="print the results of --hardware as JSON")
     parsed = run.parse(parser, argv)
+    for line in parsed.defaults.describe():
+        notice(line)
     if parsed.hardware:
         return _check_hardware(parsed)
     if parsed.json:

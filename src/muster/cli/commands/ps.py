@@ -12,12 +12,15 @@ from muster.cli.parser import Parser
 from muster.display import messages
 from muster.display.console import notice, show
 from muster.errors import MusterError
+from muster.provenance import arguments, record
 from muster.runs import layout, metrics, status
 from muster.runs.find import might_be_live, run_names, runs_named
 from muster.runs.reader import Run
 from muster.schedulers.runs import current_verdict
 
 _MOST_ENDED = 20
+_MOST_ARGUMENT_CHARACTERS = 60
+_IF_ANY = ("LOSS", "ARGUMENTS")  # These columns are left out if they would be empty.
 
 
 def main(argv: list[str]) -> int:
@@ -48,8 +51,7 @@ def main(argv: list[str]) -> int:
     elif not found:
         notice(f"there are no runs in {layout.runs_folder()}")
     else:
-        rows = [("RUN", "STATE", "AGE", "SIZE", "STEP", "CAUSE"), *map(_cells, found)]
-        show("\n".join(formatting.table(rows, (2, 4), os.get_terminal_size().columns if sys.stdout.isatty() else None)))
+        show("\n".join(_table(found, os.get_terminal_size().columns if sys.stdout.isatty() else None)))
     if len(found) < len(names) and not options.all:
         notice(f"--all lists {len(names) - len(found)} more")
     _list_kept_warm()
@@ -69,8 +71,8 @@ def _list_kept_warm() -> None:
 
 def describe(run: Run) -> dict[str, Any]:
     """Return a run's entry in `muster ps --json`."""
-    verdict, latest = current_verdict(run), metrics.read_latest(run.folder)
-    hosts = run.hosts
+    verdict, latest = current_verdict(run), metrics.read_latest((run.last_launch() or run).folder)
+    hosts, launch = run.hosts, record.read_launch(run.folder)
     return messages.verdict_json(verdict) | {
         "state": status.state(run, verdict),
         "program": run.program,
@@ -78,10 +80,37 @@ def describe(run: Run) -> dict[str, Any]:
         "hosts": len(hosts),
         "ranks": sum(host.ranks for host in hosts),
         "step": latest and latest.job.step,
+        "loss": _loss(latest.job.metrics) if latest else None,
+        "arguments": launch and launch.script_arguments,
     }
 
 
-def _cells(row: dict[str, Any]) -> tuple[str, ...]:
+def _loss(values: dict[str, str]) -> str | None:
+    """Return the training loss, or else any other loss."""
+    names = sorted(
+        (name for name in values if "loss" in name.lower()), key=lambda name: (name != "loss", "train" not in name)
+    )
+    return values[names[0]] if names else None
+
+
+def _table(found: list[dict[str, Any]], width: int | None) -> list[str]:
+    """Lay the runs out. Of a script's runs, only the arguments that tell them apart are shown."""
+    shown: dict[str, str] = {}
+    for program in {row["program"] for row in found}:
+        runs = {
+            row["run"]: row["arguments"] for row in found if row["program"] == program and row["arguments"] is not None
+        }
+        shown.update(zip(runs, arguments.distinguishing(list(runs.values())), strict=True))
+    heading = ("RUN", "STATE", "AGE", "TOOK", "SIZE", "STEP", "LOSS", "ARGUMENTS", "CAUSE")
+    rows = [_cells(row, shown.get(row["run"], "")) for row in found]
+    kept = [
+        index for index, name in enumerate(heading) if name not in _IF_ANY or any(row[index] != "-" for row in rows)
+    ]
+    numbers = [place for place, index in enumerate(kept) if heading[index] in ("AGE", "TOOK", "STEP", "LOSS")]
+    return formatting.table([[row[index] for index in kept] for row in [heading, *rows]], numbers, width)
+
+
+def _cells(row: dict[str, Any], arguments_shown: str) -> tuple[str, ...]:
     size = formatting.count(row["ranks"], "rank") if row["ranks"] else "-"
     if row["ranks"] and row["hosts"] > 1:
         size += f"/{row['hosts']} hosts"
@@ -91,7 +120,10 @@ def _cells(row: dict[str, Any]) -> tuple[str, ...]:
         row["run"],
         row["state"],
         formatting.age(time.time() - row["started"]),
+        "-" if row["state"] == "queued" else formatting.duration(row["seconds"]),
         size,
         step,
+        "-" if row["loss"] is None else formatting.shorten(formatting.metric(row["loss"]), 12),
+        formatting.shorten(arguments_shown, _MOST_ARGUMENT_CHARACTERS) or "-",
         formatting.shorten(cause, 200),
     )

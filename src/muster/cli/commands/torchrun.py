@@ -6,7 +6,7 @@ import re
 import signal
 from typing import Any
 
-from muster.cli import launching, nested
+from muster.cli import defaults, launching, nested
 from muster.cli.flags import add_own_flags
 from muster.cli.parser import LaunchParser, host_range, seconds, whole
 from muster.display.console import notice
@@ -113,6 +113,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parsed.given = from_variables | parsed.given
     if outer := nested.current():
         outer.apply_outer_flags(parser, parsed)
+    defaults.apply(parser, parsed, is_nested=outer is not None)
     return parsed
 
 

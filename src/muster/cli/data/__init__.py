@@ -6,7 +6,7 @@ import sys
 from muster import formatting
 from muster.errors import UsageError
 
-_COMMANDS = {
+COMMANDS = {
     "prepare": "tokenize files into a corpus",
     "info": "describe a corpus or a file of chats, or list the corpora in the cache",
     "show": "print documents as text, or chats as a model sees them",
@@ -23,7 +23,7 @@ _EXAMPLES = """\
 def main(argv: list[str]) -> int:
     """Run the subcommand that `argv` names, and return its exit code."""
     command = argv[0] if argv else ""
-    if command in _COMMANDS:
+    if command in COMMANDS:
         try:
             code: int = importlib.import_module(f"{__name__}.{command}").main(argv[1:])
         except ModuleNotFoundError as error:
@@ -32,8 +32,8 @@ def main(argv: list[str]) -> int:
             ) from None
         return code
     if command not in ("", "-h", "--help"):
-        raise UsageError(f"unknown command 'data {command}'", hint=f"the commands are: {', '.join(_COMMANDS)}")
-    commands = "\n".join(f"  {name:<9}{text}" for name, text in _COMMANDS.items())
+        raise UsageError(f"unknown command 'data {command}'", hint=f"the commands are: {', '.join(COMMANDS)}")
+    commands = "\n".join(f"  {name:<9}{text}" for name, text in COMMANDS.items())
     text = f"usage: muster data COMMAND [--help] ...\n\ncommands:\n{commands}\n\nexamples:\n{_EXAMPLES}"
     print(text, file=sys.stdout if command else sys.stderr)
     return 0 if command else 2

@@ -15,10 +15,10 @@ from muster.display import messages
 from muster.display.report import timeline
 from muster.display.report.excerpts import excerpts
 from muster.display.report.plots import Line, plot
-from muster.display.report.redaction import Redactor
 from muster.job.model import STDOUT
 from muster.protocol import events
 from muster.protocol.verdict import Verdict
+from muster.provenance.redaction import Redactor
 from muster.runs import metrics
 from muster.runs.reader import Run
 

@@ -33,6 +33,7 @@ from . import (
     compiling,
     exceptions,
     flight_recorder,
+    packages,
     progress_page,
     recorder_dumps,
     rendezvous,
@@ -184,6 +185,7 @@ class _Hook:
         self._reply_lock = _allocate_lock()
         self._exiting = self._retired = False
         self._recorder_count, self._sequence = 0, 0
+        self._packages = packages.ImportedPackages() if settings.local_rank == 0 and not is_worker else None
         atexit.register(self._stop_replying)
         if not is_worker:
             _register_stack_dump(settings.page_path)
@@ -359,6 +361,11 @@ class _Hook:
             self._exception_id, self._progress_at_exception = handling, self._progress_count()
         sample["replays"] = compiling.Graphs.replays
         self._send(("sample", {**sample, **seen, "trains_alone": position and _trains_alone()}))
+        self._send_packages()
+
+    def _send_packages(self) -> None:
+        if self._packages and (news := call_or_default(self._packages.news, None)):
+            self._send(("imported", news))
 
     def _stop_replying(self) -> None:
         """Finish the current reply and give no more, because the interpreter is about to exit.
@@ -373,6 +380,7 @@ class _Hook:
             try:
                 self._send_deaths()
                 self._send(("exiting", _trains_alone()))
+                self._send_packages()
             except OSError:
                 pass
 

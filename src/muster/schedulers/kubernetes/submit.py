@@ -9,10 +9,10 @@ from pathlib import Path
 
 from muster import formatting
 from muster.display.console import notice, show
-from muster.display.report.redaction import Redactor
 from muster.errors import MusterError, UsageError
 from muster.job.environment import TOKEN
 from muster.protocol import events
+from muster.provenance.redaction import Redactor
 from muster.runs import layout, writer
 from muster.runs.reader import Run
 from muster.schedulers.base import Submission
@@ -52,6 +52,7 @@ def submit(submission: Submission) -> int:
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
+    submission.record([folder])
     run = Run(folder)
     pods = formatting.count(workload.settings.pods, "pod")
     notice(f"submitted the run {run.name} as the Kubernetes Job {workload.settings.job}, of {pods}")

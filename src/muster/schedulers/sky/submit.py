@@ -96,6 +96,7 @@ class _Follower:
         submitted = events.Submitted("sky", cluster.name, self._job.program.target)
         nodes = config.get("num_nodes", 1)
         self._run = RelayedRun(self._job, submitted, [f"node {index}" for index in range(nodes)], notice)
+        threading.Thread(target=submission.record, args=([self._run.folder],)).start()
         self._log = JobLog(self._run, nodes, self._on_stall)
         self._job_id: int | None = None
 

@@ -51,6 +51,7 @@ def submit(submission: Submission) -> int:
         return 0
     runs = _new_runs(name, indexes)
     job_id = _submit_runs(submission, runs, directives, env)
+    submission.record(runs.folders)
     if options.detach:
         show("\n".join(map(os.path.basename, runs.folders)))
         return 0

@@ -1,0 +1,1 @@
+"""Records what a run was: its command, environment variables and code. `muster show`, `diff` and `rerun` read that."""

@@ -1,0 +1,138 @@
+"""Works out the command and environment that run a run again, and what has changed since it ran."""
+
+import json
+import os
+import subprocess
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from muster import __version__
+from muster.errors import UsageError
+from muster.provenance import arguments, capture, code, compare
+from muster.provenance.facts import Facts
+from muster.provenance.record import Launch
+from muster.provenance.redaction import MASK, Redactor
+
+# These describe the shell or the machine. The old values could name a GPU that is now someone else's.
+_NEVER_RESTORED = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "VIRTUAL_ENV", "PYTHONHOME", "PYTHON_EXEC", "CUDA_HOME")
+_VERSIONS = """
+import importlib.metadata, json, platform
+found = {(each.metadata["Name"] or "").lower().replace("_", "-").replace(".", "-"): each.version
+         for each in reversed(list(importlib.metadata.distributions()))}
+print(json.dumps({**found, "python": platform.python_version()}))
+"""
+
+
+class Rerun(NamedTuple):
+    """A command that is ready to be run."""
+
+    flags: list[str]  # The words from the command's name up to the script.
+    program: list[str]  # The script and its arguments.
+    folder: str
+    restored: dict[str, str]  # The environment variables to add to this shell's.
+
+    @property
+    def words(self) -> list[str]:
+        return [*self.flags, *self.program]
+
+
+def prepare(launch: Launch, more: Sequence[str], notify: str | None, redactor: Redactor) -> Rerun:
+    """Return the recorded command with `more` arguments. Raise if a masked value has not been given again."""
+    flags = _with_notify(launch.command[: launch.program_at], notify)
+    script, *recorded = launch.command[launch.program_at :]
+    if masked := next((word for word in [*flags, script] if MASK in word), None):
+        hint = "`muster show` prints the command; type it again with the value"
+        raise UsageError(f"{masked} held a secret, which was not recorded", hint=hint)
+    program = [script, *_with_more(recorded, more, redactor)]
+    return Rerun(flags, program, launch.folder, _restored(launch.environment))
+
+
+def _with_notify(flags: Sequence[str], notify: str | None) -> list[str]:
+    kept = [word for group in arguments.groups(flags) if group[0].partition("=")[0] != "--notify" for word in group]
+    if notify is None and len(kept) < len(flags):
+        hint = "give it again, as in `muster rerun --notify COMMAND`, or give --notify '' to do without"
+        raise UsageError("the command of --notify was not recorded, since it may hold a secret", hint=hint)
+    return [kept[0], f"--notify={notify}", *kept[1:]] if notify else kept
+
+
+def _with_more(recorded: Sequence[str], more: Sequence[str], redactor: Redactor) -> list[str]:
+    """Put each of `more` in the place of the masked argument that it matches, and the rest at the end."""
+    left = arguments.groups(more)
+    words = []
+    for group in arguments.groups(recorded):
+        if any(MASK in word for word in group):
+            wanted = arguments.settings(group)
+            given = next((each for each in left if _gives(each, wanted, redactor)), None)
+            if given is None:
+                example = " ".join(group).replace(MASK, "VALUE")
+                hint = f"give it again: muster rerun RUN -- {example}"
+                raise UsageError(f"`{' '.join(group)}` held a secret, which was not recorded", hint=hint)
+            left.remove(group := given)
+        words += group
+    return [*words, *(word for group in left for word in group)]
+
+
+def _gives(group: list[str], wanted: dict[str, str], redactor: Redactor) -> bool:
+    if "argument 1" in wanted:  # A word without a name is known only by how it is masked.
+        return arguments.settings(redactor.arguments(group)) == wanted
+    return arguments.settings(group).keys() == wanted.keys()
+
+
+def _restored(recorded: Mapping[str, str]) -> dict[str, str]:
+    lacking = {
+        name: value
+        for name, value in recorded.items()
+        if name not in os.environ and name not in _NEVER_RESTORED and not name.endswith("_VISIBLE_DEVICES")
+    }
+    if secret := [name for name, value in lacking.items() if MASK in value]:
+        hint = f"export it again, or run `{secret[0]}= muster rerun` to do without"
+        raise UsageError(f"{secret[0]} held a secret, which was not recorded, and this shell lacks it", hint=hint)
+    return lacking
+
+
+def changes_since(facts: Facts, rerun: Rerun, python: str, redactor: Redactor, *, exact: bool) -> compare.Comparison:
+    """Compare a run with its rerun, whose ranks would use `python`. With `exact`, the code is the same."""
+    launch = facts.launch
+    assert launch
+    found = compare.Comparison({}, [], [])
+    command = (*launch.command[: launch.program_at], *redactor.arguments(rerun.program))
+    settings = map(compare.launch_settings, (launch, launch._replace(command=command)))
+    found.sections["arguments"] = compare.differences(*settings)
+    variables = capture.variables_that_matter(launch.folder, rerun.program, redactor) | rerun.restored
+    variables |= {name: redactor.variable(name, os.environ[name]) for name in launch.environment if name in os.environ}
+    found.sections["environment"] = compare.differences(launch.environment, variables)
+    found.sections["code"] = []
+    if not exact and facts.code:
+        compare.add_code(found, facts.code, code.read_code(launch.folder, rerun.program, redactor), redactor)
+    elif not exact:
+        found.doubts.append("the run has no record of its code")
+    found.sections["packages"] = _package_changes(facts, python, os.environ | rerun.restored, found.doubts)
+    if launch.muster != __version__:
+        found.sections["packages"].append(compare.Difference("muster-train", launch.muster, __version__))
+    return found
+
+
+def _package_changes(facts: Facts, python: str, env: Mapping[str, str], doubts: list[str]) -> list[compare.Difference]:
+    """Compare the recorded versions with those that are installed on this machine."""
+    launch = facts.launch
+    flags = arguments.settings([*launch.defaults, *launch.command[: launch.program_at]]) if launch else {}
+    is_elsewhere = "--image" in flags or flags.get("--on") in ("kubernetes", "sky")
+    if is_elsewhere or not facts.packages:
+        why = "they are not on this machine" if is_elsewhere else "the run has no record of them"
+        doubts.append(f"packages are not compared, since {why}")
+        return []
+    if "--python" in flags:
+        python = facts.hosts[0].executable
+    try:
+        listing = subprocess.run(
+            [python, "-c", _VERSIONS], stdin=subprocess.DEVNULL, capture_output=True, timeout=60, cwd="/", env=env
+        )
+        installed = json.loads(listing.stdout.splitlines()[-1])
+    except (OSError, subprocess.TimeoutExpired, ValueError, IndexError):
+        doubts.append(f"packages are not compared, since {python} cannot list them here")
+        return []
+    if len(facts.hosts) > 1:
+        doubts.append("packages are compared on this machine alone")
+    # A module that no distribution is named after was recorded with its own `__version__`, which is not listed here.
+    known = {name: version for name, version in facts.packages.items() if name in installed}
+    return compare.differences(known, {name: installed[name] for name in known})

@@ -1,0 +1,90 @@
+"""`muster rerun`, with and without --exact."""
+
+import json
+
+import pytest
+
+
+def state_of(folder):
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+
+def test_a_rerun_says_what_has_changed_and_runs_in_the_same_folder(project, tmp_path):
+    project.muster("run", "train.py", "--lr", "1", env={"RATE": "5", "NCCL_DEBUG": "WARN"})
+    project.write("helper.py", "WORD = 'second'\n")
+    result = project.muster("rerun", "--", "--lr", "2", cwd=tmp_path, env={"NCCL_DEBUG": "INFO"})
+    assert result.stdout == "says second 5 --lr 1 --lr 2\n"
+    before_the_start = " ".join(result.stderr.partition("running `muster run")[0].split())
+    assert "helper.py changed, +1 -1" in before_the_start and "NCCL_DEBUG WARN INFO" in before_the_start
+    assert "setting RATE" in before_the_start
+    assert "no change since" in project.muster("rerun", "--dry-run").stderr
+    assert len(json.loads(project.muster("ps", "--json").stdout)) == 2
+
+
+def test_an_upgraded_package_is_named(project, tmp_path):
+    site = tmp_path / "site-packages"
+    (site / "my_lib-1.0.dist-info").mkdir(parents=True)
+    (site / "my_lib.py").touch()
+    project.write("train.py", "import my_lib")
+    project.muster("run", "train.py", env={"PYTHONPATH": str(site)})
+    (site / "my_lib-1.0.dist-info").rename(site / "my_lib-2.0.dist-info")
+    (site / "my_lib-2.0.dist-info/METADATA").write_text("Name: My.Lib\nVersion: 2.0\n")
+    found = json.loads(project.muster("rerun", "--json").stdout)
+    assert found["packages"] == [{"name": "my-lib", "before": "1.0", "after": "2.0"}]
+
+
+def test_an_exact_rerun_has_the_old_code_and_leaves_the_working_tree_alone(project, tmp_path):
+    project.git("init", "--quiet", str(library := tmp_path / "library"))
+    (library / "part.py").write_text("WORD = 'sub'")
+    project.git("add", ".", cwd=library)
+    project.git("commit", "--quiet", "-m", "one", cwd=library)
+    project.git("submodule", "--quiet", "add", str(library), "library")
+    project.git("commit", "--quiet", "-m", "two")
+    # `edited` stands for an editable install, and the line with a token for code that only looks like a secret.
+    project.write("src/edited.py", "WORD = 'old'\n")
+    helper = "import edited, library.part, os\npad_token = os.sep\napi_key = 'a-real-one'\n"
+    project.write("helper.py", helper + "WORD = '-'.join([edited.WORD, library.part.WORD, api_key])\r\n")
+    project.write("data/rows", "")
+    site = project.write("../site/sitecustomize.py", f"import sys; sys.path.append({str(project.path / 'src')!r})")
+    project.env["PYTHONPATH"] = str(site.parent)
+    project.muster("run", str(project.path / "train.py"), "--data", "data")
+    first = project.show()
+
+    project.write("src/edited.py", "WORD = 'new'\n")
+    project.write("helper.py", helper + "WORD = 'new'\n")
+    project.git("commit", "--quiet", "-am", "three")
+    before = state_of(project.path)
+    result = project.muster("rerun", "--exact")
+    assert result.stdout == "says old-sub-a-real-one None --data data\n" and "`--link data`" in result.stderr
+    again = project.show()
+    assert again["folder"].startswith(str(project.home)) and again["code"]["commit"] == first["code"]["commit"]
+    assert json.loads(project.muster("diff", "--json").stdout)["files"] == []
+    assert "--link" not in project.muster("rerun", first["run"], "--exact", "--link", "data").stderr
+    assert state_of(project.path) == before
+
+    project.write("helper.py", "")
+    assert "line 3 of helper.py held a secret" in project.muster("rerun", first["run"], "--exact", code=2).stderr
+
+
+def test_an_exact_rerun_outside_git_has_the_files_beside_the_script(ws):
+    ws.write("train.py", "import helper")
+    ws.write("helper.py", "print('old')")
+    ws.muster("run", "train.py")
+    ws.write("helper.py", "print('new')")
+    assert ws.muster("rerun", "--exact").stdout == "old\n"
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint", "again", "env"),
+    [
+        ("train.py --api-key sesame --lr 1", "-- --api-key VALUE", "-- --api-key=sesame", {}),
+        ("train.py pg://me:sesame@db", "-- pg://VALUE@db", "-- pg://me:sesame@db", {}),
+        ("--env RATE=1 --env A_SECRET=sesame train.py", "A_SECRET held a secret", "", {"A_SECRET": "sesame"}),
+        ("--notify=true train.py", "--notify COMMAND", "--notify true", {}),
+    ],
+)
+def test_a_masked_value_must_be_given_again(project, typed, hint, again, env):
+    first = project.muster("run", *typed.split()).stdout
+    assert hint in project.muster("rerun", code=2).stderr
+    result = project.muster("rerun", *again.split(), env=env)
+    assert result.stdout.replace("=", " ") == first and "sesame" not in result.stderr
