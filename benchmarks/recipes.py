@@ -103,7 +103,8 @@ def measure(argv, steps):
                     if done % 10 == 5:
                         peak = max(peak, sum(each.memory_full_info().pss for each in tree))
             time.sleep(0.02)
-        if job.returncode or len(stamps) < 2:
+        # The exit code is not used, because the peers' ranks sometimes abort in gloo's threads as they exit.
+        if len(stamps) < 2 or metrics.read_text().count("\n") < steps:
             log.seek(0)
             sys.exit(f"{' '.join(map(str, argv))}\n{log.read()[-3000:]}")
         first, last = min(stamps), max(stamps)
