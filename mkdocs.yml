@@ -54,6 +54,7 @@ nav:
       - guides/kubernetes.md
   - While it runs:
       - guides/watching.md
+      - guides/comparing.md
       - guides/failures.md
       - guides/hangs.md
       - guides/gpus.md

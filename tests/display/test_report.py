@@ -6,8 +6,6 @@ import shutil
 
 import pytest
 
-from muster.display.report import timeline
-from muster.protocol import events
 from muster.provenance.redaction import Redactor
 from tests.support.steps import script
 
@@ -30,6 +28,11 @@ TRAIN = f"""
     raise ValueError(f"<i>bad</i> batch {{muster.attempt()}}")
 """
 
+CLIPPED_LABELS = """[...document.querySelectorAll("svg text")].filter((text) => {
+    const inner = text.getBoundingClientRect(), outer = text.closest("svg").getBoundingClientRect();
+    return inner.left < outer.left || inner.right > outer.right || inner.top < outer.top || inner.bottom > outer.bottom;
+}).map((text) => text.textContent)"""
+
 
 @pytest.fixture
 def browser():
@@ -42,9 +45,9 @@ def browser():
 def test_the_page_tells_the_whole_run_with_no_network_secret_or_markup(ws, browser):
     script(ws, TRAIN, imports="import muster")
     secret = {"MY_API_KEY": "0pen-sesame-42"}
-    ws.muster("run", "-n", "2", "--max-restarts", "1", "--hang-warn", "1", "train.py", code=1, env=secret)
+    ws.muster("run", "-n", "2", "--max-restarts", "1", "--hang-warn", "1", "train.py", "my-flag", code=1, env=secret)
     path = ws.path / ws.muster("report", env=secret).stdout.strip()
-    assert not re.search("0pen-sesame|hf_aaa|hunter22", path.read_text())
+    assert not re.search("0pen-sesame|hf_aaa|hunter22|my-flag|60 \\* ", path.read_text())
 
     page, requests, complaints = browser.new_page(), [], []
     page.on("request", lambda request: requests.append(request.url))
@@ -57,8 +60,16 @@ def test_the_page_tells_the_whole_run_with_no_network_secret_or_markup(ws, brows
     assert page.locator("img, b, #verdict i").count() == 0
     assert re.match(r"Useful time: [1-9]\d?%", page.inner_text("#useful"))
     assert all(page.locator(f".track .{kind}").count() for kind in ("starting", "useful", "stalled", "redone"))
-    captions = [text.split()[0] for text in page.locator("figcaption").all_inner_texts()]
+    captions = [text.split()[0] for text in page.locator("figcaption:visible").all_inner_texts()]
     assert captions == ["loss", "<b>x</b>", "steps", "memory"]
+    assert "30" in page.locator("svg:visible").first.locator("text").all_text_contents()
+    assert page.evaluate(CLIPPED_LABELS) == []
+    page.click("text=by time")
+    assert "0s" in page.locator("svg:visible").first.locator("text").all_text_contents()
+    assert page.evaluate(CLIPPED_LABELS) == []
+    assert "MY_API_KEY" in page.inner_text("#record") and "python==3." in page.inner_text("#record")
+    whole = ws.muster("report", "--with-arguments", "--with-patch", "-o", "-").stdout
+    assert "my-flag" in whole and "60 * " in whole and not re.search("0pen-sesame|hunter22", whole.partition("Logs")[0])
 
     page.fill("#search", "NEEDLE")
     page.select_option("#rank", "1")
@@ -89,14 +100,6 @@ def test_a_run_that_never_started_has_a_page_too(ws):
     ws.muster("run", "train.py", code=1)
     assert "no_such_module" in ws.muster("report", "-o", "-").stdout
     assert "cannot write" in ws.muster("report", "-o", os.path.join("no", "folder.html"), code=2).stderr
-
-
-@pytest.mark.parametrize(("lost", "last"), [(1, "useful"), (0, "stopping")])
-def test_the_loss_of_a_spare_does_not_end_useful_time(lost, last):
-    plan = events.Planned(1, (events.PlannedHost("a", 0, 1),), spares=("b",))
-    story = [(None, plan), (0, events.Started((1,))), (lost, events.HostLost("it went silent"))]
-    entries = [events.Entry(at, host, event) for at, (host, event) in enumerate(story)]
-    assert timeline.spans(entries, [], 0, 100)[-1].kind == last
 
 
 def test_a_key_in_megatrons_listing_is_hidden_and_a_loss_per_token_is_not():

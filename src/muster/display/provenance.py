@@ -16,13 +16,14 @@ _MOST_FILES = 20
 
 
 def rows(facts: Facts, *, with_arguments: bool = True) -> list[tuple[str, list[str]]]:
-    """Return each heading of `muster show` that has any lines, with those lines."""
+    """Return each heading of `muster show` with its lines. `with_arguments` also covers the values of variables."""
     launch, submitted = facts.launch, facts.run.submitted
     command = ["not recorded"]
     if launch and with_arguments:
         command = [command_line(launch.command) if launch.command else "a call of muster.run()"]
     elif launch:
         command = [f"muster {launch.command[0]} ... {facts.run.program} ..." if launch.command else "muster.run()"]
+    variables = [f"{name}={value}" for name, value in launch.environment.items()] if launch else []
     found = {
         "command": command,
         "defaults": [f"{' '.join(launch.defaults)}, from pyproject.toml"]
@@ -33,7 +34,7 @@ def rows(facts: Facts, *, with_arguments: bool = True) -> list[tuple[str, list[s
         "scheduler": [f"{submitted.engine} {submitted.id}"] if submitted else [],
         "hosts": list(_hosts(facts)),
         "packages": _wrapped([f"{name}=={version}" for name, version in facts.packages.items()]),
-        "variables": [f"{name}={value}" for name, value in launch.environment.items()] if launch else [],
+        "variables": variables if with_arguments else _wrapped([each.partition("=")[0] for each in variables]),
         "results": list(_results(facts)),
     }
     return [(heading, lines) for heading, lines in found.items() if lines]

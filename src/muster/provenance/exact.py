@@ -51,6 +51,8 @@ def move_to_copy(
     if copy.lacking:
         names, first = formatting.listing(list(copy.lacking)), next(iter(copy.lacking))
         say(f"the copy lacks {names}, which git does not hold; if the job reads that, add `--link {first}`")
+    elif not links:
+        say("the copy has nothing that git ignores, such as data; `--link PATH` adds that")
     return Rerun(flags, program, copy.folder, restored)
 
 

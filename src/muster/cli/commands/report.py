@@ -13,10 +13,14 @@ def main(argv: list[str]) -> int:
     description = "Write a run as one HTML page that needs no network, to attach to a bug report."
     parser = RunParser("report", description, "  muster report\n  muster report train --output train.html")
     parser.add_argument("-o", "--output", metavar="FILE", help="the file to write, or - for stdout (RUN.html)")
+    text = "include the command's arguments and the values of environment variables"
+    parser.add_argument("--with-arguments", action="store_true", help=text)
+    parser.add_argument("--with-patch", action="store_true", help="include the uncommitted changes to the code")
     options = parser.parse_args(argv)
     output = paths.for_output(options.output or "", "--output")
     run = find_run(options.run)
-    page, path = Page(run, current_verdict(run)).html(), output or f"{run.name}.html"
+    page = Page(run, current_verdict(run), with_arguments=options.with_arguments, with_patch=options.with_patch).html()
+    path = output or f"{run.name}.html"
     if path == "-":
         show(page)
         return 0

@@ -4,42 +4,41 @@ import base64
 import collections
 import hashlib
 import html
-import itertools
 import os
 import string
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from muster import __version__, formatting
-from muster.display import messages
-from muster.display.report import timeline
+from muster.display import messages, provenance
+from muster.display.report import figures, timeline
 from muster.display.report.excerpts import excerpts
-from muster.display.report.plots import Line, plot
 from muster.job.model import STDOUT
 from muster.protocol import events
 from muster.protocol.verdict import Verdict
+from muster.provenance import code_diff, facts
 from muster.provenance.redaction import Redactor
 from muster.runs import metrics
 from muster.runs.reader import Run
 
 _MOST_ROWS = 200
-_MOST_METRICS = 6
 _KINDS: dict[timeline.Kind, str] = {
     "queued": "in the queue",
     "starting": "starting",
     "setup": "setup",
     "useful": "useful",
     "redone": "steps done again",
-    "stalled": "stalled",
+    "stalled": "no progress",
     "stopping": "stopping",
 }
 
 
 class Page:
-    """The report of one run."""
+    """The report of one run. Masking can miss a secret, so arguments and code are in it only if asked for."""
 
-    def __init__(self, run: Run, verdict: Verdict) -> None:
+    def __init__(self, run: Run, verdict: Verdict, *, with_arguments: bool = False, with_patch: bool = False) -> None:
         self._run, self._verdict = run, verdict
+        self._with_arguments, self._with_patch = with_arguments, with_patch
         self._entries = list(run.entries())
         self._history = list(metrics.read_history(run.folder))
         last = max([run.last, *(point.at for point in self._history[-1:])])
@@ -52,7 +51,8 @@ class Page:
             template = file.read()
         script = template.partition("<script>")[2].partition("</script>")[0]
         digest = "sha256-" + base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-        sections = [self._head(), self._timeline(), self._start_up(), self._plots(), self._hosts(), self._logs()]
+        sections = [self._head(), self._timeline(), self._start_up(), self._plots()]
+        sections += [self._record(), self._hosts(), self._logs()]
         title = self._text(f"{self._run.name}: {self._verdict.status}")
         return string.Template(template).substitute(title=title, digest=digest, body="\n".join(sections))
 
@@ -73,11 +73,11 @@ class Page:
         size = (
             f"{formatting.count(sum(host.ranks for host in hosts), 'rank')} on {formatting.count(len(hosts), 'host')}"
         )
-        facts = [run.program, size, time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(run.began))]
-        facts += [f"{run.submitted.engine} {run.submitted.id}"] if run.submitted else []
+        about = [run.program, size, time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(run.began))]
+        about += [f"{run.submitted.engine} {run.submitted.id}"] if run.submitted else []
         return (
             f'<h1>{self._text(run.name)} <span class="{status}">{status}</span></h1>'
-            f'<p class="faint">{self._text(", ".join([*filter(None, facts), f"Muster {__version__}"]))}</p>'
+            f'<p class="faint">{self._text(", ".join([*filter(None, about), f"Muster {__version__}"]))}</p>'
             f'<pre id="verdict">{self._text(messages.verdict(self._verdict).removeprefix("muster: "))}</pre>'
         )
 
@@ -114,7 +114,7 @@ class Page:
                 case events.Planned(attempt, hosts):
                     where = formatting.listing([host.name for host in hosts], 4)
                     text = f"attempt {attempt} begins on {where}" if attempt else f"setup begins on {where}"
-                case events.Retrying() | events.Stalled() | events.StallEnded() | events.Straggling():
+                case _ if isinstance(event, events.Announcement) and not isinstance(event, events.Notice):
                     text = messages.announcement(event, attempt)
                 case events.HostLost(reason):
                     text = f"lost {names.get(number, 'a host')}: {reason}"
@@ -143,40 +143,41 @@ class Page:
         return f"<h2>Start-up: {formatting.duration(total)}</h2><table>{rows}</table>{how}" if parts else ""
 
     def _plots(self) -> str:
-        def lines(value: Callable[[metrics.Point], object], style: str = "first") -> list[Line]:
-            """Return a line for each attempt."""
-            return [
-                Line([(p.at - self._run.began, float(str(value(p)))) for p in points if value(p) is not None], style)
-                for _, points in itertools.groupby(self._history, key=lambda point: point.attempt)
-            ]
+        def clean(name: str) -> str:
+            return self._redact(formatting.printable(name))
 
-        def number(value: float) -> str:
-            return f"{value:.4g}"
-
-        def metric(name: str) -> str:
-            found = lines(lambda point: _as_number(point.metrics.get(name)))
-            return plot(self._redact(formatting.printable(name)), found, self._seconds, number, from_zero=False)
-
-        names = dict.fromkeys(name for point in self._history for name in point.metrics)
-        figures = list(map(metric, sorted(names, key=lambda name: "loss" not in name.lower())[:_MOST_METRICS]))
-        memory = lines(lambda point: point.memory or None) + lines(lambda point: point.shared or None, "second")
-        figures += [
-            plot("steps a second", lines(lambda point: point.rate), self._seconds, number, from_zero=True),
-            plot("memory of the largest rank, and its shared part", memory, self._seconds, _size, from_zero=True),
-        ]
-        has_steps = any(point.step is not None for point in self._history)
-        note = (
-            '<p class="faint">Loss and rate are plotted for a script that calls muster.progress(step, loss=loss).</p>'
+        by_time = figures.by_time(self._history, self._run.began, self._seconds, clean)
+        if not (by_step := figures.by_step(self._history, clean)):
+            note = "The run has no steps. A script can report its own, with muster.progress(step, loss=loss)."
+            return f'<h2>Plots</h2><div class="plots">{by_time}</div><p class="faint">{note}</p>'
+        return (
+            '<h2>Plots</h2><input type="radio" name="axis" id="by-step" checked><label for="by-step">by step</label> '
+            '<input type="radio" name="axis" id="by-time"><label for="by-time">by time</label>'
+            f'<div class="plots" id="step-plots">{by_step}</div><div class="plots" id="time-plots">{by_time}</div>'
         )
-        return f'<h2>Plots</h2><div class="plots">{"".join(figures)}</div>{"" if has_steps else note}'
+
+    def _record(self) -> str:
+        found = facts.gather(self._run, self._verdict)
+        rows = provenance.rows(found, with_arguments=self._with_arguments)
+        cells = (
+            f"<tr><th>{heading}</th><td>{'<br>'.join(map(self._text, lines))}</td></tr>" for heading, lines in rows
+        )
+        section = f'<h2>What was run</h2><table id="record">{"".join(cells)}</table>'
+        if self._with_patch and found.code:
+            patch = provenance.patches(code_diff.uncommitted(found.code, self._redact))
+            section += f'<pre id="patch">{self._text(patch or "There were no uncommitted changes.")}</pre>'
+        flags = {"--with-arguments": self._with_arguments, "--with-patch": self._with_patch}
+        if left_out := " and ".join(flag for flag, is_given in flags.items() if not is_given):
+            section += f'<p class="faint">More is shown with {left_out}.</p>'
+        return section
 
     def _hosts(self) -> str:
         if not (plan := self._run.plan):
             return ""
-        facts = self._facts()
+        compared_facts = self._facts()
         differences = [
             (subject, formatting.shorten(value, 80), formatting.listing(hosts, 8))
-            for subject, values in facts.items()
+            for subject, values in compared_facts.items()
             for value, hosts in values.items()
             if len(values) > 1
         ]
@@ -188,9 +189,11 @@ class Page:
             )
             for host in plan.hosts
         ]
-        common = [f"{subject} {next(iter(values))}" for subject, values in facts.items() if len(values) == 1]
+        common = [f"{subject} {next(iter(values))}" for subject, values in compared_facts.items() if len(values) == 1]
         common = [fact for fact in common if ".py " not in fact]
-        compared = "Preflight found no difference between them." if facts else "Preflight did not compare them."
+        compared = (
+            "Preflight found no difference between them." if compared_facts else "Preflight did not compare them."
+        )
         section = f"<h2>Hosts</h2>{self._table(['host', 'ranks', 'GPUs'], rows)}"
         if differences:
             section += self._table(["differs", "value", "on"], differences)
@@ -203,14 +206,14 @@ class Page:
     def _facts(self) -> dict[str, dict[str, list[str]]]:
         """Return the hosts that reported each value of each fact that preflight compares."""
         names = self._host_names()
-        facts: dict[str, dict[str, list[str]]] = {}
+        found: dict[str, dict[str, list[str]]] = {}
         for _, host, event, _ in self._entries:
             if isinstance(event, events.Checked) and host in names:
                 for subject, value in event.facts.items():
-                    hosts = facts.setdefault(subject, {}).setdefault(value, [])
+                    hosts = found.setdefault(subject, {}).setdefault(value, [])
                     if names[host] not in hosts:
                         hosts.append(names[host])
-        return facts
+        return found
 
     def _logs(self) -> str:
         found, left_out = excerpts(self._run, self._verdict)
@@ -232,14 +235,3 @@ class Page:
             f'<span id="count" class="faint"></span><div id="log">{"".join(lines)}</div>'
             f'<p class="faint">{note}A bar marks stderr. What looked like a secret is shown as ***.</p>'
         )
-
-
-def _size(value: float) -> str:
-    return formatting.size(int(value))
-
-
-def _as_number(text: str | None) -> float | None:
-    try:
-        return float(text or "")
-    except ValueError:
-        return None

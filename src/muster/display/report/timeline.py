@@ -1,10 +1,11 @@
 """Divides a run's time into starting, useful work, stalls and repeated steps."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from muster.protocol import events
-from muster.protocol.verdict import Verdict
+from muster.protocol.verdict import FailedAttempt, Verdict
 from muster.runs.metrics import Point
 
 Kind = Literal["queued", "starting", "setup", "useful", "redone", "stalled", "stopping"]
@@ -40,9 +41,35 @@ def spans(entries: Sequence[events.Entry], history: Sequence[Point], began: floa
     for entry in entries:
         timeline.add(entry)
     marks = sorted(timeline.marks, key=lambda mark: mark.at)
+    for failed, since, until in _lost_times(entries):
+        marks = _without_useful_time(marks, failed, since, until)
     ends = [mark.at for mark in marks[1:]] + [ended]
     found = (Span(mark.kind, mark.at, min(end, ended), mark.attempt) for mark, end in zip(marks, ends, strict=True))
     return [span for span in found if span.end > span.begin]
+
+
+def _lost_times(entries: Sequence[events.Entry]) -> list[tuple[int, float, float]]:
+    """Return each failed attempt, with the time that the verdict charges it: from its last progress until recovery."""
+    since: dict[int, float] = {}
+    costs: dict[int, float] = {}
+    for at, _, event, _ in entries:
+        if isinstance(event, FailedAttempt):
+            since.setdefault(event.attempt, at - event.cost)  # Its first record is charged up to that moment.
+            costs[event.attempt] = event.cost
+        elif isinstance(event, Verdict):
+            costs |= {each.attempt: each.cost for each in event.earlier}
+    return [(attempt, at, at + costs[attempt]) for attempt, at in since.items()]
+
+
+def _without_useful_time(marks: list[_Mark], failed: int, since: float, until: float) -> list[_Mark]:
+    """Mark what seemed useful between these times as without progress or, after the restart, as done again."""
+    cuts = [mark._replace(at=at) for at in (since, until) for mark in [m for m in marks if m.at <= at][-1:]]
+    return [
+        mark._replace(kind="stalled" if mark.attempt <= failed else "redone")
+        if mark.kind == "useful" and since <= mark.at < until
+        else mark
+        for mark in sorted([*marks, *cuts], key=lambda mark: mark.at)
+    ]
 
 
 class _Timeline:
@@ -74,7 +101,9 @@ class _Timeline:
                 self._mark(max(at - seconds, last if last <= at else self._began), "stalled")
             case events.StallEnded() if not self._is_ending:
                 self._mark(at, self._working)
-            case events.HostLost() if host in self._members:
+            case events.HostLost(fell_silent=fell_silent) if host in self._members:
+                if fell_silent and not self._is_ending and self.marks[-1].kind == "useful":
+                    self._mark(max(self._last_step_before(at), self.marks[-1].at), "stalled")
                 self._on_failure(at)
             case events.Exited() if event.status:
                 self._on_failure(at)
@@ -98,16 +127,30 @@ class _Timeline:
         begins = next((point.at for point in points if point.moved), at)
         if self._highest_step is not None and steps and steps[0][1] < self._highest_step:
             self._mark(begins, "redone")
-            begins = next((when for when, step in steps if step >= self._highest_step), points[-1].at)
+            begins = _time_of_step(steps, self._highest_step) or points[-1].at
         self._mark(begins, self._working)
         if steps:
             self._highest_step = max(self._highest_step or 0, *(step for _, step in steps))
+
+    def _last_step_before(self, at: float) -> float:
+        """Return when the attempt's last step was first seen, or `at` if it has no steps."""
+        points = [each for each in self._history if each.attempt == self._attempt and each.at <= at]
+        last = points[-1].step if points else None
+        return next((point.at for point in points if last is not None and point.step == last), at)
 
     def _on_failure(self, at: float) -> None:
         if not self._is_ending:
             self._is_ending = True
             self.marks = [mark for mark in self.marks if mark.at <= at]
             self._mark(at, "stopping")
+
+
+def _time_of_step(steps: list[tuple[float, int]], wanted: int) -> float | None:
+    """Return when a step was reached, between the two samples on either side of it."""
+    for (before_at, before), (after_at, after) in itertools.pairwise(steps):
+        if before < wanted <= after:
+            return before_at + (after_at - before_at) * (wanted - before) / (after - before)
+    return None
 
 
 def start_up(entries: Sequence[events.Entry], history: Sequence[Point]) -> list[tuple[str, float]]:
