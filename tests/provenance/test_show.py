@@ -40,10 +40,13 @@ def test_a_run_records_its_command_code_packages_and_variables(project):
 def test_no_secret_is_recorded_and_only_the_owner_can_read_the_record(project):
     secrets = [TOKEN, "in-a-flag", "in-the-shell", "in-env-flag", "in-a-url", "in-the-code", "in-notify", "in-yaml"]
     project.write("train.py", f"import os\napi_key = 'in-the-code'\nlogin = '{TOKEN}'\nos.getenv('MY_PASSWORD')")
+    secrets.append("in-any-name")
     project.write("settings.yaml", "password: in-yaml\n")
-    flags = ["--env", "WANDB_API_KEY=in-env-flag", "--notify", "true in-notify"]
+    flags = ["--env", "WANDB_API_KEY=in-env-flag", "--notify", "true in-notify", "--env", "FORWARDED"]
     arguments = ["--hub_token", "in-a-flag", "--db=pg://me:in-a-url@db", "in-the-shell", TOKEN]
-    project.muster("run", *flags, "train.py", *arguments, env={"MY_PASSWORD": "in-the-shell"})
+    project.muster(
+        "run", *flags, "train.py", *arguments, env={"MY_PASSWORD": "in-the-shell", "FORWARDED": "in-any-name"}
+    )
 
     (run,) = (project.home / "runs").iterdir()
     stored = b"".join(path.read_bytes() for path in project.home.rglob("*") if path.is_file())

@@ -187,13 +187,17 @@ def test_a_job_cancelled_while_pending_is_no_success(login):
     job.finish(143)
 
 
-def test_sync_runs_the_code_as_it_was_at_submission(ws, login):
+@pytest.mark.parametrize(("flags", "version"), [(["--sync"], "old"), ([], "new")])
+def test_sync_runs_the_code_as_it_was_at_submission_and_the_run_records_what_ran(ws, login, flags, version):
     ws.write("train.py", "import helper")
     ws.write("helper.py", "print('is old')")
-    job = login.submit("--sync", "--sbatch=--hold", "train.py")
+    job = login.submit(*flags, "--sbatch=--hold", "train.py")
     ws.write("helper.py", "print('is new')")
     login.run("scontrol", "release", job.number)
-    assert shown(job.finish()) == ["old"]
+    assert shown(job.finish()) == [version]
+    record = json.loads(login.muster("show", "--json", "--patch").stdout)
+    assert record["command"][:4] == ["muster", "run", "--on", "slurm"] and f"is {version}" in record["patch"]
+    assert record["scheduler"] == {"name": "slurm", "id": job.number} and "python" in record["packages"]
 
 
 def test_sync_copies_a_workdir_that_lies_outside_this_folder(ws, login):

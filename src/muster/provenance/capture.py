@@ -20,12 +20,13 @@ _NOT_RECORDED = re.compile(
     r"_|HOME|USER|LOGNAME|PWD|OLDPWD|SHLVL|SHELL|TERM|NO_COLOR|HOSTNAME|LANG|TMPDIR|(LOCAL_|GROUP_|NODE_)?RANK"
     r"|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|(SLURM|SKYPILOT|OMPI|PMI|SSH)_.*|MUSTER_(TASK.*|HOME|TOKEN)"
 )
+_PLAIN_VALUE = re.compile(r"(?i)[-+\d.e,]{0,12}|[a-z]{1,5}|/[\w./:-]*")  # A number, a word such as INFO, or a path.
 
 
 def record_launch(run_folders: Sequence[str], invocation: Invocation, job: Job, *, with_code: bool = True) -> None:
     """Write the record into each run. Nothing is raised, because a job can do without its record."""
     with contextlib.suppress(OSError):
-        redactor = _redactor(job)
+        redactor = _redactor(invocation, job)
         launch = describe_launch(invocation, job, redactor)
         for folder in run_folders:
             record.write_launch(folder, launch)
@@ -43,7 +44,7 @@ def record_start(run_folder: str, invocation: Invocation, job: Job) -> None:
     launch = record.read_launch(run_folder)
     if launch and launch.folder == invocation.folder:
         with contextlib.suppress(OSError):
-            record.write_code(run_folder, code.read_code(launch.folder, _words(invocation), _redactor(job)))
+            record.write_code(run_folder, code.read_code(launch.folder, _words(invocation), _redactor(invocation, job)))
 
 
 def describe_launch(invocation: Invocation, job: Job, redactor: Redactor) -> record.Launch:
@@ -53,8 +54,8 @@ def describe_launch(invocation: Invocation, job: Job, redactor: Redactor) -> rec
     # Where `--env KEY=VALUE` has a secret, the command is stored as if it had taken that from the shell.
     secret = {name: MASK for name, value in job.env.items() if redactor.variable(name, value) != value}
     flags = _without_secrets(invocation.words[: invocation.program_at], secret)
-    taken_from_shell = {word.removeprefix("--env=") for word in flags} & job.env.keys()
-    variables |= {name: secret.get(name) or job.env[name] for name in taken_from_shell}
+    named = {word.removeprefix("--env=") for word in flags} & secret.keys() | _taken_from_shell(invocation, job)
+    variables |= {name: secret.get(name) or job.env[name] for name in named}
     return record.Launch(
         (*redactor.arguments(flags), *redactor.arguments(program)),
         invocation.folder,
@@ -96,8 +97,15 @@ def _without_secrets(flags: Sequence[str], secret_variables: dict[str, str]) -> 
     return kept
 
 
-def _redactor(job: Job) -> Redactor:
-    return Redactor(os.environ | job.env, job.secrets)
+def _redactor(invocation: Invocation, job: Job) -> Redactor:
+    # `--env KEY` is the way to pass a secret that stays off the command line, whatever its name.
+    forwarded = [name for name in _taken_from_shell(invocation, job) if not _PLAIN_VALUE.fullmatch(job.env[name])]
+    return Redactor(os.environ | job.env, [*job.secrets, *forwarded])
+
+
+def _taken_from_shell(invocation: Invocation, job: Job) -> set[str]:
+    flags = (*invocation.words[1 : invocation.program_at], *invocation.defaults)
+    return {word.removeprefix("--env=") for word in flags} & job.env.keys() & os.environ.keys()
 
 
 def _words(invocation: Invocation) -> Sequence[str]:

@@ -59,9 +59,9 @@ class Redactor:
     """
 
     def __init__(self, environ: Mapping[str, str], secrets: Sequence[str] = ()) -> None:
-        self._secret_names = {*secrets, *environ.get(TASK_SECRETS, "").split()}
-        self._secret_names |= {name for name in environ if re.search(rf"(?i)(?:{_NAME}|_key|_pass)$", name)}
-        self._known = Secrets([value for name in self._secret_names if len(value := environ.get(name, "")) >= 6])
+        self._listed = {*secrets, *environ.get(TASK_SECRETS, "").split()}
+        likely = [name for name in environ if re.search(rf"(?i)(?:{_NAME}|(?:^|_)(?:key|pass))$", name)]
+        self._known = Secrets([value for name in (*self._listed, *likely) if len(value := environ.get(name, "")) >= 6])
 
     def __call__(self, text: str) -> str:
         """Redact a log, or any other text."""
@@ -70,7 +70,8 @@ class Redactor:
 
     def variable(self, name: str, value: str) -> str:
         """Redact an environment variable's value."""
-        return MASK if is_secret(name, value) else self._settings(value, bare_values=True)
+        is_listed = bool(value) and name in self._listed
+        return MASK if is_listed or is_secret(name, value) else self._settings(value, bare_values=True)
 
     def arguments(self, words: Sequence[str]) -> list[str]:
         """Redact a command line, word by word."""

@@ -99,7 +99,8 @@ def changes_since(facts: Facts, rerun: Rerun, python: str, redactor: Redactor, *
     settings = map(compare.launch_settings, (launch, launch._replace(command=command)))
     found.sections["arguments"] = compare.differences(*settings)
     variables = capture.variables_that_matter(launch.folder, rerun.program, redactor) | rerun.restored
-    variables |= {name: redactor.variable(name, os.environ[name]) for name in launch.environment if name in os.environ}
+    for name in launch.environment.keys() & os.environ.keys():
+        variables[name] = MASK if launch.environment[name] == MASK else redactor.variable(name, os.environ[name])
     found.sections["environment"] = compare.differences(launch.environment, variables)
     found.sections["code"] = []
     if not exact and facts.code:

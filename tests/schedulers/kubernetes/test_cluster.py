@@ -66,6 +66,9 @@ def test_a_job_trains_on_its_shipped_files_with_a_secret_and_leaves_nothing(ws, 
     assert user.await_end(job.name) == "Complete"
     assert "hunter2" not in json.dumps(user.get("jobs,pods,configmaps,services", job.name))
     assert not any(b"hunter2" in path.read_bytes() for path in ws.home.rglob("*") if path.is_file())
+    record = json.loads(user.muster("show", "--json").stdout)
+    assert "helper.py" in record["code"]["changed"] and record["environment"]["KEY"] == "***"
+    assert ["torch" in host["packages"] for host in record["hosts"]] == [True, True]
 
     bystander = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": job.name}}
     user.create(bystander)

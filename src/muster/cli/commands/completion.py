@@ -35,10 +35,11 @@ _muster() {
 compdef _muster muster""",
     "fish": """\
 function __muster_complete
-    set -l words (commandline -opc)[2..] (commandline -ct | string collect -a)
-    set -l found (printf '%s\\n' $words | muster completion --words 2>/dev/null)
-    set -q found[1]; and printf '%s\\n' (string match -r -- '^--[^=]*=' $words[-1] | string collect -a)$found
-    or __fish_complete_path $words[-1]
+    set -l current (commandline -ct)
+    set -l words (commandline -opc) "$current"
+    set -l found (printf '%s\\n' $words[2..] | muster completion --words 2>/dev/null)
+    set -l flag (string match -r -- '^--[^=]*=' "$current")
+    set -q found[1]; and printf '%s\\n' "$flag"$found; or __fish_complete_path "$current"
 end
 complete -c muster -f -a '(__muster_complete)'""",
 }

@@ -189,7 +189,9 @@ class Page:
             )
             for host in plan.hosts
         ]
-        common = [f"{subject} {next(iter(values))}" for subject, values in compared_facts.items() if len(values) == 1]
+        common = [
+            f"{subject} is {next(iter(values))}" for subject, values in compared_facts.items() if len(values) == 1
+        ]
         common = [fact for fact in common if ".py " not in fact]
         compared = (
             "Preflight found no difference between them." if compared_facts else "Preflight did not compare them."

@@ -51,7 +51,6 @@ def submit(submission: Submission) -> int:
         return 0
     runs = _new_runs(name, indexes)
     job_id = _submit_runs(submission, runs, directives, env)
-    submission.record(runs.folders)
     if options.detach:
         show("\n".join(map(os.path.basename, runs.folders)))
         return 0
@@ -125,6 +124,7 @@ def _submit_runs(submission: Submission, runs: _Runs, directives: list[str], env
     for each, run_folder in zip(ids, runs.folders, strict=True):
         log = os.path.join(run_folder, LOG_FILES[STDERR])
         writer.note_submitted(run_folder, events.Submitted("slurm", each, job.program.target, log, cluster))
+    submission.record(runs.folders)
     as_runs = f"an array of {formatting.count(len(ids), 'run')}, {run}-INDEX" if runs.indexes else f"the run {run}"
     notice(f"submitted Slurm job {job_id}{f' on {cluster}' if cluster else ''}, as {as_runs}")
     notice(f"it asks for {' '.join(each for each in directives if not each.startswith(_NOT_RESOURCES))}")
