@@ -19,12 +19,13 @@ def progress(step: int, **metrics: object) -> None:
 
     Muster shows the step and the metrics in `muster top` and in the report, and counts the call as a sign that the
     rank is not hung. The call only writes to shared memory, so it is cheap enough for every step. Outside Muster it
-    does nothing.
+    does nothing. The step replaces the one that Muster reads from an optimizer or a trainer.
 
     Args:
         step: The number of the step that has just finished.
         **metrics: Values to record, such as `loss=loss`. Each is a number or a tensor with one element; anything else
-            is ignored. They are read at most once a second, because reading a tensor waits for its GPU.
+            is ignored. A CUDA tensor is copied in the background, so its value shows from a later call on. A `loss`
+            that is NaN or infinite gets a notice.
 
     Example:
         ```python

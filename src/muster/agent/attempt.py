@@ -26,6 +26,8 @@ from muster.job.ranks import heartbeat_period
 from muster.protocol import commands, events
 from muster.protocol.commands import Terminal
 from muster.protocol.events import Cleared, Exited, InternalError, Started, Unkillable
+from muster.protocol.metrics import NOT_FINITE
+from muster.protocol.profiles import AskProfile
 from muster.protocol.snapshots import SnapshotsHeld
 from muster.rank import ipc
 from muster.rank.hook.hint_settings import settings_in_effect
@@ -102,11 +104,12 @@ class Attempt:
         # A nested job does not report when should_stop has returned True in its ranks.
         if any(each.told for each in progress) or self._nested_job_calls_should_stop:
             return waited < job.save_grace
-        return any(each.listens for each in progress) and waited < job.grace(failed=False)
+        return any(each.listens or each.trainer_saves for each in progress) and waited < job.grace(failed=False)
 
     @property
     def _nested_job_calls_should_stop(self) -> bool:
-        return any(rank.nested_job and rank.nested_job.live and rank.nested_job.listens for rank in self._ranks)
+        jobs = (rank.nested_job for rank in self._ranks)
+        return any(job and job.live and (job.listens or job.trainer_saves) for job in jobs)
 
     def adopt_output(self, parent: WarmParent) -> None:
         """Show what libraries print while they are preloaded once, as the output of this host's first rank."""
@@ -211,15 +214,32 @@ class Attempt:
                 for page in pages:
                     page.hold()
                 time.sleep(0.001)  # a rank's latest count may not yet be visible to this core
-                self._uplink.send(events.ShouldStopHeld(max(page.calls for page in pages)))
-            case commands.StopAtCall(call):
+                held = events.ShouldStopHeld(
+                    calls=max(page.calls for page in pages),
+                    trainer_calls=max(page.trainer_calls for page in pages),
+                    has_other_trainer=any(page.has_other_trainer for page in pages),
+                )
+                self._uplink.send(held)
+            case commands.StopAtCall(call, trainer_call, trainer_stops):
                 for page in pages:
+                    if trainer_call:
+                        page.save_trainer_at(trainer_call, stops=trainer_stops)
                     page.stop_at(call)
-                if call and (self._nested_job_calls_should_stop or any(page.calls for page in pages)):
+                is_heard = self._nested_job_calls_should_stop or any(page.calls for page in pages)
+                if trainer_stops or (call and is_heard):
                     self._asked_to_save_at = time.monotonic()
                     self._spare_until(self._asked_to_save_at + self._setup.job.save_grace)
             case commands.ForwardSignal(number):
                 self._forward_signal(number)
+
+    def profile(self, ask: AskProfile) -> None:
+        """Profile the ranks that `ask` names: the script's own, a nested job's, or this attempt's."""
+        if ask.group and self._own_ranks:
+            self._own_ranks.profile(ask)
+        elif ask.inner and (launched := self._ranks[0].launched):
+            launched.ask(ask)
+        elif not ask.group and not ask.inner:
+            self._monitor.profiler.begin(ask)
 
     def _spare_until(self, deadline: float) -> None:
         """Tell the keeper and the hooks, which end the ranks if the agent dies, to wait until `deadline`."""
@@ -321,6 +341,8 @@ class Attempt:
         is_explained = rank.dying and status == 1 and not workers  # a worker's crash dump appears only on stderr
         tail = rank.forwarders[STDERR].tail if own_failure and not is_explained else ""
         memory = self._memory.recent_kill() if status else None
+        self._monitor.report_losses()
+        progress = rank.progress
         exited = Exited(
             rank=rank.number,
             status=status,
@@ -332,12 +354,16 @@ class Attempt:
             inner=inner,
             went_on=rank.went_on,
             old_tail=rank.tail_is_old,
-            step=rank.progress.step,
-            told=rank.progress.told,
+            step=progress.step,
+            told=progress.told,
             footprint=self._usage.footprint(rank.number),
             out_of_grace=rank.out_of_grace,
             workers=workers,
             trained_alone=activity.trains_alone,
+            metrics=self._uplink.secrets.hide(progress.metrics),
+            total=progress.total,
+            is_counted=progress.is_counted,
+            told_trainer=progress.told_trainer,
         )
         self._uplink.send(exited)
 
@@ -384,7 +410,7 @@ class Attempt:
         self.cleared = True
         self._keeper.share_output([])
         if self._snapshots.is_in_use:
-            loss_was_finite = all(rank.page.is_loss_finite for rank in self._ranks)
+            loss_was_finite = all(rank.progress.metrics.get("loss") not in NOT_FINITE for rank in self._ranks)
             self._uplink.send(SnapshotsHeld(self._snapshots.held(), loss_was_finite))
         self._monitor.close()
         if self._own_ranks:

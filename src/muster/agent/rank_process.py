@@ -23,17 +23,30 @@ if TYPE_CHECKING:
 
 
 class Progress(NamedTuple):
-    """What a script has reported through `muster.progress` and `muster.should_stop`."""
+    """What a rank has written to its progress page. `RankStatus` and `Exited` describe the fields."""
 
     step: int | None
-    listens: bool  # it has called should_stop
-    told: bool  # should_stop has returned True
     metrics: dict[str, str]
+    total: int | None
+    is_counted: bool
+    listens: bool
+    trainer_saves: bool
+    told: bool = False
+    told_trainer: bool = False
 
     @classmethod
     def of(cls, page: ProgressPage) -> "Progress":
         """Read the current values from a progress page."""
-        return cls(page.step, page.calls > 0, page.should_stop_returned_true, page.metrics)
+        return cls(
+            step=page.step,
+            metrics=page.metrics,
+            total=page.total,
+            is_counted=page.is_counted,
+            listens=page.calls > 0,
+            trainer_saves=page.trainer_calls > 0,
+            told=page.should_stop_returned_true or page.is_trainer_stopping,
+            told_trainer=page.is_trainer_stopping,
+        )
 
 
 class Rank:
@@ -127,7 +140,9 @@ class Rank:
     def progress(self) -> Progress:
         """The progress of the ranks that this process launched or started, if there are any, and otherwise its own."""
         if (inner := self.nested_job) and (inner.live or not self.own_progress):
-            return Progress(inner.step, inner.listens, False, inner.metrics)
+            return Progress(
+                inner.step, inner.metrics, inner.total, inner.is_counted, inner.listens, inner.trainer_saves
+            )
         return self.own_progress or Progress.of(self.page)
 
     def refresh_nested_job(self) -> None:

@@ -66,7 +66,7 @@ class Shutdown:
             for index in asked:
                 self._ranks[index].signalled = True
                 # Make it wait in should_stop, where it is certainly not saving.
-                if self._relaying_pids(self._ranks[index]):
+                if self._relaying_pids(self._ranks[index]) and self._ranks[index].page.calls:
                     self._ranks[index].page.hold()
             self._request_stacks(asked)
         self.check()
@@ -127,6 +127,8 @@ class Shutdown:
             return False
         if not self._relaying_pids(self._ranks[local_rank]):
             return stack.saving and not procfs.catches(activity.link.pid, self._signal)
+        if not self._ranks[local_rank].page.calls:  # only its trainer relays the signal
+            return stack.saving
         is_between_steps = bool(stack.frames) and stack.frames[-1].function == "should_stop"
         return stack.saving or not (is_between_steps or stack.blocked or (activity.waiting and activity.is_responsive))
 

@@ -26,6 +26,7 @@ COMMANDS = {
     "rerun": "run a run's command again, and say what has changed since",
     "top": "watch a running job's hosts and ranks",
     "stacks": "print the Python stacks of a running job's ranks",
+    "profile": "show where a running job's ranks spend their time",
     "stop": "send a running job SIGTERM, and wait for it to end",
     "wait": "wait for a job to end, and exit with its exit code",
     "report": "write a run as one HTML page",

@@ -15,7 +15,7 @@ _MOST_BYTES = 4 << 20
 # These say how a job is treated, wherever it runs, so all launch commands take them.
 _POLICY = (
     "env", "name", "cold", "keep-warm", "no-check", "no-record", "megatron-helpers", "max-restarts", "hang-warn",
-    "hang-timeout", "shutdown-timeout", "host-timeout",
+    "hang-timeout", "shutdown-timeout", "host-timeout", "fail-on-nan", "no-auto-progress",
 )  # fmt: skip
 # These say where it runs. torchrun, deepspeed and a command say that in their own way, so only `run` and `check` do.
 _HOSTS = ("on", "hosts", "hostfile", "nnodes", "include", "exclude", "spares")

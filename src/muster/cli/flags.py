@@ -36,6 +36,8 @@ def add_own_flags(parser: LaunchParser) -> None:
     repeated("--env", "set an environment variable, or forward this shell's value of it", "KEY[=VALUE]")
     switch("--sync", "copy the working directory to the hosts that do not share it")
     switch("--megatron-helpers", "provide Megatron's C++ dataset helper, so that no compiler is needed")
+    text = "do not read steps and losses from optimizers and trainers, nor have a trainer save on a stop"
+    switch("--no-auto-progress", text)
     flag("--image", "run in a container of this image, which needs only Python")
     repeated("--mount", "make a path of the host visible in the container", "SOURCE:TARGET[:ro]")
     runtimes = ["docker", "podman", "apptainer", "pyxis"]
@@ -59,6 +61,7 @@ def add_own_flags(parser: LaunchParser) -> None:
     flag("--hang-warn", text, "SECONDS", type=seconds, default=HANG_WARN)
     text = "end an attempt that has made no progress for this long (default: never)"
     flag("--hang-timeout", text, "SECONDS", type=seconds)
+    switch("--fail-on-nan", "end the job when a rank's loss is NaN or infinite")
     flag("--shutdown-timeout", "how long ranks have to exit before they are killed", "SECONDS", type=seconds)
     text = "count a host as lost after it has been silent for this long (default: 20)"
     flag("--host-timeout", text, "SECONDS", type=seconds, default=HOST_TIMEOUT)

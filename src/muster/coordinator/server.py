@@ -23,6 +23,7 @@ from muster.job.model import Job
 from muster.job.plan import Plan
 from muster.protocol import codec, commands, control_socket, events
 from muster.protocol.channel import Channel
+from muster.protocol.profiles import AskProfile, ProfileAnswer
 from muster.protocol.stacks import Stack
 from muster.protocol.verdict import Cause, FailedAttempt, Verdict
 from muster.runs import layout
@@ -63,6 +64,7 @@ class Coordinator:
         self._is_reopened = reopened is not None
         self._reporter: NestedJobReporter | None = None
         self._stack_readers: list[Channel] = []  # These are connections from `muster stacks`.
+        self._profile_readers: dict[int, Channel] = {}  # Those from `muster profile`, by the request's number.
         self._notify_commands_running = 0
         self._timer: tuple[float, Timer] | None = None
         self._interruption: events.Interrupted | None = None
@@ -171,11 +173,18 @@ class Coordinator:
     def _on_control_request(self, request: codec.Message, channel: Channel) -> None:
         if isinstance(request, commands.AskStacks):
             self._stack_readers.append(channel)
-            for index, connection in self._connections.hosts.items():
-                if index != LEADER and connection.is_connected:
-                    connection.send(request._replace(stalled=False))
+            self._ask_hosts(request._replace(stalled=False))
+        elif isinstance(request, AskProfile):
+            self._profile_readers = {key: each for key, each in self._profile_readers.items() if not each.closed}
+            self._profile_readers[request.number] = channel
+            self._ask_hosts(request)
         else:
             self._on_request(request)
+
+    def _ask_hosts(self, request: commands.Command) -> None:
+        for index, connection in self._connections.hosts.items():
+            if index != LEADER and connection.is_connected:
+                connection.send(request)
 
     def _on_request(self, request: codec.Message) -> None:
         if isinstance(request, events.Interrupted):
@@ -208,6 +217,9 @@ class Coordinator:
             self._stack_readers = [channel for channel in self._stack_readers if not channel.closed]
             for channel in self._stack_readers:
                 channel.send(event)
+        if isinstance(event, ProfileAnswer) and event.number in self._profile_readers:
+            self._profile_readers[event.number].send(event)
+            return
         if isinstance(event, events.Heartbeat):
             self._hooks.on_heartbeat(event)
         if isinstance(event, events.UnrecordedEvent):
@@ -261,7 +273,7 @@ class Coordinator:
         self._metrics.add(host, event)
         self._pauses.add(event, time.monotonic())
         if self._reporter:
-            self._reporter.add(event)
+            self._reporter.add(event, self._metrics.latest)
 
     def _record(self, host: int | None, event: events.Event, *, is_leaders: bool = False) -> None:
         if isinstance(event, events.Checked):  # A short secret could be recovered from its digest.
@@ -368,5 +380,5 @@ def _is_possible(message: codec.Message) -> bool:
         case events.InternalError():
             return 0 < message.status < 256
         case events.ShouldStopHeld():
-            return 0 <= message.calls < 1 << 61
+            return 0 <= message.calls < 1 << 61 and 0 <= message.trainer_calls < 1 << 61
     return True

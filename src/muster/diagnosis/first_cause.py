@@ -107,7 +107,7 @@ class Evidence:
                 ranks.settings.update(event.settings)
             case events.Heartbeat(statuses):
                 for status in statuses:
-                    self._note_step(status.step)
+                    self._note_step(status)
             case events.NestedJob() if host is not None:
                 ranks.nested_jobs[host] = event
             case events.SignalForwarded(caught) if self._request:
@@ -130,7 +130,7 @@ class Evidence:
                 if event.final and not event.signalled:
                     self._fail(event.rank, Failure(event.error, None, event.workers))
             case Exited() if event.rank not in ranks.exited:
-                self._note_step(event.step)
+                self._note_step(event)
                 self._on_exit(event)
                 if self._request:
                     self._request.on_exit(now)
@@ -158,6 +158,11 @@ class Evidence:
         """Record a signal that only asks for a checkpoint. The script may train on after it."""
         if not self.has_cause:
             self._request = StopRequest(event, now, is_final=False)
+
+    def note_trainers_asked(self) -> None:
+        """Record that the request to stop was put to Trainer or Lightning."""
+        if self._request:
+            self._request.asked_trainers = True
 
     def set_cause(self, outcome: Outcome | None) -> None:
         """Record a cause that was found elsewhere, such as by preflight, unless there is one already."""
@@ -199,8 +204,9 @@ class Evidence:
             self._request and self._request.explains(self.ranks, culprit, uses_should_stop=self.uses_should_stop)
         )
 
-    def _note_step(self, step: int | None) -> None:
-        if step is not None:
+    def _note_step(self, report: events.RankStatus | Exited) -> None:
+        # A count of the optimizer's steps starts from 0 after a restart, so it cannot show how far training has come.
+        if (step := report.step) is not None and not report.is_counted:
             self.step = step if self.step is None else max(self.step, step)
 
     def _on_exit(self, exited: Exited) -> None:

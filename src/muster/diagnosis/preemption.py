@@ -29,6 +29,7 @@ class StopRequest:
     def __init__(self, event: Interrupted, now: float, *, is_final: bool) -> None:
         self.is_final = is_final
         self.handled_by: set[int] = set()  # The ranks that have a handler for the signal, and were sent it.
+        self.asked_trainers = False  # The ranks were to stop through Trainer or Lightning, not `should_stop()`.
         self._event, self._at = event, now
         self._ended_soon = True
 
@@ -63,6 +64,8 @@ class StopRequest:
         if uses_should_stop and not later_failure and not any(each.told for each in ranks.exited.values()):
             hint = "if a step takes that long, raise --shutdown-timeout"
             aftermath: str | None = "No rank came to its next call of should_stop() in time, so none was told to save."
+            if self.asked_trainers:
+                aftermath = "The trainer came to no further step, so it was not told to save."
         else:
             aftermath = _aftermath(ranks, later_failure)
         cause = Cause(
@@ -73,6 +76,7 @@ class StopRequest:
             aftermath=aftermath,
             saved=_has_saved(ranks),
             source="request",
+            trainer_saved=_has_trainer_saved(ranks),
         )
         return Outcome(cause, 128 + self._event.signal)
 
@@ -95,12 +99,27 @@ def _has_saved(ranks: RankOutcomes) -> bool:
     """Return whether every rank stopped through `should_stop()` and exited by itself."""
     if ranks.nested_jobs:  # A task has saved if the jobs that it launched have.
         return all(job.saved for job in ranks.nested_jobs.values())
+    return _all_exited_as_told(ranks) and not _has_trainer_saved(ranks)
+
+
+def _has_trainer_saved(ranks: RankOutcomes) -> bool:
+    """Return whether every rank's Trainer or Lightning wrote its checkpoint and ended the script."""
+    if ranks.nested_jobs:
+        return all(job.trainer_saved for job in ranks.nested_jobs.values())
+    return _all_exited_as_told(ranks) and all(each.told_trainer for each in ranks.exited.values())
+
+
+def _all_exited_as_told(ranks: RankOutcomes) -> bool:
     exits = ranks.exited.values()
     return 0 < ranks.size == sum(each.told and each.status >= 0 and each.rank not in ranks.raised for each in exits)
 
 
 def _aftermath(ranks: RankOutcomes, later_failure: Outcome | None) -> str | None:
     """Say how the ranks ended after the request."""
+    if _has_trainer_saved(ranks) and not later_failure:
+        steps = [each.step for each in ranks.exited.values() if each.step is not None]
+        when = f" at step {max(steps)}" if steps else ""
+        return f"The trainer wrote a checkpoint{when}. The script's code after training did not run."
     if ranks.nested_jobs and _has_saved(ranks):
         return "The ranks that it launched stopped through should_stop()."
     if any(job.listens and not job.saved for job in ranks.nested_jobs.values()):
@@ -120,7 +139,7 @@ def _clean_exits(ranks: RankOutcomes) -> list[str]:
     """Say which ranks exited by themselves, with no exception."""
     exits = [each for each in ranks.exited.values() if each.status >= 0 and each.rank not in ranks.raised]
     sentences = []
-    if through_should_stop := [each.rank for each in exits if each.told]:
+    if through_should_stop := [each.rank for each in exits if each.told and not each.told_trainer]:
         sentences.append(f"{formatting.ranks(through_should_stop)} stopped through should_stop()")
     if through_a_handler := [each.rank for each in exits if each.signalled and not each.told]:
         sentences.append(f"{formatting.ranks(through_a_handler)} handled the signal and exited")

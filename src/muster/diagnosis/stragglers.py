@@ -10,7 +10,8 @@ import math
 import statistics
 from typing import NamedTuple
 
-from muster.protocol.events import RankStatus
+from muster import formatting
+from muster.protocol.events import RankStatus, Straggling
 
 _WINDOW = 2.0
 _FEWEST_WINDOWS, _MOST_WINDOWS = 6, 40
@@ -22,6 +23,15 @@ class Stragglers(NamedTuple):
 
     ranks: list[int]
     cost: float  # The share of their time that the other ranks spend waiting for these.
+
+
+def describe(event: Straggling) -> str:
+    """Say which ranks slow the job down, and by how much."""
+    verb, them = ("is", "it") if len(event.ranks) == 1 else ("are", "them")
+    return (
+        f"{formatting.ranks(event.ranks)} on {formatting.listing(event.hosts, 3)} {verb} steadily the last to arrive "
+        f"at collectives: the others spend about {round(event.cost * 20) * 5}% of their time waiting for {them}"
+    )
 
 
 class _Window(NamedTuple):

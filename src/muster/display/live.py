@@ -19,7 +19,15 @@ from muster.protocol.stacks import Error
 from muster.protocol.verdict import Cause, Verdict
 
 _MOST_HOST_NOTICES = 12
-_FLAGS_FOR_ANY_COMMAND = ("--env", "--hang-warn", "--hang-timeout", "--shutdown-timeout", "--megatron-helpers")
+_FLAGS_FOR_ANY_COMMAND = (
+    "--env",
+    "--hang-warn",
+    "--hang-timeout",
+    "--shutdown-timeout",
+    "--megatron-helpers",
+    "--fail-on-nan",
+    "--no-auto-progress",
+)
 
 
 class Screen:

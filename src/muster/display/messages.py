@@ -3,6 +3,7 @@
 from typing import Any
 
 from muster import formatting
+from muster.diagnosis import stragglers
 from muster.diagnosis.verdict import stall_cause
 from muster.job.model import Job
 from muster.job.plan import Plan
@@ -147,12 +148,7 @@ def announcement(event: Announcement, attempt: int) -> str:
         return f"muster: the job is moving again, after {formatting.duration(event.seconds)}"
     if isinstance(event, Stalled):
         return formatting.printable("muster: " + "\n  ".join(stall_cause(event).evidence))
-    verb, them = ("is", "it") if len(event.ranks) == 1 else ("are", "them")
-    return formatting.printable(
-        f"muster: {formatting.ranks(event.ranks)} on {formatting.listing(event.hosts, 3)} {verb} "
-        "steadily the last to arrive at "
-        f"collectives: the others spend about {round(event.cost * 20) * 5}% of their time waiting for {them}"
-    )
+    return formatting.printable(f"muster: {stragglers.describe(event)}")
 
 
 def _one_line(cause: Cause) -> str:
@@ -185,7 +181,8 @@ def verdict(verdict: Verdict) -> str:
         return formatting.printable(f"muster: run {verdict.run} has not ended: {verdict.waiting}")
     if verdict.status == "running":
         head = f"muster: run {verdict.run} is {'stalled' if cause else 'still running'}, after {took}"
-        return formatting.printable("\n  ".join([head, *(cause.evidence if cause else ()), *history]))
+        details = [*(cause.evidence if cause else ()), *history, *_warnings(verdict)]
+        return formatting.printable("\n  ".join([head, *details]))
     if not verdict.attempts and cause is None:
         return "muster: nothing stands in the job's way"
     if cause is None:

@@ -116,8 +116,10 @@ class Overview:
         lines = [", ".join(facts)]
         if job and (job.step is not None or job.metrics):
             rate = [f"{_rate(job.rate)} steps/s"] if job.rate else []
-            values = [f"{name} {formatting.metric(value)}" for name, value in job.metrics.items()]
-            lines.append(", ".join([f"step {job.step}", *rate, *values]))
+            # The line may be cut at the screen's edge, and a trainer logs many metrics.
+            names = sorted(job.metrics, key=lambda name: name != "loss")
+            values = [f"{name} {formatting.metric(job.metrics[name])}" for name in names]
+            lines.append(", ".join([*_step(job), *rate, *_time_left(job, verdict), *values]))
         if verdict.waiting:
             lines.append(verdict.waiting)
         elif verdict.cause and verdict.status != "running":
@@ -127,6 +129,18 @@ class Overview:
         if job and verdict.status == "running" and not verdict.waiting and (age := time.time() - job.at) > 15:
             lines.append(f"these figures are {formatting.age(age)} old")
         return [*map(formatting.printable, lines), ""]
+
+
+def _step(job: metrics.Point) -> list[str]:
+    if job.step is None:
+        return []
+    return [f"step {job.step} of {job.total}" if job.total else f"step {job.step}"]
+
+
+def _time_left(job: metrics.Point, verdict: Verdict) -> list[str]:
+    if verdict.status != "running" or job.step is None or not job.rate or (job.total or 0) <= job.step:
+        return []
+    return [f"about {formatting.age(((job.total or 0) - job.step) / job.rate)} left"]
 
 
 def _urgency(rows: Sequence[Row]) -> int:

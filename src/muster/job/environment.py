@@ -10,6 +10,7 @@ from muster.job.plan import Assignment
 
 # --megatron-helpers is passed as an environment variable, so that it also reaches the jobs that a task launches.
 MEGATRON_HELPERS = "MUSTER_MEGATRON_HELPERS"
+NO_AUTO_PROGRESS = "MUSTER_NO_AUTO_PROGRESS"  # The same goes for --no-auto-progress.
 # The secret with which the hosts of a rendezvous prove to each other that they belong to one job.
 TOKEN = "MUSTER_TOKEN"
 # What a command or a task tells the jobs that it launches. `takeover/settings.py` has the rest.
@@ -25,7 +26,7 @@ _CARRIED_PREFIXES = (
 )  # fmt: skip
 _SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH")
 _DATA_SETTINGS = ("MUSTER_CACHE", "MUSTER_STREAM_CACHE", "MUSTER_MAX_ROW_MIB")
-_CARRIED_NAMES = (*_SEARCH_PATHS, *_DATA_SETTINGS, MEGATRON_HELPERS, "NO_COLOR", "TERM")
+_CARRIED_NAMES = (*_SEARCH_PATHS, *_DATA_SETTINGS, MEGATRON_HELPERS, NO_AUTO_PROGRESS, "NO_COLOR", "TERM")
 # These name one host's hardware, or one process's place in some other job.
 _LEFT_BEHIND = (
     "CUDA_VISIBLE_DEVICES",

@@ -149,6 +149,7 @@ class Job(NamedTuple):
     host_timeout: float = HOST_TIMEOUT
     hang_warn: float = HANG_WARN  # With 0, no stall is reported.
     hang_timeout: float | None = None
+    fail_on_nan: bool = False
     notify: str | None = None
 
     # Task files, commands, and the jobs that they launch.

@@ -40,6 +40,7 @@ class Options(NamedTuple):
     env: Sequence[str] = ()  # Each is KEY or KEY=VALUE.
     name: str | None = None
     megatron_helpers: bool = False
+    no_auto_progress: bool = False
 
     ranks: int | None = None  # -n, the ranks on each host.
     hosts: str | None = None
@@ -65,6 +66,7 @@ class Options(NamedTuple):
     max_restarts: int | None = None
     hang_warn: float = HANG_WARN
     hang_timeout: float | None = None
+    fail_on_nan: bool = False
     shutdown_timeout: float | None = None
     host_timeout: float = HOST_TIMEOUT
     notify: str | None = None

@@ -57,6 +57,7 @@ def build_job(
         host_timeout=options.host_timeout,
         hang_warn=options.hang_warn,
         hang_timeout=options.hang_timeout or None,
+        fail_on_nan=options.fail_on_nan,
         notify=options.notify,
         parent=options.outer.parent if options.outer else None,
     )
@@ -73,6 +74,8 @@ def as_task(job: Job, task: "ResolvedTask") -> Job:
     limits = [f"--hang-warn={job.hang_warn}", f"--hang-timeout={job.hang_timeout or 0}"]
     if job.shutdown_timeout is not None:
         limits.append(f"--shutdown-timeout={job.shutdown_timeout}")
+    if job.fail_on_nan:
+        limits.append("--fail-on-nan")
     return as_script(job, task.run)._replace(
         folder=task.folder,
         name=job.name or task.name,
@@ -147,6 +150,8 @@ def _environment(options: Options, launcher: Launcher, hosts: HostChoice) -> dic
         env[name] = value if equals else os.environ[name]
     if options.megatron_helpers:
         env[environment.MEGATRON_HELPERS] = "1"
+    if options.no_auto_progress:
+        env[environment.NO_AUTO_PROGRESS] = "1"
     if launcher.heeds_store_opt_out and (os.environ | env).get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") == "1":
         env.setdefault(AGENT_STORE, "False")
     return env

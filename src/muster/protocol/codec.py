@@ -6,7 +6,7 @@ import types
 import typing
 from typing import Any
 
-from muster.protocol import commands, events, handshake, hardware, snapshots
+from muster.protocol import commands, events, handshake, hardware, profiles, snapshots
 from muster.protocol.events import Entry, Event
 from muster.protocol.stacks import Stack
 from muster.protocol.verdict import FailedAttempt, Verdict
@@ -41,6 +41,7 @@ TYPES_BY_TAG: dict[str, type] = {
     "Imported": events.Imported,
     "Raised": events.Raised,
     "Exited": events.Exited,
+    "LossNotFinite": events.LossNotFinite,
     "Warned": events.SignalForwarded,
     "Inner": events.NestedJob,
     "GroupJoined": events.GroupJoined,
@@ -76,6 +77,8 @@ TYPES_BY_TAG: dict[str, type] = {
     "Preparing": events.Preparing,
     "SnapshotsHeld": snapshots.SnapshotsHeld,
     "SnapshotWritten": snapshots.SnapshotWritten,
+    "RankProfile": profiles.RankProfile,
+    "TracePiece": profiles.TracePiece,
     "Output": events.Output,
     "Wanted": events.FilesWanted,
     # Commands to agents.
@@ -86,6 +89,7 @@ TYPES_BY_TAG: dict[str, type] = {
     "Start": commands.Start,
     "Stop": commands.Stop,
     "AskStacks": commands.AskStacks,
+    "AskProfile": profiles.AskProfile,
     "Hold": commands.HoldShouldStop,
     "StopAt": commands.StopAtCall,
     "Warn": commands.ForwardSignal,

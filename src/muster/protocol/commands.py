@@ -4,6 +4,7 @@ from typing import Literal, NamedTuple
 
 from muster.job.plan import Assignment, Placement
 from muster.protocol.message import message
+from muster.protocol.profiles import AskProfile
 from muster.protocol.snapshots import WriteSnapshot
 
 
@@ -92,6 +93,8 @@ class StopAtCall(NamedTuple):
     """Make `should_stop()` return true from this call on, so that all ranks save at the same step."""
 
     call: int  # Calls are counted from 1. With 0, the ranks only stop waiting.
+    trainer_call: int = 0  # The call at which Trainer or Lightning is to write a checkpoint, or 0.
+    trainer_stops: bool = False  # It then ends the script.
 
 
 @message
@@ -130,6 +133,7 @@ Command = (
     | Start
     | Stop
     | AskStacks
+    | AskProfile
     | HoldShouldStop
     | StopAtCall
     | ForwardSignal

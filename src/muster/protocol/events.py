@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 from muster.protocol.commands import ProbeTarget
 from muster.protocol.hardware import HealthReport, MemoryFreed
 from muster.protocol.message import message
+from muster.protocol.profiles import ProfileAnswer
 from muster.protocol.snapshots import SnapshotsHeld, SnapshotWritten
 from muster.protocol.stacks import (
     Error,
@@ -69,10 +70,15 @@ class RankStatus(NamedTuple):
     samples: int = 0  # How many times it was sampled.
     waits: int = 0  # How many of those samples found it waiting.
     step: int | None = None
-    told: bool = False  # `should_stop()` has returned true.
+    told: bool = False  # `should_stop()` has returned true, or its trainer has been told to save and stop.
     listens: bool = False  # The script calls `should_stop()`.
     trains_alone: bool = False  # It has built an optimizer, and has never joined a process group.
-    working: bool = False  # It is compiling, autotuning or replaying CUDA graphs, which `moves` does not count.
+    working: bool = False  # It is compiling, replaying CUDA graphs or taking steps, which `moves` may not count.
+    total: int | None = None  # The step at which training will end.
+    is_counted: bool = False  # `step` only counts the optimizer's steps, and so starts from 0 in every attempt.
+    trainer_saves: bool = False  # It runs a Trainer or Lightning that writes a checkpoint on request.
+    # How many of the samples found it at each `profiles.Activity`.
+    activities: dict[str, int] = {}  # noqa: RUF012
 
 
 class RankUsage(NamedTuple):
@@ -210,11 +216,25 @@ class Exited(NamedTuple):
     went_on: bool = False  # Its wrapper script started another program after the last exception.
     old_tail: bool = False  # It went on working after it wrote `tail`, so `tail` does not explain the exit.
     step: int | None = None  # The last step that it reported.
-    told: bool = False  # `should_stop()` had returned true.
+    told: bool = False  # `should_stop()` had returned true, or its trainer had been told to save and stop.
     footprint: MemoryGrowth | None = None
     out_of_grace: bool = False  # It was killed because it did not exit within the shutdown timeout.
     workers: tuple[Worker, ...] = ()  # The rank's child processes that had died.
     trained_alone: bool = False  # It built an optimizer, and never joined a process group.
+    # The last value of each metric that it reported.
+    metrics: dict[str, str] = {}  # noqa: RUF012
+    total: int | None = None  # This and `is_counted` are as in `RankStatus`.
+    is_counted: bool = False
+    told_trainer: bool = False  # It was its trainer that had been told.
+
+
+@message
+class LossNotFinite(NamedTuple):
+    """A rank's loss was NaN or infinite, for the first time in this attempt."""
+
+    rank: int  # It may be one of a script's own ranks.
+    step: int
+    value: Literal["nan", "inf", "-inf"]
 
 
 @message
@@ -233,7 +253,7 @@ class HostUsage(NamedTuple):
     ranks: tuple[RankUsage, ...]
     limit: int = 0  # The bytes of memory of the host, or the limit of the job's cgroup.
     room: int = 0  # The bytes that are left below that limit.
-    # What the host's first rank last passed to `muster.progress()`.
+    # The latest metrics of the host's ranks, as `protocol.metrics.merge` combines them.
     metrics: dict[str, str] = {}  # noqa: RUF012
 
 
@@ -242,6 +262,8 @@ class ShouldStopHeld(NamedTuple):
     """The answer to `HoldShouldStop`."""
 
     calls: int  # The most calls of `should_stop()` that a rank on this host has made.
+    trainer_calls: int = 0  # The same for the trainers that write a checkpoint on request.
+    has_other_trainer: bool = False  # Some rank runs a trainer that does not, so no trainer may be asked.
 
 
 @message
@@ -278,6 +300,7 @@ class Notice(NamedTuple):
     """A line for the user's screen."""
 
     text: str
+    topic: Literal["", "not-finite", "slowdown"] = ""  # With a topic, the verdict repeats the text as a warning.
 
 
 @message
@@ -419,6 +442,11 @@ class NestedJob(NamedTuple):
     earlier: tuple[FailedAttempt, ...] = ()
     step: int | None = None
     metrics: dict[str, str] = {}  # noqa: RUF012
+    total: int | None = None  # This and the next two are as in `RankStatus`.
+    is_counted: bool = False
+    trainer_saves: bool = False
+    trainer_saved: bool = False  # As in `Cause`.
+    warnings: tuple[str, ...] = ()  # Those about its training, which the verdict of the task or command repeats.
 
 
 @message
@@ -479,8 +507,19 @@ UnrecordedEvent = (
     | AttemptBegun
     | SnapshotsHeld
     | SnapshotWritten
+    | ProfileAnswer
 )
-RankEvent = Raised | Exited | SignalForwarded | NestedJob | GroupJoined | GroupRaised | GroupLeft | UnrecordedEvent
+RankEvent = (
+    Raised
+    | Exited
+    | SignalForwarded
+    | NestedJob
+    | GroupJoined
+    | GroupRaised
+    | GroupLeft
+    | LossNotFinite
+    | UnrecordedEvent
+)
 HostEvent = (
     Arrived | Probed | Checked | StoreOpened | Started | InternalError | Cleared | Unkillable | Notice | Interrupted
 )

@@ -6,7 +6,7 @@ from muster.protocol.message import message
 
 Kind = Literal[
     "exception", "exit", "signal", "out-of-memory", "early-exit", "hang", "mismatch", "host-lost", "check", "setup",
-    "interrupted", "preempted", "hardware", "unknown",
+    "interrupted", "preempted", "hardware", "not-finite", "unknown",
 ]  # fmt: skip
 
 
@@ -28,6 +28,8 @@ class Cause(NamedTuple):
     source: Literal["job", "host", "muster", "scheduler", "request"] = "job"
     transient: bool | None = None  # Whether a restart may cure it. None if nothing shows that.
     host_fault: bool = False  # The host is at fault, so a restart should avoid it.
+    # Trainer or Lightning wrote a checkpoint when asked to stop. The script may not resume from it by itself.
+    trainer_saved: bool = False
 
 
 @message

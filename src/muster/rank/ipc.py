@@ -24,6 +24,7 @@ RERUN_MARKER = b"\0muster: starting over\0"
 # stack, and HISTORY also adds the call site of every recorded collective.
 SAMPLE, POSITION, STACK, COLLECTIVES, HISTORY = b".", b":", b"s", b"?", b"h"
 DEADLINE = b"!"  # followed by a packet with the time until which the rank may keep running if the agent dies
+PROFILE = b"p"  # followed by a packet with a request for `rank/profiling/`
 DUMP_SIGNAL = 61  # makes faulthandler dump all stacks; it is SIGRTMAX - 3, which no known library uses
 # Parents stop their children with SIGINT, SIGPIPE or SIGTERM, so these return codes are not reported as crashes.
 DELIBERATE_EXIT_CODES = (-2, -13, -15)

@@ -22,6 +22,8 @@ class Point(NamedTuple):
     metrics: dict[str, str] = {}  # noqa: RUF012
     memory: int = 0  # The resident bytes of the largest rank.
     shared: int = 0  # The part of that which is shared with other processes.
+    total: int | None = None  # The step at which training will end.
+    is_counted: bool = False  # `step` only counts the optimizer's steps, and so starts from 0 in every attempt.
 
 
 class Reading(NamedTuple):
@@ -32,6 +34,8 @@ class Reading(NamedTuple):
     rate: float | None = None
     waiting: bool = False
     busy: bool = False
+    # Its own last metrics, once it has exited.
+    metrics: dict[str, str] = {}  # noqa: RUF012
 
 
 class Latest(NamedTuple):

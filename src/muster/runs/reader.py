@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from muster.diagnosis.lasting_warnings import LastingWarnings
 from muster.errors import MusterError
 from muster.job.model import STDERR, STDOUT
 from muster.protocol import codec, control_socket, events
@@ -62,6 +63,7 @@ class Run:
         self.plans: dict[int, events.Planned] = {}
         self.failed_attempts: dict[int, FailedAttempt] = {}
         self.announcements: list[tuple[int, events.Announcement]] = []  # Each comes with its attempt.
+        self.warnings = LastingWarnings()  # Those that the verdict is to repeat.
         self.joined: list[events.Joined] = []
         self.began = self.last = 0.0  # The times of the first and the latest event.
 
@@ -220,6 +222,7 @@ class Run:
             self.last = entry.at
             if entry.host is None and isinstance(entry.event, events.Announcement):
                 self.announcements.append((self.plan.attempt if self.plan else 1, entry.event))
+            self.warnings.add(entry.event, self.plan.attempt if self.plan else 1)
             self._apply_to_job(entry)
             self._apply_to_attempt(entry)
 

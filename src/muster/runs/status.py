@@ -36,9 +36,9 @@ def current_verdict(run: Run, ask_scheduler: Callable[[Run], SchedulerStatus | N
     has_heartbeat = not requeued and run.silence() < _DEAD_AFTER
     scheduler = None if has_heartbeat and run.is_here else ask_scheduler(run)
     if scheduler.is_alive(has_heartbeat=has_heartbeat, requeued=requeued) if scheduler else has_heartbeat:
-        return _so_far(run, scheduler.waiting if scheduler else None)
+        return _so_far(run, scheduler.waiting if scheduler else None)._replace(warnings=run.warnings.texts)
     run.refresh()  # The job may have ended just now.
-    return run.final_verdict or _without_verdict(run, scheduler)
+    return run.final_verdict or _without_verdict(run, scheduler)._replace(warnings=run.warnings.texts)
 
 
 def state(run: Run, verdict: Verdict) -> str:

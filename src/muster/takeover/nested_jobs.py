@@ -8,6 +8,7 @@ from muster.job.environment import TASK_JOB_FILES
 from muster.protocol import codec, commands, control_socket, events
 from muster.protocol.channel import Channel
 from muster.protocol.events import NestedJob
+from muster.protocol.profiles import AskProfile, ProfileAnswer
 from muster.protocol.stacks import Stack
 from muster.system import procfs
 from muster.system.event_loop import Loop
@@ -40,8 +41,8 @@ class NestedJobMonitor:
             self._reported = state
             self._uplink.send(state)
 
-    def ask(self, ask: commands.AskStacks) -> None:
-        """Pass a request for stacks on to the nested job, and relay the answers."""
+    def ask(self, ask: commands.AskStacks | AskProfile) -> None:
+        """Pass a request for stacks or for a profile on to the nested job, and relay the answers."""
         job = self.job
         if not (job and job.endpoint == ask.inner and (connection := control_socket.connect(job.endpoint, job.pid))):
             return
@@ -49,11 +50,13 @@ class NestedJobMonitor:
         def relay(answer: codec.Message) -> None:
             if isinstance(answer, Stack):
                 self._uplink.send(events.NestedStack(answer))
+            elif isinstance(answer, ProfileAnswer):
+                self._uplink.send(answer)
 
         fd = connection.detach()
         channel = Channel(self._loop, fd, fd, relay, lambda: None)
         channel.send(ask._replace(inner=""))
-        self._loop.after(ask.patience + 1, channel.close)
+        self._loop.after(ask.longest_wait if isinstance(ask, AskProfile) else ask.patience + 1, channel.close)
 
     def _read(self) -> dict[str, NestedJob]:
         jobs = {}

@@ -4,9 +4,11 @@ import contextlib
 import os
 import time
 
+from muster.diagnosis.lasting_warnings import LastingWarnings
 from muster.job.environment import TASK_JOB_FILES, TASK_VERDICT_FILE
 from muster.protocol import codec, events
 from muster.protocol.verdict import FailedAttempt, Verdict
+from muster.runs.metrics import Point
 from muster.runs.writer import replace_file
 
 _LATEST_FILE = "latest"  # Its modification time is the start of the latest launch that has ended by itself.
@@ -20,10 +22,18 @@ class NestedJobReporter:
         self._job = events.NestedJob(opened.run, opened.folder, opened.pid, opened.endpoint, time.monotonic())
         self._written, self._written_at = self._job, 0.0
         self._began = time.time()
+        self._warnings = LastingWarnings()
 
-    def add(self, event: events.Event) -> None:
-        """Take in one of the job's events, and rewrite the file if the state has changed."""
-        job = self._job = _updated(self._job, event)
+    def add(self, event: events.Event, latest: Point) -> None:
+        """Take in one of the job's events and its latest measurements, and rewrite the file if need be."""
+        self._warnings.add(event, self._job.attempts)
+        job = self._job = _updated(self._job, event)._replace(
+            step=latest.step,
+            metrics=latest.metrics,
+            total=latest.total,
+            is_counted=latest.is_counted,
+            warnings=self._warnings.texts,
+        )
         # The process that usually reports the verdict may be the one that was killed.
         if isinstance(event, Verdict) and event.status == "stopped":
             report_verdict(self._folder, event, self._began)
@@ -37,7 +47,7 @@ class NestedJobReporter:
 def _updated(job: events.NestedJob, event: events.Event) -> events.NestedJob:
     match event:
         case events.Planned(attempt, hosts):
-            return job._replace(hosts=hosts, stall=None, step=None, attempts=attempt)
+            return job._replace(hosts=hosts, stall=None, attempts=attempt)
         case FailedAttempt(attempt):
             return job._replace(earlier=(*(each for each in job.earlier if each.attempt != attempt), event))
         case events.Stalled():
@@ -45,15 +55,14 @@ def _updated(job: events.NestedJob, event: events.Event) -> events.NestedJob:
         case events.StallEnded():
             return job._replace(stall=None)
         case events.Heartbeat(ranks):
-            job = _with_highest_step(job, *(each.step for each in ranks))
-            return job._replace(listens=job.listens or any(each.listens for each in ranks))
-        case events.Exited():
-            return _with_highest_step(job, event.step)
-        case events.HostUsage(ranks) if ranks and ranks[0].rank == 0:
-            return job._replace(metrics=event.metrics)
-        case Verdict():
-            listens, saved = job.listens and event.status == "stopped", bool(event.cause and event.cause.saved)
-            return job._replace(live=False, stall=None, listens=listens, saved=saved, earlier=event.earlier)
+            listens = job.listens or any(each.listens for each in ranks)
+            return job._replace(
+                listens=listens, trainer_saves=job.trainer_saves or any(each.trainer_saves for each in ranks)
+            )
+        case Verdict(cause=cause):
+            job = job._replace(saved=bool(cause and cause.saved), trainer_saved=bool(cause and cause.trainer_saved))
+            listens = job.listens and event.status == "stopped"
+            return job._replace(live=False, stall=None, listens=listens, trainer_saves=False, earlier=event.earlier)
     return job
 
 
@@ -76,7 +85,3 @@ def report_verdict(folder: str, verdict: Verdict, since: float) -> None:
                 file.write(codec.encode(verdict))
         elif verdict.attempts and os.stat(path).st_mtime < since:
             os.unlink(path)
-
-
-def _with_highest_step(job: events.NestedJob, *steps: int | None) -> events.NestedJob:
-    return job._replace(step=max((step for step in (job.step, *steps) if step is not None), default=None))

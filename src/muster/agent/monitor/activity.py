@@ -1,5 +1,6 @@
 """What the agent knows about one rank and its workers, from the hook, the progress page and /proc."""
 
+import collections
 import os
 import signal
 import time
@@ -8,7 +9,7 @@ from typing import Literal, Protocol
 
 from muster.agent.monitor.hook_server import HookConnection, HookServer
 from muster.agent.monitor.progress_page import ProgressPage
-from muster.agent.rank_process import Progress
+from muster.agent.rank_process import Progress, Rank
 from muster.protocol.stacks import Error, OomKill, Worker
 from muster.rank import ipc
 from muster.system import procfs
@@ -54,6 +55,9 @@ class RankActivity:
         self.replays = self._replays_reported = 0  # of CUDA graphs
         self.has_had_a_hook = self.trains_alone = False
         self.samples = self.waits = 0  # since the last heartbeat
+        self.doing: collections.Counter[str] = collections.Counter()  # what those samples found it doing
+        self._step_reported: int | None = None
+        self.has_reported_loss = False  # that it is not finite
         self.position: list[tuple[str, int, str]] = []
         self.position_at = 0.0
         self.hook_cpu = 0.0
@@ -95,12 +99,22 @@ class RankActivity:
         return (link := self.link) is not None and link.unanswered_for < UNRESPONSIVE_AFTER
 
     def take_work(self) -> bool:
-        """Return whether the rank is compiling, or has replayed a CUDA graph since the last call.
+        """Return whether the rank is compiling, or has taken a step or replayed a CUDA graph since the last call.
+
+        Steps that Muster found by itself are left out of `progress_count`. Otherwise using the CPU would no longer
+        count as progress, and a long evaluation in a script that knows nothing of Muster would be a stall.
 
         Autotuning waits for the GPU, and so spins for ever behind a collective that is stuck. That is not work.
         """
         has_replayed, self._replays_reported = self.replays != self._replays_reported, self.replays
-        return has_replayed or (self.compiling and self.busy and not self.waiting)
+        step, self._step_reported = self._step_reported, self.rank.page.step
+        return has_replayed or step != self._step_reported or (self.compiling and self.busy and not self.waiting)
+
+    def take_activities(self) -> dict[str, int]:
+        """Return what the samples since the last call found the rank doing, unless it only stands for other ranks."""
+        doing, self.doing = self.doing, collections.Counter()
+        stands_for_others = isinstance(self.rank, Rank) and (self.rank.own_progress or self.rank.nested_job)
+        return {} if stands_for_others else dict(doing)
 
     def measure_cpu(self, pid: int, table: Callable[[], procfs.ProcessTable]) -> None:
         """Update `busy` from the CPU time that the rank has used since the last call.

@@ -14,12 +14,13 @@ from muster.agent.host_setup import HostSetup
 from muster.agent.monitor.activity import DeadWorkers, MonitoredRank, RankActivity
 from muster.agent.monitor.hook_server import HookConnection, HookServer
 from muster.agent.monitor.oom import MemoryMonitor
+from muster.agent.monitor.profiler import Profiler
 from muster.agent.monitor.stacks import StackCollector
 from muster.agent.rank_process import Rank
 from muster.agent.tcp_store import TCPStoreServer
 from muster.protocol import codec
 from muster.protocol.commands import AskStacks
-from muster.protocol.events import Heartbeat, Imported, Raised, RankStatus
+from muster.protocol.events import Heartbeat, Imported, LossNotFinite, Raised, RankStatus
 from muster.protocol.stacks import Error, Stack
 from muster.rank import ipc
 from muster.system import procfs
@@ -50,6 +51,7 @@ class RankMonitor:
         self._hooks, self._warm_parent_pid, self._send = hooks, warm_parent_pid, send or uplink.send
         self._memory = memory
         self.activities: dict[int, RankActivity] = {}
+        self.profiler = Profiler(loop, uplink, self.activities)
         self._last_progress: dict[int, int] = {}
         self._collectors: dict[int, StackCollector] = {}
         for local_rank, rank in enumerate(ranks):
@@ -77,6 +79,7 @@ class RankMonitor:
     def close(self) -> None:
         """Stop sampling, and cancel any request for stacks."""
         self._timer.cancel()
+        self.profiler.close()
         for collector in self._collectors.values():
             collector.cancel()
 
@@ -108,10 +111,19 @@ class RankMonitor:
                 activity.workers.on_death(link.pid, procfs.name(link.pid), error=error)
             case ("imported", fields):
                 self._uplink.send(codec.build(Imported, fields))
+            case ("profile-sample" | "profile-trace", *_):
+                self.profiler.on_report(local_rank, report)
             case ("sample", sample):
                 self._on_sample(activity, link, sample)
             case _:
                 self._collectors[local_rank].on_report(link, report)
+
+    def report_losses(self) -> None:
+        """Tell the coordinator of each rank whose loss has stopped being finite. Call this before reporting an exit."""
+        for activity in self.activities.values():
+            if not activity.has_reported_loss and (found := activity.rank.page.first_not_finite_loss):
+                activity.has_reported_loss = True
+                self._uplink.send(LossNotFinite(activity.rank.number, *found))
 
     def read_raised(self, local_rank: int, report: tuple[Any, ...]) -> Raised:
         """Return the event for a report of the rank's own exception."""
@@ -128,6 +140,7 @@ class RankMonitor:
             activity.waiting, activity.hook_cpu = sample["waiting"], sample["hook_cpu"]
             activity.connecting, activity.replays = sample["connecting"], sample["replays"]
             activity.samples, activity.waits = activity.samples + 1, activity.waits + activity.waiting
+            activity.doing["compiling" if activity.compiling else sample["activity"]] += 1
             if sample["position"]:
                 activity.position, activity.position_at = sample["position"], time.monotonic()
                 activity.trains_alone, activity.compiling = sample["trains_alone"], sample["compiling"]
@@ -141,6 +154,7 @@ class RankMonitor:
 
     def _sample(self) -> None:
         self._schedule()
+        self.report_losses()
         self._rounds += 1
         turn = self._rounds % _SAMPLES_PER_HEARTBEAT
         if turn == 0:
@@ -180,6 +194,10 @@ class RankMonitor:
                     listens=progress.listens,
                     trains_alone=activity.trains_alone,
                     working=activity.take_work(),
+                    total=progress.total,
+                    is_counted=progress.is_counted,
+                    trainer_saves=progress.trainer_saves,
+                    activities=activity.take_activities(),
                 )
                 # NCCL spins while it waits for the other ranks to connect.
                 found.append(status._replace(busy=False) if status.waiting and activity.connecting else status)

@@ -20,6 +20,8 @@ from muster.agent.rank_process import Progress, Rank
 from muster.job.model import STDERR
 from muster.job.ranks import heartbeat_period
 from muster.protocol import commands, events
+from muster.protocol.metrics import merge
+from muster.protocol.profiles import AskProfile
 from muster.protocol.stacks import Stack
 from muster.system.event_loop import Loop
 from muster.system.exit_status import ExitWatch
@@ -62,6 +64,7 @@ class _Group:
         self.number, self.size, self.key, self.hooks, self.monitor = number, size, key, hooks, monitor
         self.members: dict[int, _Member] = {}
         self.joined: set[int] = set()  # includes the ranks that have left since
+        self.progress: dict[int, Progress] = {}  # the latest of each of those
 
 
 class OwnRanks:
@@ -102,6 +105,11 @@ class OwnRanks:
         """Collect the stacks of the process group that `ask` names."""
         if group := self._groups.get(ask.group):
             group.monitor.request_stacks(ask)
+
+    def profile(self, ask: AskProfile) -> None:
+        """Profile the process group that `ask` names."""
+        if group := self._groups.get(ask.group):
+            group.monitor.profiler.begin(ask)
 
     def on_exit(self, pid: int, status: int) -> None:
         """Handle the exit of a child of the agent. Own ranks that exited before it are reported first."""
@@ -171,9 +179,10 @@ class OwnRanks:
         return group
 
     def _copy_progress(self, group: _Group) -> None:
-        """Show the progress of the group's lowest rank as that of the process which started it."""
-        if group.members:
-            self._starter.own_progress = group.members[min(group.members)].progress
+        """Show the progress of the group's lowest rank, and all ranks' metrics, as those of their starter."""
+        group.progress |= {rank: member.progress for rank, member in group.members.items()}
+        if by_rank := [progress for _, progress in sorted(group.progress.items())]:
+            self._starter.own_progress = by_rank[0]._replace(metrics=merge(each.metrics for each in by_rank))
 
     def _on_report(self, group: _Group, rank: int, link: HookConnection, report: tuple[Any, ...]) -> None:
         if not (member := group.members.get(rank)):
@@ -211,11 +220,14 @@ class OwnRanks:
             tail=crash if status == -crash_signal else "",
             memory=self._memory.recent_kill() if status else None,
             step=member.page.step,
+            metrics=self._uplink.secrets.hide(member.page.metrics),
+            is_counted=member.page.is_counted,
         )
         self._leave(group, member, exited)
 
     def _leave(self, group: _Group, member: _Member, exited: events.Exited) -> None:
         self._copy_progress(group)
+        group.monitor.report_losses()
         del group.members[member.number]
         group.monitor.remove(member.number)
         member.pid = None

@@ -5,6 +5,7 @@ import os
 import re
 import struct
 import sys
+from typing import Any
 
 from muster.protocol.stacks import Frame
 from muster.rank.hook import progress_page as layout
@@ -31,17 +32,42 @@ class ProgressPage:
 
     @property
     def step(self) -> int | None:
-        return self._get(STEP) if self.reports else None
+        return self._get(STEP) if self._get(layout.SOURCE) else None
+
+    @property
+    def total(self) -> int | None:
+        """The step at which training will end, if a trainer has said so and reports the steps."""
+        return (self._get(layout.TOTAL) or None) if self._get(layout.SOURCE) != layout.FROM_SCRIPT else None
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether the step is only a count of the optimizer's steps, which starts from 0 in every attempt."""
+        return self._get(layout.SOURCE) == layout.FROM_OPTIMIZER
 
     @property
     def metrics(self) -> dict[str, str]:
-        text = os.pread(self._fd, METRICS.stop, 0)[METRICS].partition(b"\0")[0].decode(errors="replace")
-        return dict(re.findall(r"(.+)=([-+.\w]+)\n", text))
+        """The latest value of each metric. A raw loss that is not finite replaces the logged one."""
+        data = self._metrics_text()
+        for _ in range(3):  # the rank may be writing just now, and two equal readings are whole
+            earlier, data = data, self._metrics_text()
+            if data == earlier:
+                break
+        metrics = dict(re.findall(r"(.+)=([-+.\w]+)\n", data.decode(errors="replace")))
+        if loss := self._loss(layout.LAST_NOT_FINITE):
+            metrics["loss"] = loss
+        return metrics
+
+    def _metrics_text(self) -> bytes:
+        return os.pread(self._fd, METRICS.stop - METRICS.start, METRICS.start).partition(b"\0")[0]
 
     @property
-    def is_loss_finite(self) -> bool:
-        """False if the last loss that the rank reported is NaN or infinite."""
-        return self.metrics.get("loss") not in ("nan", "inf", "-inf")
+    def first_not_finite_loss(self) -> tuple[int, Any] | None:
+        """The step and the value of the rank's first loss that was NaN or infinite."""
+        loss = self._loss(layout.NOT_FINITE)
+        return (self._get(layout.NOT_FINITE_STEP), loss) if loss else None
+
+    def _loss(self, slot: int) -> str:
+        return layout.LOSSES[self._get(slot) % len(layout.LOSSES)]
 
     @property
     def metrics_step(self) -> int:
@@ -65,15 +91,31 @@ class ProgressPage:
 
     @property
     def relaying_pids(self) -> list[int]:
-        """The processes that survive SIGTERM only because `should_stop` catches it. They may have exited."""
-        return [pid for pid, _, relays in self._callers() if relays]
+        """The processes that survive SIGTERM only because Muster catches it. They may have exited."""
+        callers = [pid for pid, _, relays in self._callers() if relays]
+        return [pid for pid in (*callers, self._get(layout.TRAINER_RELAYING_PID)) if pid]
+
+    @property
+    def trainer_calls(self) -> int:
+        """How often a Trainer or Lightning that saves on request has checked for one, or 0 if none is running."""
+        is_listening = self._get(layout.TRAINER_STATE) in (layout.WILL_SAVE, layout.IS_STOPPING)
+        return self._get(layout.TRAINER_CALLS) if is_listening else 0
+
+    @property
+    def has_other_trainer(self) -> bool:
+        """Whether the rank runs a trainer that does not save on request."""
+        return self._get(layout.TRAINER_STATE) == layout.WILL_NOT_SAVE
+
+    @property
+    def is_trainer_stopping(self) -> bool:
+        return self._get(layout.TRAINER_STATE) == layout.IS_STOPPING
 
     @property
     def is_dump_signal_taken(self) -> bool:
         return self._get(layout.DUMP_SIGNAL_TAKEN) != 0
 
     def _callers(self) -> list[tuple[int, int, int]]:
-        data = os.pread(self._fd, SIZE, 0)[8 * layout.CALLERS.start :]
+        data = os.pread(self._fd, 8 * layout.CALLERS.stop, 0)[8 * layout.CALLERS.start :]
         return [caller for caller in struct.iter_unpack("qqq", data) if caller[layout.PID]]
 
     def hold(self) -> None:
@@ -84,6 +126,14 @@ class ProgressPage:
         """Set the call at which `should_stop` returns True. The first value stays, since ranks may have acted on it."""
         self._set(STOP_AT, self._get(STOP_AT) or call)
         self._set(HOLD, 0)
+
+    def save_trainer_at(self, call: int, *, stops: bool) -> None:
+        """Set the call at which a trainer saves. Call this before `stop_at`, which lets the rank go on."""
+        if stops:
+            self._set(layout.TRAINER_STOP_AT, self._get(layout.TRAINER_STOP_AT) or call)
+        else:  # one rank may be saving for the last request already, and another has yet to come to that call
+            self._set(layout.TRAINER_EARLIER_SAVE_AT, self._get(layout.TRAINER_SAVE_AT))
+            self._set(layout.TRAINER_SAVE_AT, call)
 
     def clear_dump(self) -> None:
         """Remove faulthandler's earlier stack dumps from the end of the file."""

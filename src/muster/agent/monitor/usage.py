@@ -7,6 +7,7 @@ from muster.agent.host_setup import HostSetup
 from muster.agent.monitor.oom import MemoryMonitor
 from muster.agent.rank_process import Rank
 from muster.protocol.events import HostUsage, MemoryGrowth, RankUsage
+from muster.protocol.metrics import merge
 from muster.system import procfs
 from muster.system.event_loop import Loop
 
@@ -89,8 +90,7 @@ class UsageSampler:
         usages = [meter.read(pids) for meter, pids in trees.items()]
         self._samples += 1
         if usages and self._samples % self._samples_per_report == 0:
-            first = next(iter(trees)).rank
-            metrics = self._uplink.secrets.hide(first.progress.metrics)
+            metrics = self._uplink.secrets.hide(merge(meter.rank.progress.metrics for meter in self._meters.values()))
             limit, room = self._memory.room()
             self._uplink.send(HostUsage(tuple(map(self._with_gpu, usages)), limit=limit, room=room, metrics=metrics))
 

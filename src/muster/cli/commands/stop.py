@@ -22,7 +22,7 @@ def main(argv: list[str]) -> int:
     """Run the command, and return its exit code."""
     description = (
         "Stop a running job as SIGTERM does, and wait for it to end. A script that calls muster.should_stop() or "
-        "handles SIGTERM gets time to save a checkpoint."
+        "handles SIGTERM gets time to save a checkpoint, and Trainer and Lightning are made to write one."
     )
     parser = RunParser("stop", description, "  muster stop\n  muster stop train", live=True)
     parser.add_argument("--json", action="store_true", help="print the verdict as JSON")

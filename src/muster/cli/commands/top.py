@@ -17,6 +17,7 @@ from muster.display.console import show
 from muster.display.top import Overview
 from muster.protocol.verdict import Verdict
 from muster.runs import status
+from muster.runs.metrics import Point
 from muster.runs.reader import Run
 from muster.schedulers.runs import current_verdict, find_run
 
@@ -36,7 +37,8 @@ def main(argv: list[str]) -> int:
     verdict = current_verdict(run)
     if options.json:
         view = _view(run, verdict)
-        job = {"step": view.job.step, "rate": view.job.rate} if view.job else {"step": None, "rate": None}
+        point = view.job or Point(0, 0)
+        job = {"step": point.step, "rate": point.rate, "total": point.total, "metrics": point.metrics}
         show(
             json.dumps(
                 {"run": run.name, "state": status.state(run, verdict), **job, "ranks": [r._asdict() for r in view.rows]}

@@ -6,6 +6,7 @@ from muster.coordinator.state.health import HealthChecks
 from muster.coordinator.state.own_ranks import GroupEvent, OwnGroups
 from muster.diagnosis import hardware, nested_jobs
 from muster.diagnosis.first_cause import Evidence
+from muster.diagnosis.not_finite import NotFiniteLoss
 from muster.diagnosis.verdict import Outcome
 from muster.job.model import Job
 from muster.protocol import events
@@ -26,6 +27,7 @@ class Attempt:
         self.own_groups: OwnGroups | None = None
         self.save: GracefulStop | None = None
         self.health = HealthChecks()
+        self.loss = NotFiniteLoss()
         self._job = job
 
     @property
@@ -40,7 +42,7 @@ class Attempt:
     @property
     def due(self) -> float:
         """When the running attempt is next to be reviewed."""
-        parts = (self.hang_detector, self.save, self.own_groups)
+        parts = (self.hang_detector, self.save, self.own_groups, self.loss)
         return min(part.due for part in parts if part and part.due is not None)
 
     @property
@@ -71,6 +73,11 @@ class Attempt:
             return []
         self.own_groups = self.own_groups or OwnGroups(self._job, self.hosts[0].name)
         return self.own_groups.add(event, now)
+
+    def add_loss(self, place: int, report: events.LossNotFinite, now: float) -> None:
+        """Take in a loss that is not finite. A host may report only on its own ranks."""
+        if report.rank in self.evidence.ranks.on(place) or (self.own_groups and report.rank >= 0):
+            self.loss.add(report, self.hosts[place].name, now)
 
     def look_behind_the_culprit(self, run: str) -> None:
         """Blame the launch or the own rank that made a command or a script fail, not the process that passed it on."""

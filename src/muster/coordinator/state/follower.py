@@ -17,6 +17,7 @@ from muster.job.hostfile import MAX_SLOTS
 from muster.job.plan import Placement, Plan
 from muster.protocol import codec, commands, events, handshake
 from muster.protocol.events import Event
+from muster.protocol.profiles import AskProfile
 from muster.protocol.snapshots import WriteSnapshot
 from muster.protocol.verdict import FailedAttempt, Verdict
 
@@ -134,9 +135,9 @@ class Follower:
                 return command
             case commands.OpenStore() | commands.AskStacks() | commands.HoldShouldStop() | commands.CheckHealth():
                 return command
-            case commands.ForwardSignal(signal.SIGUSR1) | WriteSnapshot():
+            case commands.ForwardSignal(signal.SIGUSR1) | WriteSnapshot() | AskProfile():
                 return command
-            case commands.StopAtCall(call) if 0 <= call < 1 << 62:
+            case commands.StopAtCall(call, trainer_call) if 0 <= call < 1 << 62 and 0 <= trainer_call < 1 << 62:
                 return command
         return None
 

@@ -3,6 +3,9 @@
 All ranks must see `should_stop()` turn true at the same call, or they would save different steps. So each host first
 holds its ranks at their next call, and reports how many calls they have made. The call after the highest count is the
 agreed one. `rank/hook/progress_page.py` has the ranks' side, and `transitions.Save` has the states.
+
+In a script that never calls `should_stop()`, Trainer and Lightning are asked in the same way, through a count of their
+own. `rank/steps/saving.py` has their side.
 """
 
 import signal
@@ -47,7 +50,8 @@ class GracefulStop:
         self._job, self._signal, self._ranks, self._nested_job_saves = job, number, hang_detector, nested_job_saves
         self._began = self._agreed_at = self._noticed_at = now
         self._unreported = dict(hosts)
-        self._most_calls = 0
+        self._most_calls = self._most_trainer_calls = 0
+        self._has_other_trainer = False
 
     @property
     def uses_should_stop(self) -> bool:
@@ -72,18 +76,24 @@ class GracefulStop:
         self._state.fire(Trigger.GIVE_UP)
         self.due = None
 
-    def on_calls_reported(self, host: int, calls: int, now: float) -> list[Command | events.Notice]:
-        """Take in the most calls of `should_stop()` that a rank of this host has made."""
+    def on_calls_reported(self, host: int, held: events.ShouldStopHeld, now: float) -> list[Command | events.Notice]:
+        """Take in the most calls that a rank of this host has made."""
         if self._state.value is not Save.AGREEING:
             return []
         self._unreported.pop(host, None)
-        self._most_calls = max(self._most_calls, calls)
+        self._most_calls = max(self._most_calls, held.calls)
+        self._most_trainer_calls = max(self._most_trainer_calls, held.trainer_calls)
+        self._has_other_trainer |= held.has_other_trainer
         return [] if self._unreported else self._agree(now)
 
     def tick(self, now: float) -> list[Command | events.Notice]:
         """Act on `due`."""
         if self._state.value is Save.AGREEING:
             return self._wait_for_hosts(now)
+        if self._asks_trainers and self._has_training_ended(now):
+            self.give_up()
+            text = "training has ended, so no step is left at which to save; stopping on SIGTERM"
+            return [events.Notice(text), commands.Stop(signal.SIGTERM, self._job.grace(failed=False))]
         waited = formatting.duration(now - self._began)
         if not self.is_under_way(now, has_failed=False):
             self.give_up()
@@ -95,9 +105,18 @@ class GracefulStop:
         self._noticed_at, left = now, formatting.duration(self.deadline - now)
         return [events.Notice(f"still waiting for ranks to save after {waited}; they have {left} more")]
 
+    @property
+    def _asks_trainers(self) -> bool:
+        return self._most_trainer_calls > 0 and not self._most_calls and not self._has_other_trainer
+
+    def _has_training_ended(self, now: float) -> bool:
+        """Return whether the trainers had taken their last step when they were asked."""
+        is_known = now - self._agreed_at >= _REPORT_DELAY and not self._ranks.has_ended_ranks
+        return is_known and not self._ranks.is_listening
+
     def _wait_for_hosts(self, now: float) -> list[Command | events.Notice]:
         """Keep waiting, because a host that has not answered may be past any call that the others would choose."""
-        if not (self._most_calls or self._ranks.is_listening):
+        if not (self._most_calls or self._most_trainer_calls or self._ranks.is_listening):
             return self._agree(now)
         names = formatting.listing(list(self._unreported.values()))
         if now < self.deadline:
@@ -113,6 +132,8 @@ class GracefulStop:
         self._agreed_at, self.deadline, self.due = now, now + self._job.save_grace, None
         self.agreed_call = self.agreed_call or self._most_calls + 1
         stop_at = commands.StopAtCall(self.agreed_call)
+        if self._asks_trainers:
+            return self._ask_trainers(stop_at._replace(trainer_call=self._most_trainer_calls + 1), now)
         if not self._most_calls:
             self._state.fire(Trigger.NO_CALLS_SEEN)
             return self._send_signal(stop_at)
@@ -121,6 +142,16 @@ class GracefulStop:
             self.due = min(now + 1, self.deadline)
         text = "asking all ranks to save a checkpoint and stop: should_stop() returns true from its next call on"
         return [events.Notice(text), stop_at]
+
+    def _ask_trainers(self, stop_at: commands.StopAtCall, now: float) -> list[Command | events.Notice]:
+        """After SIGUSR1 the trainers go on. They may not be requeued, and may yet finish before the time limit."""
+        if not self.ends_attempt:
+            self._state.fire(Trigger.NO_CALLS_SEEN)
+            return [events.Notice("asking the trainer to write a checkpoint at its next step, and to go on"), stop_at]
+        self._state.fire(Trigger.CALL_AGREED)
+        self.due = min(now + 1, self.deadline)
+        text = "asking the trainer to write a checkpoint at its next step, and to stop"
+        return [events.Notice(text), stop_at._replace(trainer_stops=True)]
 
     def _send_signal(self, stop_at: commands.StopAtCall) -> list[Command | events.Notice]:
         if not self.ends_attempt:

@@ -2,7 +2,7 @@
 
 A rank makes progress when its count of collectives changes, or when it calls `muster.progress()`. Until some rank has
 done either, using the CPU or a GPU counts as progress too, unless a rank is waiting in `torch.distributed`.
-Compiling, autotuning and replaying CUDA graphs always count.
+Compiling, autotuning, replaying CUDA graphs and the steps of an optimizer or a trainer always count.
 
 Heartbeats are cheap, and only show that progress has stopped. The detector then asks every rank for its stack:
 
@@ -22,6 +22,7 @@ from muster import formatting
 from muster.diagnosis.hangs.hang_report import HangReport
 from muster.diagnosis.hangs.wait_graph import WaitGraph
 from muster.diagnosis.rank_outcomes import TRAINED_ALONE, RankOutcomes
+from muster.diagnosis.slowdown import SlowdownDetector
 from muster.diagnosis.stragglers import StragglerDetector
 from muster.job.model import Job
 from muster.job.ranks import heartbeat_period
@@ -80,6 +81,7 @@ class HangDetector:
         self.may_end_deadlock = self.may_time_out = True
         self._store_starting = False
         self._stragglers = StragglerDetector(ranks.size, now)
+        self._slowdowns = SlowdownDetector()
         self._request: _StackRequest | None = None
         self._deadlock_check_after = FIRST_DEADLOCK_CHECK
         self._checked_at = now
@@ -109,12 +111,16 @@ class HangDetector:
 
     @property
     def is_listening(self) -> bool:
-        """Whether some rank calls `should_stop()`."""
-        return any(status.listens for status in self._statuses.values())
+        """Whether some rank calls `should_stop()`, or runs a trainer that saves on request."""
+        return any(status.listens or status.trainer_saves for status in self._statuses.values())
 
     @property
     def has_live_ranks(self) -> bool:
         return not self._ranks.ended.issuperset(self._progress_at)
+
+    @property
+    def has_ended_ranks(self) -> bool:
+        return bool(self._ranks.ended)
 
     def remove_host(self, host: int) -> None:
         """Stop watching the ranks of a host that was lost."""
@@ -153,7 +159,10 @@ class HangDetector:
         self._heard_at[host] = now
         own = self._ranks.on(host)
         live = [status for status in heartbeat.ranks if status.rank in own and status.rank in self._progress_at]
-        return self._end_stall([status.rank for status in live if self._on_status(status, now)], now)
+        found = self._end_stall([status.rank for status in live if self._on_status(status, now)], now)
+        for status in live:
+            found += self._slowdowns.add(status, now)
+        return found
 
     def review(self, now: float) -> list[Conclusion]:
         """Check the timers, and return the requests for stacks, notices and conclusions that are due."""

@@ -84,5 +84,5 @@ class LastSnapshot:
 
 
 def _says_not_finite(cause: Cause) -> bool:
-    """Return whether the script raised an error about NaN, as many do when they check their loss."""
-    return cause.kind == "exception" and bool(_NOT_FINITE.search(cause.summary))
+    """Return whether --fail-on-nan ended the attempt, or the script raised an error of its own about NaN."""
+    return cause.kind == "not-finite" or (cause.kind == "exception" and bool(_NOT_FINITE.search(cause.summary)))

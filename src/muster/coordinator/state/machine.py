@@ -33,6 +33,7 @@ from muster.coordinator.state.transitions import (
     Trigger,
 )
 from muster.diagnosis import hardware, nested_jobs, preflight
+from muster.diagnosis.lasting_warnings import LastingWarnings
 from muster.diagnosis.verdict import Outcome, ended
 from muster.job.model import SAVE_GRACE, Job
 from muster.job.plan import Placement, Plan
@@ -72,6 +73,7 @@ class StateMachine:
         self._signals = StopSignals()
         self._leftovers = Leftovers(now)
         self._last_snapshot = LastSnapshot()
+        self._warnings = LastingWarnings()
         self._held_verdict: Verdict | None = None  # It is given once the last snapshot has been written.
         if history.may_have_left_ranks:
             self._leftovers.expect_lost_ranks_until(now - history.idle + cut_off_deadline(plan.job))
@@ -253,6 +255,10 @@ class StateMachine:
             self._start_ranks(event, now)
         elif isinstance(event, events.Started):
             self._restarts.on_start(now)
+        elif isinstance(event, events.LossNotFinite) and place is not None:
+            attempt.add_loss(place, event, now)
+        elif isinstance(event, events.NestedJob):
+            self._warnings.add(event, attempt.number)
         about_groups = attempt.add_group_event(place, event, now)
         if self.phase is Phase.RUNNING and host is not None:
             self._carry_out(about_groups, now)
@@ -262,7 +268,7 @@ class StateMachine:
         attempt, detector = self._attempt, self._attempt.hang_detector
         assert detector
         if isinstance(event, events.ShouldStopHeld) and attempt.save:
-            self._carry_out(attempt.save.on_calls_reported(host, event.calls, now), now)
+            self._carry_out(attempt.save.on_calls_reported(host, event, now), now)
         self._carry_out(detector.add(attempt.places[host], event, now), now)
         if isinstance(event, events.Heartbeat) and detector.has_moved and detector.moved_at == now:
             self._carry_out(self._restarts.on_progress(attempt.evidence.step, now), now)
@@ -274,12 +280,19 @@ class StateMachine:
             self._carry_out(attempt.save.tick(now), now)
         if self.phase is not Phase.RUNNING:
             return
+        if attempt.loss.due is not None and now >= attempt.loss.due:
+            self._judge_loss(now)
         detector.may_time_out = not attempt.is_saving(now)
         if attempt.own_groups and attempt.own_groups.any_live:
             detector.reset_timers(now)
             self._carry_out(attempt.own_groups.review(now), now)
         if now >= detector.due:
             self._carry_out(detector.review(now), now)
+
+    def _judge_loss(self, now: float) -> None:
+        """Report a loss that is not finite. It is the cause under --fail-on-nan, unless the job is ending anyway."""
+        is_ending = self._attempt.has_failed or self._signals.first_stop is not None
+        self._carry_out(self._attempt.loss.conclude(ends_job=self._job.fail_on_nan and not is_ending), now)
 
     def _carry_out(self, conclusions: Iterable[Cause | Command | Event], now: float) -> None:
         """Act on what the hang detector, a request to save or the restart policy has concluded."""
@@ -293,9 +306,12 @@ class StateMachine:
                 self._stop_ranks(each.signal, each.grace, now)
             elif isinstance(each, Command):
                 attempt.evidence.uses_should_stop |= attempt.save is not None and attempt.save.uses_should_stop
+                if isinstance(each, commands.StopAtCall) and each.trainer_stops:
+                    attempt.evidence.note_trainers_asked()
                 self._broadcast(each)
             else:
                 self._actions.append(Record(each))
+                self._warnings.add(each, attempt.number)
                 if isinstance(each, events.Stalled):
                     hosts = self._hosts.that_check_health(attempt.places)
                     self._actions += attempt.health.ask(hosts, ranks_have_ended=False)
@@ -380,7 +396,7 @@ class StateMachine:
             leftovers.stopping_alone.add(host)
             self._say(f"waiting for the ranks on {self._hosts.name(host)}, which may be saving, to end")
         if attempt.save and self.phase is Phase.RUNNING:
-            self._carry_out(attempt.save.on_calls_reported(host, 0, now), now)
+            self._carry_out(attempt.save.on_calls_reported(host, events.ShouldStopHeld(0), now), now)
 
     def _give_up_on(self, hosts: list[int], why: str, now: float) -> None:
         for host in hosts:
@@ -489,7 +505,7 @@ class StateMachine:
             now,
             agreed_call=earlier.agreed_call if earlier else 0,
             ends_attempt=ends_attempt,
-            nested_job_saves=any(job.listens for job in attempt.nested_jobs),
+            nested_job_saves=any(job.listens or job.trainer_saves for job in attempt.nested_jobs),
         )
         self._broadcast(commands.HoldShouldStop())
 
@@ -553,6 +569,7 @@ class StateMachine:
     def _end_attempt(self, now: float) -> None:
         """Decide, once the attempt's processes have ended, whether the job ends or starts again."""
         attempt, evidence = self._attempt, self._attempt.evidence
+        self._judge_loss(now)
         error = evidence.error
         attempt.look_behind_the_culprit(self._run)
         outcome = evidence.outcome()
@@ -683,6 +700,7 @@ class StateMachine:
         # The last attempt is listed as an earlier one only if the job then ended for another reason.
         earlier = [each for each in self._restarts.failed_attempts if each.attempt != attempt.number or first_stop]
         warnings = [*verdict.warnings, *(text for text, _ in self._leftovers.unkillable.values() if text != refusal)]
+        warnings += self._warnings.texts
         if first_stop and self.goal is Goal.STOP_AFTER_END and verdict.status != "stopped":
             warnings.append(ending.late_stop_warning(first_stop.event))
         verdict = verdict._replace(

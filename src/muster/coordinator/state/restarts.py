@@ -69,6 +69,8 @@ class RestartPolicy:
         was_ended = failure.cause.kind in ("check", "interrupted", "preempted")
         if was_ended or not job.max_restarts or job.supervision.defers_to_launches:
             return Decision("")
+        if failure.cause.kind == "not-finite":
+            return Decision("a restart would probably come to the same loss, or load weights that are not finite")
         if self.left <= 0:
             return Decision("no restart was left")
         hopeless = None if job.conventions.retries_any_error else _why_hopeless(failure, last)

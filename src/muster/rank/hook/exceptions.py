@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 _MAX_FRAMES = 100
 _MAX_MESSAGE_LENGTH = 16_000
-_OWN_PACKAGES = ("_muster_rank.takeover", "_muster_rank.hook")
+_OWN_PACKAGES = ("_muster_rank.takeover", "_muster_rank.hook", "_muster_rank.steps")
 _NETWORK_MODULES = ("urllib", "http", "requests", "aiohttp", "socket", "ssl", "huggingface_hub", "botocore")
 
 _MAX_FILES = 16

@@ -185,7 +185,7 @@ def _call_sites(entries: list[dict[str, Any]]) -> dict[str, Any]:
     by_number = {}
     for entry in entries:
         frames = [(each["filename"], each["line"], each["name"]) for each in entry.get("frames", ())]
-        outside_torch = [frame for frame in frames if "/torch/" not in frame[0]]
+        outside_torch = [frame for frame in frames if "/torch/" not in frame[0] and "/rank/steps/" not in frame[0]]
         # If a library called the collective, this frame shows which line of the script led there.
         innermost_own = [frame for frame in outside_torch if "-packages/" not in frame[0]][:1]
         key = _describe_collective(entry)["name"], *dict.fromkeys(outside_torch[:_SITE_FRAMES] + innermost_own)

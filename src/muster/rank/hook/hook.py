@@ -25,7 +25,7 @@ import sys
 import threading
 import time
 
-from .. import ipc
+from .. import ipc, steps
 from ..takeover import env_vars
 from . import (
     builtin_wrapper,
@@ -91,6 +91,7 @@ def install(encoded: str, *, is_worker: bool = False) -> None:
         rendezvous.allow_other_ports()
     recorder_dumps.turn_on_at_first_group()
     compiling.count_graph_replays()
+    steps.watch_libraries()
     settings = _HookSettings(
         address=address,
         local_rank=int(local_rank),
@@ -116,6 +117,7 @@ def install_in_own_rank(encoded: str, world_size: int) -> _Hook:
     flight_recorder.set_launch_rank(rank, str(world_size))
     recorder_dumps.turn_on()
     compiling.count_graph_replays()
+    steps.watch_libraries()
     if not faulthandler.is_enabled():
         faulthandler.enable(2)  # in a notebook, sys.stderr has no file descriptor
     settings = _HookSettings(
@@ -307,6 +309,8 @@ class _Hook:
         try:
             if request == ipc.DEADLINE:
                 self._deadline = ipc.receive(self._fd)
+            elif request == ipc.PROFILE:
+                self._profile(ipc.receive(self._fd))
             elif request:
                 self._reply(request)
             elif self._retired or self._is_worker:
@@ -339,6 +343,13 @@ class _Hook:
                 history = self._history_length if request == ipc.HISTORY else 0
                 self._send(("groups", call_or_default(lambda: flight_recorder.groups(history), [])))
 
+    def _profile(self, request: tuple[Any, ...]) -> None:
+        with self._reply_lock:
+            if not self._exiting:
+                from .. import profiling
+
+                profiling.answer(request, self._main_thread, self._send, has_own_group=not self._has_inherited_group)
+
     def _progress_count(self) -> int:
         """Return a number that rises with each collective and each call of `muster.progress`."""
         return self._recorder_count + self._sequence + (progress_page.current.reports if progress_page.current else 0)
@@ -346,9 +357,11 @@ class _Hook:
     def _sample(self, *, position: bool) -> None:
         """Send the progress counters and, with `position`, the stack without source lines."""
         sample = {"waiting": False, "in_group": False, "collectives": 0, "hook_cpu": time.thread_time()}
-        in_distributed, seen = stacks.sample(self._main_thread, position=position)
+        recorder_count, unfinished = self._recorder_count, False
         if not self._has_inherited_group:
-            recorder_count, unfinished = call_or_default(flight_recorder.counters, (self._recorder_count, False))
+            recorder_count, unfinished = call_or_default(flight_recorder.counters, (recorder_count, False))
+        in_distributed, seen = stacks.sample(self._main_thread, position=position, has_unfinished_collective=unfinished)
+        if not self._has_inherited_group:
             if recorder_count == self._recorder_count:
                 self._sequence = call_or_default(flight_recorder.sequence_number, 0) or self._sequence
             self._recorder_count = recorder_count

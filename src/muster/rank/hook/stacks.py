@@ -9,7 +9,7 @@ import _thread
 import os
 import sys
 
-from . import compiling, exceptions, rendezvous, waiting
+from . import activity, compiling, exceptions, rendezvous, waiting
 from .exceptions import call_or_default, walk
 
 TYPE_CHECKING = False
@@ -33,7 +33,7 @@ _SAVE_CALL = (
 )
 
 
-def sample(main_thread: int, *, position: bool) -> tuple[bool, dict[str, Any]]:
+def sample(main_thread: int, *, position: bool, has_unfinished_collective: bool) -> tuple[bool, dict[str, Any]]:
     """Return whether the rank is inside torch.distributed, and those fields of a sample that its stacks give.
 
     With `position`, they include the stack without source lines.
@@ -42,11 +42,22 @@ def sample(main_thread: int, *, position: bool) -> tuple[bool, dict[str, Any]]:
     frame = _training_frame(threads, main_thread)
     backward = _backward_frame(threads, frame)
     walked = [*walk(frame), *walk(backward)][-100:] if position else []
+    doing = activity.classify(backward or frame, has_unfinished_collective=has_unfinished_collective)
+    if any(activity.is_saving_in_background(each) and not _is_background_thread(each) for each in threads.values()):
+        doing = "saving"
     return _in_distributed(backward or frame), {
+        "activity": doing,
         "position": [(each.f_code.co_filename, line or 0, each.f_code.co_name) for each, line in walked],
         "connecting": waiting.is_connecting(frame),
         "compiling": position and compiling.is_compiling(backward or frame),
     }
+
+
+def training_stack(main_thread: int) -> list[tuple[FrameType, int]]:
+    """Return each frame of the training and its line number, outermost first."""
+    threads = _current_frames()
+    training = _training_frame(threads, main_thread)
+    return [*walk(training), *walk(_backward_frame(threads, training))]
 
 
 def describe(main_thread: int, size: str | None, *, with_exception: bool) -> dict[str, Any]:

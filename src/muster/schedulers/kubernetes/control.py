@@ -6,7 +6,7 @@ from muster.display.console import notice
 from muster.errors import MusterError
 from muster.runs.reader import Run
 from muster.schedulers.kubernetes import cluster, mirror, notes
-from muster.schedulers.kubernetes.kubectl import Kubectl, in_pod
+from muster.schedulers.kubernetes.kubectl import TIMEOUT, Kubectl, in_pod
 from muster.schedulers.kubernetes.manifests import JOB_LABEL
 
 _warned_of: set[str] = set()
@@ -35,7 +35,8 @@ def run_in_first_pod(run: Run, arguments: list[str]) -> int:
     known = notes.read(run.folder)
     if not (pod := cluster.read_job(known.kubectl, known.job).first_pod):
         raise MusterError(f"the first pod of {run.name} is not running", hint=f"`muster why {run.name}` says why")
-    result = known.kubectl.run(*in_pod(pod.name, known.python, "muster", *arguments))
+    timeout = None if arguments[0] == "profile" else TIMEOUT  # That command takes as long as the user asks.
+    result = known.kubectl.run(*in_pod(pod.name, known.python, "muster", *arguments), timeout=timeout)
     sys.stdout.buffer.write(result.stdout)
     sys.stderr.buffer.write(result.stderr)
     return result.returncode

@@ -11,7 +11,7 @@ from muster.schedulers.kubernetes.pod import settings
 
 Object = dict[str, Any]  # A Kubernetes object, or a part of one, as JSON has it.
 
-_TIMEOUT = 30.0
+TIMEOUT = 30.0
 
 
 class KubectlError(MusterError):
@@ -32,7 +32,7 @@ class Kubectl(NamedTuple):
         kubectl = cls(os.pathsep.join(map(os.path.abspath, paths)), "", namespace or "")
         return kubectl._replace(context=json.loads(kubectl.call("config", "view", "-o", "json"))["current-context"])
 
-    def call(self, *arguments: str, stdin: bytes | IO[bytes] = b"", timeout: float | None = _TIMEOUT) -> bytes:
+    def call(self, *arguments: str, stdin: bytes | IO[bytes] = b"", timeout: float | None = TIMEOUT) -> bytes:
         """Run kubectl, and return its stdout."""
         result = self.run(*arguments, stdin=stdin, timeout=timeout)
         if result.returncode:
@@ -41,7 +41,7 @@ class Kubectl(NamedTuple):
         return result.stdout
 
     def run(
-        self, *arguments: str, stdin: bytes | IO[bytes] = b"", timeout: float | None = _TIMEOUT
+        self, *arguments: str, stdin: bytes | IO[bytes] = b"", timeout: float | None = TIMEOUT
     ) -> "subprocess.CompletedProcess[bytes]":
         """Run kubectl, and return its result whether or not it succeeded."""
         flags = {"--context": self.context, "--namespace": self.namespace}
@@ -60,7 +60,7 @@ class Kubectl(NamedTuple):
         """Create the objects, and return the namespace and uid of each. They go through stdin, as some are secret."""
         listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}).encode()
         output = "jsonpath={.metadata.namespace} {.metadata.uid}"
-        return self.call("create", "--filename=-", f"--output={output}", stdin=listed, timeout=4 * _TIMEOUT).decode()
+        return self.call("create", "--filename=-", f"--output={output}", stdin=listed, timeout=4 * TIMEOUT).decode()
 
     def get(self, kinds: str, selector: str) -> list[Object]:
         """List the objects that a --selector or --field-selector flag picks."""

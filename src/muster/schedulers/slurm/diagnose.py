@@ -70,7 +70,8 @@ def combined(seen: Cause, exit_code: int | None, slurms: Outcome) -> Outcome:
     if seen.kind == slurms.cause.kind == "host-lost":  # Muster knows the host's name, which Slurm does not give.
         return Outcome(seen._replace(aftermath="Slurm then ended the job for a node failure."), exit_code)
     aftermath = seen.aftermath if seen.kind == "preempted" else None
-    return slurms._replace(cause=slurms.cause._replace(aftermath=aftermath, saved=seen.saved))
+    cause = slurms.cause._replace(aftermath=aftermath, saved=seen.saved, trainer_saved=seen.trainer_saved)
+    return slurms._replace(cause=cause)
 
 
 def without_verdict(job: str, record: Record | None, log: str, *, started: bool, again: bool) -> Cause:

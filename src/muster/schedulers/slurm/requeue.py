@@ -96,7 +96,7 @@ def requeue_if_right(verdict: Verdict, job: SlurmJob, record: Record, max_restar
             client.call("scancel", job.name)
         return verdict._replace(no_retry=refusal)
     # A signal that reached only Muster, and led to no checkpoint, means that somebody wants the job to end.
-    was_preempted = cause.kind == "preempted" and (cause.saved or cause.source == "scheduler")
+    was_preempted = cause.kind == "preempted" and (cause.saved or cause.trainer_saved or cause.source == "scheduler")
     lost_a_node = cause.kind in ("host-lost", "hardware") and max_restarts > 0
     if not was_preempted and not lost_a_node:
         return verdict
@@ -146,4 +146,6 @@ def _why_not_requeue(cause: Cause, job: SlurmJob, restarts_left: int) -> str | N
         return f"it has been requeued {formatting.count(job.requeues, 'time')}, which is all that --max-requeues allows"
     if cause.saved or restarts_left > 0 or job.may_start_over:
         return None
+    if cause.trainer_saved:
+        return "the script might not resume from that checkpoint by itself; if it does, give --max-restarts"
     return "its ranks did not stop through should_stop(), so it might start over; --max-restarts allows that"

@@ -1,0 +1,1 @@
+"""What `muster profile` prints and writes."""

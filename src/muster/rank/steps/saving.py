@@ -1,0 +1,79 @@
+"""Tell Trainer and Lightning when to write a checkpoint, at the same step on every rank.
+
+This works like `should_stop`, which `hook/progress_page.py` explains, with two differences. SIGUSR1 only asks for a
+checkpoint, since the job may yet finish in time. And each rank says whether it can save on request: if any cannot, or
+if the script deals with a stop itself, the coordinator asks none.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+
+from ..hook import progress_page as layout
+from ..hook.progress_page import ProgressPage
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+GO_ON, SAVE, SAVE_AND_STOP = range(3)
+
+_signal = sys.modules["_signal"]
+EXIT_CODE = 128 + _signal.SIGTERM  # not 0, so that a shell script does not go on as if training had finished
+
+
+class _State:
+    """The trainer's own SIGTERM handler, while Muster's stands in for it."""
+
+    replaced_handler: Any = None
+
+
+def after_step(page: ProgressPage, *, can_save: bool, trainers_handler: Any = None) -> int:
+    """Count this step, and return what the trainer is to do now.
+
+    `trainers_handler` is a SIGTERM handler that the trainer has installed unasked, and that saves nothing.
+    """
+    slots, sigterm = page.slots, _signal.getsignal(_signal.SIGTERM)
+    is_sigterm_free = sigterm in (_signal.SIG_DFL, page.relay) or (trainers_handler and sigterm is trainers_handler)
+    is_sigusr1_free = _signal.getsignal(_signal.SIGUSR1) in (_signal.SIG_DFL, page.relay)
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not (can_save and is_sigterm_free and is_sigusr1_free and is_main_thread) or page.script_calls_should_stop:
+        _restore_signal_handlers(page)
+        slots[layout.TRAINER_STATE] = layout.WILL_NOT_SAVE
+        return GO_ON
+    if page.relays_signals and sigterm is not page.relay:
+        _State.replaced_handler = sigterm
+        _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
+        page.install_signal_handlers()
+        slots[layout.TRAINER_RELAYING_PID] = os.getpid()
+    slots[layout.TRAINER_STATE] = layout.WILL_SAVE
+    calls = slots[layout.TRAINER_CALLS] = slots[layout.TRAINER_CALLS] + 1
+    page.wait_while_held()
+    if 0 < slots[layout.TRAINER_STOP_AT] <= calls:
+        slots[layout.TRAINER_STATE] = layout.IS_STOPPING
+        return SAVE_AND_STOP
+    page.end_if_agent_is_dead()
+    return SAVE if calls in (slots[layout.TRAINER_SAVE_AT], slots[layout.TRAINER_EARLIER_SAVE_AT]) else GO_ON
+
+
+def is_stopping(page: ProgressPage) -> bool:
+    """Return whether `after_step` has told the trainer to save and stop."""
+    return bool(page.slots[layout.TRAINER_STATE] == layout.IS_STOPPING)
+
+
+def after_training(page: ProgressPage) -> None:
+    """Let a signal end the script at once again, since no step is left at which to save."""
+    if not is_stopping(page):
+        page.slots[layout.TRAINER_STATE] = 0
+        _restore_signal_handlers(page)
+
+
+def _restore_signal_handlers(page: ProgressPage) -> None:
+    if page.slots[layout.TRAINER_RELAYING_PID] != os.getpid() or page.script_calls_should_stop:
+        return
+    page.slots[layout.TRAINER_RELAYING_PID] = 0
+    if _signal.getsignal(_signal.SIGTERM) is page.relay:
+        _signal.signal(_signal.SIGTERM, _State.replaced_handler)
+    page.remove_signal_handlers()

@@ -1,0 +1,48 @@
+"""Run Muster's code after a library's function, without changing what the function does."""
+
+from __future__ import annotations
+
+import functools
+import sys
+
+from ..hook import progress_page
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
+
+def compile_check() -> Callable[[], bool]:
+    """Return a function that says whether `torch.compile` is tracing its caller.
+
+    Muster's code does nothing then, since it would break the graph.
+    """
+    torch: Any = sys.modules["torch"]
+    return lambda: torch.compiler.is_dynamo_compiling()
+
+
+def call_after(owner: Any, name: str, observe: Callable[..., object]) -> None:
+    """Call `observe(page, result, *args, **options)` after each call of a function of a class or a module."""
+    original, is_compiling = vars(owner)[name], compile_check()
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **options: Any) -> Any:
+        result = original(*args, **options)
+        if not is_compiling() and progress_page.current:
+            try:
+                observe(progress_page.current, result, *args, **options)
+            except CheckpointFailed as failure:
+                raise failure.error from None
+            except Exception:  # a subclass may lack anything that is read here, and training must go on
+                pass
+        return result
+
+    setattr(owner, name, wrapper)
+
+
+class CheckpointFailed(Exception):
+    """Carries an error from the trainer's own save to the script, past the handler that ignores Muster's errors."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
