@@ -137,7 +137,8 @@ TRL = """
     )
     rows = datasets.Dataset.from_dict({"text": [" ".join(words[1 + index % 4 :]) for index in range(64)]})
     args = trl.SFTConfig("out", use_cpu=True, bf16=False, max_steps=STEPS, logging_steps=2, report_to=[])
-    trainer = trl.SFTTrainer(transformers.LlamaForCausalLM(config), args, train_dataset=rows, processing_class=tokenizer)
+    llama = transformers.LlamaForCausalLM(config)
+    trainer = trl.SFTTrainer(llama, args, train_dataset=rows, processing_class=tokenizer)
     trainer.train()
     finish(trainer.model)
 """
