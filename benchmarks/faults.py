@@ -23,6 +23,7 @@ import argparse
 import compileall
 import concurrent.futures
 import contextlib
+import json
 import os
 import re
 import socket
@@ -48,6 +49,7 @@ BIN = Path(sys.executable).parent
 RANKS = 3
 SCREEN = 30
 CUT_OFF = 15.0
+SHORT_STEP = 0.05  # in seconds; what is done once in each step is measured against this
 PATIENCE = 180.0  # for a job to reach its fault, or to finish
 
 # Where each launcher's closing words name a rank.
@@ -203,6 +205,15 @@ def healthy(chosen: list[Healthy]) -> bool:
     return right == len(chosen)
 
 
+def step_costs() -> dict[str, float]:
+    """Return the CPU seconds that each kind of loop spends in Muster's code in one step, in its own thread."""
+    script = Path(__file__).with_name("step_cost.py").read_text()
+    with Launch("muster", script, ["--nproc-per-node=1"]) as launch:
+        if launch.exit_code(PATIENCE) != 0:
+            raise SystemExit(launch.output())
+        return dict(json.loads((launch.folder / "costs.json").read_text()))
+
+
 def cost(seconds: float = 10) -> bool:
     """Step times vary by more than watching costs. CPU time does not, and a step can lose no more than that."""
 
@@ -227,7 +238,13 @@ def cost(seconds: float = 10) -> bool:
     print("| Watching a DDP job | Share of a core |\n|---|---|")
     print(f"| the hook's thread, in each rank | {hook:.2%} |\n| all of Muster's own processes | {rest:.2%} |")
     print(f"| in all, for each rank | {hook + rest / RANKS:.2%} |")
-    return hook + rest / RANKS < 0.01
+    costs = step_costs()
+    print(f"\n| Reading steps and losses | In each step | Of a step of {SHORT_STEP * 1000:g} ms |\n|---|---|---|")
+    for name, spent_in_step in costs.items():
+        print(f"| {name} | {spent_in_step * 1e6:.0f} µs | {spent_in_step / SHORT_STEP:.2%} |")
+    total = hook + rest / RANKS + max(costs.values()) / SHORT_STEP
+    print(f"| all watching, with the dearest of these | | {total:.2%} |")
+    return total < 0.01
 
 
 def main() -> int:

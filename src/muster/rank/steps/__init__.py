@@ -16,6 +16,7 @@ from ..import_hooks import call_after_import
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
     from typing import Any
 
 TURNED_OFF = "MUSTER_NO_AUTO_PROGRESS"  # the environment variable that --no-auto-progress sets
@@ -31,6 +32,12 @@ _WATCHED = {
     "deepspeed": ("deepspeed", (0, 15), (1, 0)),
 }
 _awaited: set[str] = set()
+
+
+class WithoutHook:
+    """In a process of a `muster exec` command that has no hook: the function that makes it an own rank."""
+
+    register: Callable[[], object] | None = None
 
 
 def watch_libraries() -> None:

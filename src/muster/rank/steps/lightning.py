@@ -28,8 +28,8 @@ def watch(package: Any) -> None:
 def _after_event(page: ProgressPage, _result: None, trainer: Any, event: str, *args: Any, **_: Any) -> None:
     if event == "on_train_batch_end":
         _report_loss(page, trainer, outputs=args[0])
-        page.set_step(FROM_TRAINER, trainer.global_step, _total_steps(trainer))
-    elif event == "on_train_start":
+        page.set_step(FROM_TRAINER, trainer.global_step)
+    elif event in ("on_train_start", "on_train_epoch_start"):
         page.set_step(FROM_TRAINER, trainer.global_step, _total_steps(trainer))
     elif event in _AFTER_LAST_METRICS:
         if event in ("on_train_end", "on_exception"):

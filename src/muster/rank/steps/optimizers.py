@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from ..hook import progress_page
-from .wrapping import compile_check
+from .wrapping import compile_check, current_page
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ def watch(_torch: Any) -> None:
     def count_step(optimizer: Any, *_: object) -> None:
         if is_compiling():
             return
-        page = progress_page.current
+        page = current_page()
         if not page or not (slots := page.slots) or slots[progress_page.SOURCE] > progress_page.FROM_OPTIMIZER:
             return
         # A loop may have several optimizers, as a GAN does. The next step begins when one of them steps again.

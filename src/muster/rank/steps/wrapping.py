@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 
 from ..hook import progress_page
+from . import WithoutHook
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -22,6 +24,17 @@ def compile_check() -> Callable[[], bool]:
     return lambda: torch.compiler.is_dynamo_compiling()
 
 
+def current_page() -> progress_page.ProgressPage | None:
+    """Return this rank's progress page. A command's process that trains alone becomes a rank at the first call."""
+    if not progress_page.current and WithoutHook.register and threading.current_thread() is threading.main_thread():
+        register, WithoutHook.register = WithoutHook.register, None
+        try:
+            register()
+        except Exception:  # the process has outlived the command, or is on another host
+            pass
+    return progress_page.current
+
+
 def call_after(owner: Any, name: str, observe: Callable[..., object]) -> None:
     """Call `observe(page, result, *args, **options)` after each call of a function of a class or a module."""
     original, is_compiling = vars(owner)[name], compile_check()
@@ -29,9 +42,9 @@ def call_after(owner: Any, name: str, observe: Callable[..., object]) -> None:
     @functools.wraps(original)
     def wrapper(*args: Any, **options: Any) -> Any:
         result = original(*args, **options)
-        if not is_compiling() and progress_page.current:
+        if not is_compiling() and (page := current_page()):
             try:
-                observe(progress_page.current, result, *args, **options)
+                observe(page, result, *args, **options)
             except CheckpointFailed as failure:
                 raise failure.error from None
             except Exception:  # a subclass may lack anything that is read here, and training must go on

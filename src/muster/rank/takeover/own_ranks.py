@@ -1,7 +1,8 @@
 """Register a process as a rank when it joins a process group, if a script or mpirun started it and Muster did not.
 
 Such a process is called an own rank. Until it joins, it has no thread or connection of Muster's. A DataLoader worker
-never joins a process group, so it is never mistaken for a rank. `agent/monitor/own_ranks.py` is the agent's side.
+never joins a process group, so it is never mistaken for a rank. A command's process that trains without a process group
+becomes one when `rank/steps/` first sees it train. `agent/monitor/own_ranks.py` is the agent's side.
 
 `init_process_group` itself is not wrapped, because scripts import it by name. Two functions that it looks up in its own
 module are wrapped instead: `rendezvous`, which it calls just before it waits for the other ranks, and
@@ -12,6 +13,7 @@ from __future__ import annotations
 
 import os
 
+from .. import steps
 from ..hook import children
 from ..import_hooks import call_after_import
 
@@ -44,6 +46,9 @@ def watch(settings: str) -> None:
         _State.first_pid, _State.store_port, _State.run_id = rest.split(":", 2)
     call_after_import("torch.distributed.distributed_c10d", _patch_c10d)
     children.watch_multiprocessing()
+    if not rest:  # a command's process that trains on one device never joins a process group
+        steps.WithoutHook.register = lambda: _register_with_agent(0, 1, f"pid {os.getpid()}")
+        steps.watch_libraries()
 
 
 def _patch_c10d(c10d: Any) -> None:
