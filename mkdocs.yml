@@ -43,6 +43,7 @@ nav:
       - guides/any-command.md
   - Launching:
       - guides/running.md
+      - guides/python.md
       - guides/hosts.md
       - guides/containers.md
       - guides/tasks.md

@@ -34,7 +34,7 @@ Write them in full, with hyphens or with underscores. They also all take `--host
 `--nnodes`, which are listed with each command because torchrun or deepspeed has its own form of them."""
 API_INTRODUCTION = """\
 This page is generated from the docstrings of the names in the `__all__` of `muster`, `muster.checkpoint` and
-`muster.data`. All other modules are private. The three functions of `muster` need no other package,
+`muster.data`. All other modules are private. `muster` itself needs no extra,
 `muster.checkpoint` needs torch and NumPy, and `muster.data` needs the extra `data`."""
 
 

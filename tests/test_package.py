@@ -56,7 +56,7 @@ def test_the_wheel_is_whole_and_requires_no_torch(wheel):
     sources = (path for path in (ROOT / "src").rglob("*.*") if path.suffix != ".pyc")
     assert {str(path.relative_to(ROOT / "src")) for path in sources} <= names
     required = [line.split()[1] for line in metadata if line.startswith("Requires-Dist") and "extra ==" not in line]
-    assert sorted(name.partition(">")[0] for name in required) == ["pathspec", "pyyaml"]
+    assert sorted(name.partition(">")[0] for name in required) == ["cloudpickle", "pathspec", "pyyaml", "tomli"]
 
 
 def test_the_wheel_runs_the_demo_with_the_python_on_path(ws, bare):

@@ -11,6 +11,7 @@ PACKAGE = ROOT / "src" / "muster"
 # A host needs only Python, and a plain launch imports nothing else. These files serve the features that need more.
 NEED_A_LIBRARY = {
     "cli/defaults.py": {"tomli"},  # On Python 3.10, which has no tomllib.
+    "api/pickles.py": {"cloudpickle"},
     "hardware_check/measure.py": {"torch"},
     "hardware_check/ranks.py": {"torch"},
     "rank/store_server.py": {"torch"},

@@ -33,6 +33,7 @@ from muster.system import network, processes
 from muster.system.event_loop import Loop
 
 if TYPE_CHECKING:
+    from muster.agent.function import CallReceiver
     from muster.agent.health.checks import HealthChecks
     from muster.sync.receiver import SyncReceiver
 
@@ -67,7 +68,8 @@ class Agent:
         self._health: HealthChecks | None = None
         self._store: TCPStoreServer | None = None
         self._attempt: Attempt | None = None
-        self._receiver: SyncReceiver | None = None
+        self._receiver: CallReceiver | SyncReceiver | None = None
+        self._call_path = ""  # of the pickled call of `muster.run`
         self._prober: AddressProber | None = None
         self._is_disconnected = self._has_forked = False
         self._wake_times = [time.monotonic()] * 2  # the last two, because a timer may run before SIGCONT is handled
@@ -136,7 +138,7 @@ class Agent:
                     attempt.resize(terminal)
 
     def _assign(self, assign: commands.Assign) -> None:
-        """Accept the job, and first receive its files if it has any to sync."""
+        """Accept the job, and first receive its function and its files, if it has any."""
         assignment, job = assign.assignment, assign.assignment.job
         self._keeper.set_limits(job.grace(failed=True), min(job.host_timeout / 2, _MAX_PAUSE_SECONDS))
         if self._setup:  # the next stage of a task
@@ -145,6 +147,17 @@ class Agent:
             self._setup_processes, self._attempt = processes.descendants(), None
         elif not assignment.host.local:
             self._uplink.require_heartbeats(job.host_timeout)
+        if job.program.kind == "function":
+            from muster.agent.function import CallReceiver
+
+            self._report_step("receiving the function and its arguments")
+            self._receiver = CallReceiver(lambda: self._receive_files(assign))
+            self._call_path = self._receiver.path
+        else:
+            self._receive_files(assign)
+
+    def _receive_files(self, assign: commands.Assign) -> None:
+        assignment = assign.assignment
         if assignment.shipments:
             from muster.sync.receiver import SyncReceiver
 
@@ -168,6 +181,7 @@ class Agent:
         except MusterError as error:
             self._refuse(error)
             return
+        setup.call_path = self._call_path
         self._uplink.secrets = Secrets([setup.inherited.get(name, "") for name in setup.job.secrets])
 
         env = setup.environment(setup.expected)

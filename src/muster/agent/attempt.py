@@ -35,6 +35,7 @@ from muster.system import processes, procfs
 from muster.system.event_loop import Loop
 
 if TYPE_CHECKING:
+    from muster.agent.function import FunctionServer
     from muster.agent.monitor.own_ranks import OwnRanks
     from muster.takeover.background import BackgroundWait
 
@@ -68,6 +69,13 @@ class Attempt:
             Rank(loop, uplink, setup, place, local_rank, folder, self._hooks.address, throttle)
             for local_rank in range(setup.share.ranks)
         ]
+        self._function: FunctionServer | None = None
+        if setup.call_path:
+            from muster.agent import function
+
+            self._function = function.FunctionServer(loop, uplink, setup.call_path)
+            for rank in self._ranks:
+                rank.add_arguments(self._function.address, str(rank.number))
         self._parent: WarmParent | None = None
         period = heartbeat_period(setup.job, place.world_size)
         self._monitor = RankMonitor(
@@ -417,6 +425,8 @@ class Attempt:
             self._own_ranks.close()
         self._usage.close()
         self._hooks.close()
+        if self._function:
+            self._function.close()
         for rank in self._ranks:
             rank.close()
         self._uplink.queue(Cleared())

@@ -67,6 +67,10 @@ class Uplink:
         was_held_up, self._was_held_up = self._was_held_up, False
         return is_held_up or was_held_up
 
+    def note_congestion(self) -> None:
+        """Make the next heartbeat say that ranks have had to wait for this stream."""
+        self._was_held_up = True
+
     def require_heartbeats(self, limit: float) -> None:
         """Close the stream if the coordinator is silent for `limit` seconds.
 
@@ -149,9 +153,13 @@ class PacketReader:
             for value in values:
                 self._on_packet(value)
 
+    def detach(self) -> None:
+        """Stop reading, and leave the socket open."""
+        self.closed = True
+        self._loop.on_readable(self.socket.fileno(), None)
+
     def close(self) -> None:
         """Close the socket, without calling `on_packet`."""
         if not self.closed:
-            self.closed = True
-            self._loop.on_readable(self.socket.fileno(), None)
+            self.detach()
             self.socket.close()

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from muster.takeover.runner import CommandRunner
 
 RANK_FOLDER = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "rank")
+_FUNCTION_SCRIPT = os.path.join(RANK_FOLDER, "function", "script", "run_function.py")
 
 
 class HostSetup:
@@ -58,6 +59,7 @@ class HostSetup:
         self.hardware = Hardware(job.program.python, self.inherited)
         self.monitor: HealthMonitor | None = None
         self.task: CommandRunner | None = None  # for a task or a command
+        self.call_path = ""  # for a function, where ranks read the pickled call
 
         ranks = None if job.ranks_per_host in ("gpu", "auto") and (host.include or host.exclude) else job.ranks_per_host
         self.share = devices.choose_share(
@@ -158,6 +160,8 @@ class HostSetup:
 def _resolve_program(program: Program, env: Mapping[str, str]) -> Program:
     """Check that the program can be started, and find its interpreter."""
     python = processes.which(program.python, env)
+    if program.kind == "function":
+        program = program._replace(kind="script", target=_FUNCTION_SCRIPT)
     if program.kind == "executable":
         if not processes.which(program.target, env):
             if not os.path.isfile(program.target):

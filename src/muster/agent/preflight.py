@@ -55,6 +55,7 @@ def check(loop: Loop, setup: HostSetup, env: dict[str, str], on_checked: Callabl
     request = {
         "kind": job.program.kind,
         "target": job.program.target,
+        "outline": job.program.outline,
         "check": job.check != "never" and not asks_for_help(job.program.args),
         "compare": has_peers,
         "thorough": has_peers or job.check == "only" or bool(job.late_flags) or not setup.assignment.host.local,

@@ -109,6 +109,11 @@ class Rank:
                 self.pipes[stream].forward_to(self.forwarders[stream])
         self._fds = {stream: self.pipes.get(stream, self.pipes[STDERR]).writing for stream in (STDOUT, STDERR)}
 
+    def add_arguments(self, *arguments: str) -> None:
+        """Append arguments to the command line of a rank that has not started yet."""
+        self._argv += arguments
+        self._args += arguments
+
     def fork_spec(self, changes: dict[str, str]) -> dict[str, Any]:
         """Return what the warm parent needs to fork this rank. `changes` are to the warm parent's environment."""
         spec = {"argv": self._argv, "args": self._args, "env": changes | self._env, "cpus": self._cpus}

@@ -9,7 +9,7 @@ from muster.coordinator.state.actions import LEADER
 from muster.engines import Engine, local, wait_notices
 from muster.job.plan import Host, Plan, Rendezvous
 from muster.protocol import codec, commands, events, handshake
-from muster.protocol.channel import Channel
+from muster.protocol.channel import Channel, file_chunks
 from muster.system import network, open_files, processes
 from muster.system.event_loop import Loop
 
@@ -41,6 +41,8 @@ class Connections:
                 earlier.hang_up()
             connection = self._add(index, None if assignment.host.local else plan.job.host_timeout)
             connection.send(assign)
+            if plan.function:
+                connection.send_chunks(file_chunks(plan.function.call))
             if assignment.host.local:
                 local.start(self._loop, connection, assign)
             else:

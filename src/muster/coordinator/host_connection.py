@@ -38,6 +38,7 @@ class HostConnection:
         self._transport: Transport | None = None
         self._channel: Channel | None = None
         self._unsent: list[codec.Message] = []
+        self._unsent_chunks: Iterator[commands.FileChunk] | None = None
         self._is_closing = False
         self._unacknowledged = self._in_flight = 0  # Of the output that was received, and of that which was sent.
         self._is_holding_back = False
@@ -57,6 +58,8 @@ class HostConnection:
         channel.on_message, channel.on_close = self._receive, self._closed
         while self._unsent:
             channel.send(self._unsent.pop(0))
+        if self._unsent_chunks:
+            self.send_chunks(self._unsent_chunks)
         if self._timeout:
             channel.keep_alive()
             channel.expect_keepalives(self._timeout)
@@ -100,9 +103,15 @@ class HostConnection:
         return self._in_flight > connection.WINDOW and not self._is_closing
 
     def ship(self, shipments: tuple[Shipment, ...], wanted: tuple[int, ...]) -> None:
-        """Send the files that the host lacks, as fast as the connection takes them."""
-        chunks, channel = _file_chunks(shipments, wanted), self._channel
-        assert channel
+        """Send the files that the host lacks."""
+        self.send_chunks(_file_chunks(shipments, wanted))
+
+    def send_chunks(self, chunks: Iterator[commands.FileChunk]) -> None:
+        """Send the chunks as fast as the connection takes them, once the host has connected."""
+        channel = self._channel
+        if channel is None:
+            self._unsent_chunks = chunks
+            return
 
         def send_more() -> None:
             try:

@@ -19,10 +19,10 @@ from muster.coordinator.state.pauses import CoordinatorPauses
 from muster.coordinator.state.restarts import NO_HISTORY
 from muster.diagnosis.verdict import Outcome, revised, stall_cause, still_running
 from muster.job.environment import TASK_RUN
-from muster.job.model import Job
+from muster.job.model import OUTCOME, Job
 from muster.job.plan import Plan
 from muster.protocol import codec, commands, control_socket, events
-from muster.protocol.channel import Channel
+from muster.protocol.channel import Channel, frame
 from muster.protocol.profiles import AskProfile, ProfileAnswer
 from muster.protocol.stacks import Stack
 from muster.protocol.verdict import Cause, FailedAttempt, Verdict
@@ -149,6 +149,10 @@ class Coordinator:
         gathers_output = self._plan.rendezvous is not None and self._plan.rendezvous.gathers_output
         if host == LEADER:
             self._act(self._machine.handle(host, message, time.monotonic()))
+        elif isinstance(message, events.Output) and message.stream == OUTCOME:
+            if is_own_agent and self._plan.function:  # It is a pickle, which goes to the caller and nowhere else.
+                with open(self._plan.function.outcomes, "ab", closefd=False) as outcomes:
+                    outcomes.write(frame(message))
         elif isinstance(message, events.Output) and (
             is_own_agent or (gathers_output and message.rank < self._world_size)
         ):
@@ -282,6 +286,8 @@ class Coordinator:
         if isinstance(event, events.Planned):
             self._attempt = max(self._attempt, event.attempt)
             self._world_size = sum(each.ranks for each in event.hosts)
+            if self._plan.function:  # Only the last attempt's outcomes count.
+                os.ftruncate(self._plan.function.outcomes, 0)
         entry = events.Entry(time.time(), host, event, self._attempt)
         self._observe(host, event)
         self._run.write(entry)

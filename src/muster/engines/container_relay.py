@@ -9,9 +9,11 @@ client ends, the agent sees its stream close, ends its ranks and exits, and the 
 import os
 import signal
 import sys
+from collections.abc import Iterator
 
 from muster import formatting
 from muster.agent import preflight
+from muster.agent.function import CallReceiver
 from muster.engines import TransportProcess, bootstrap, spawn_transport, wait_notices
 from muster.engines.container import HardwareError, Runtime
 from muster.errors import MusterError
@@ -31,7 +33,8 @@ class ContainerRelay:
         self._loop = loop = Loop()
         self._outside = Channel(loop, reading, writing, self._on_command, self._on_coordinator_gone)
         self._inside: Channel | None = None
-        self._receiver: SyncReceiver | None = None
+        self._receiver: CallReceiver | SyncReceiver | None = None
+        self._call: CallReceiver | None = None
         self._runtime: Runtime | None = None
         self._transport: TransportProcess | None = None
         self._may_be_saving = False
@@ -51,8 +54,13 @@ class ContainerRelay:
         match command:
             case commands.Assign(assignment) if self._runtime and self._inside:  # The next stage of a task.
                 self._inside.send(command._replace(assignment=self._runtime.assignment_inside(assignment)))
-            case commands.Assign():
-                self._receive_files(command)
+            case commands.Assign(assignment):
+                if not assignment.host.local:
+                    self._outside.expect_keepalives(assignment.job.host_timeout)
+                if assignment.job.program.kind == "function":
+                    self._receiver = self._call = CallReceiver(lambda: self._receive_files(command))
+                else:
+                    self._receive_files(command)
             case commands.FileChunk(data) if self._receiver:
                 self._receiver.add_chunk(data)
             case _ if self._inside:
@@ -66,8 +74,6 @@ class ContainerRelay:
         """Receive the shipped files on the host, and then start the container with them mounted."""
         assignment, job = assign.assignment, assign.assignment.job
         self._save_grace = job.save_grace
-        if not assignment.host.local:
-            self._outside.expect_keepalives(job.host_timeout)
 
         def on_received(folder: str) -> None:
             try:
@@ -88,6 +94,8 @@ class ContainerRelay:
             self._inside = Channel(self._loop, reading, writing, self._outside.send, lambda: None)
             self._inside.keep_alive()
             self._inside.send(assign._replace(assignment=runtime.assignment_inside(assignment)))
+            if self._call:
+                _send_all(self._inside, self._call.chunks())
 
         argv = runtime.command(["-I", "-S", "-c", bootstrap.code(relay=False)])
         self._transport, reading, writing = spawn_transport(self._loop, argv, runtime.env, self._on_transport_exit)
@@ -132,3 +140,11 @@ class ContainerRelay:
             self._loop.after(for_saving + FAILURE_GRACE + processes.KILL_WAIT, self._loop.stop)
         else:
             self._loop.stop()
+
+
+def _send_all(channel: Channel, chunks: Iterator[commands.FileChunk]) -> None:
+    """Send the chunks as fast as the channel takes them."""
+    chunk = next(chunks, None)
+    if chunk is not None:
+        channel.send(chunk)
+        channel.when_drained(lambda: _send_all(channel, chunks))

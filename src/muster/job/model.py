@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 from muster.job.conventions import RANKS, RUN, Conventions, Supervision
 
 STDOUT, STDERR = 1, 2
+OUTCOME = 3  # A third stream of a rank, which carries what the function of `muster.run` returned or raised.
 
 # The seconds between SIGTERM and SIGKILL, unless --shutdown-timeout is given.
 FAILURE_GRACE = 5.0
@@ -25,10 +26,12 @@ STOP_SIGNALS: tuple[int, ...] = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, s
 class Program(NamedTuple):
     """What each rank runs."""
 
-    kind: Literal["script", "module", "executable"]
-    target: str
+    kind: Literal["script", "module", "executable", "function"]
+    target: str  # For a function, only its name. The pickled call follows the assignment.
     args: tuple[str, ...] = ()
     python: str = "python"
+    # For a function, a script with the same imports. It never runs: preflight and the warm start only read it.
+    outline: str = ""
 
 
 class Script(NamedTuple):

@@ -28,6 +28,14 @@ class Outer(NamedTuple):
     exported: Mapping[str, str] = {}  # The environment variables that the command set before this launch.
 
 
+class Function(NamedTuple):
+    """The function of `muster.run`. The two file descriptors are of files in memory, which the coordinator inherits."""
+
+    outline: str  # See `Program.outline`.
+    call: int  # The pickled function and its arguments.
+    outcomes: int  # The coordinator writes what the ranks send back here, as frames of `Output`.
+
+
 class Options(NamedTuple):
     """The options that all launch commands share. One that is named like a flag has that flag's meaning."""
 
@@ -36,6 +44,7 @@ class Options(NamedTuple):
     module: bool = False
     no_python: bool = False
     no_setup: bool = False
+    function: Function | None = None  # `script` is then the function's name.
     python: Sequence[str] = ()  # Each is PATH or HOST=PATH.
     env: Sequence[str] = ()  # Each is KEY or KEY=VALUE.
     name: str | None = None

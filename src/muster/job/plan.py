@@ -6,6 +6,7 @@
 from typing import NamedTuple
 
 from muster.job.model import Invocation, Job
+from muster.job.options import Function
 
 
 class Host(NamedTuple):
@@ -145,6 +146,7 @@ class Plan(NamedTuple):
     # All hosts of the rendezvous write to one screen, so only the leader's messages are shown.
     shares_screen: bool = False
     invocation: Invocation | None = None  # With None, the run records neither the command nor the packages.
+    function: Function | None = None
 
     @property
     def host_range(self) -> tuple[int, int]:

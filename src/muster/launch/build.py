@@ -121,6 +121,8 @@ def _program(options: Options) -> Program:
     if options.module and options.script.endswith(".py") and os.path.exists(options.script):
         raise UsageError(f"-m takes a module, and {options.script} is a file", hint="leave out -m")
     program = Program("script", options.script, tuple(options.args), _python(options))
+    if options.function:
+        return program._replace(kind="function", outline=options.function.outline)
     if options.module:
         return program._replace(kind="module")
     return program._replace(kind="executable") if options.no_python else program

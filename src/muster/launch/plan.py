@@ -43,6 +43,7 @@ def make_plan(request: Request) -> Plan:
         reuses_agents=job.container is not None or bool(allocation.hosts),
         shares_screen=allocation.shares_screen or in_task,
         invocation=request.options.invocation(os.getcwd()),
+        function=request.options.function,
     )
 
 

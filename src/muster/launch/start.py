@@ -36,8 +36,9 @@ def start(
             os.dup2(os.open(os.devnull, os.O_WRONLY), fd)
         Coordinator(plan, hooks, reopened, terminal, theirs.fileno()).run()
 
+    files = [plan.function.call, plan.function.outcomes] if plan.function else []
     with theirs:
-        pid = processes.fork(processes.COORDINATOR, coordinate, keep=[theirs.fileno()])
+        pid = processes.fork(processes.COORDINATOR, coordinate, keep=[theirs.fileno(), *files])
     return RunningJob(plan.job, pid, ours)
 
 

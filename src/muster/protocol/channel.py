@@ -40,6 +40,15 @@ def frame(message: Message) -> bytes:
     return _HEADER.pack(len(body), tag) + body
 
 
+def file_chunks(fd: int) -> Iterator[FileChunk]:
+    """Yield the whole of an open file in chunks, and then the empty chunk that ends it."""
+    offset = 0
+    while data := os.pread(fd, 4 * CHUNK, offset):
+        offset += len(data)
+        yield FileChunk(data)
+    yield FileChunk(b"")
+
+
 class Decoder:
     """Splits a byte stream into messages. It refuses a frame that is longer than `limit`."""
 

@@ -71,6 +71,7 @@ class WarmParent:
         self._preload_request = {
             "kind": job.program.kind,
             "target": job.program.target,
+            "outline": job.program.outline,
             "args": list(job.program.args),
             "argv": rank_command(job, None),
             "env": early_env,
@@ -241,8 +242,8 @@ def _profile_path(setup: HostSetup) -> str:
 
     If the home folder cannot be written, the profile goes in the scratch folder, where it still serves restarts.
     """
-    program = setup.job.program
-    identity = "\0".join([setup.job.folder, program.python, program.kind, program.target])
+    program = setup.assignment.job.program  # as the user named it, since all functions run through one script
+    identity = "\0".join([setup.job.folder, setup.job.program.python, program.kind, program.target])
     for folder in (os.path.join(home_folder(), PROFILES), setup.scratch):
         with contextlib.suppress(OSError):
             os.makedirs(folder, mode=0o700, exist_ok=True)

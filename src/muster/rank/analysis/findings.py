@@ -61,7 +61,7 @@ def scan(request: dict[str, Any]) -> dict[str, Any]:
     warnings.simplefilter("ignore")  # the ranks will show the compiler's warnings
     gc.disable()  # syntax trees are many objects and no garbage, and collecting would double the time
     target = request["target"]
-    finder, modules = enter_program(request["kind"], target)
+    finder, modules = enter_program(request["kind"], target, request["outline"])
     script_folder = sys.path[0]
     cpu_seconds = _THOROUGH_SECONDS if request["thorough"] else _QUICK_SECONDS
     # This pass comes first because it applies the program's edits of sys.path, which the import graph needs.
@@ -127,7 +127,9 @@ def _error_text(module: str) -> str:
 
 
 def _missing_module_finding(problem: ImportProblem) -> Finding:
-    if problem.module.file:
+    if problem.module.is_outline:
+        where, evidence = "muster.run", "the function or its arguments need it"
+    elif problem.module.file:
         where = f"{display_path(problem.module.file)}:{problem.line}"
         evidence = f"imported by {where}"
     else:
@@ -137,6 +139,8 @@ def _missing_module_finding(problem: ImportProblem) -> Finding:
     hint = f"if it is a library, install it there: {pip_install_command()} {requirements.package_for(problem.missing)}"
     if problem.module.name.startswith(("muster.recipes", "muster.training")):
         hint = f'the recipes need an extra: run `{pip_install_command()} ".[train]"` in a clone of Muster'
+    elif problem.module.is_outline:
+        hint += "; if it is your own, sync=True copies the working directory"
     elif not problem.module.file and problem.uncertainty:
         hint = "its package exists, so check the rest of the name"
     elif problem.missing in megatron_helpers.COMPILED:

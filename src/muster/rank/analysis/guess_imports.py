@@ -35,14 +35,14 @@ _NEEDS_DYNAMO = re.compile(
 _HARMLESS_CALL = re.compile(r"(logging|warnings|re|typing|dataclasses|functools|pathlib|time|os\.path)\..*|os\.get\w+")
 
 
-def guess_imports(kind: str, target: str) -> tuple[list[TraceEntry], dict[str, str]]:
+def guess_imports(kind: str, target: str, outline: str = "") -> tuple[list[TraceEntry], dict[str, str]]:
     """Return the imports to preload, and the environment variables whose values cannot be predicted.
 
     Call this in a child process, because it edits `os.environ` and `sys.path`.
     """
     warnings.simplefilter("ignore")  # the ranks will show the compiler's warnings
     gc.disable()  # syntax trees are many objects and no garbage, and collecting would double the time
-    finder, roots = enter_program(kind, target)
+    finder, roots = enter_program(kind, target, outline)
     guesser = _ImportGuesser(finder)
     for module in roots:
         if module and module.location == "installed" and module.name not in ("sitecustomize", "usercustomize"):

@@ -36,9 +36,14 @@ class Module:
         self.folders = folders  # where its submodules are, if it is a package
         self.location = location  # "standard", "installed" or "user"
         self.package = name if folders is not None else name.rpartition(".")[0]
-        self.is_main = False
+        self.is_main = self.is_outline = False
         self.source: bytes | None = None
         self._tree: ast.Module | None = None
+
+    def replace_source(self, outline: str) -> None:
+        """Analyse the outline of a function of `muster.run` in place of the script that calls it."""
+        self.is_outline, self.source = True, outline.encode(errors="replace")
+        self._tree = ast.parse(outline)
 
     def tree(self) -> ast.Module:
         """Return the module's syntax tree. Raise `UnreadableModule` if it has no Python source that parses."""
@@ -151,14 +156,20 @@ def finder_for(kind: str, target: str) -> ModuleFinder:
     return ModuleFinder(package if kind == "module" and package not in COMMON_LIBRARIES else "")
 
 
-def enter_program(kind: str, target: str) -> tuple[ModuleFinder, list[Module | None]]:
+def enter_program(kind: str, target: str, outline: str = "") -> tuple[ModuleFinder, list[Module | None]]:
     """Set `sys.path` as the program will have it. Return a finder, and the modules that run at the start."""
     finder = finder_for(kind, target)
     customizers = [finder.find("sitecustomize"), finder.find("usercustomize") if site.ENABLE_USER_SITE else None]
     own_path = list(sys.path)
     sys.path.insert(0, first_path_entry(kind, target))
     _import_only_from(own_path)
-    return finder, [*filter(None, customizers), *finder.program(kind, target)]
+    program = finder.program(kind, target)
+    if outline and program[-1]:
+        try:
+            program[-1].replace_source(outline)
+        except SyntaxError:  # this Python is older than the caller's, which the ranks will report
+            program.clear()
+    return finder, [*filter(None, customizers), *program]
 
 
 def _import_only_from(path: list[str]) -> None:

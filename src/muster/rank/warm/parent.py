@@ -174,7 +174,7 @@ def _guess_imports(request: dict[str, Any]) -> tuple[list[TraceEntry], dict[str,
         try:
             from ..analysis.guess_imports import guess_imports
 
-            ipc.send(writing, guess_imports(request["kind"], request["target"]))
+            ipc.send(writing, guess_imports(request["kind"], request["target"], request["outline"]))
         finally:
             os._exit(0)
     os.close(writing)
