@@ -1,7 +1,7 @@
 """Training scripts for the real frameworks, none of which knows of Muster.
 
 Each trains for STEPS steps and prints a digest of its weights. With HOLD, every step from that one on is slowed until
-the file `go` exists. With NAN, rank 1's loss is NaN in that step.
+the file `go` exists. With NAN, the last rank's loss is NaN in that step.
 """
 
 import json
@@ -12,6 +12,7 @@ _COMMON = """
     import hashlib, os, signal, sys, time, torch
 
     STEPS, HOLD, NAN = (int(os.environ.get(name, default)) for name, default in [("STEPS", 6), ("HOLD", 0), ("NAN", 0)])
+    WORKERS = int(os.environ.get("WORKERS", 0))
     MODE = os.environ.get("MODE", "")
     torch.manual_seed(0)
     X = torch.randn(4096, 8)
@@ -19,12 +20,15 @@ _COMMON = """
     def rank():
         return torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
 
+    def last_rank():
+        return torch.distributed.get_world_size() - 1 if torch.distributed.is_initialized() else 0
+
     def loss_of(model, x, step):
         if HOLD and step >= HOLD and not os.path.exists("go"):
             open(f"ready{rank()}", "w").close()
             time.sleep(0.02)
         loss = (model(x) - x.sum(-1, keepdim=True)).pow(2).mean()
-        return loss + float("nan") if step == NAN and rank() == 1 else loss
+        return loss + float("nan") if step == NAN and rank() == last_rank() else loss
 
     def network():
         return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1))
@@ -51,7 +55,7 @@ TRAINER = """
     args = transformers.TrainingArguments(
         "out", use_cpu=True, max_steps=STEPS, gradient_accumulation_steps=2, per_device_train_batch_size=2,
         logging_steps=2, save_steps=100_000, report_to=[], disable_tqdm=True, ddp_find_unused_parameters=False,
-        **options,
+        dataloader_num_workers=WORKERS, **options,
     )
     rows = [{"x": x} for x in X]
     trainer = transformers.Trainer(Model(), args, train_dataset=rows, eval_dataset=rows[:8])
@@ -89,14 +93,15 @@ LIGHTNING = """
 
     if MODE == "handler":
         signal.signal(signal.SIGTERM, lambda *_: (print("own handler", flush=True), os._exit(0)))
-    options = {"monitor": "val_loss", "filename": "best", "save_last": "link"} if MODE == "best" else {}
+    options = {"monitor": "val_loss", "filename": "best", "save_last": "link"}
+    options = options if MODE == "best" else {"save_on_train_epoch_end": True}
     devices = int(os.environ.get("DEVICES", 2))
     trainer = L.Trainer(
         accelerator="cpu", devices=devices, strategy="ddp" if devices > 1 else "auto", max_steps=STEPS, logger=False,
         accumulate_grad_batches=2, enable_progress_bar=False, enable_model_summary=False, val_check_interval=4,
         callbacks=[L.callbacks.ModelCheckpoint("out", **options)],
     )
-    loaders = [torch.utils.data.DataLoader(rows, batch_size=2) for rows in (X, X[:8])]
+    loaders = [torch.utils.data.DataLoader(rows, batch_size=2, num_workers=WORKERS) for rows in (X, X[:8])]
     trainer.fit(model := Model(), *loaders, ckpt_path=glob.glob("out/*")[0] if MODE == "resume" else None)
     finish(model)
 """
@@ -104,6 +109,7 @@ LIGHTNING = """
 DEEPSPEED = """
     import deepspeed
 
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled first, for minutes.
     deepspeed.init_distributed("gloo")
     config = {
         "train_micro_batch_size_per_gpu": 2,

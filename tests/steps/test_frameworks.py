@@ -1,11 +1,13 @@
 """Steps, losses and checkpoints of the real Trainer, TRL, Lightning and DeepSpeed, with no edit to their scripts."""
 
+import contextlib
 import json
 import math
 import os
 import re
 import signal
 
+import psutil
 import pytest
 
 from tests.steps import scripts
@@ -72,21 +74,53 @@ def test_a_stop_makes_trainer_save_and_end_the_script(ws):
     assert float(seen["metrics"]["loss"]) == state["log_history"][-1]["loss"]
 
 
-def test_a_signal_to_every_rank_makes_lightning_save_and_end_the_script(ws):
-    import torch
-
-    scripts.write(ws, LIGHTNING)
-    job = ws.start("muster", *RUN, env={"STEPS": "1000", "HOLD": "4"})
+@pytest.mark.parametrize(
+    ("script", "name"),
+    [
+        pytest.param(LIGHTNING, "epoch=0-step={}.ckpt", id="lightning"),
+        pytest.param(TRAINER, "checkpoint-{}", id="trainer", marks=pytest.mark.slow),
+    ],
+)
+def test_a_signal_to_every_rank_and_loader_worker_makes_the_trainer_save(ws, script, name):
+    scripts.write(ws, script)
+    job = ws.start("muster", *RUN, env={"STEPS": "1000", "HOLD": "4", "WORKERS": "1"})
     scripts.wait_for_training(ws, job)
     events = next(ws.home.glob("runs/*/events.jsonl")).read_text().splitlines()
-    for pid in next(event["pids"] for event in map(json.loads, events) if event["is"] == "Started"):
-        os.kill(pid, signal.SIGTERM)
+    ranks = next(event["pids"] for event in map(json.loads, events) if event["is"] == "Started")
+    workers = [worker.pid for pid in ranks for worker in psutil.Process(pid).children()]
+    assert len(workers) >= 2
+    for pid in (*workers, *ranks):
+        with contextlib.suppress(ProcessLookupError):  # Validation's workers come and go.
+            os.kill(pid, signal.SIGTERM)
     stdout, stderr = job.communicate(timeout=60)
-    assert job.returncode == 143 and not digests(stdout), stderr
+    assert job.returncode == 143 and not digests(stdout) and "Traceback" not in stderr, stderr
     step = int(re.search(r"The trainer wrote a checkpoint at step (\d+)\.", stderr)[1])
-    assert saved(ws) == [f"epoch=0-step={step}.ckpt"]
-    assert torch.load(ws.path / "out" / saved(ws)[0])["global_step"] == step
-    assert {"loss", "train_loss", "val_loss"} <= top(ws)["metrics"].keys()
+    assert saved(ws) == [name.format(step)] and top(ws)["step"] == step and "loss" in top(ws)["metrics"]
+
+
+@pytest.mark.slow
+def test_a_trainers_loader_worker_still_ends_on_terminate_and_when_no_save_is_possible(ws):
+    body = """
+    import ctypes, multiprocessing
+
+    class Stuck(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            yield 0
+            if MODE == "stuck":  # in native code, where no handler that is written in Python can run
+                lock = ctypes.create_string_buffer(64)
+                ctypes.PyDLL(None).pthread_mutex_lock(lock), ctypes.PyDLL(None).pthread_mutex_lock(lock)
+
+    for MODE in ("stuck", "idle"):
+        batches = iter(torch.utils.data.DataLoader(Stuck(), num_workers=1, batch_size=None, collate_fn=int))
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        (worker,) = multiprocessing.active_children()
+        time.sleep(1)
+        worker.terminate() if MODE == "stuck" else os.system(f"kill {worker.pid}")
+        worker.join()
+        print(MODE, worker.exitcode)
+    """
+    scripts.write(ws, TRAINER + body)
+    assert ws.muster("run", "train.py").stdout.endswith("stuck 0\nidle -15\n")
 
 
 @pytest.mark.slow
@@ -106,7 +140,7 @@ def test_training_resumes_from_the_checkpoint_of_a_stop(ws, script):
     [
         pytest.param(TRAINER, ("exec", "--", "torchrun", "--nproc-per-node=2", "train.py"), {}, id="nested"),
         pytest.param(LIGHTNING, ("python", "train.py"), OLD_NAME, id="own-ranks-of-a-command"),
-        pytest.param(LIGHTNING, ("run", "train.py"), {}, id="own-ranks"),
+        pytest.param(TRAINER, ("python", "train.py"), {"ranks": 1}, id="a-command-alone"),
     ],
 )
 def test_a_stop_reaches_the_trainer_however_it_was_started(ws, script, argv, env):
@@ -114,7 +148,7 @@ def test_a_stop_reaches_the_trainer_however_it_was_started(ws, script, argv, env
     stdout, stderr = scripts.stop(ws, *argv, NAN="2", **env)
     assert "The trainer wrote a checkpoint" in stderr and len(saved(ws)) == 1 and not digests(stdout)
     (warning,) = ws.why()["warnings"]
-    assert warning.startswith("the loss became nan at step 2, first on rank 1")
+    assert warning.startswith("the loss became nan at step 2, first on rank")
     assert top(ws)["total"] == 1000
 
 

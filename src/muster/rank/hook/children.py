@@ -16,7 +16,8 @@ import sys
 
 from .. import ipc
 from ..import_hooks import call_after_import
-from . import builtin_wrapper, progress_page
+from . import builtin_wrapper, loader_workers, progress_page
+from .exceptions import call_or_default
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -200,7 +201,7 @@ def _patch_kill() -> None:
 
     def kill(pid: int, number: int, /) -> None:
         if not kill_relaying_children(number, lambda each: each == pid):
-            real_kill(pid, number)
+            real_kill(pid, loader_workers.signal_for(pid, number))
 
     def killpg(group: int, number: int, /) -> None:
         if group not in (0, os.getpgrp()):
@@ -244,7 +245,7 @@ def _patch_process(module: Any) -> None:
             else:
                 del process.run
             if _State.settings:
-                call_after_import("torch.utils.data._utils.signal_handling", _keep_crash_dumps)
+                call_after_import("torch.utils.data._utils.signal_handling", _adjust_worker_handlers)
             try:
                 target()
             except BaseException as error:
@@ -259,8 +260,11 @@ def _patch_process(module: Any) -> None:
     module.BaseProcess._bootstrap = _bootstrap
 
 
-def _keep_crash_dumps(signal_handling: Any) -> None:
-    """Enable faulthandler again after a DataLoader worker replaces its handlers, so that a crash shows a stack."""
+def _adjust_worker_handlers(signal_handling: Any) -> None:
+    """Act after a DataLoader worker has replaced its signal handlers.
+
+    faulthandler is enabled again, so that a crash shows a stack, and a trainer's worker is made to outlive SIGTERM.
+    """
     import faulthandler
 
     set_handlers = signal_handling._set_worker_signal_handlers
@@ -271,6 +275,7 @@ def _keep_crash_dumps(signal_handling: Any) -> None:
         set_handlers()
         if was_enabled:
             faulthandler.enable(2)
+        call_or_default(loader_workers.outlive_sigterm, None)
 
     signal_handling._set_worker_signal_handlers = set_both
 

@@ -31,6 +31,8 @@ def _after_event(page: ProgressPage, _result: None, trainer: Any, event: str, *a
         page.set_step(FROM_TRAINER, trainer.global_step)
     elif event in ("on_train_start", "on_train_epoch_start"):
         page.set_step(FROM_TRAINER, trainer.global_step, _total_steps(trainer))
+    elif event == "on_fit_start":
+        saving.note_trainer(page)
     elif event in _AFTER_LAST_METRICS:
         if event in ("on_train_end", "on_exception"):
             saving.after_training(page)

@@ -30,6 +30,11 @@ class _State:
     replaced_handler: Any = None
 
 
+def note_trainer(page: ProgressPage) -> None:
+    """Record that the script has a trainer. `hook/loader_workers.py` acts on that."""
+    page.slots[layout.TRAINER_SEEN] = 1
+
+
 def after_step(page: ProgressPage, *, can_save: bool, trainers_handler: Any = None) -> int:
     """Count this step, and return what the trainer is to do now.
 

@@ -22,6 +22,7 @@ def _after_event(
     page: ProgressPage, control: Any, _handler: Any, event: str, args: Any, state: Any, _control: Any, **values: Any
 ) -> None:
     if event == "on_train_begin":
+        saving.note_trainer(page)
         page.set_step(FROM_TRAINER, state.global_step, state.max_steps)
     elif event == "on_step_end":
         page.set_step(FROM_TRAINER, state.global_step, state.max_steps)
