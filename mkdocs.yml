@@ -58,6 +58,7 @@ nav:
       - guides/comparing.md
       - guides/failures.md
       - guides/hangs.md
+      - guides/speed.md
       - guides/gpus.md
       - guides/restarts.md
       - guides/checkpoints.md

@@ -219,6 +219,8 @@ def test_why_logs_stacks_and_stop_work_from_the_login_node(ws, login):
     assert login.why()["status"] == "running"
     wait_until(lambda: login.muster("logs", "--host", "n3").stdout == "[rank 1] hello\n")
     assert "in idle" in login.muster("stacks").stdout
+    assert "ranks 0, 1 on n2, n3:" in login.muster("profile", "--seconds=0.3", "--output=flame.txt").stdout
+    assert "idle (steps.py:" in (ws.path / "flame.txt").read_text()
     login.muster("stop")
     job.finish(143)
     assert login.why()["status"] == "stopped"

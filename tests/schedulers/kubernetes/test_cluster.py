@@ -98,6 +98,9 @@ def test_ctrl_c_only_stops_following_and_every_command_reaches_the_job(ws, user)
     (row,) = json.loads(user.muster("ps", "--json").stdout)
     assert (row["state"], row["ranks"], row["hosts"]) == ("running", 2, 2)
     assert [bool(each["frames"]) for each in json.loads(user.muster("stacks", "--json").stdout)] == [True, True]
+    profiled = json.loads(user.muster("profile", "--seconds=0.3", "--json", "--output=flame.txt").stdout)
+    assert sorted(rank for group in profiled["groups"] for rank in group["ranks"]) == [0, 1]
+    assert "rank 1;<module> (train.py:" in (ws.path / "flame.txt").read_text()
     assert json.loads(user.muster("stop", "--json").stdout)["cause"]["kind"] == "interrupted"
     ws.wait_for("saved0", "saved1")
 
