@@ -56,6 +56,7 @@ nav:
   - While it runs:
       - guides/watching.md
       - guides/comparing.md
+      - guides/debugging.md
       - guides/failures.md
       - guides/hangs.md
       - guides/speed.md

@@ -27,6 +27,7 @@ from muster.job.model import FAILURE_GRACE, Job
 from muster.job.plan import Placement
 from muster.paths import remove_tree
 from muster.protocol import codec, commands, events
+from muster.protocol.debugger import DebuggerInput
 from muster.protocol.profiles import AskProfile
 from muster.protocol.snapshots import WriteSnapshot
 from muster.system import network, processes
@@ -128,6 +129,8 @@ class Agent:
                 attempt.handle_command(command)
             case AskProfile() if attempt and command.is_within_limits:
                 attempt.profile(command)
+            case DebuggerInput() if attempt:
+                attempt.debug(command)
             case commands.CheckHealth(ranks_have_ended) if self._health:
                 self._health.answer(ranks_have_ended=ranks_have_ended)
             case WriteSnapshot() if self._setup and not attempt:

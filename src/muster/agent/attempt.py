@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from muster import formatting
+from muster.agent.breakpoints import Breakpoints
 from muster.agent.connection import Uplink
 from muster.agent.host_setup import HostSetup
 from muster.agent.keeper_link import KeeperLink
@@ -25,6 +26,7 @@ from muster.job.plan import Placement
 from muster.job.ranks import heartbeat_period
 from muster.protocol import commands, events
 from muster.protocol.commands import Terminal
+from muster.protocol.debugger import DebuggerInput
 from muster.protocol.events import Cleared, Exited, InternalError, Started, Unkillable
 from muster.protocol.metrics import NOT_FINITE
 from muster.protocol.profiles import AskProfile
@@ -61,7 +63,11 @@ class Attempt:
     ) -> None:
         self._loop, self._uplink, self._setup, self._memory = loop, uplink, setup, memory
         self._keeper, self._snapshots, self._on_cleared = keeper, snapshots, on_cleared
-        self._hooks = HookServer(loop, self._on_report)
+        shares_stdin = setup.assignment.host.local and place.host_count == 1
+        self._breakpoints = breakpoints = Breakpoints(loop, uplink, shares_stdin=shares_stdin)
+        self._hooks = HookServer(
+            loop, self._on_report, lambda local_rank, *pause: breakpoints.add(place.first_rank + local_rank, *pause)
+        )
         folder = setup.folders.make(place.restarts, setup.share.ranks)
         # A user may be typing into a single rank, as in a debugger, and each key must be echoed at once.
         throttle = None if place.world_size == 1 and setup.terminal.streams else ReadThrottle(loop)
@@ -88,7 +94,9 @@ class Attempt:
         if self._ranks[0].own_ranks_address:
             from muster.agent.monitor import own_ranks
 
-            self._own_ranks = own_ranks.OwnRanks(loop, uplink, setup, self._ranks[0], memory, place.attempt)
+            self._own_ranks = own_ranks.OwnRanks(
+                loop, uplink, setup, self._ranks[0], memory, breakpoints, place.attempt
+            )
         self._forking = False
         self._deferred_stops: list[tuple[int | None, float]] = []
         self._shutdown = Shutdown(
@@ -249,6 +257,13 @@ class Attempt:
         elif not ask.group and not ask.inner:
             self._monitor.profiler.begin(ask)
 
+    def debug(self, command: DebuggerInput) -> None:
+        """Pass what `muster debug` has sent to a paused rank, which may be a nested job's."""
+        if not command.inner:
+            self._breakpoints.send(command)
+        elif launched := self._ranks[0].launched:
+            launched.debug(command)
+
     def _spare_until(self, deadline: float) -> None:
         """Tell the keeper and the hooks, which end the ranks if the agent dies, to wait until `deadline`."""
         links = [link for local_rank in range(len(self._ranks)) for link in self._hooks.links(local_rank)]
@@ -398,6 +413,8 @@ class Attempt:
         elif not self.cleared:
             self._hooks.drain()  # so that an exception from before the signal is not blamed on the signal
             self._shutdown.request(number, grace)
+            if number:
+                self._breakpoints.end_on(number)
             if number and not self.cleared:
                 self._spare_until(self._shutdown.deadline)
 
@@ -425,6 +442,7 @@ class Attempt:
             self._own_ranks.close()
         self._usage.close()
         self._hooks.close()
+        self._breakpoints.close()
         if self._function:
             self._function.close()
         for rank in self._ranks:

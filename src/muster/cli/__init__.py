@@ -27,6 +27,7 @@ COMMANDS = {
     "top": "watch a running job's hosts and ranks",
     "stacks": "print the Python stacks of a running job's ranks",
     "profile": "show where a running job's ranks spend their time",
+    "debug": "give the pdb prompt of a rank that is paused at breakpoint()",
     "stop": "send a running job SIGTERM, and wait for it to end",
     "wait": "wait for a job to end, and exit with its exit code",
     "report": "write a run as one HTML page",

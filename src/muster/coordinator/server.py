@@ -7,6 +7,7 @@ import time
 from typing import TYPE_CHECKING
 
 from muster.coordinator.connections import Connections
+from muster.coordinator.debugger import DebuggerRelay
 from muster.coordinator.metrics import MetricsRecorder
 from muster.coordinator.provenance_process import ProvenanceProcess
 from muster.coordinator.recorder import Recorder
@@ -23,6 +24,7 @@ from muster.job.model import OUTCOME, Job
 from muster.job.plan import Plan
 from muster.protocol import codec, commands, control_socket, events
 from muster.protocol.channel import Channel, frame
+from muster.protocol.debugger import DebuggerInput
 from muster.protocol.profiles import AskProfile, ProfileAnswer
 from muster.protocol.stacks import Stack
 from muster.protocol.verdict import Cause, FailedAttempt, Verdict
@@ -65,6 +67,13 @@ class Coordinator:
         self._reporter: NestedJobReporter | None = None
         self._stack_readers: list[Channel] = []  # These are connections from `muster stacks`.
         self._profile_readers: dict[int, Channel] = {}  # Those from `muster profile`, by the request's number.
+        self._debugger = DebuggerRelay(
+            loop,
+            self._plan,
+            self._run.name,
+            lambda host, line: self._connections.hosts[host].send(line),
+            self._announce,
+        )
         self._notify_commands_running = 0
         self._timer: tuple[float, Timer] | None = None
         self._interruption: events.Interrupted | None = None
@@ -178,6 +187,8 @@ class Coordinator:
         if isinstance(request, commands.AskStacks):
             self._stack_readers.append(channel)
             self._ask_hosts(request._replace(stalled=False))
+        elif isinstance(request, DebuggerInput):
+            self._debugger.on_request(request, channel)
         elif isinstance(request, AskProfile):
             self._profile_readers = {key: each for key, each in self._profile_readers.items() if not each.closed}
             self._profile_readers[request.number] = channel
@@ -275,6 +286,7 @@ class Coordinator:
 
     def _observe(self, host: int | None, event: events.Event) -> None:
         self._metrics.add(host, event)
+        self._debugger.add(host, event)
         self._pauses.add(event, time.monotonic())
         if self._reporter:
             self._reporter.add(event, self._metrics.latest)

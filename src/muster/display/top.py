@@ -11,7 +11,7 @@ from muster.protocol.verdict import Verdict
 from muster.runs import metrics, status
 from muster.runs.reader import Run
 
-_URGENCY = {"failed": 0, "stalled": 1, "slow": 2}
+_URGENCY = {"failed": 0, "paused": 1, "stalled": 2, "slow": 3}
 _HEADINGS = ("", "HOST", "RANK", "STATE", "STEP", "STEP/S", "CPU", "MEM", "GPU", "GPU MEM")
 
 
@@ -63,6 +63,8 @@ class Overview:
             return "stopped" if exited.signalled else "failed" if exited.status else "finished"
         if self._verdict.status != "running" or self._verdict.waiting:
             return "gone"
+        if any(each.rank == rank for each in run.pauses) and not run.nested_job:
+            return "paused"
         if run.stall and (run.nested_job or run.is_relayed):  # The stall names a nested job's ranks, not these.
             return "stalled"
         if run.stall and (rank in run.stall.ranks or not (run.stall.ranks or (reading and reading.waiting))):

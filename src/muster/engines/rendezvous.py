@@ -24,7 +24,7 @@ from muster.protocol.handshake import Greeting, Hello, Rejected, Welcome
 from muster.system import network, sockets
 from muster.system.event_loop import Loop
 
-PROTOCOL = 5
+PROTOCOL = 6
 
 _HANDSHAKE_FRAME = 2 << 10
 _MEMBER_FRAME = 1 << 20

@@ -45,6 +45,7 @@ class Rendezvous(NamedTuple):
     is_host: bool | None = None  # Whether this host listens, if the user said so in --rdzv-conf.
     gathers_output: bool = False  # The leader's run and screen get the output of all hosts.
     is_restarted: bool = False  # If a host is lost, the scheduler replaces it, and the job starts again.
+    has_token: bool = False  # MUSTER_TOKEN is set here, so every host that is admitted has proved that it has it too.
 
 
 class ShippedFile(NamedTuple):

@@ -35,7 +35,7 @@ def make_plan(request: Request) -> Plan:
         spares=choice.spares,
         min_hosts=choice.min_hosts,
         master=choice.master,
-        rendezvous=choice.rendezvous,
+        rendezvous=choice.rendezvous and choice.rendezvous._replace(has_token=bool(os.environ.get(environment.TOKEN))),
         forwarded=_forwarded(request, hosts),
         shipments=tuple(shipments),
         ssh_port=request.options.ssh_port,

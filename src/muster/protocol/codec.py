@@ -6,7 +6,7 @@ import types
 import typing
 from typing import Any
 
-from muster.protocol import commands, events, handshake, hardware, profiles, snapshots
+from muster.protocol import commands, debugger, events, handshake, hardware, profiles, snapshots
 from muster.protocol.events import Entry, Event
 from muster.protocol.stacks import Stack
 from muster.protocol.verdict import FailedAttempt, Verdict
@@ -61,6 +61,8 @@ TYPES_BY_TAG: dict[str, type] = {
     "HealthReport": hardware.HealthReport,
     "AttemptBegun": events.AttemptBegun,
     "MemoryFreed": hardware.MemoryFreed,
+    "Paused": debugger.Paused,
+    "Resumed": debugger.Resumed,
     "Verdict": Verdict,
     # The handshake of hosts that join, which may have different versions.
     "Greeting": handshake.Greeting,
@@ -79,6 +81,7 @@ TYPES_BY_TAG: dict[str, type] = {
     "SnapshotWritten": snapshots.SnapshotWritten,
     "RankProfile": profiles.RankProfile,
     "TracePiece": profiles.TracePiece,
+    "DebuggerOutput": debugger.DebuggerOutput,
     "Output": events.Output,
     "Wanted": events.FilesWanted,
     # Commands to agents.
@@ -95,6 +98,7 @@ TYPES_BY_TAG: dict[str, type] = {
     "Warn": commands.ForwardSignal,
     "CheckHealth": commands.CheckHealth,
     "WriteSnapshot": snapshots.WriteSnapshot,
+    "DebuggerInput": debugger.DebuggerInput,
     "Resize": commands.Resize,
     "Received": commands.OutputReceived,
 }

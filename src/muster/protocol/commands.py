@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 from muster.job.plan import Assignment, Placement
+from muster.protocol.debugger import DebuggerInput
 from muster.protocol.message import message
 from muster.protocol.profiles import AskProfile
 from muster.protocol.snapshots import WriteSnapshot
@@ -139,6 +140,7 @@ Command = (
     | ForwardSignal
     | CheckHealth
     | WriteSnapshot
+    | DebuggerInput
     | Resize
     | OutputReceived
 )

@@ -6,6 +6,7 @@ Events are also the format of a run on disk. A new field needs a default, and a 
 from typing import Literal, NamedTuple
 
 from muster.protocol.commands import ProbeTarget
+from muster.protocol.debugger import DebuggerOutput, Paused, Resumed
 from muster.protocol.hardware import HealthReport, MemoryFreed
 from muster.protocol.message import message
 from muster.protocol.profiles import ProfileAnswer
@@ -447,6 +448,7 @@ class NestedJob(NamedTuple):
     trainer_saves: bool = False
     trainer_saved: bool = False  # As in `Cause`.
     warnings: tuple[str, ...] = ()  # Those about its training, which the verdict of the task or command repeats.
+    paused: tuple[Paused, ...] = ()
 
 
 @message
@@ -508,6 +510,7 @@ UnrecordedEvent = (
     | SnapshotsHeld
     | SnapshotWritten
     | ProfileAnswer
+    | DebuggerOutput
 )
 RankEvent = (
     Raised
@@ -518,6 +521,8 @@ RankEvent = (
     | GroupRaised
     | GroupLeft
     | LossNotFinite
+    | Paused
+    | Resumed
     | UnrecordedEvent
 )
 HostEvent = (

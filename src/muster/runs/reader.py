@@ -15,6 +15,7 @@ from muster.diagnosis.lasting_warnings import LastingWarnings
 from muster.errors import MusterError
 from muster.job.model import STDERR, STDOUT
 from muster.protocol import codec, control_socket, events
+from muster.protocol.debugger import Paused, Resumed
 from muster.protocol.verdict import FailedAttempt, Verdict
 from muster.runs import layout
 from muster.system import network, procfs
@@ -75,6 +76,7 @@ class Run:
         self.own_groups: dict[int, OwnGroup] = {}
 
         self._nested_jobs: dict[int | None, events.NestedJob] = {}  # By the host that coordinates each.
+        self._paused: dict[int, Paused] = {}
         self._launched_last = False  # A launch came after the last of `own_groups`.
         self._offset = 0
         self._is_current = _CurrentCoordinator()
@@ -127,9 +129,14 @@ class Run:
 
     @property
     def nested_job(self) -> events.NestedJob | None:
-        """The job that this task or command is now running. Of several, a stalled one is chosen."""
+        """The job that this task or command is now running. Of several, a paused or stalled one is chosen."""
         live = (job for job in self._nested_jobs.values() if job.live)
-        return max(live, key=lambda job: job.stall is not None, default=None)
+        return max(live, key=lambda job: (bool(job.paused), job.stall is not None), default=None)
+
+    @property
+    def pauses(self) -> list[Paused]:
+        """The ranks that are at a debugger's prompt, in order: those of `nested_job`, or else the run's own."""
+        return sorted(self.nested_job.paused if self.nested_job and self.nested_job.paused else self._paused.values())
 
     @property
     def latest_launch(self) -> events.NestedJob | None:
@@ -248,6 +255,7 @@ class Run:
         match event := entry.event:
             case events.Planned():
                 self.exits, self.own_groups, self.stall, self.straggling = {}, {}, None, None
+                self._paused.clear()
                 self._nested_jobs = {host: job._replace(live=False) for host, job in self._nested_jobs.items()}
             case events.NestedJob():
                 self._nested_jobs[entry.host] = event
@@ -261,6 +269,10 @@ class Run:
                 self.own_groups[number].live.discard(exited.rank)
             case events.Exited(rank):
                 self.exits[rank] = event
+            case Paused(rank):
+                self._paused[rank] = event
+            case Resumed(rank):
+                self._paused.pop(rank, None)
             case events.Stalled():
                 self.stall = event
             case events.StallEnded():

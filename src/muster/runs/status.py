@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from muster.diagnosis.verdict import Outcome, ended, stall_cause, still_running, unexplained
+from muster.protocol.debugger import describe_pauses
 from muster.protocol.verdict import Verdict
 from muster.runs import layout
 from muster.runs.reader import Run
@@ -36,25 +37,34 @@ def current_verdict(run: Run, ask_scheduler: Callable[[Run], SchedulerStatus | N
     has_heartbeat = not requeued and run.silence() < _DEAD_AFTER
     scheduler = None if has_heartbeat and run.is_here else ask_scheduler(run)
     if scheduler.is_alive(has_heartbeat=has_heartbeat, requeued=requeued) if scheduler else has_heartbeat:
-        return _so_far(run, scheduler.waiting if scheduler else None)._replace(warnings=run.warnings.texts)
+        warnings = (*run.warnings.texts, *_about_pauses(run))
+        return _so_far(run, scheduler.waiting if scheduler else None)._replace(warnings=warnings)
     run.refresh()  # The job may have ended just now.
     return run.final_verdict or _without_verdict(run, scheduler)._replace(warnings=run.warnings.texts)
 
 
 def state(run: Run, verdict: Verdict) -> str:
-    """Return the verdict's status, or for a job that has not ended, "queued", "silent", "stalled" or "running"."""
+    """Return the verdict's status, or for a live job "queued", "silent", "paused", "stalled" or "running"."""
     if verdict.status != "running":
         return "unknown" if verdict.exit_code is None else verdict.status
     if verdict.waiting or run.recorded or not run.opened:
         return "queued"
     if run.silence() > _SILENT_AFTER:  # Seen from another machine, the coordinator may have died just now.
         return "silent"
+    if run.pauses:
+        return "paused"
     return "stalled" if run.stall else "running"
 
 
 def is_cleaning_up(run: Run) -> bool:
     """Return whether the coordinator still holds the run. It does so past the verdict, until the hosts are clean."""
     return os.path.exists(os.path.join(run.folder, layout.ALIVE)) and run.silence() <= _SILENT_AFTER
+
+
+def _about_pauses(run: Run) -> list[str]:
+    served = [each.rank for each in run.pauses if each.is_served]
+    command = f"; `muster debug {run.name} --rank {served[0]}` gives the prompt" if served else ""
+    return [describe_pauses(run.pauses) + command] if run.pauses else []
 
 
 def _so_far(run: Run, waiting: str | None) -> Verdict:

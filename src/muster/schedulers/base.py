@@ -124,8 +124,11 @@ class Scheduler(Protocol):
     def cancel(self, run: "Run") -> bool:
         """Cancel a job that has no coordinator to ask. Return False if the coordinator should be asked instead."""
 
-    def exec_on(self, run: "Run", arguments: list[str]) -> int | None:
-        """Run `muster ARGUMENTS` on the host of the run's coordinator. Return its exit code, or None to run it here."""
+    def exec_on(self, run: "Run", arguments: list[str], *, interactive: bool = False) -> int | None:
+        """Run `muster ARGUMENTS` on the host of the run's coordinator. Return its exit code, or None to run it here.
+
+        An `interactive` command gets this process's stdin or terminal, and its output is shown as it comes.
+        """
 
     def clean(self, run: "Run") -> None:
         """Remove what the scheduler still keeps of a run that has ended, and is about to be deleted."""

@@ -7,6 +7,7 @@ from muster.agent.connection import Uplink
 from muster.job.environment import TASK_JOB_FILES
 from muster.protocol import codec, commands, control_socket, events
 from muster.protocol.channel import Channel
+from muster.protocol.debugger import DebuggerInput, DebuggerOutput
 from muster.protocol.events import NestedJob
 from muster.protocol.profiles import AskProfile, ProfileAnswer
 from muster.protocol.stacks import Stack
@@ -21,16 +22,18 @@ class NestedJobMonitor:
         self.job: NestedJob | None = None
         self._loop, self._uplink, self._folder = loop, uplink, folder
         self._reported: NestedJob | None = None
+        self._debuggers: dict[str, Channel] = {}  # The connections that carry prompts, by their job's endpoint.
 
     def review(self) -> None:
         """Read the jobs' files, and report any change.
 
-        Of several jobs, a stalled one is chosen first, then the live one that began last, and then the last of all.
+        Of several jobs, a paused or stalled one is chosen first, then the live one that began last, and then the last
+        of all.
         """
         jobs = self._read()
         if not jobs:
             return
-        *others, chosen = sorted(jobs, key=lambda path: (jobs[path].live, bool(jobs[path].stall), jobs[path].began))
+        *others, chosen = sorted(jobs, key=lambda path: _urgency(jobs[path]))
         self.job = jobs[chosen]
         for path in others:
             if not jobs[path].live:
@@ -58,6 +61,21 @@ class NestedJobMonitor:
         channel.send(ask._replace(inner=""))
         self._loop.after(ask.longest_wait if isinstance(ask, AskProfile) else ask.patience + 1, channel.close)
 
+    def debug(self, command: DebuggerInput) -> None:
+        """Pass what `muster debug` has sent on to the nested job, and relay its debugger's output from now on."""
+        job, channel = self.job, self._debuggers.get(command.inner)
+        if not channel:
+            if not (job and job.endpoint == command.inner and (found := control_socket.connect(job.endpoint, job.pid))):
+                return
+
+            def relay(answer: codec.Message) -> None:
+                if isinstance(answer, DebuggerOutput):
+                    self._uplink.send(answer)
+
+            fd = found.detach()
+            channel = self._debuggers[job.endpoint] = Channel(self._loop, fd, fd, relay, lambda: None)
+        channel.send(command._replace(inner=""))
+
     def _read(self) -> dict[str, NestedJob]:
         jobs = {}
         with contextlib.suppress(OSError):
@@ -65,6 +83,10 @@ class NestedJobMonitor:
                 if entry.name.startswith(TASK_JOB_FILES) and (job := _load(entry.path)):
                     jobs[entry.path] = job
         return jobs
+
+
+def _urgency(job: NestedJob) -> tuple[bool, bool, bool, float]:
+    return job.live, bool(job.paused), bool(job.stall), job.began
 
 
 def _load(path: str) -> NestedJob | None:

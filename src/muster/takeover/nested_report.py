@@ -7,6 +7,7 @@ import time
 from muster.diagnosis.lasting_warnings import LastingWarnings
 from muster.job.environment import TASK_JOB_FILES, TASK_VERDICT_FILE
 from muster.protocol import codec, events
+from muster.protocol.debugger import Paused, Resumed
 from muster.protocol.verdict import FailedAttempt, Verdict
 from muster.runs.metrics import Point
 from muster.runs.writer import replace_file
@@ -47,9 +48,12 @@ class NestedJobReporter:
 def _updated(job: events.NestedJob, event: events.Event) -> events.NestedJob:
     match event:
         case events.Planned(attempt, hosts):
-            return job._replace(hosts=hosts, stall=None, attempts=attempt)
+            return job._replace(hosts=hosts, stall=None, paused=(), attempts=attempt)
         case FailedAttempt(attempt):
             return job._replace(earlier=(*(each for each in job.earlier if each.attempt != attempt), event))
+        case Paused(rank) | Resumed(rank):
+            others = tuple(each for each in job.paused if each.rank != rank)
+            return job._replace(paused=(*others, event) if isinstance(event, Paused) else others)
         case events.Stalled():
             return job._replace(stall=event)
         case events.StallEnded():

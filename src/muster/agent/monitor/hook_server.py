@@ -43,14 +43,16 @@ class HookConnection:
 
 # The local rank, the reporting process, and what it reported.
 OnReport = Callable[[int, HookConnection, tuple[Any, ...]], object]
+# The same for a process that has paused in a debugger, with the new connection that it has made for that, and its pid.
+OnPaused = Callable[[int, socket.socket, int, tuple[Any, ...]], object]
 
 
 class HookServer:
     """Accepts the hooks' connections. They connect by name, since a wrapper script may close inherited descriptors."""
 
-    def __init__(self, loop: Loop, on_report: OnReport) -> None:
+    def __init__(self, loop: Loop, on_report: OnReport, on_paused: OnPaused) -> None:
         self.address = f"muster-hook-{os.urandom(8).hex()}"
-        self._loop, self._on_report = loop, on_report
+        self._loop, self._on_report, self._on_paused = loop, on_report, on_paused
         self._readers: dict[
             PacketReader, None
         ] = {}  # in order, so that one program's last report precedes the next's first
@@ -104,6 +106,10 @@ class HookServer:
                     self._links[local_rank].remove(link)
             elif local_rank is not None:
                 self._on_report(local_rank, link, packet)
+            elif packet[0] == "paused":
+                del self._readers[reader]
+                reader.detach()
+                self._on_paused(packet[1], connection, pid, packet[2:])
             elif packet[0] == "hello":
                 _, local_rank, link.thread, link.is_worker = packet
                 self._links.setdefault(packet[1], []).append(link)

@@ -10,6 +10,7 @@ import signal
 import socket
 from typing import Any
 
+from muster.agent.breakpoints import Breakpoints
 from muster.agent.connection import PacketReader, Uplink
 from muster.agent.host_setup import HostSetup
 from muster.agent.monitor.heartbeats import RankMonitor
@@ -80,12 +81,14 @@ class OwnRanks:
         setup: HostSetup,
         starter: Rank,
         memory: MemoryMonitor,
+        breakpoints: Breakpoints,
         attempt: int,
     ) -> None:
         self._loop, self._uplink, self._setup = loop, uplink, setup
         self._starter, self._memory, self._attempt = starter, memory, attempt
         self._groups: dict[int, _Group] = {}  # the groups that still have a member, by number
         self._group_count = 0
+        self._breakpoints = breakpoints
         self._listener = listen_unix(starter.own_ranks_address)
         loop.on_readable(self._listener.fileno(), self._accept)
 
@@ -170,7 +173,9 @@ class OwnRanks:
                 self._copy_progress(group)
                 self._uplink.send(events.GroupHeartbeat(number, event))
 
-        hooks = HookServer(self._loop, lambda rank, link, report: self._on_report(group, rank, link, report))
+        hooks = HookServer(
+            self._loop, lambda rank, link, report: self._on_report(group, rank, link, report), self._breakpoints.add
+        )
         period = heartbeat_period(self._setup.job, size)
         monitor = RankMonitor(
             self._loop, self._uplink, self._setup, [], hooks, self._memory, period, lambda: None, send

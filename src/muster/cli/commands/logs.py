@@ -103,14 +103,14 @@ def _run_with_output(run: Run, options: argparse.Namespace, lines: LineBuffer) -
 
 
 def _announcer(run: Run, lines: LineBuffer) -> Callable[[], None]:
-    """Return a function that first says whether the job is queued or stalled, and later prints each announcement."""
+    """Return a function that first says whether the job is queued, stalled or paused, and then each announcement."""
     announced: int | None = None
 
     def announce() -> None:
         nonlocal announced
         lines.release_due()
         if announced is None and (
-            (verdict := current_verdict(run)).waiting or (verdict.status == "running" and verdict.cause)
+            (verdict := current_verdict(run)).waiting or (verdict.status == "running" and (verdict.cause or run.pauses))
         ):
             lines.say(messages.verdict(verdict))
         elif announced is not None:

@@ -10,6 +10,7 @@ from muster.diagnosis.not_finite import NotFiniteLoss
 from muster.diagnosis.verdict import Outcome
 from muster.job.model import Job
 from muster.protocol import events
+from muster.protocol.debugger import Paused, Resumed
 
 
 class Attempt:
@@ -28,6 +29,7 @@ class Attempt:
         self.save: GracefulStop | None = None
         self.health = HealthChecks()
         self.loss = NotFiniteLoss()
+        self.paused: dict[int, Paused] = {}  # The ranks that are at a debugger's prompt.
         self._job = job
 
     @property
@@ -73,6 +75,22 @@ class Attempt:
             return []
         self.own_groups = self.own_groups or OwnGroups(self._job, self.hosts[0].name)
         return self.own_groups.add(event, now)
+
+    def add_pause(self, place: int, event: Paused | Resumed, now: float) -> None:
+        """Take in the start or the end of a pause in a debugger. A host may report only on its own ranks."""
+        if event.rank not in self.evidence.ranks.on(place) and not self.own_groups:
+            return
+        if isinstance(event, Paused):
+            self.paused[event.rank] = event
+        else:
+            self.paused.pop(event.rank, None)
+        self.restart_timers(now)
+
+    def restart_timers(self, now: float) -> None:
+        """Keep the time until now from counting towards a stall, because a rank has been paused."""
+        for part in (self.hang_detector, self.own_groups):
+            if part:
+                part.on_pause(now)
 
     def add_loss(self, place: int, report: events.LossNotFinite, now: float) -> None:
         """Take in a loss that is not finite. A host may report only on its own ranks."""

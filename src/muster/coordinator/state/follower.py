@@ -16,6 +16,7 @@ from muster.diagnosis.first_cause import Evidence
 from muster.job.hostfile import MAX_SLOTS
 from muster.job.plan import Placement, Plan
 from muster.protocol import codec, commands, events, handshake
+from muster.protocol.debugger import DebuggerInput, DebuggerOutput
 from muster.protocol.events import Event
 from muster.protocol.profiles import AskProfile
 from muster.protocol.snapshots import WriteSnapshot
@@ -43,6 +44,7 @@ class Follower:
         self._agent_lost = False
         self._leader_is_first = True
         self._is_restarted = plan.rendezvous is not None and plan.rendezvous.is_restarted
+        self._has_token = plan.rendezvous is not None and plan.rendezvous.has_token
 
     @property
     def phase(self) -> FollowerPhase:
@@ -58,7 +60,7 @@ class Follower:
             return []
         if host == LEADER:
             return [] if self.phase is FollowerPhase.STOPPING else self._from_leader(message, now)
-        if not isinstance(message, Event):
+        if not isinstance(message, Event) or (isinstance(message, DebuggerOutput) and not self._has_token):
             return []
         if isinstance(message, events.Arrived):
             self._ranks = message.ranks
@@ -126,7 +128,10 @@ class Follower:
         return []
 
     def _checked_command(self, command: commands.Command) -> commands.Command | None:
-        """Accept only numbers, addresses, start and stop from the leader: never a program, a file or a variable."""
+        """Accept only numbers, addresses, start and stop from the leader: never a program, a file or a variable.
+
+        The exception is a line for a paused rank's debugger, from a leader that has proved that it has MUSTER_TOKEN.
+        """
         match command:
             case commands.Start(place) if self._may_start and place.attempt == self._attempt and self._is_sound(place):
                 self._may_start = False
@@ -136,6 +141,8 @@ class Follower:
             case commands.OpenStore() | commands.AskStacks() | commands.HoldShouldStop() | commands.CheckHealth():
                 return command
             case commands.ForwardSignal(signal.SIGUSR1) | WriteSnapshot() | AskProfile():
+                return command
+            case DebuggerInput() if self._has_token:
                 return command
             case commands.StopAtCall(call, trainer_call) if 0 <= call < 1 << 62 and 0 <= trainer_call < 1 << 62:
                 return command

@@ -12,7 +12,7 @@ Heartbeats are cheap, and only show that progress has stopped. The detector then
   only if two sets of stacks in a row show the same deadlock, and `may_end_unasked` allows it.
 
 Time does not count while Muster cannot observe the ranks: when an agent's heartbeats are late, when output is backed
-up, or when the training runs in a process that has no hook.
+up, or when the training runs in a process that has no hook. Nor does it while a rank is paused in a debugger.
 """
 
 import math
@@ -234,6 +234,12 @@ class HangDetector:
         """Count every rank as having made progress just now, as while another detector watches their own ranks."""
         self._progress_at, self._request = dict.fromkeys(self._progress_at, now), None
         self.moved_at = self._reviewed_at = now
+
+    def on_pause(self, now: float) -> None:
+        """Start all measurements again, because time at a debugger's prompt is neither a stall nor a slow step."""
+        self.reset_timers(now)
+        self._suspected_deadlock = None
+        self._stragglers, self._slowdowns = StragglerDetector(self._ranks.size, now), SlowdownDetector()
 
     def close(self, now: float) -> list[Conclusion]:
         """End the stall that was reported, if any, because the ranks have exited."""

@@ -39,6 +39,7 @@ from muster.job.model import SAVE_GRACE, Job
 from muster.job.plan import Placement, Plan
 from muster.protocol import codec, commands, events
 from muster.protocol.commands import Command
+from muster.protocol.debugger import Paused, Resumed, describe_pauses
 from muster.protocol.events import Event
 from muster.protocol.hardware import HealthReport, MemoryFreed
 from muster.protocol.snapshots import SnapshotsHeld, SnapshotWritten
@@ -267,6 +268,8 @@ class StateMachine:
     def _on_running_hosts_event(self, host: int, event: Event, now: float) -> None:
         attempt, detector = self._attempt, self._attempt.hang_detector
         assert detector
+        if isinstance(event, Paused | Resumed):
+            attempt.add_pause(attempt.places[host], event, now)
         if isinstance(event, events.ShouldStopHeld) and attempt.save:
             self._carry_out(attempt.save.on_calls_reported(host, event, now), now)
         self._carry_out(detector.add(attempt.places[host], event, now), now)
@@ -282,6 +285,9 @@ class StateMachine:
             return
         if attempt.loss.due is not None and now >= attempt.loss.due:
             self._judge_loss(now)
+        if attempt.paused:
+            attempt.restart_timers(now)
+            return
         detector.may_time_out = not attempt.is_saving(now)
         if attempt.own_groups and attempt.own_groups.any_live:
             detector.reset_timers(now)
@@ -319,7 +325,8 @@ class StateMachine:
     def _take_in_late_hosts(self, now: float) -> None:
         """As under torchrun, restart the job for a host that has joined late, unless a rank has already finished."""
         hosts, attempt = self._hosts, self._attempt
-        if hosts.has_room and hosts.spares and not attempt.save and not attempt.evidence.has_finished_rank:
+        is_occupied = attempt.save or attempt.paused
+        if hosts.has_room and hosts.spares and not is_occupied and not attempt.evidence.has_finished_rank:
             self._goal.fire(Trigger.HOST_JOINED)
             self._say(f"starting again, to take in {formatting.listing(hosts.spare_names)}")
             self._ask_to_save(signal.SIGTERM, now, ends_attempt=True)
@@ -478,7 +485,8 @@ class StateMachine:
             self._stop_on_request(number, "; a second Ctrl-C ends them now" if is_ctrl_c else "", now)
 
     def _stop_on_request(self, number: int, hint: str, now: float) -> None:
-        if self.phase is Phase.RUNNING and number in (signal.SIGTERM, signal.SIGUSR1):
+        # A rank that is paused in a debugger would never come to the step at which to save.
+        if self.phase is Phase.RUNNING and number in (signal.SIGTERM, signal.SIGUSR1) and not self._attempt.paused:
             self._ask_to_save(number, now, ends_attempt=True)
         elif self._is_saving(now):
             self._say(f"stopping once ranks have saved{hint}")
@@ -701,6 +709,8 @@ class StateMachine:
         earlier = [each for each in self._restarts.failed_attempts if each.attempt != attempt.number or first_stop]
         warnings = [*verdict.warnings, *(text for text, _ in self._leftovers.unkillable.values() if text != refusal)]
         warnings += self._warnings.texts
+        if attempt.paused and verdict.status == "failed":  # torch's timeout runs on in the ranks that wait for it.
+            warnings.append(describe_pauses(list(attempt.paused.values()), is_over=True))
         if first_stop and self.goal is Goal.STOP_AFTER_END and verdict.status != "stopped":
             warnings.append(ending.late_stop_warning(first_stop.event))
         verdict = verdict._replace(

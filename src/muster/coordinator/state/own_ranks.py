@@ -66,6 +66,11 @@ class OwnGroups:
                 found += self._for_group(group, detector.review(now))
         return found
 
+    def on_pause(self, now: float) -> None:
+        """Take note that a rank is paused in a debugger."""
+        for detector in self._detectors.values():
+            detector.on_pause(now)
+
     def explain(self, failure: Failure, run: str, now: float) -> Outcome | None:
         """Return the outcome that the own ranks give, or None if the script's own `failure` explains more."""
         return own_ranks.explain(list(self._records.values()), failure, run, now)

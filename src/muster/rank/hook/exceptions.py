@@ -164,7 +164,7 @@ def describe_frames(walked: list[tuple[FrameType, int]]) -> list[dict[str, Any]]
     """Return the fields of a `Frame` for each frame, except Muster's own and the middle of a deep stack."""
     import linecache
 
-    walked = [each for each in walked if each[0].f_globals.get("__package__") not in _OWN_PACKAGES]
+    walked = [each for each in _above_debugger(walked) if each[0].f_globals.get("__package__") not in _OWN_PACKAGES]
     if len(walked) > _MAX_FRAMES:
         walked = walked[: _MAX_FRAMES // 2] + walked[-_MAX_FRAMES // 2 :]
     return [
@@ -176,6 +176,17 @@ def describe_frames(walked: list[tuple[FrameType, int]]) -> list[dict[str, Any]]
         }
         for frame, line in walked
     ]
+
+
+def _above_debugger(walked: list[tuple[FrameType, int]]) -> list[tuple[FrameType, int]]:
+    """Cut the stack of a rank that is at pdb's prompt, so that it ends at the line where the rank is paused."""
+    modules = [frame.f_globals.get("__name__") for frame, _ in walked]
+    if f"{__package__}.debugger" not in modules:
+        return walked
+    end = modules.index(f"{__package__}.debugger")
+    while end > 1 and (modules[end - 1] in ("bdb", "pdb") or walked[end - 1][0].f_code.co_name == "interaction"):
+        end -= 1
+    return walked[:end]
 
 
 def _failed_url(chain: list[BaseException]) -> str | None:

@@ -31,6 +31,7 @@ from . import (
     builtin_wrapper,
     children,
     compiling,
+    debugger,
     exceptions,
     flight_recorder,
     packages,
@@ -99,6 +100,7 @@ def install(encoded: str, *, is_worker: bool = False) -> None:
         page_path=page_path,
         world_size=os.environ.get("WORLD_SIZE"),
     )
+    debugger.install(lambda: _connect(address), settings.local_rank)
     extra_env = _prepare_for_own_ranks(own_ranks_address, is_worker) if own_ranks_address else {}
     children.propagate_hook(encoded, lambda: _start_worker(settings), is_rank=not is_worker, extra_env=extra_env)
     try:
@@ -127,6 +129,7 @@ def install_in_own_rank(encoded: str, world_size: int) -> _Hook:
         page_path=page_path,
         world_size=str(world_size),
     )
+    debugger.install(lambda: _connect(address), settings.local_rank)
     children.propagate_hook(f"{encoded}::", lambda: _start_worker(settings), is_rank=False, extra_env={})
     return _Hook(settings, is_worker=False)
 

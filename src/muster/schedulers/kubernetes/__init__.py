@@ -50,10 +50,10 @@ class Kubernetes:
         control.stop(run)
         return True
 
-    def exec_on(self, run: "Run", arguments: list[str]) -> int | None:
+    def exec_on(self, run: "Run", arguments: list[str], *, interactive: bool = False) -> int | None:
         from muster.schedulers.kubernetes import control
 
-        return control.run_in_first_pod(run, arguments)
+        return control.run_in_first_pod(run, arguments, interactive=interactive)
 
     def clean(self, run: "Run") -> None:
         from muster.schedulers.kubernetes import control

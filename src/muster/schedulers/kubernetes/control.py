@@ -1,5 +1,6 @@
 """Acting on a job from the user's machine: `muster ps`, `stop`, `stacks` and `clean`."""
 
+import os
 import sys
 
 from muster.display.console import notice
@@ -30,11 +31,14 @@ def status(run: Run) -> mirror.Status:
     return found
 
 
-def run_in_first_pod(run: Run, arguments: list[str]) -> int:
+def run_in_first_pod(run: Run, arguments: list[str], *, interactive: bool = False) -> int:
     """Run `muster ARGUMENTS` beside the job's coordinator, and return its exit code."""
     known = notes.read(run.folder)
     if not (pod := cluster.read_job(known.kubectl, known.job).first_pod):
         raise MusterError(f"the first pod of {run.name} is not running", hint=f"`muster why {run.name}` says why")
+    if interactive:
+        verb, *rest = in_pod(pod.name, known.python, "muster", *arguments)
+        return known.kubectl.interact(verb, *(["--tty"] if os.isatty(0) and os.isatty(1) else []), *rest)
     timeout = None if arguments[0] == "profile" else TIMEOUT  # That command takes as long as the user asks.
     result = known.kubectl.run(*in_pod(pod.name, known.python, "muster", *arguments), timeout=timeout)
     sys.stdout.buffer.write(result.stdout)

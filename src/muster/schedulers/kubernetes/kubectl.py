@@ -44,10 +44,8 @@ class Kubectl(NamedTuple):
         self, *arguments: str, stdin: bytes | IO[bytes] = b"", timeout: float | None = TIMEOUT
     ) -> "subprocess.CompletedProcess[bytes]":
         """Run kubectl, and return its result whether or not it succeeded."""
-        flags = {"--context": self.context, "--namespace": self.namespace}
-        argv = ["kubectl", *(f"{flag}={value}" for flag, value in flags.items() if value), *arguments]
+        argv, env = self._command(arguments)
         source: dict[str, Any] = {"input": stdin} if isinstance(stdin, bytes) else {"stdin": stdin}
-        env = os.environ | {"KUBECONFIG": self.kubeconfig}
         try:
             return subprocess.run(argv, env=env, capture_output=True, timeout=timeout, **source)
         except FileNotFoundError:
@@ -55,6 +53,16 @@ class Kubectl(NamedTuple):
         except subprocess.TimeoutExpired:
             text = f"`kubectl {arguments[0]}` gave no answer in {formatting.duration(timeout or 0)}"
             raise KubectlError(text, evidence=text) from None
+
+    def interact(self, *arguments: str) -> int:
+        """Run kubectl with this process's own streams, for as long as it takes, and return its exit code."""
+        argv, env = self._command(arguments)
+        return subprocess.call(argv, env=env)
+
+    def _command(self, arguments: tuple[str, ...]) -> tuple[list[str], dict[str, str]]:
+        flags = {"--context": self.context, "--namespace": self.namespace}
+        argv = ["kubectl", *(f"{flag}={value}" for flag, value in flags.items() if value), *arguments]
+        return argv, os.environ | {"KUBECONFIG": self.kubeconfig}
 
     def create(self, objects: list[Object]) -> str:
         """Create the objects, and return the namespace and uid of each. They go through stdin, as some are secret."""

@@ -53,7 +53,7 @@ class SkyPilot:
         submit.cancel(run)
         return True
 
-    def exec_on(self, run: "Run", arguments: list[str]) -> int | None:
+    def exec_on(self, run: "Run", arguments: list[str], *, interactive: bool = False) -> int | None:
         assert run.submitted
         hint = f"try `ssh {run.submitted.id}`, and `muster {arguments[0]}` there"
         raise MusterError(f"{run.name} runs on a cloud", hint=hint)

@@ -53,10 +53,10 @@ class Slurm:
 
         return status.cancel(run)
 
-    def exec_on(self, run: "Run", arguments: list[str]) -> int | None:
+    def exec_on(self, run: "Run", arguments: list[str], *, interactive: bool = False) -> int | None:
         from muster.schedulers.slurm import status
 
-        return status.exec_on(run, arguments)
+        return status.exec_on(run, arguments, interactive=interactive)
 
     def clean(self, run: "Run") -> None:
         pass

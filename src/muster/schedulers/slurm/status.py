@@ -83,7 +83,7 @@ def cancel(run: Run) -> bool:
     return True
 
 
-def exec_on(run: Run, arguments: list[str]) -> int | None:
+def exec_on(run: Run, arguments: list[str], *, interactive: bool = False) -> int | None:
     """Run a `muster` command through srun on the coordinator's node, since the coordinator answers only there."""
     if run.is_here or not (run.submitted and run.opened and run.opened.node):
         return None
@@ -93,6 +93,8 @@ def exec_on(run: Run, arguments: list[str]) -> int | None:
     if "_" in job and (record := SlurmStatus(run).record):  # srun takes only a task's own id.
         job = record.id
     options = ["--quiet", "--gres=none", "--chdir=/"]
+    if interactive:  # srun would otherwise hold back a prompt, which ends in no newline.
+        options.append("--pty" if os.isatty(0) and os.isatty(1) else "--unbuffered")
     srun, env = client.step_command(job, [run.opened.node], options, run.submitted.cluster)
     try:
         return subprocess.call([*srun, sys.executable, "-m", "muster", *arguments, run.folder], env=env)
