@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import importlib.util
 import os
 import pickle
 import signal
@@ -118,17 +119,13 @@ class Unloadable:
         return int, ("only the rank could load this",)
 
 
-@pytest.mark.parametrize("attribute", [threading.Lock, Unloadable])
-def test_an_exception_that_cannot_travel_is_described(here, attribute):
+@pytest.mark.parametrize("is_lock", [True, False])
+def test_an_exception_that_cannot_travel_is_described(here, is_lock):
     def train():
         error = ValueError("bad batch")
-        error.held = lock() if is_lock else Unloadable()
+        error.held = threading.Lock() if is_lock else Unloadable()
         raise error
 
-    def lock():
-        return threading.Lock()
-
-    is_lock = attribute is threading.Lock
     with pytest.raises(muster.JobFailed) as caught:
         muster.run(train)
     assert repr(caught.value.__cause__) == "RuntimeError('ValueError: bad batch')"
@@ -161,7 +158,7 @@ def test_two_calls_at_once_from_threads(here):
         return own
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        calls = [pool.submit(muster.run, meet, names, n=2) for names in ("ab", "ba") for names in [tuple(names)]]
+        calls = [pool.submit(muster.run, meet, tuple(names), n=2) for names in ("ab", "ba")]
         assert [call.result() for call in calls] == [["a", "a"], ["b", "b"]]
 
 
@@ -244,6 +241,13 @@ def test_a_script_needs_no_guard_and_finds_its_neighbours(ws):
             ws.write("code/unguarded.py", body.replace("pickle.loads(pickle.dumps(Config()))", "Config()"))
         result = ws.run(sys.executable, script)
         assert result.stdout == "once\n7 True\n7 True\n", result.stderr
+
+
+def test_a_module_that_was_loaded_by_its_path(here, monkeypatch):
+    spec = importlib.util.spec_from_file_location("plugin", here.write("far/away.py", "def train(): return 9"))
+    monkeypatch.setitem(sys.modules, "plugin", plugin := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(plugin)
+    assert muster.run(plugin.train) == [9]
 
 
 @pytest.mark.parametrize("presses", [1, 2])

@@ -121,7 +121,7 @@ class _Relay:
 
 
 def _relay_until_exit(launcher: "subprocess.Popen[bytes]", relays: list[_Relay]) -> None:
-    with selectors.DefaultSelector() as selector:
+    with selectors.PollSelector() as selector:
         for relay in relays:
             selector.register(relay.fd, selectors.EVENT_READ, relay)
         while selector.get_map():

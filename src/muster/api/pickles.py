@@ -172,11 +172,16 @@ def _unimportable_modules_by_value() -> Iterator[None]:
 
 
 def _is_unimportable(name: str, spec: importlib.machinery.ModuleSpec | None) -> bool:
-    """Return whether a module is a test of pytest's, or is being imported now, and so would call `muster.run` again."""
+    """Return whether a module of the user's own is one that a rank must not, or could not, import by its name."""
     if not spec or spec.name != name or not spec.has_location or spec.submodule_search_locations is not None:
         return False
+    if not (spec.origin or "").endswith(".py") or is_installed(spec.origin or ""):
+        return False
     is_test = type(spec.loader).__name__ == "AssertionRewritingHook"
-    return (is_test or getattr(spec, "_initializing", False)) and not is_installed(spec.origin or "")
+    would_call_again = getattr(spec, "_initializing", False)  # It is calling `muster.run` as it is being imported.
+    finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    package = name.partition(".")[0]
+    return is_test or would_call_again or not any(finder.find_spec(package, None) for finder in finders)
 
 
 def _own_path() -> tuple[list[str], list[str]]:
