@@ -40,6 +40,13 @@ def test_the_time_that_a_lost_host_cost_is_the_verdicts_and_is_not_useful():
     assert totals == {"useful": 16, "stalled": 6, "stopping": 1, "starting": 1, "redone": 6}
 
 
+def test_counted_steps_are_not_taken_for_repeated_ones():
+    started = [(events.Planned(attempt, (events.PlannedHost("a", 0, 1),)), events.Started((1,))) for attempt in (1, 2)]
+    entries = [events.Entry(10 * index, 0, event) for index, pair in enumerate(started) for event in pair]
+    history = [Point(at, 1 + at // 10, True, at % 10, is_counted=True) for at in range(20)]
+    assert {span.kind for span in timeline.spans(entries, history, 0, 20)} == {"useful"}
+
+
 def test_a_sudden_drop_in_speed_is_drawn_as_one():
     history = [Point(at, 1, True, 25 * min(at, 12) + 5 * max(at - 12, 0)) for at in range(30)]
     assert {(point.at <= 12, rate) for point, rate in figures.step_rates(history) if point.at != 12} == {

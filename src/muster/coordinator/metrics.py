@@ -42,6 +42,10 @@ class _StepRate:
         while len(self._changes) > 2 and now - self._changes[1][0] > _RATE_WINDOW:
             self._changes.popleft()
 
+    def age(self, now: float) -> float:
+        """Return the seconds since the step last changed."""
+        return round(now - self._changes[-1][0], 3) if self._changes else 0.0
+
     def rate(self, now: float) -> float | None:
         """Return the recent steps a second, or None until the step has changed twice."""
         if len(self._changes) < 2:
@@ -121,6 +125,7 @@ class MetricsRecorder:
             shared=largest.shared,
             total=ahead.total,
             is_counted=ahead.is_counted,
+            step_age=ahead.age(now),
         )
         readings = []
         for rank in sorted(self._usage.keys() | self._last_metrics.keys()):

@@ -92,18 +92,14 @@ def _hosts(run: Run) -> tuple[tuple[HostFacts, ...], tuple[str, ...]]:
 
 def results(run: Run) -> Results:
     """Return the run's last step and metrics, and its mean speed between the first and last step of each attempt."""
-    last: dict[str, str] = {}
-    step, steps, seconds = None, 0, 0.0
-    previous: metrics.Point | None = None
     latest = metrics.read_latest(run.folder)
-    for point in (*metrics.read_history(run.folder), *([latest.job] if latest else ())):
-        last |= point.metrics
-        if point.step is None or (previous and (previous.attempt, previous.step) == (point.attempt, point.step)):
-            continue
-        if previous and previous.attempt == point.attempt and point.step > (previous.step or 0):
-            steps, seconds = steps + point.step - (previous.step or 0), seconds + point.at - previous.at
-        step, previous = point.step, point
-    return Results(step, float(f"{steps / seconds:.4g}") if seconds > 0 else None, last)
+    history = [*metrics.read_history(run.folder), *([latest.job] if latest else ())]
+    stretches = list(metrics.step_changes(history))
+    steps = sum((each[-1].step or 0) - (each[0].step or 0) for each in stretches)
+    seconds = sum(each[-1].step_at - each[0].step_at for each in stretches)
+    last_values = {name: value for point in history for name, value in point.metrics.items()}
+    rate = float(f"{steps / seconds:.4g}") if seconds > 0 else None
+    return Results(stretches[-1][-1].step if stretches else None, rate, last_values)
 
 
 def as_json(facts: Facts) -> dict[str, Any]:

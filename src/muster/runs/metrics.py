@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from muster.protocol import codec
@@ -24,6 +24,11 @@ class Point(NamedTuple):
     shared: int = 0  # The part of that which is shared with other processes.
     total: int | None = None  # The step at which training will end.
     is_counted: bool = False  # `step` only counts the optimizer's steps, and so starts from 0 in every attempt.
+    step_age: float = 0.0  # The seconds since `step` was first seen.
+
+    @property
+    def step_at(self) -> float:
+        return self.at - self.step_age
 
 
 class Reading(NamedTuple):
@@ -56,6 +61,25 @@ def read_latest(folder: str) -> Latest | None:
         latest: Latest = codec.build(Latest, json.load(file))
         return latest
     return None
+
+
+def step_changes(history: Iterable[Point]) -> Iterator[list[Point]]:
+    """Yield the first point of each step, in a list for each stretch over which the steps can be subtracted.
+
+    A stretch ends with its attempt, at a step that goes back, and where reported steps replace counted ones.
+    """
+    stretch: list[Point] = []
+    for point in history:
+        if point.step is None:
+            continue
+        last = stretch[-1] if stretch else point
+        if (point.attempt, point.is_counted) != (last.attempt, last.is_counted) or point.step < (last.step or 0):
+            yield stretch
+            stretch = []
+        if not stretch or point.step != last.step:
+            stretch.append(point)
+    if stretch:
+        yield stretch
 
 
 def read_history(folder: str) -> Iterator[Point]:

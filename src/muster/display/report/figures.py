@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from muster.display.report import plots
 from muster.display.report.plots import Axis, Line
-from muster.runs.metrics import Point
+from muster.runs.metrics import Point, step_changes
 
 _MOST_METRICS = 8
 # Steps are sampled, so a rate over less than this would be mostly noise. One over more would blur a sudden change.
@@ -44,7 +44,7 @@ def _figures(history: Sequence[Point], position: Position, across: Axis, clean: 
         figure(clean(name), lines(functools.partial(_metric, name)), from_zero=False)
         for name in sorted(names, key=lambda name: "loss" not in name.lower())[:_MOST_METRICS]
     ]
-    rates = [[(position(point) or 0, rate) for point, rate in step_rates(points)] for points in attempts]
+    rates = [[(position(point) or 0, rate) for point, rate in step_rates(each)] for each in step_changes(history)]
     figures.append(figure("steps a second", list(map(Line, rates)), from_zero=True))
     scale, unit = (2**30, " GiB") if any(point.memory >= 2**30 for point in history) else (2**20, " MiB")
     memory = lines(lambda point: point.memory / scale or None) + lines(
@@ -54,18 +54,15 @@ def _figures(history: Sequence[Point], position: Position, across: Axis, clean: 
     return "".join(figures)
 
 
-def step_rates(points: Sequence[Point]) -> list[tuple[Point, float]]:
-    """Divide one attempt into short stretches, and return the first and last point of each with its steps a second."""
-    changes = [next(same) for step, same in itertools.groupby(points, key=lambda point: point.step) if step is not None]
+def step_rates(changes: Sequence[Point]) -> list[tuple[Point, float]]:
+    """Divide a stretch of rising steps into short parts, and return both ends of each with its steps a second."""
     found: list[tuple[Point, float]] = []
-    start = changes[0] if changes else None
+    start = changes[0]
     for point in changes[1:]:
-        assert start
-        steps, seconds = (point.step or 0) - (start.step or 0), point.at - start.at
+        steps, seconds = (point.step or 0) - (start.step or 0), point.step_at - start.step_at
         is_enough = seconds >= _RATE_SECONDS and (steps >= _RATE_STEPS or seconds >= _RATE_STEPS * _RATE_SECONDS)
-        if steps > 0 and seconds > 0 and (is_enough or (point is changes[-1] and not found)):
+        if is_enough or (point is changes[-1] and seconds > 0 and not found):
             found += [(start, steps / seconds), (point, steps / seconds)]
-        if is_enough or steps < 0:
             start = point
     return found
 

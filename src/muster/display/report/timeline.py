@@ -123,7 +123,8 @@ class _Timeline:
         self._has_started = True
         self._working = "useful" if self._attempt else "setup"
         points = [point for point in self._history if point.attempt == self._attempt and point.at >= at - 0.01]
-        steps = [(point.at, point.step) for point in points if point.step is not None]
+        # Counted steps begin at 0 in every attempt, and so do not show where it resumed.
+        steps = [(point.step_at, point.step) for point in points if point.step is not None and not point.is_counted]
         begins = next((point.at for point in points if point.moved), at)
         if self._highest_step is not None and steps and steps[0][1] < self._highest_step:
             self._mark(begins, "redone")
@@ -136,7 +137,7 @@ class _Timeline:
         """Return when the attempt's last step was first seen, or `at` if it has no steps."""
         points = [each for each in self._history if each.attempt == self._attempt and each.at <= at]
         last = points[-1].step if points else None
-        return next((point.at for point in points if last is not None and point.step == last), at)
+        return next((point.step_at for point in points if last is not None and point.step == last), at)
 
     def _on_failure(self, at: float) -> None:
         if not self._is_ending:
