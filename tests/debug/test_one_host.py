@@ -214,7 +214,7 @@ def test_another_user_gets_no_prompt(ws):
     assert job.finish() == "answer is 7\n"
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_torchs_own_breakpoint_and_its_timeout(ws):
     body = """
         dist.init_process_group("gloo")
