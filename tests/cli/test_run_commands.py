@@ -44,7 +44,7 @@ def test_a_detached_job_survives_logout_and_saves_when_it_is_stopped(ws):
 
     wait_until(lambda: listed(ws)[0]["step"])
     assert [(row["run"], row["state"], row["ranks"]) for row in listed(ws)] == [(name, "running", 2)]
-    assert re.search(rf"{name} +running +\d+\w+ +2 ranks +\d+", ws.muster("ps").stdout)
+    assert re.search(rf"{name} +running +\d+\w+ +[\d.]+\w+ +2 ranks +\d+", ws.muster("ps").stdout)
     assert json.loads(ws.muster("stop", "--json").stdout)["status"] == "stopped"
     assert (ws.path / "saved0").read_text() == (ws.path / "saved1").read_text()
     wait_until(lambda: not ws.processes())
