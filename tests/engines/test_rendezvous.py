@@ -162,6 +162,17 @@ def test_a_restart_takes_in_every_host(ws, node):
     assert outputs(node(0, "--max-restarts=1"), node(1, "--max-restarts=1")) == ["0", "1"]
 
 
+def test_the_leader_profiles_a_joined_host_and_hears_of_its_loss(ws, node):
+    script(ws, "muster.progress(3, loss=float('nan') if RANK else 1); ready(); wait('go')", imports="import muster")
+    jobs = [node(0), node(1)]
+    ws.wait_for("ready0", "ready1")
+    (leader,) = ws.home.glob("0/runs/*/")
+    assert json.loads(ws.muster("profile", "--seconds=0.3", "--json", leader).stdout)["not_sampled"] == []
+    ws.write("go", "")
+    for code, said in map(finish, jobs):
+        assert code == 0 and "warning: the loss became nan at step 3, first on rank 1" in said
+
+
 def test_a_signal_to_one_host_stops_all(ws, node):
     script(ws, "ready(); idle()")
     jobs = [node(0), node(1)]

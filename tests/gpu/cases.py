@@ -204,6 +204,15 @@ def expect_error(trial, scenario, kind, text):
 
 
 @case("together")
+def losses_are_read_without_waiting(trial):
+    job = trial.scenario("reported_losses", ranks=1)
+    trial.expect(job.code == 0, "the job to succeed")
+    trial.expect("the loss became nan at step 2" in "".join(job.verdict["warnings"]), "a warning about step 2")
+    trial.notes["seconds"] = seconds = trial.record("seconds")
+    trial.expect(seconds < 0.5, f"muster.progress not to wait for the GPU, but it took {seconds:.2f} s")
+
+
+@case("together")
 def out_of_memory(trial):
     expect_error(trial, "out_of_memory", "out-of-memory", "out of memory")
 

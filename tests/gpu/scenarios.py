@@ -299,5 +299,23 @@ def timed_all_reduce():
     record("result", measure.in_child(lambda: measure.all_reduce("pair", RANK, 2, backend, 60), 60))
 
 
+def reported_losses():
+    """Reports losses while the GPU is a second behind, and then from inside a CUDA graph's capture."""
+    import muster
+
+    losses = torch.tensor([1.0, 2.0, float("nan"), 0.5], device=DEVICE)
+    muster.progress(0, loss=losses[0])
+    if ON_GPU:
+        torch.cuda.synchronize()
+        torch.cuda._sleep(CYCLES_PER_SECOND)
+    began = time.monotonic()
+    for step in (1, 2, 3):
+        muster.progress(step, loss=losses[step])
+    record("seconds", time.monotonic() - began)
+    if ON_GPU:
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            muster.progress(4, loss=losses[0] * 2)
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]]()

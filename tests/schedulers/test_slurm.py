@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from muster.errors import UsageError
 from muster.schedulers.slurm import parse
 from muster.schedulers.slurm.batch_script import batch_script
+from tests.steps import scripts
 from tests.support import own_ranks
 from tests.support.clusters import FOUR, SAVES, SHOW, Login, shown
 from tests.support.harness import Live, hurried, wait_until
@@ -364,6 +365,25 @@ def test_a_preempted_script_with_no_checkpoints_stays_ended(ws, login):
     login.run("srun", "--partition=urgent", "--nodes=3", "--exclusive", "true")
     job.finish(143)
     assert (login.why()["cause"]["kind"], login.why()["attempts"]) == ("preempted", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_a_preempted_trainer_saves_and_is_requeued_only_if_asked(ws, login, restarts):
+    scripts.write(ws, scripts.TRAINER)
+    settings = ("--env=STEPS=2000", "--env=HOLD=4", "--env=WORKERS=1", f"--max-restarts={restarts}")
+    job = login.submit(*TWO, *settings, "train.py")
+    ws.wait_for("ready0", "ready1")
+    login.run("srun", "--partition=urgent", "--nodes=3", "--exclusive", "true")
+    job.says("The trainer wrote a checkpoint at step")
+    assert len(list(ws.path.glob("out/checkpoint-*/trainer_state.json"))) == 1
+    if restarts:
+        job.says("It will go on as the same run")
+        login.muster("stop")
+        job.process.wait(100)
+    else:
+        job.finish(143)
+        assert (login.why()["cause"]["kind"], login.why()["requeued"]) == ("preempted", False)
 
 
 def test_slurms_own_requeue_is_taken_back_if_ranks_did_not_save(ws, login):
