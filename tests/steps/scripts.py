@@ -59,8 +59,17 @@ TRAINER = """
     )
     rows = [{"x": x} for x in X]
     trainer = transformers.Trainer(Model(), args, train_dataset=rows, eval_dataset=rows[:8])
+
+    class HoldLastSave(transformers.TrainerCallback):
+        def on_save(self, *_, **__):
+            open("saving", "w").close()
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+
+    if MODE == "lingers-late":
+        trainer.add_callback(HoldLastSave())
     trainer.train(resume_from_checkpoint=MODE == "resume")
-    if MODE == "lingers":
+    if MODE.startswith("lingers"):
         open(f"ready{rank()}", "w").close()
         while True:
             pass

@@ -12,7 +12,7 @@ import pytest
 
 from tests.steps import scripts
 from tests.steps.scripts import DEEPSPEED, LIGHTNING, TRAINER, TRL, digests, top
-from tests.support.harness import wait_until
+from tests.support.harness import Live, wait_until
 
 pytestmark = pytest.mark.integration
 RUN = ("run", "-n", "2", "train.py")
@@ -185,6 +185,18 @@ def test_a_stop_after_training_is_not_held_up(ws):
     scripts.write(ws, TRAINER)
     _, stderr = scripts.stop(ws, "run", "--shutdown-timeout=3600", "train.py", ranks=1, STEPS="2", MODE="lingers")
     assert "stopping on SIGTERM" in stderr
+
+
+@pytest.mark.slow
+def test_a_stop_that_comes_after_the_last_step_ends_the_code_after_training(ws):
+    scripts.write(ws, TRAINER)
+    job = Live(ws, "muster", "run", "--shutdown-timeout=3600", "train.py", env={"MODE": "lingers-late"})
+    ws.wait_for("saving")
+    job.process.terminate()
+    job.says("asking the trainer")
+    job.release("go")
+    job.finish(143)
+    assert "training has ended" in job.said and "wrote a checkpoint" not in job.said
 
 
 @pytest.mark.slow

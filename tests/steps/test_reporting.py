@@ -167,9 +167,12 @@ def test_no_device_is_made_to_wait(pages, monkeypatch):
     assert (agent.metrics["loss"], gpu.waits) == ("0.5", 0)
 
 
-@pytest.mark.parametrize(("version", "is_watched"), [("1.16.0.dev0", True), ("2.0.0", False), ("main", False)])
-def test_an_unknown_version_is_left_alone(ws, version, is_watched):
-    ws.write("torch.py", "class compiler: is_dynamo_compiling = bool")
+@pytest.mark.parametrize(
+    ("version", "is_torch_old", "is_watched"),
+    [("1.16.0.dev0", False, True), ("2.0.0", False, False), ("main", False, False), ("1.16.0", True, False)],
+)
+def test_an_unknown_version_is_left_alone(ws, version, is_torch_old, is_watched):
+    ws.write("torch.py", "" if is_torch_old else "class compiler: is_dynamo_compiling = bool")
     ws.write("accelerate.py", f"import torch\n__version__ = {version!r}\nclass Accelerator:\n def backward(*_): pass")
     body = "accelerate.Accelerator().backward(0.25); print(hasattr(accelerate.Accelerator.backward, '__wrapped__'))"
     steps.script(ws, body, imports="import accelerate")

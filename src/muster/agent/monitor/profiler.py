@@ -1,6 +1,6 @@
 """Carry out one `muster profile` on this host's ranks. `rank/profiling/` has the ranks' side."""
 
-import base64
+import binascii
 import collections
 import random
 import time
@@ -129,6 +129,6 @@ class Profiler:
             self._uplink.send(TracePiece(number, problem=self._uplink.secrets.hide(problem)))
 
     def _send_trace(self, number: int, data: memoryview) -> None:
-        self._uplink.send(TracePiece(number, base64.b64encode(data[:_PIECE_BYTES]).decode()))
+        self._uplink.send(TracePiece(number, binascii.b2a_base64(data[:_PIECE_BYTES], newline=False).decode()))
         if data:
             self._loop.after(_PIECE_INTERVAL, lambda: self._send_trace(number, data[_PIECE_BYTES:]))

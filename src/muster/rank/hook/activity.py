@@ -5,7 +5,6 @@ This runs a few times a second in every rank, so it looks only at the names of f
 
 from __future__ import annotations
 
-import functools
 import sys
 
 TYPE_CHECKING = False
@@ -34,6 +33,10 @@ _COLLECTIVE_FILES = ("/torch/distributed/distributed_c10d.py", "/torch/distribut
 _MAY_WAIT_FOR_GLOO = ("/torch/autograd/", "/torch/nn/parallel/")
 _DEVICE_WAITS = (".item()", ".cpu()", ".tolist()", "synchronize(")
 _IDLE_FILES = ("/threading.py", "/queue.py", "/selectors.py", "/connection.py")
+
+_MAX_KNOWN = 4096
+# The activity of each file and function. Importing functools for its cache would slow the start of every rank.
+_known: dict[tuple[str, str], str] = {}
 
 
 def classify(frame: FrameType | None, *, has_unfinished_collective: bool) -> str:
@@ -64,12 +67,16 @@ def is_saving_in_background(frame: FrameType) -> bool:
 def _activities_on_stack(frame: FrameType | None) -> set[str]:
     found = set()
     while frame is not None:
-        found.add(_activity_of(frame.f_code.co_filename, frame.f_code.co_name))
+        place = frame.f_code.co_filename, frame.f_code.co_name
+        if place not in _known:
+            if len(_known) >= _MAX_KNOWN:
+                _known.clear()
+            _known[place] = _activity_of(*place)
+        found.add(_known[place])
         frame = frame.f_back
     return found
 
 
-@functools.lru_cache(maxsize=4096)
 def _activity_of(file: str, function: str) -> str:
     name = function.lstrip("_")
     is_save_call = name == "save" or (name.startswith(_SAVING_PREFIXES) and name not in _NOT_SAVING)

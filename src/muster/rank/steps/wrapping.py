@@ -18,10 +18,11 @@ if TYPE_CHECKING:
 def compile_check() -> Callable[[], bool]:
     """Return a function that says whether `torch.compile` is tracing its caller.
 
-    Muster's code does nothing then, since it would break the graph.
+    Muster's code does nothing then, since it would break the graph. Before torch 2.3 this raises, and so no library is
+    watched.
     """
-    torch: Any = sys.modules["torch"]
-    return lambda: torch.compiler.is_dynamo_compiling()
+    is_compiling: Callable[[], bool] = sys.modules["torch"].compiler.is_dynamo_compiling
+    return is_compiling
 
 
 def current_page() -> progress_page.ProgressPage | None:
