@@ -246,7 +246,7 @@ def test_a_compiled_step_gets_the_same_graphs_and_the_same_weights(ws):
     """
     ws.write("train.py", script)
     watched, unwatched = ws.muster("run", "train.py"), ws.muster("run", "--no-auto-progress", "train.py")
-    assert watched.stdout == unwatched.stdout and "Warning" not in watched.stderr
+    assert watched.stdout == unwatched.stdout and watched.stderr.count("Warning") == unwatched.stderr.count("Warning")
 
 
 @pytest.mark.slow

@@ -7,14 +7,13 @@ import functools
 import random
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from muster.agent.connection import Uplink
 from muster.agent.host_setup import HostSetup
 from muster.agent.monitor.activity import DeadWorkers, MonitoredRank, RankActivity
 from muster.agent.monitor.hook_server import HookConnection, HookServer
 from muster.agent.monitor.oom import MemoryMonitor
-from muster.agent.monitor.profiler import Profiler
 from muster.agent.monitor.stacks import StackCollector
 from muster.agent.rank_process import Rank
 from muster.agent.tcp_store import TCPStoreServer
@@ -25,6 +24,9 @@ from muster.protocol.stacks import Error, Stack
 from muster.rank import ipc
 from muster.system import procfs
 from muster.system.event_loop import Loop
+
+if TYPE_CHECKING:
+    from muster.agent.monitor.profiler import Profiler
 
 _SAMPLES_PER_HEARTBEAT = 4
 
@@ -51,7 +53,7 @@ class RankMonitor:
         self._hooks, self._warm_parent_pid, self._send = hooks, warm_parent_pid, send or uplink.send
         self._memory = memory
         self.activities: dict[int, RankActivity] = {}
-        self.profiler = Profiler(loop, uplink, self.activities)
+        self._profiler: Profiler | None = None
         self._last_progress: dict[int, int] = {}
         self._collectors: dict[int, StackCollector] = {}
         for local_rank, rank in enumerate(ranks):
@@ -60,6 +62,14 @@ class RankMonitor:
         self._rounds = 0
         self._has_seen_progress = False
         self._schedule()
+
+    @property
+    def profiler(self) -> "Profiler":
+        """The server of `muster profile`, which is loaded at the first request, so that it costs a launch nothing."""
+        from muster.agent.monitor.profiler import Profiler
+
+        self._profiler = self._profiler or Profiler(self._loop, self._uplink, self.activities)
+        return self._profiler
 
     def add(self, local_rank: int, rank: MonitoredRank) -> None:
         """Start monitoring a rank."""
@@ -79,7 +89,8 @@ class RankMonitor:
     def close(self) -> None:
         """Stop sampling, and cancel any request for stacks."""
         self._timer.cancel()
-        self.profiler.close()
+        if self._profiler:
+            self._profiler.close()
         for collector in self._collectors.values():
             collector.cancel()
 
