@@ -76,7 +76,8 @@ def variables_that_matter(folder: str, words: Sequence[str], redactor: Redactor)
             room -= len(text)
     names = {*environment.carried(os.environ), *_ALSO_RECORDED, *(name for pair in mentioned for name in pair)}
     return {
-        name: redactor.variable(name, value[:_MOST_VALUE_CHARACTERS])
+        # `muster rerun` must not set a variable to a part of its value, so one that is too long is masked.
+        name: redactor.variable(name, value) if len(value) <= _MOST_VALUE_CHARACTERS else MASK
         for name, value in os.environ.items()
         if name in names and not _NOT_RECORDED.fullmatch(name)
     }
