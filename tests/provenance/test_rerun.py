@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from muster.provenance.copy_paths import CopyPaths
+
 
 def state_of(folder):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
@@ -88,3 +90,67 @@ def test_a_masked_value_must_be_given_again(project, typed, hint, again, env):
     assert hint in project.muster("rerun", code=2).stderr
     result = project.muster("rerun", *again.split(), env=env)
     assert result.stdout.replace("=", " ") == first and "sesame" not in result.stderr
+
+
+@pytest.mark.parametrize("way", ["editable", "link", "outside", "hidden", "worktree", "shallow"])
+def test_an_exact_rerun_has_the_old_code_however_the_run_reached_it(project, tmp_path, way):
+    project.write("scripts/go.py", "import parts.word; print(parts.word.WORD)")
+    word = project.write("parts/word.py", "WORD = 'committed'")
+    project.git("add", ".")
+    project.git("commit", "--quiet", "-m", "two")
+    tree, script, env = project.path, "scripts/go.py", {"PYTHONPATH": "."}
+    if way == "editable":
+        site = project.write("../site/sitecustomize.py", f"import sys; sys.path.append({str(tree)!r})")
+        env = {"PYTHONPATH": str(site.parent)}
+    elif way == "link":
+        (link := tmp_path / "link").symlink_to(tree)
+        script, env = f"{link}/{script}", {"PYTHONPATH": str(link)}
+    elif way == "outside":
+        (tree := tmp_path / "experiment").mkdir()
+        script, env = f"../{project.path.name}/{script}", {"PYTHONPATH": f"../{project.path.name}"}
+    elif way == "hidden":
+        project.git("update-index", "--skip-worktree", "parts/word.py")
+    elif way == "worktree":
+        project.git("worktree", "add", "--quiet", "--detach", str(tree := tmp_path / "other"))
+    else:
+        project.git("clone", "--quiet", "--depth=1", f"file://{tree}", str(tree := tmp_path / "other"))
+        project.git("commit", "--quiet", "--allow-empty", "-m", "three", cwd=tree)
+    word = tree / "parts/word.py" if way in ("worktree", "shallow") else word
+    word.write_text("WORD = 'old'")
+    project.muster("run", script, cwd=tree, env=env)
+
+    word.write_text("WORD = 'newer'")
+    if way == "worktree":
+        project.git("worktree", "remove", "--force", str(tree))
+    elif way == "shallow":
+        project.git("commit", "--quiet", "--amend", "-am", "four", cwd=tree)
+    result = project.muster("rerun", "--exact")
+    assert result.stdout == "old\n" and "as it is now" not in result.stderr
+
+
+def test_an_exact_rerun_says_where_it_may_leave_the_record(project, tmp_path):
+    library = project.write("../library/other.py", "").resolve()
+    project.write("train.py", "import os, other; print(os.environ['OUT'], 'the-value')")
+    project.write("settings.yaml", f"output: {project.path}/out")
+    env = {"PYTHONPATH": str(library.parent), "OUT": f"{project.path}/out/", "ANY": "the-value"}
+    project.muster("run", "--env", "ANY", "train.py", env=env)
+    result = project.muster("rerun", "--exact", env=env)
+    assert result.stdout == f"{project.show()['folder']}/out/ the-value\n"
+    assert "taken from the working tree as it is now: train.py:1\n" in result.stderr
+    assert f"used as it is now: {library.parent}\n" in result.stderr and "written in settings.yaml" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "moved"),
+    [
+        ("/my project/out/", "/copy/out/"),
+        ("--env=PYTHONPATH=/my project:/x:/my project/src", "--env=PYTHONPATH=/copy:/x:/copy/src"),
+        ("data=[/my project/a,file:///my project/b]", "data=[/copy/a,file:///copy/b]"),
+        ("cd '/my project' && ls", "cd '/copy' && ls"),
+        ("--data=../data", "--data=/data"),
+        ("../my project/a.py", "/copy/a.py"),
+        ("/my project2/a s3://my project/a /x/my project out/my project", None),
+    ],
+)
+def test_paths_into_the_working_tree_are_changed_to_the_copys(typed, moved):
+    assert CopyPaths("/my project", "/my project", "/copy").argument(typed) == (moved or typed)

@@ -18,6 +18,9 @@ def test_a_run_records_its_command_code_packages_and_variables(project):
     project.write("helper.py", "WORD = 'second'\n")
     project.write("new/model.py", "")
     project.write("outputs/1/config.yaml", "a job's output")
+    project.write("conf/config.yaml", "")
+    project.git("add", "conf")
+    project.write("conf/model/large.yaml", "")
     index = (project.path / ".git/index").stat()
     project.muster("run", "-n", "2", "train.py", "--lr", "a b", env={"RATE": "5", "NCCL_DEBUG": "WARN", "OTHER": "1"})
 
@@ -25,7 +28,7 @@ def test_a_run_records_its_command_code_packages_and_variables(project):
     assert shown["command"] == ["muster", "run", "-n", "2", "train.py", "--lr", "a b"]
     assert shown["folder"] == str(project.path)
     assert (shown["code"]["commit"], shown["code"]["branch"]) == (project.git("rev-parse", "HEAD"), "main")
-    assert shown["code"]["changed"] == ["helper.py", "new/model.py"]
+    assert shown["code"]["changed"] == ["conf/config.yaml", "conf/model/large.yaml", "helper.py", "new/model.py"]
     assert "-WORD = 'first'\n+WORD = 'second'" in shown["patch"]
     assert shown["packages"]["pyyaml"] == importlib.metadata.version("pyyaml")
     assert shown["packages"]["python"] == platform.python_version() and "pytest" not in shown["packages"]
@@ -33,7 +36,7 @@ def test_a_run_records_its_command_code_packages_and_variables(project):
     assert "OTHER" not in shown["environment"]
     assert [host["ranks"] for host in shown["hosts"]] == [2] and shown["step"] == 3
     text = project.muster("show").stdout
-    assert "muster run -n 2 train.py --lr 'a b'" in text and "uncommitted: helper.py, new/model.py" in text
+    assert "muster run -n 2 train.py --lr 'a b'" in text and "large.yaml, helper.py, new/model.py" in text
     assert (project.path / ".git/index").stat().st_mtime_ns == index.st_mtime_ns
 
 

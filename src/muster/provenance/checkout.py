@@ -41,37 +41,39 @@ def check_whole(code: Code) -> None:
         raise UsageError("the run does not hold all of its code", evidence=lines, hint="rerun it without --exact")
     try:
         if code.commit:
-            git.run(code.root, "cat-file", "-e", f"{code.commit}^{{commit}}")
+            git.run(code.git_folder, "cat-file", "-e", f"{code.commit}^{{commit}}")
     except git.GitError as error:
         text = f"the commit {code.commit[:12]} cannot be found in {code.root}"
         raise UsageError(text, evidence=error.message, hint="fetch it, or rerun without --exact") from None
 
 
-def rebuild(code: Code, files: dict[str, str | None], folder: str) -> None:
-    """Fill an empty directory with the commit, and then with the files that differed from it."""
-    try:
-        if code.commit:
-            _clone(code.root, code.commit, folder)
-        for name, text in sorted(files.items(), key=lambda each: each[1] is not None):  # Deletions make room first.
-            path = Path(folder, name)
-            if not path.parent.resolve().is_relative_to(os.path.realpath(folder)):
-                raise MusterError(f"{name} lies behind a link that leads out of the repository")
-            if path.is_symlink() or path.is_file():
-                path.unlink()
-            if text is not None:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(git.as_bytes(text))
-                path.chmod(0o755 if name in code.executable else 0o644)
-    except OSError as error:
-        raise MusterError(f"cannot write the run's code to {folder}: {error}") from None
+def rebuild(code: Code, files: dict[str, str | None], folder: str, top: str) -> None:
+    """Check the commit out in `folder`, and add the files that differed from it. Nothing is written outside `top`."""
+    os.makedirs(folder, exist_ok=True)
+    if code.commit:
+        _clone(code.git_folder, code.root, code.commit, folder)
+    for name, text in sorted(files.items(), key=lambda each: each[1] is not None):  # Deletions make room first.
+        path = Path(os.path.normpath(os.path.join(folder, name)))
+        if not path.parent.resolve().is_relative_to(os.path.realpath(top)):
+            raise MusterError(f"{name} lies behind a link that leads out of the repository")
+        if path.is_symlink() or path.is_file():
+            path.unlink()
+        if text is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(git.as_bytes(text))
+            path.chmod(0o755 if name in code.executable else 0o644)
 
 
-def _clone(root: str, commit: str, folder: str) -> None:
-    """Check out a commit and its submodules. The clone borrows the repository's objects, and copies none."""
-    git.run(root, "clone", "--quiet", "--shared", "--no-checkout", "--", root, folder, timeout=None)
+def _clone(repository: str, root: str, commit: str, folder: str) -> None:
+    """Check out a commit, and the submodules that the working tree `root` has. The clone borrows their objects."""
+    git.run(repository, "clone", "--quiet", "--shared", "--no-checkout", "--", repository, folder, timeout=None)
+    # git ignores --shared for a shallow repository, and the clone then lacks a commit that is on no branch.
+    objects = os.path.join(git.common_folder(repository), "objects")
+    Path(folder, ".git/objects/info/alternates").write_bytes(os.fsencode(f"{objects}\n"))
     git.run(folder, "-c", "core.hooksPath=/dev/null", "checkout", "--quiet", "--detach", commit, timeout=None)
     for entry in git.paths(folder, "ls-files", "--stage"):
-        mode, submodule_commit, _ = entry.partition("\t")[0].split()
-        path = entry.partition("\t")[2]
-        if mode == "160000" and os.path.exists(os.path.join(root, path, ".git")):
-            _clone(os.path.join(root, path), submodule_commit, os.path.join(folder, path))
+        description, _, path = entry.partition("\t")
+        mode, submodule_commit, _ = description.split()
+        submodule = os.path.join(root, path)
+        if mode == "160000" and os.path.exists(os.path.join(submodule, ".git")):
+            _clone(submodule, submodule, submodule_commit, os.path.join(folder, path))

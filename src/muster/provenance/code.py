@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from muster import formatting
 from muster.provenance import git
@@ -14,9 +14,10 @@ MOST_BYTES = 4 << 20
 MOST_FILES = 1000
 EVERYTHING = "."  # In `Code.left_out`, this stands for files that could not be listed.
 
-_SOURCE = (".py", ".pyx", ".sh", ".bash", ".sbatch", ".slurm", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
-_SETTINGS = (".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini", ".jinja")
-_NOT_THE_USERS = ("site-packages", "node_modules", "wandb", ".muster-sync")
+SOURCE = (".py", ".pyx", ".sh", ".bash", ".sbatch", ".slurm", ".c", ".cc", ".cpp", ".cu", ".cuh", ".h", ".hpp")
+SETTINGS = (".yaml", ".yml", ".toml", ".gin", ".cfg", ".ini", ".jinja")
+_NOT_THE_USERS = ("site-packages", "dist-packages", "node_modules", ".muster-sync")
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
 
 def read_code(folder: str, words: Sequence[str], redactor: Redactor) -> Code:
@@ -24,17 +25,19 @@ def read_code(folder: str, words: Sequence[str], redactor: Redactor) -> Code:
 
     Of the files that git does not track, only code and settings count, since the rest are data and jobs' output.
     """
-    root, commit, branch, left_out = git.find_root(folder), "", "", {}
-    named = named_files(folder, words)
+    named = [path for path in named_files(folder, words) if not is_installed(path)]
+    script_folder = _script_folder(named) or folder
+    repository = git.find_root(folder) or git.find_root(script_folder)
+    code = Code(repository or (folder if is_under(script_folder, folder) else script_folder))
+    named = [spelled_from(code.root, path) for path in named]
     changed = [*named, *_beside_script(named)]
-    if root:
+    if repository:
         try:
-            commit, branch, changed = _ask_git(root, named)
+            code, changed = _ask_git(repository, named)
         except git.GitError as error:
-            left_out = {EVERYTHING: error.message}
-    root = root or folder
-    inside = [os.path.relpath(path, root) for path in dict.fromkeys(changed) if path.startswith(os.path.join(root, ""))]
-    return _with_files(Code(root, commit, branch, {}, (), {}, left_out), inside, redactor)
+            code = code._replace(left_out={EVERYTHING: error.message})
+    inside = [path for path in dict.fromkeys(changed) if is_under(path, code.root) or is_under(path, folder)]
+    return _with_files(code, [os.path.relpath(path, code.root) for path in inside], redactor)
 
 
 def named_files(folder: str, words: Sequence[str]) -> list[str]:
@@ -42,7 +45,7 @@ def named_files(folder: str, words: Sequence[str]) -> list[str]:
     names = [word.rpartition("=")[2] for word in words]
     names += [f"{word.replace('.', '/')}.py" for word in words if word.replace(".", "").isidentifier()]  # Modules.
     paths = (os.path.normpath(os.path.join(folder, name)) for name in names)
-    return [path for path in paths if path.endswith((*_SOURCE, *_SETTINGS, ".json")) and _is_small_file(path)]
+    return [path for path in paths if path.endswith((*SOURCE, *SETTINGS, ".json")) and _is_small_file(path)]
 
 
 def nearby_source(folder: str, words: Sequence[str]) -> list[str]:
@@ -51,47 +54,84 @@ def nearby_source(folder: str, words: Sequence[str]) -> list[str]:
     return list(dict.fromkeys([*named, *_beside_script(named)]))
 
 
+def is_under(path: str, folder: str) -> bool:
+    """Return whether an absolute path is this directory, or lies inside it."""
+    return os.path.join(path, "").startswith(os.path.join(folder, ""))
+
+
+def spelled_from(root: str, path: str) -> str:
+    """Return an absolute path so that it starts with `root`, if it leads there through a link, as $PWD often does."""
+    parts = os.path.normpath(path).split("/")
+    for end in range(2, len(parts) + 1):
+        if is_under(real := os.path.realpath("/".join(parts[:end])), root):
+            return os.path.join(real, *parts[end:])
+    return os.path.normpath(path)
+
+
+def is_installed(path: str) -> bool:
+    """Return whether a path belongs to a library, or to a copy of the user's code that some tool has made."""
+    return not set(path.split("/")).isdisjoint(_NOT_THE_USERS)
+
+
 def _is_small_file(path: str) -> bool:
-    return os.path.isfile(path) and (path.endswith(_SOURCE) or os.path.getsize(path) <= MOST_FILE_BYTES)
+    return os.path.isfile(path) and (path.endswith(SOURCE) or os.path.getsize(path) <= MOST_FILE_BYTES)
+
+
+def _script_folder(named: list[str]) -> str | None:
+    return next((os.path.realpath(os.path.dirname(path)) for path in named if path.endswith(SOURCE)), None)
 
 
 def _beside_script(named: list[str]) -> list[str]:
-    folder = next((os.path.dirname(path) for path in named if path.endswith(_SOURCE)), None)
-    names = sorted(name for name in os.listdir(folder) if name.endswith(".py")) if folder else []
-    return [os.path.join(folder or "", name) for name in names[:MOST_FILES]]
+    if not (folder := _script_folder(named)):
+        return []
+    return [os.path.join(folder, name) for name in sorted(os.listdir(folder)) if name.endswith(".py")][:MOST_FILES]
 
 
-def _ask_git(root: str, named: list[str]) -> tuple[str, str, list[str]]:
-    """Return the commit, the branch, and the paths that differ from the commit, with the most telling first."""
+def _ask_git(root: str, named: list[str]) -> tuple[Code, list[str]]:
+    """Return the commit, and the paths that differ from it, with the most telling first."""
     headers, changed = {}, []
-    for entry in git.paths(root, "status", "--porcelain=v2", "--branch", "--no-renames", "--untracked-files=no"):
+    flags = ["--porcelain=v2", "--branch", "--no-renames", "--untracked-files=no", "--ignore-submodules=untracked"]
+    for entry in git.paths(root, "status", *flags):
         if entry.startswith("# "):
             name, _, headers[name] = entry[2:].partition(" ")
         else:
             changed.append(entry.split(" ", 10 if entry.startswith("u") else 8)[-1])
-    tracked = set(git.paths(root, "ls-files"))
-    tracked_folders = set(map(os.path.dirname, tracked))
-    patterns = (f"*{suffix}" for suffix in (*_SOURCE, *_SETTINGS))
-    # Settings in a directory that git knows nothing of are likely to be a job's output, as Hydra's are.
-    new = [
-        path
-        for path in git.paths(root, "ls-files", "--others", "--exclude-standard", "--", *patterns)
-        if (path.endswith(_SOURCE) or os.path.dirname(path) in tracked_folders) and not _is_installed(root, path)
-    ]
-    untracked_named = [path for path in named if os.path.relpath(path, root) not in tracked]
-    paths = (os.path.join(root, path) for path in [*changed, *sorted(new, key=lambda path: path.count("/"))])
-    commit, branch = (headers.get(name, "") for name in ("branch.oid", "branch.head"))
-    return commit.replace("(initial)", ""), branch.replace("(detached)", ""), [*untracked_named, *paths]
+    tags = {entry[2:]: entry[0] for entry in git.paths(root, "ls-files", "-v")}
+    # `git status` does not look at a file that is marked --skip-worktree or --assume-unchanged.
+    changed += [path for path, tag in tags.items() if tag in "Ssh" and os.path.isfile(os.path.join(root, path))]
+    untracked_named = [path for path in named if os.path.relpath(path, root) not in tags]
+    paths = [os.path.join(root, path) for path in [*changed, *_new_files(root, tags.keys())]]
+    code = Code(
+        root,
+        commit=headers.get("branch.oid", "").replace("(initial)", ""),
+        branch=headers.get("branch.head", "").replace("(detached)", ""),
+        repository=git.common_folder(root),
+    )
+    return code, [*untracked_named, *paths]
 
 
-def _is_installed(root: str, path: str) -> bool:
-    parts = path.split("/")
-    return not set(parts).isdisjoint(_NOT_THE_USERS) or os.path.exists(os.path.join(root, parts[0], "pyvenv.cfg"))
+def _new_files(root: str, tracked: Collection[str]) -> list[str]:
+    """Return the untracked code and settings, those nearest to the top first."""
+    folders = set(map(os.path.dirname, tracked))
+    settings_folders = {os.path.dirname(path) for path in tracked if path.endswith(SETTINGS)} - {""}
+
+    def is_users(path: str) -> bool:
+        top, folder = os.path.join(root, path.partition("/")[0]), os.path.dirname(path)
+        is_environment = any(os.path.exists(os.path.join(top, mark)) for mark in _ENVIRONMENT_MARKS)
+        if is_environment or is_installed(path) or "wandb" in folder.split("/"):  # wandb keeps copies of the code.
+            return False
+        # Settings in a new directory are a job's output, as in Hydra's outputs/, unless it is like conf/model/.
+        return path.endswith(SOURCE) or folder in folders or os.path.dirname(folder) in settings_folders
+
+    patterns = [f"*{suffix}" for suffix in (*SOURCE, *SETTINGS)]
+    untracked = git.paths(root, "ls-files", "--others", "--exclude-standard", "--", *patterns)
+    return sorted(filter(is_users, untracked), key=lambda path: path.count("/"))
 
 
 def _with_files(code: Code, paths: list[str], redactor: Redactor) -> Code:
     """Add the contents of the files, up to the limits."""
     room, executable = MOST_BYTES, []
+    code = code._replace(files={}, masked={}, left_out=dict(code.left_out))
     if len(paths) > MOST_FILES:
         code.left_out[EVERYTHING] = f"{len(paths):,} files had changed, and only {MOST_FILES:,} are kept"
     for path in paths[:MOST_FILES]:

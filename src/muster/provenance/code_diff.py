@@ -28,13 +28,13 @@ class CodeChanges(NamedTuple):
 
 def uncommitted(code: Code, redactor: Redactor) -> list[FileChange]:
     """Return how the code differed from its commit."""
-    return compare(Code(code.root, code.commit), code, redactor).files
+    return compare(Code(code.root, code.commit, repository=code.repository), code, redactor).files
 
 
 def compare(before: Code, after: Code, redactor: Redactor) -> CodeChanges:
     """Return the differences between two states, which may be of two commits."""
     paths, doubt = {*before.files, *after.files}, None
-    roots = list(dict.fromkeys([after.root, before.root]))
+    roots = list(dict.fromkeys([after.git_folder, before.git_folder]))
     if before.commit != after.commit:
         between = _ask_any(roots, "diff", "-z", "--name-only", "--no-renames", before.commit, after.commit, "--")
         if between is None:

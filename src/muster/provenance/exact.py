@@ -1,17 +1,20 @@
 """Moves a rerun into a copy of the recorded code, so that it neither imports from the working tree nor writes to it."""
 
+import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from muster import formatting
-from muster.errors import MusterError, UsageError
+from muster.errors import MusterError
 from muster.paths import home_folder
-from muster.provenance import checkout
+from muster.provenance import checkout, git
+from muster.provenance.code import SETTINGS, SOURCE, is_installed, named_files
+from muster.provenance.copy_paths import CopyPaths
 from muster.provenance.facts import Facts
 from muster.provenance.record import Code
-from muster.provenance.rerun import Rerun
+from muster.provenance.rerun import SEARCH_PATHS, Rerun
 
 COPIES = "reruns"  # In MUSTER_HOME. `muster clean` leaves them alone, because they hold the jobs' output.
 
@@ -24,85 +27,87 @@ def move_to_copy(
     links: Sequence[str],
     say: Callable[[str], None],
 ) -> Rerun:
-    """Make the copy, and return the rerun as it runs there."""
-    parent = os.path.join(home_folder(), COPIES)
-    try:
-        os.makedirs(parent, exist_ok=True)
-        copy = _Copy(code.root, tempfile.mkdtemp(prefix=f"{facts.run.name}-", dir=parent), rerun.folder)
-    except OSError as error:
-        raise MusterError(f"cannot make a directory in {parent}: {error.strerror}") from None
-    try:
-        checkout.rebuild(code, files, copy.root)
-        os.makedirs(copy.folder, exist_ok=True)
-        for path in links:
-            copy.link(path)
-    except BaseException:
-        shutil.rmtree(copy.root, ignore_errors=True)
-        raise
-    if not code.commit:
-        say("the run had no git commit, so the copy has only its script, the files that it named, and those beside it")
-    # An editable install, or PYTHONPATH, would lead the ranks back to the working tree.
-    search_path = (os.environ | rerun.restored).get("PYTHONPATH", "").split(os.pathsep)
-    search_path += [folder for folder in facts.import_folders if copy.has(folder) and folder != rerun.folder]
-    search_path = [copy.path_for(entry) if copy.has(entry) else entry for entry in search_path if entry]
-    restored = rerun.restored | ({"PYTHONPATH": os.pathsep.join(dict.fromkeys(search_path))} if search_path else {})
-    flags = [rerun.flags[0], *map(copy.word_for, rerun.flags[1:])]
-    program = list(map(copy.word_for, rerun.program))
+    """Make the copy, say how it differs from the original, and return the rerun as it runs there."""
+    copy = _make_copy(facts.run.name, code, files, rerun.folder, links)
+    flags = [rerun.flags[0], *map(copy.argument, rerun.flags[1:])]
+    moved = Rerun(flags, list(map(copy.argument, rerun.program)), copy.folder, _variables(rerun, facts, copy))
+    for warning in _warnings(rerun, facts, code, copy):
+        say(formatting.printable(warning))
     if copy.lacking:
         names, first = formatting.listing(list(copy.lacking)), next(iter(copy.lacking))
         say(f"the copy lacks {names}, which git does not hold; if the job reads that, add `--link {first}`")
     elif not links:
         say("the copy has nothing that git ignores, such as data; `--link PATH` adds that")
-    return Rerun(flags, program, copy.folder, restored)
+    return moved
 
 
-class _Copy:
-    """The new directory `root`, which stands for the working tree `original`."""
-
-    def __init__(self, original: str, root: str, launched_in: str) -> None:
-        self._original, self.root, self._launched_in = original, root, launched_in
-        self.folder = self.path_for(launched_in)
-        self.lacking: dict[str, None] = {}  # The paths that the command names, and that only the working tree has.
-
-    def path_for(self, path: str) -> str:
-        """Return the place in the copy of a path inside the working tree."""
-        return os.path.normpath(os.path.join(self.root, os.path.relpath(self._absolute(path), self._original)))
-
-    def has(self, path: str) -> bool:
-        """Return whether a path is inside the working tree, and exists in the copy too."""
-        return self._is_inside(path) and os.path.lexists(self.path_for(path))
-
-    def link(self, path: str) -> None:
-        """Make a file or directory of the working tree appear in the copy."""
-        if not self._is_inside(path) or not os.path.exists(self._absolute(path)):
-            raise UsageError(f"--link {path}: {self._original} has no {self._absolute(path)}")
-        if not self.has(path):
-            os.makedirs(os.path.dirname(self.path_for(path)), exist_ok=True)
-            os.symlink(self._absolute(path), self.path_for(path))
-        elif os.path.isdir(self._absolute(path)) and not os.path.islink(self.path_for(path)):
-            for name in os.listdir(self._absolute(path)):  # git holds a part of it, such as data/prepare.py.
-                self.link(os.path.join(path, name))
-
-    def word_for(self, word: str) -> str:
-        """Return an argument as it must be in the copy. Only one that is a path, or `name=path`, changes."""
-        name, equals, path = word.partition("=") if "=" in word and not word.startswith("/") else ("", "", word)
-        exists = bool(path) and os.path.lexists(self._absolute(path))
-        if path.startswith("../") and not self._is_inside(path):
-            path = self._absolute(path)
-        elif exists and self._is_inside(path) and not self.has(path) and _is_interpreter(path):
-            path = self._absolute(path)  # A virtual environment is only read, and works only where it was made.
-        elif path and self._is_inside(path):
-            if exists and not self.has(path):
-                self.lacking[os.path.relpath(self._absolute(path), self._launched_in)] = None
-            path = self.path_for(path) if os.path.isabs(path) else path
-        return name + equals + path
-
-    def _absolute(self, path: str) -> str:
-        return os.path.normpath(os.path.join(self._launched_in, path))
-
-    def _is_inside(self, path: str) -> bool:
-        return os.path.join(self._absolute(path), "").startswith(os.path.join(self._original, ""))
+def _make_copy(run: str, code: Code, files: dict[str, str | None], launched_in: str, links: Sequence[str]) -> CopyPaths:
+    parent = os.path.join(home_folder(), COPIES)
+    try:
+        os.makedirs(parent, exist_ok=True)
+        top = tempfile.mkdtemp(prefix=f"{run}-", dir=parent)
+    except OSError as error:
+        raise MusterError(f"cannot make a directory in {parent}: {error.strerror}") from None
+    copy = CopyPaths(code.root, launched_in, top)
+    try:
+        checkout.rebuild(code, files, copy.root, top)
+        os.makedirs(copy.folder, exist_ok=True)
+        for path in links:
+            copy.link(path)
+    except BaseException as error:
+        shutil.rmtree(top, ignore_errors=True)
+        if isinstance(error, OSError):
+            raise MusterError(f"cannot write the run's code to {top}: {error}") from None
+        raise
+    return copy
 
 
-def _is_interpreter(path: str) -> bool:
-    return os.path.basename(os.path.dirname(path)) == "bin"
+def _variables(rerun: Rerun, facts: Facts, copy: CopyPaths) -> dict[str, str]:
+    """Return the variables to set, with their paths into the working tree changed to the copy's."""
+    assert facts.launch
+    before = os.environ | rerun.restored
+    after = {
+        name: copy.search_path(value) if name in (*SEARCH_PATHS, "PYTHONPATH") else copy.argument(value)
+        for name, value in before.items()
+        if name in facts.launch.environment or name == "PYTHONPATH"
+    }
+    # An editable install would lead the ranks back to the working tree. Python finds the script's own directory itself.
+    script = copy.absolute(rerun.program[0])
+    script_folder = rerun.folder if rerun.flags[-1] in ("-m", "--module") else os.path.dirname(script)
+    imported = [copy.absolute(folder) for folder in facts.import_folders]
+    if added := [copy.path_for(folder) for folder in imported if copy.has(folder) and folder != script_folder]:
+        entries = [*filter(None, after.get("PYTHONPATH", "").split(os.pathsep)), *added]
+        after["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(entries))
+    return rerun.restored | {name: value for name, value in after.items() if value != before.get(name)}
+
+
+def _warnings(rerun: Rerun, facts: Facts, code: Code, copy: CopyPaths) -> Iterator[str]:
+    """Yield each way in which the job may still run other code than the record's, or reach the working tree."""
+    if not code.commit:
+        yield "the run had no git commit, so the copy has only its script, the files that it named, and those beside it"
+    if lines := [f"{path}:{number}" for path, numbers in code.masked.items() for number in numbers]:
+        yield f"masked in the record, and so taken from the working tree as it is now: {formatting.listing(lines)}"
+    named = [path for path in named_files(rerun.folder, rerun.program) if not copy.is_inside(path)]
+    imported = [folder for folder in facts.import_folders if _is_users_folder(folder) and not copy.has(folder)]
+    if outside := [copy.absolute(path) for path in (*named, *imported) if not is_installed(path)]:
+        yield f"not in the record, and so used as it is now: {formatting.listing(outside)}"
+    if naming := _files_that_name(code.root, copy.root):
+        yield f"the job may still use {code.root}, since that path is written in {formatting.listing(naming)}"
+
+
+def _is_users_folder(folder: str) -> bool:
+    """Return False for a directory that only another host has, and for those that Muster gives to the ranks."""
+    is_musters = any(os.path.exists(os.path.join(folder, name)) for name in ("muster", "sitecustomize.py"))
+    return os.path.isdir(folder) and not is_musters
+
+
+def _files_that_name(original: str, copy: str) -> list[str]:
+    """Return the code and settings in the copy that hold the working tree's path, as a script that does `cd` may."""
+    spellings = [original]
+    if original.startswith(home := os.path.expanduser("~/")):
+        spellings += [f"{prefix}/{original.removeprefix(home)}" for prefix in ("~", "$HOME", "${HOME}")]
+    patterns = [f"-e{spelling}" for spelling in spellings]
+    names = [f"*{suffix}" for suffix in (*SOURCE, *SETTINGS, ".json")]
+    with contextlib.suppress(git.GitError):  # grep also fails if it finds nothing.
+        return git.paths(copy, "grep", "--no-index", "-I", "-l", "-F", "-w", *patterns, "--", *names)
+    return []

@@ -45,6 +45,11 @@ def paths(root: str, *arguments: str) -> list[str]:
     return run(root, arguments[0], "-z", *arguments[1:]).split("\0")[:-1]
 
 
+def common_folder(root: str) -> str:
+    """Return the directory that holds the commits. For a linked worktree, that is the main one's `.git`."""
+    return os.path.normpath(os.path.join(root, run(root, "rev-parse", "--git-common-dir").removesuffix("\n")))
+
+
 def as_text(data: bytes) -> str:
     """Decode a file so that `as_bytes` gives the same bytes back."""
     return data.decode(errors="surrogateescape")

@@ -41,6 +41,12 @@ class Code(NamedTuple):
     executable: tuple[str, ...] = ()
     masked: dict[str, tuple[int, ...]] = {}  # noqa: RUF012  (the lines of each file that held a secret, from 1)
     left_out: dict[str, str] = {}  # noqa: RUF012  (changed files that are not kept, each with the reason)
+    repository: str = ""  # The `.git` that holds the commit. It outlasts `root` if that is a linked worktree.
+
+    @property
+    def git_folder(self) -> str:
+        """A directory in which git can find the commit."""
+        return self.repository if os.path.isdir(self.repository) else self.root
 
 
 def write_launch(folder: str, launch: Launch) -> None:

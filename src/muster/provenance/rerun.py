@@ -13,8 +13,8 @@ from muster.provenance.facts import Facts
 from muster.provenance.record import Launch
 from muster.provenance.redaction import MASK, Redactor
 
-# These describe the shell or the machine. The old values could name a GPU that is now someone else's.
-_NEVER_RESTORED = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "VIRTUAL_ENV", "PYTHONHOME", "PYTHON_EXEC", "CUDA_HOME")
+# These say where this shell's programs and libraries are, so a rerun does not restore them.
+SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD", "VIRTUAL_ENV", "PYTHONHOME", "PYTHON_EXEC", "CUDA_HOME")
 _VERSIONS = """
 import importlib.metadata, json, platform
 found = {(each.metadata["Name"] or "").lower().replace("_", "-").replace(".", "-"): each.version
@@ -34,6 +34,11 @@ class Rerun(NamedTuple):
     @property
     def words(self) -> list[str]:
         return [*self.flags, *self.program]
+
+
+def redactor_for(launch: Launch) -> Redactor:
+    """Return a redactor that masks what the run's own did, so that its masked lines can be found again."""
+    return Redactor(os.environ, [name for name, value in launch.environment.items() if value == MASK])
 
 
 def prepare(launch: Launch, more: Sequence[str], notify: str | None, redactor: Redactor) -> Rerun:
@@ -82,7 +87,8 @@ def _restored(recorded: Mapping[str, str]) -> dict[str, str]:
     lacking = {
         name: value
         for name, value in recorded.items()
-        if name not in os.environ and name not in _NEVER_RESTORED and not name.endswith("_VISIBLE_DEVICES")
+        # The old value could name a GPU that is now someone else's.
+        if name not in os.environ and name not in SEARCH_PATHS and not name.endswith("_VISIBLE_DEVICES")
     }
     if secret := [name for name, value in lacking.items() if MASK in value]:
         hint = f"export it again, or run `{secret[0]}= muster rerun` to do without"

@@ -12,6 +12,7 @@ from muster.errors import UsageError
 from muster.launch.build import default_python
 from muster.paths import home_folder
 from muster.provenance import checkout, exact, rerun
+from muster.provenance.compare import Comparison
 from muster.provenance.facts import command_line, gather
 from muster.provenance.redaction import Redactor
 from muster.schedulers.runs import current_verdict, find_run
@@ -26,12 +27,13 @@ def main(argv: list[str]) -> int:
     """Run the command, and return the exit code of the launch."""
     options, more = _parse(argv)
     run = find_run(options.run)
-    facts, redactor = gather(run, current_verdict(run)), Redactor(os.environ)
+    facts = gather(run, current_verdict(run))
     if not facts.launch:
         hint = "it was started with --no-record or by an older Muster, so type its command again"
         raise UsageError(f"{run.name} has no record of its command", hint=hint)
     if not facts.launch.command:
         raise UsageError(f"{run.name} was a call of muster.run(), and has no command", hint="run its script again")
+    redactor = rerun.redactor_for(facts.launch)
     again = rerun.prepare(facts.launch, more, options.notify, redactor)
     files = {}
     if options.exact:
@@ -40,32 +42,38 @@ def main(argv: list[str]) -> int:
         checkout.check_whole(facts.code)
         files = checkout.unmasked_files(facts.code, redactor)
     elif not os.path.isdir(again.folder):
-        raise UsageError(f"{run.name} ran in {again.folder}, which no longer exists", hint="--exact may not need it")
+        raise UsageError(f"{run.name} ran in {again.folder}, which no longer exists", hint="try --exact")
 
     changes = rerun.changes_since(facts, again, default_python(), redactor, exact=options.exact)
-    shown = redactor.arguments([word for word in again.words if not word.startswith("--notify=")])
     if options.json:
-        show(json.dumps({"run": run.name, "command": ["muster", *shown], "folder": again.folder} | changes.as_json()))
+        command = ["muster", *_shown(again, redactor)]
+        show(json.dumps({"run": run.name, "command": command, "folder": again.folder} | changes.as_json()))
         return 0
-    table = provenance.comparison(changes, ["then", "now"])
-    notice(
-        "\n  ".join([f"this has changed since {run.name}:", *table])
-        if table
-        else f"no change since {run.name} was found"
-    )
-    for doubt in changes.doubts:
-        notice(formatting.printable(doubt))
+    _say_changes(run.name, changes)
     if again.restored:
         notice(f"setting {formatting.listing(list(again.restored))} as in that run")
     if options.exact and facts.code and not options.dry_run:
         again = exact.move_to_copy(again, facts, facts.code, files, options.link, notice)
-    notice(
-        formatting.printable(
-            f"{'would run' if options.dry_run else 'running'} `{command_line(shown)}` in {again.folder}"
-        )
-    )
-    if options.dry_run:
-        return 0
+    verb = "would run" if options.dry_run else "running"
+    place = "a new copy of the recorded code" if options.exact and options.dry_run else again.folder
+    notice(formatting.printable(f"{verb} `{command_line(_shown(again, redactor))}` in {place}"))
+    return 0 if options.dry_run else _launch(again)
+
+
+def _say_changes(run: str, changes: Comparison) -> None:
+    if table := provenance.comparison(changes, ["then", "now"]):
+        notice("\n  ".join([f"this has changed since {run}:", *table]))
+    else:
+        notice(f"no change since {run} was found")
+    for doubt in changes.doubts:
+        notice(formatting.printable(doubt))
+
+
+def _shown(again: rerun.Rerun, redactor: Redactor) -> list[str]:
+    return redactor.arguments([word for word in again.words if not word.startswith("--notify=")])
+
+
+def _launch(again: rerun.Rerun) -> int:
     if "MUSTER_HOME" in os.environ:  # It may be relative to the directory that is about to be left.
         os.environ["MUSTER_HOME"] = home_folder()
     os.environ.update(again.restored, PWD=again.folder)

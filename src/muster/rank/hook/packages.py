@@ -26,7 +26,8 @@ class ImportedPackages:
         if len(sys.modules) == self._module_count:
             return None
         is_first, self._module_count = self._module_count < 0, len(sys.modules)
-        packages, folders = {}, set()
+        packages = {}
+        folders: set[str] = set()
         for name, module in sys.modules.copy().items():
             if "." in name or name.startswith("_") or name in self._seen or not isinstance(module, type(sys)):
                 continue
@@ -35,6 +36,9 @@ class ImportedPackages:
                 self._module_count = 0  # Its version may not be set yet.
                 continue
             self._seen.add(name)
+            # A package without an __init__.py has no file, but a list of directories.
+            parents = map(os.path.dirname, _namespace_folders(attributes.get("__path__")))
+            folders.update(parent for parent in parents if not parent.endswith(_INSTALLED))
             folder = _import_folder(attributes.get("__file__"))
             is_installed = folder.endswith(_INSTALLED)
             if not is_installed and (not folder or folder.startswith(os.path.dirname(os.__file__))):
@@ -93,6 +97,12 @@ class _Directory:
                 except OSError:
                     pass
         return self._by_module
+
+
+def _namespace_folders(path: Any) -> list[str]:
+    """Return a namespace package's directories as they are known now. Iterating over `path` would search again."""
+    known = getattr(path, "_path", ()) if type(path).__name__ in ("_NamespacePath", "NamespacePath") else ()
+    return [folder for folder in known if isinstance(folder, str) and os.path.isabs(folder)]
 
 
 def _import_folder(file: object) -> str:
