@@ -45,6 +45,7 @@ def test_ps_and_clean_take_a_name(ws):
     other, *sweep = listed()
     assert listed("sweep") == sweep and listed(sweep[1]) == [sweep[1]]
     assert "no run is named 'typo'" in ws.muster("clean", "other", "typo", code=2).stderr
-    assert ws.muster("clean", sweep[2]).stdout.split() == [sweep[2]]
+    assert "the name of the run is empty" in ws.muster("clean", "", code=2).stderr
+    assert ws.muster("clean", f"{ws.home}/runs/{sweep[2]}/").stdout.split() == [sweep[2]]
     assert ws.muster("clean", "sweep", "--keep", "1").stdout.split() == [sweep[1]]
     assert listed() == [other, sweep[0]]

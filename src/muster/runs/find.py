@@ -48,8 +48,15 @@ def whole_job(run: Run, *, is_named: bool = False, to_ask: bool = False) -> Run:
 
 
 def runs_named(name: str) -> list[str]:
-    """Return the run with this full name, or else the runs with this `--name` or script, the newest first."""
-    return [name] if name in run_names() else [os.path.basename(folder) for folder in _matching(name)]
+    """Return the run with this full name or directory, or else those with this `--name` or script, the newest first."""
+    if not name:  # As from `muster clean "$RUN"` with that variable unset, which must not mean every run.
+        raise UsageError("the name of the run is empty", hint="`muster ps` lists the runs")
+    names, (parent, last) = run_names(), os.path.split(os.path.realpath(name))
+    if name in names:
+        return [name]
+    if last in names and parent == os.path.realpath(layout.runs_folder()):
+        return [last]
+    return [os.path.basename(folder) for folder in _matching(name)]
 
 
 def _matching(name: str | None) -> list[str]:
