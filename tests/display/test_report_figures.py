@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from muster.display.report import figures, plots, timeline
 from muster.protocol import events
+from muster.protocol.debugger import Paused, Resumed
 from muster.protocol.verdict import Cause, FailedAttempt
 from muster.runs.metrics import Point
 
@@ -38,6 +39,14 @@ def test_the_time_that_a_lost_host_cost_is_the_verdicts_and_is_not_useful():
     for span in timeline.spans([events.Entry(*each) for each in story], history, 0, 30):
         totals[span.kind] += span.end - span.begin
     assert totals == {"useful": 16, "stalled": 6, "stopping": 1, "starting": 1, "redone": 6}
+
+
+def test_time_at_a_breakpoint_is_not_useful():
+    story = [(0, events.Planned(1, (events.PlannedHost("a", 0, 2),))), (0, events.Started((1, 2)))]
+    story += [(2, Paused(0, "a.py:1")), (3, Paused(1, "a.py:1")), (4, Resumed(0)), (5, Resumed(1))]
+    story += [(5.01, Paused(1, "a.py:2")), (6, Resumed(1)), (9, Paused(0, "a.py:1"))]
+    found = timeline.spans([events.Entry(at, 0, event) for at, event in story], [], 0, 20)
+    assert [span[:3] for span in found] == [("useful", 0, 2), ("paused", 2, 6), ("useful", 6, 9), ("paused", 9, 20)]
 
 
 def test_counted_steps_are_not_taken_for_repeated_ones():

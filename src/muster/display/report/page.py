@@ -29,6 +29,7 @@ _KINDS: dict[timeline.Kind, str] = {
     "useful": "useful",
     "redone": "steps done again",
     "stalled": "no progress",
+    "paused": "at a breakpoint",
     "stopping": "stopping",
 }
 

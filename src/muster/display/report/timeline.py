@@ -1,15 +1,18 @@
-"""Divides a run's time into starting, useful work, stalls and repeated steps."""
+"""Divides a run's time into starting, useful work, stalls, pauses in a debugger and repeated steps."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from muster.protocol import events
+from muster.protocol.debugger import Paused, Resumed
 from muster.protocol.verdict import FailedAttempt, Verdict
 from muster.runs.metrics import Point
 
-Kind = Literal["queued", "starting", "setup", "useful", "redone", "stalled", "stopping"]
+Kind = Literal["queued", "starting", "setup", "useful", "redone", "stalled", "paused", "stopping"]
 
+_CAN_BE_PAUSED: tuple[Kind, ...] = ("starting", "setup", "useful", "redone", "stalled")
+_LEAST_GAP = 0.1  # Each step in a debugger is a new pause. Those that are closer than this are shown as one.
 _MILESTONES: dict[type, str] = {
     events.Arrived: "reaching the hosts",
     events.Checked: "preflight",
@@ -41,8 +44,13 @@ def spans(entries: Sequence[events.Entry], history: Sequence[Point], began: floa
     for entry in entries:
         timeline.add(entry)
     marks = sorted(timeline.marks, key=lambda mark: mark.at)
+    for since, until in _paused_times(entries, ended):
+        marks = _relabelled(marks, since, until, dict.fromkeys(_CAN_BE_PAUSED, "paused"))
     for failed, since, until in _lost_times(entries):
-        marks = _without_useful_time(marks, failed, since, until)
+        # What seemed useful made no progress or, after the restart, was done again.
+        restarted = next((mark.at for mark in marks if mark.attempt > failed), until)
+        marks = _relabelled(marks, since, min(restarted, until), {"useful": "stalled"})
+        marks = _relabelled(marks, since, until, {"useful": "redone"})
     ends = [mark.at for mark in marks[1:]] + [ended]
     found = (Span(mark.kind, mark.at, min(end, ended), mark.attempt) for mark, end in zip(marks, ends, strict=True))
     return [span for span in found if span.end > span.begin]
@@ -61,13 +69,33 @@ def _lost_times(entries: Sequence[events.Entry]) -> list[tuple[int, float, float
     return [(attempt, at, at + costs[attempt]) for attempt, at in since.items()]
 
 
-def _without_useful_time(marks: list[_Mark], failed: int, since: float, until: float) -> list[_Mark]:
-    """Mark what seemed useful between these times as without progress or, after the restart, as done again."""
+def _paused_times(entries: Sequence[events.Entry], ended: float) -> list[tuple[float, float]]:
+    """Return the start and end of each time during which any rank was at a debugger's prompt."""
+    paused: set[int] = set()
+    edges: list[float] = []  # Starts and ends, in turn.
+    for at, _, event, _ in entries:
+        was_paused = bool(paused)
+        match event:
+            case Paused(rank):
+                paused.add(rank)
+            case Resumed(rank):
+                paused.discard(rank)
+            case events.NestedJob():
+                paused = {each.rank for each in event.paused if event.live}
+            case events.Planned() | Verdict():
+                paused.clear()
+        if paused and not was_paused and edges and at - edges[-1] < _LEAST_GAP:
+            edges.pop()
+        elif bool(paused) != was_paused:
+            edges.append(at)
+    return list(zip(edges[::2], [*edges[1::2], ended], strict=False))
+
+
+def _relabelled(marks: list[_Mark], since: float, until: float, new_kinds: Mapping[Kind, Kind]) -> list[_Mark]:
+    """Return the marks with the kinds between these two times replaced."""
     cuts = [mark._replace(at=at) for at in (since, until) for mark in [m for m in marks if m.at <= at][-1:]]
     return [
-        mark._replace(kind="stalled" if mark.attempt <= failed else "redone")
-        if mark.kind == "useful" and since <= mark.at < until
-        else mark
+        mark._replace(kind=new_kinds.get(mark.kind, mark.kind)) if since <= mark.at < until else mark
         for mark in sorted([*marks, *cuts], key=lambda mark: mark.at)
     ]
 
