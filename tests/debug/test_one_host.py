@@ -48,8 +48,9 @@ def read_until(fd, text):
 def test_a_rank_stays_paused_between_clients(ws, flags):
     job = start(ws, PAUSES, *flags)
     job.says(r"rank 1 on \S+ is paused at train.py:\d+; `muster debug \S+-train --rank 1` gives its prompt")
-    first = debug(ws, "p answer * 6\nanswer = 'é'\n", *job.said.split("`")[1].split()[2:])
+    first = debug(ws, "p answer * 6\ninteract\nanswer = 'é'\n", *job.said.split("`")[1].split()[2:])
     assert "(Pdb) 42\n" in first.stdout and "rank 1 stays paused" in first.stderr
+    assert "has no `interact`" in first.stdout
     assert json.loads(ws.muster("ps", "--json").stdout)[0]["state"] == "paused"
     assert json.loads(ws.muster("top", "--json").stdout)["ranks"][1]["state"] == "paused"
     assert json.loads(ws.muster("stacks", "--json").stdout)[1]["frames"][-1]["file"].endswith("train.py")

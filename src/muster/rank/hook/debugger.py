@@ -60,6 +60,8 @@ def _wrap_interaction(pdb: Any) -> None:
             console.fd = fd
             # pdb would otherwise take the SIGINT that stops the job for a request to pause again.
             self.use_rawinput, self.nosigint = False, True
+            # `interact` reads the rank's own stdin, and so would end at once and print into the job's output.
+            self.do_interact = lambda _: self.error("`muster debug` has no `interact`; type Python at this prompt")
         try:
             return original(self, frame, traceback)
         finally:
