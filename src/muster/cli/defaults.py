@@ -22,7 +22,10 @@ _HOSTS = ("on", "hosts", "hostfile", "nnodes", "include", "exclude", "spares")
 _PLACEMENT = (*_HOSTS, "n", "sync")
 # A cloned repository must not be able to choose what `muster check` runs.
 _NAME_A_PROGRAM = ("notify", "python", "image", "mount", "container-runtime", "sbatch", "pod-template")
-_LOADS_CODE = r"PATH|ENV|BASH_.*|LD_.*|GIT_.*|MUSTER_.*|PYTHON(PATH|HOME|STARTUP|BREAKPOINT|USERBASE|WARNINGS|_EXEC)"
+_LOADS_CODE = (
+    r"PATH|HOME|SHELL|ENV|(BASH|LD|GIT|SSH|MUSTER)_.*|GCONV_PATH|OPENSSL_(CONF|MODULES|ENGINES)"
+    r"|PYTHON(PATH|HOME|STARTUP|BREAKPOINT|USERBASE|WARNINGS|PYCACHEPREFIX|PLATLIBDIR|_EXEC)"
+)
 _ALLOCATION_MARKS = ("SLURM_JOB_ID", "SKYPILOT_TASK_ID", "JOB_COMPLETION_INDEX")
 
 
