@@ -191,6 +191,7 @@ def test_what_cannot_be_sent_or_brought_back(here, monkeypatch):
         ({"lr": 0.1}, TypeError, r"kwargs=\{"),
         ({"cold": "no"}, TypeError, "cold must be True or False"),
         ({"args": "ab"}, TypeError, "args must be a tuple"),
+        ({"env": {"A": "\0"}}, ValueError, "^env cannot hold a null"),
         ({"n": 0}, ValueError, "^n: expected a whole number"),
         ({"hosts": "localhost", "hostfile": "f"}, ValueError, "^hosts and hostfile cannot be used together"),
         ({"detach": True}, ValueError, "cannot take detach=.*`muster run --detach`"),
@@ -200,6 +201,16 @@ def test_what_cannot_be_sent_or_brought_back(here, monkeypatch):
 def test_wrong_options_start_nothing(here, options, kind, text):
     with pytest.raises(kind, match=text):
         muster.run(print, **options)
+    assert not here.home.exists()
+
+
+def test_a_call_that_cannot_work_starts_nothing(here):
+    async def later(): ...
+
+    with pytest.raises(TypeError, match=r"missing a required argument: 'rank'.*RANK"):
+        muster.run(lambda rank: rank)
+    with pytest.raises(TypeError, match="async function"):
+        muster.run(later)
     assert not here.home.exists()
 
 
@@ -241,6 +252,7 @@ def test_a_script_needs_no_guard_and_finds_its_neighbours(ws):
             ws.write("code/unguarded.py", body.replace("pickle.loads(pickle.dumps(Config()))", "Config()"))
         result = ws.run(sys.executable, script)
         assert result.stdout == "once\n7 True\n7 True\n", result.stderr
+    assert "code/model.py" in ws.muster("show", "--json").stdout
 
 
 def test_a_module_that_was_loaded_by_its_path(here, monkeypatch):

@@ -1,6 +1,7 @@
 """The part of `muster.run` that runs in the caller's process. It changes nothing there, and never forks it."""
 
 import codecs
+import inspect
 import json
 import os
 import pickle
@@ -32,7 +33,8 @@ def run(
     with _memory_file() as messages, _memory_file() as call_file, _memory_file() as outcomes_file:
         call = pickles.write_call(call_file, function, tuple(args), dict(kwargs))
         keywords = {name: _as_text(value) for name, value in options.items()}
-        messages.write(json.dumps({"name": call.name, "outline": call.outline, "keywords": keywords}).encode())
+        request = {"name": call.name, "outline": call.outline, "files": call.files, "keywords": keywords}
+        messages.write(json.dumps(request).encode())
         messages.flush()
         request_size = messages.tell()
         status = _launch([file.fileno() for file in (messages, call_file, outcomes_file)])
@@ -57,6 +59,17 @@ def _check_call(function: object, args: object, kwargs: object) -> None:
         raise TypeError(f"args must be a tuple, as in args=(config,), not {type(args).__name__}")
     if not isinstance(kwargs, Mapping):
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
+    if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+        raise TypeError("muster.run cannot take an async function or a generator, since calling one runs none of it")
+    # Only a plain function's signature is sure to be true. A decorator may supply arguments itself.
+    if inspect.isfunction(function) and not hasattr(function, "__signature__"):
+        try:
+            inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(
+                f"muster.run cannot call {function.__name__}: {error}. It passes only args= and kwargs=; "
+                'a rank finds its number in os.environ["RANK"]'
+            ) from None
 
 
 def _memory_file() -> IO[bytes]:

@@ -83,6 +83,8 @@ def _flags(name: str, value: Any, actions: dict[str, argparse.Action]) -> list[s
         separator = "=" if name in ("env", "python") else ":"
         value = [key if item is None else f"{key}{separator}{item}" for key, item in value.items()]
     values = value if isinstance(value, list) else [value]
+    if any("\0" in each for each in values):
+        raise MusterError(f"{name} cannot hold a null character")
     if isinstance(action.default, list):  # The flag may be repeated.
         return [f"{flag}={each}" for each in values]
     separators = {"hosts": ",", "nnodes": ":", "include": "@", "exclude": "@"}

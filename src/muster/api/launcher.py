@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from typing import Any
 
 from muster import formatting, paths
@@ -54,6 +55,7 @@ def main(caller: int, messages_fd: int, call_fd: int, outcomes_fd: int) -> None:
     with open(messages_fd, "r+b") as file:
         file.seek(0)
         request = json.loads(file.read())
+        sys.argv[1:] = request["files"]  # A call has no command line, so its record takes the code from these.
         try:
             answer = _run(request["name"], Function(request["outline"], call_fd, outcomes_fd), request["keywords"])
         except MusterError as error:

@@ -34,6 +34,7 @@ class PickledCall(NamedTuple):
 
     name: str
     outline: str  # See `Program.outline`.
+    files: list[str]  # The calling script and the function's own file, for the run's record.
     own_objects: list[Any]  # The classes and functions that were sent by value. Ranks refer to them by their index.
 
 
@@ -73,7 +74,8 @@ def write_call(
     file.write(ipc.pack(header))
     file.write(buffer.getbuffer())
     file.flush()
-    return PickledCall(name, _outline(inner, before, after, list(pickler.imported)), pickler.by_value)
+    outline = _outline(inner, before, after, list(pickler.imported))
+    return PickledCall(name, outline, _own_files(inner), pickler.by_value)
 
 
 def read_outcomes(file: IO[bytes]) -> dict[int, Outcome | None]:
@@ -144,6 +146,13 @@ def _innermost(function: Any) -> Any:
     while isinstance(function, functools.partial):
         function = function.func
     return function
+
+
+def _own_files(function: object) -> list[str]:
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    defined_in = function.__code__.co_filename if isinstance(function, types.FunctionType) else None
+    paths = [os.path.abspath(path) for path in (script, defined_in) if isinstance(path, str)]
+    return [path for path in paths if os.path.isfile(path) and not is_installed(path)]
 
 
 def _spec_of(module: object) -> importlib.machinery.ModuleSpec | None:

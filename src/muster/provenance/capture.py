@@ -20,6 +20,8 @@ _NOT_RECORDED = re.compile(
     r"_|HOME|USER|LOGNAME|PWD|OLDPWD|SHLVL|SHELL|TERM|NO_COLOR|HOSTNAME|LANG|TMPDIR|(LOCAL_|GROUP_|NODE_)?RANK"
     r"|(LOCAL_)?WORLD_SIZE|MASTER_(ADDR|PORT)|(SLURM|SKYPILOT|OMPI|PMI|SSH)_.*|MUSTER_(TASK.*|HOME|TOKEN)"
 )
+# A variable's name in quotes, as in Python; after `env:`, as in Hydra's settings; or after `$`, as in a shell.
+_MENTION = re.compile(r"""(?:["']|\$\{|env:)([A-Za-z_]\w*)(?![\w ])|\$(\w+)""")
 _PLAIN_VALUE = re.compile(r"(?i)[-+\d.e,]{0,12}|[a-z]{1,5}|/[\w./:-]*")  # A number, a word such as INFO, or a path.
 
 
@@ -68,13 +70,13 @@ def describe_launch(invocation: Invocation, job: Job, redactor: Redactor) -> rec
 
 def variables_that_matter(folder: str, words: Sequence[str], redactor: Redactor) -> dict[str, str]:
     """Return the variables of this process that training libraries read, or that the user's script names."""
-    mentioned, room = set(), code.MOST_BYTES
+    names = {*environment.carried(os.environ), *_ALSO_RECORDED}
+    room = code.MOST_BYTES
     for path in code.nearby_source(folder, words):
         with contextlib.suppress(OSError), open(path, "rb") as file:
             text = git.as_text(file.read(min(room, code.MOST_FILE_BYTES)))
-            mentioned.update(re.findall(r"""(?:["']|\$\{?|env:)([A-Za-z_]\w*)(?![\w ])|\$(\w+)""", text))
+            names.update(found[1] or found[2] for found in _MENTION.finditer(text))
             room -= len(text)
-    names = {*environment.carried(os.environ), *_ALSO_RECORDED, *(name for pair in mentioned for name in pair)}
     return {
         # `muster rerun` must not set a variable to a part of its value, so one that is too long is masked.
         name: redactor.variable(name, value) if len(value) <= _MOST_VALUE_CHARACTERS else MASK
@@ -110,4 +112,4 @@ def _taken_from_shell(invocation: Invocation, job: Job) -> set[str]:
 
 
 def _words(invocation: Invocation) -> Sequence[str]:
-    return invocation.words[invocation.program_at :] or sys.argv[:1]  # `muster.run` has the calling script.
+    return invocation.words[invocation.program_at :] or sys.argv[1:]  # `api/launcher.py` puts the caller's files there.
