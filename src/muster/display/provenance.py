@@ -1,5 +1,6 @@
 """The text of `muster show`, `muster diff` and `muster rerun`."""
 
+import os
 import textwrap
 import time
 from collections.abc import Iterator, Sequence
@@ -17,24 +18,19 @@ _MOST_FILES = 20
 
 def rows(facts: Facts, *, with_arguments: bool = True) -> list[tuple[str, list[str]]]:
     """Return each heading of `muster show` with its lines. `with_arguments` also covers the values of variables."""
-    launch, submitted = facts.launch, facts.run.submitted
-    command = ["not recorded"]
-    if launch and with_arguments:
-        command = [command_line(launch.command) if launch.command else "a call of muster.run()"]
-    elif launch:
-        command = [f"muster {launch.command[0]} ... {facts.run.program} ..." if launch.command else "muster.run()"]
-    variables = [f"{name}={value}" for name, value in launch.environment.items()] if launch else []
+    launch, run = facts.launch, facts.run
+    folder = launch.folder if launch else run.opened and run.opened.folder
+    variables = launch.environment if launch else {}
+    defaults = launch.defaults if launch and with_arguments else ()
     found = {
-        "command": command,
-        "defaults": [f"{' '.join(launch.defaults)}, from pyproject.toml"]
-        if launch and launch.defaults and with_arguments
-        else [],
-        "folder": [launch.folder] if launch else [facts.run.opened.folder] if facts.run.opened else [],
+        "command": [_command(facts, with_arguments=with_arguments)],
+        "defaults": [f"{' '.join(defaults)}, from pyproject.toml"] if defaults else [],
+        "folder": [folder] if folder else [],
         "code": list(_code(facts.code)) if facts.code else ["not recorded"],
-        "scheduler": [f"{submitted.engine} {submitted.id}"] if submitted else [],
+        "scheduler": [f"{run.submitted.engine} {run.submitted.id}"] if run.submitted else [],
         "hosts": list(_hosts(facts)),
         "packages": _wrapped([f"{name}=={version}" for name, version in facts.packages.items()]),
-        "variables": variables if with_arguments else _wrapped([each.partition("=")[0] for each in variables]),
+        "variables": list(map("=".join, variables.items())) if with_arguments else _wrapped(list(variables)),
         "results": list(_results(facts)),
     }
     return [(heading, lines) for heading, lines in found.items() if lines]
@@ -47,16 +43,24 @@ def describe(facts: Facts) -> str:
     for heading, texts in rows(facts):
         for index, text in enumerate(texts):
             shown = formatting.shorten(text, 200) if heading == "variables" else text
-            lines.append(f"  {'' if index else heading:<11}{shown}")
+            lines.append(f"  {'' if index else heading:<11}{shown}".replace("\n", "\n" + " " * 13))
     return formatting.printable("\n".join(lines))
+
+
+def _command(facts: Facts, *, with_arguments: bool) -> str:
+    if not facts.launch:
+        return "not recorded"
+    if not (words := facts.launch.command):
+        return "a call of muster.run()"
+    return command_line(words) if with_arguments else f"muster {words[0]} ... {facts.run.program} ..."
 
 
 def _code(code: Code) -> Iterator[str]:
     names = [name if text is not None else f"{name} (deleted)" for name, text in sorted(code.files.items())]
     if code.commit:
-        yield f"commit {code.commit[:12]}{f' on {code.branch}' if code.branch else ''}" + (
-            "" if names or code.left_out else ", with no uncommitted changes"
-        )
+        branch = f" on {code.branch}" if code.branch else ""
+        is_clean = not names and not code.left_out
+        yield f"commit {code.commit[:12]}{branch}{', with no uncommitted changes' if is_clean else ''}"
     if names:
         yield f"{'uncommitted' if code.commit else 'no git commit; recorded'}: {formatting.listing(names, 8)}"
     elif not code.commit:
@@ -105,10 +109,7 @@ def _cells(difference: Difference, *, is_result: bool) -> tuple[str, str, str]:
     if is_result and "." in before + after and formatting.metric(before) != formatting.metric(after):
         before, after = formatting.metric(before), formatting.metric(after)
     # Long values, such as two of PATH, often differ only after a common start.
-    common = next(
-        (index for index, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]),
-        min(len(before), len(after)),
-    )
+    common = len(os.path.commonprefix([before, after]))  # noqa: RUF071  (they need not be paths)
     if common > 30 and max(len(before), len(after)) > 50:
         before, after = "..." + before[common - 20 :], "..." + after[common - 20 :]
     return difference.name, formatting.shorten(before, 50), formatting.shorten(after, 50)

@@ -31,21 +31,8 @@ def main(argv: list[str]) -> int:
     parser.add_argument("-a", "--all", action="store_true", help="list every run")
     parser.add_argument("--json", action="store_true", help="print a JSON array")
     options = parser.parse_args(argv)
-    found, ended, names = [], 0, runs_named(options.name) if options.name else run_names()
-    for name in names:
-        folder = os.path.join(layout.runs_folder(), name)
-        has_room = options.all or ended < _MOST_ENDED
-        try:
-            if has_room or might_be_live(folder):
-                run = Run(folder)
-                if not options.all and (run.leader() or run.command()):  # That run's line stands for the whole job.
-                    continue
-                row = describe(run)
-                if has_room or row["status"] == "running":
-                    found.append(row)
-                ended += row["status"] != "running"
-        except MusterError as error:
-            notice(error.message)
+    names = runs_named(options.name) if options.name else run_names()
+    found = _rows(names, every_run=options.all)
     if options.json:
         show(json.dumps(found))
     elif not found:
@@ -58,15 +45,31 @@ def main(argv: list[str]) -> int:
     return 0
 
 
+def _rows(names: list[str], *, every_run: bool) -> list[dict[str, Any]]:
+    """Describe the live runs and the newest others, with one row for each job, or else every run."""
+    found, ended = [], 0
+    for name in names:
+        folder = os.path.join(layout.runs_folder(), name)
+        has_room = every_run or ended < _MOST_ENDED
+        try:
+            if has_room or might_be_live(folder):
+                run = Run(folder)
+                if not every_run and (run.leader() or run.command()):  # That run's line stands for the whole job.
+                    continue
+                row = describe(run)
+                if has_room or row["status"] == "running":
+                    found.append(row)
+                ended += row["status"] != "running"
+        except MusterError as error:
+            notice(error.message)
+    return found
+
+
 def _list_kept_warm() -> None:
     for kept in keep_warm.idle_agents():
         what = f"{formatting.listing(kept.libraries) or 'nothing'} for {kept.program} in {kept.folder}"
-        notice(
-            formatting.printable(
-                f"kept warm for another {formatting.duration(kept.until - time.time())}: {what}; "
-                "`muster clean` ends that"
-            )
-        )
+        left = formatting.duration(kept.until - time.time())
+        notice(formatting.printable(f"kept warm for another {left}: {what}; `muster clean` ends that"))
 
 
 def describe(run: Run) -> dict[str, Any]:
