@@ -219,7 +219,8 @@ def _flag_findings(graph: ImportGraph, flags: list[str], target: str) -> list[Fi
     for flag in flags:
         # A long flag may be defined by a name, as in a dataclass.
         name = re.sub("[-_]", "[-_]", flag[2:]) if flag.startswith("--") else flag
-        if not re.search(rf"(?<!\w){name}\b", text):
+        is_hydras = flag == "-m" and "hydra.main" in text  # It is short for --multirun.
+        if not is_hydras and not re.search(rf"(?<!\w){name}\b", text):
             found.append({**late_flag_finding(flag, target), "is_doubt": is_doubt, "foretells": flag.lower()})
     return found
 
