@@ -61,6 +61,7 @@ def test_an_exact_rerun_has_the_old_code_and_leaves_the_working_tree_alone(proje
     again = project.show()
     assert again["folder"].startswith(str(project.home)) and again["code"]["commit"] == first["code"]["commit"]
     assert json.loads(project.muster("diff", "--json").stdout)["files"] == []
+    assert "has none of your edits" in project.muster("rerun", "--dry-run").stderr
     assert "--link" not in project.muster("rerun", first["run"], "--exact", "--link", "data").stderr
     assert state_of(project.path) == before
 
@@ -92,7 +93,10 @@ def test_a_masked_value_must_be_given_again(project, typed, hint, again, env):
     assert result.stdout.replace("=", " ") == first and "sesame" not in result.stderr
 
 
-@pytest.mark.parametrize("way", ["editable", "link", "outside", "hidden", "worktree", "shallow"])
+RARE_WAYS = [pytest.param(way, marks=pytest.mark.slow) for way in ("hidden", "worktree", "shallow")]
+
+
+@pytest.mark.parametrize("way", ["editable", "link", "outside", *RARE_WAYS])
 def test_an_exact_rerun_has_the_old_code_however_the_run_reached_it(project, tmp_path, way):
     project.write("scripts/go.py", "import parts.word; print(parts.word.WORD)")
     word = project.write("parts/word.py", "WORD = 'committed'")

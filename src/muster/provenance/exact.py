@@ -10,13 +10,18 @@ from muster import formatting
 from muster.errors import MusterError
 from muster.paths import home_folder
 from muster.provenance import checkout, git
-from muster.provenance.code import SETTINGS, SOURCE, is_installed, named_files
+from muster.provenance.code import SETTINGS, SOURCE, is_installed, is_under, named_files
 from muster.provenance.copy_paths import CopyPaths
 from muster.provenance.facts import Facts
 from muster.provenance.record import Code
 from muster.provenance.rerun import SEARCH_PATHS, Rerun
 
 COPIES = "reruns"  # In MUSTER_HOME. `muster clean` leaves them alone, because they hold the jobs' output.
+
+
+def is_copy(folder: str) -> bool:
+    """Return whether a directory lies in a copy that `move_to_copy` made."""
+    return is_under(folder, os.path.realpath(os.path.join(home_folder(), COPIES)))
 
 
 def move_to_copy(

@@ -50,6 +50,8 @@ def main(argv: list[str]) -> int:
         show(json.dumps({"run": run.name, "command": command, "folder": again.folder} | changes.as_json()))
         return 0
     _say_changes(run.name, changes)
+    if exact.is_copy(again.folder) and not options.exact:
+        notice(f"{run.name} ran in a copy from --exact, so this has none of your edits; for those, name the first run")
     if again.restored:
         notice(f"setting {formatting.listing(list(again.restored))} as in that run")
     if options.exact and facts.code and not options.dry_run:
