@@ -263,7 +263,7 @@ def _patch_process(module: Any) -> None:
 def _adjust_worker_handlers(signal_handling: Any) -> None:
     """Act after a DataLoader worker has replaced its signal handlers.
 
-    faulthandler is enabled again, so that a crash shows a stack, and a trainer's worker is made to outlive SIGTERM.
+    faulthandler is enabled again, so that a crash shows a stack, and the worker is made to outlive SIGTERM.
     """
     import faulthandler
 

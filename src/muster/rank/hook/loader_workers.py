@@ -1,4 +1,4 @@
-"""Keep a trainer's DataLoader workers alive through a scheduler's SIGTERM, so that it can finish its step and save.
+"""Keep DataLoader workers alive through a scheduler's SIGTERM, so that their rank can finish its step and save.
 
 Slurm signals every process of a job, and torch raises an error in the rank as soon as a worker has died. Its handler in
 a worker is native code, which exits quietly if the signal came from the parent and otherwise dies of it. That handler
@@ -20,7 +20,7 @@ _SIGACTION_BYTES = 256  # more than `struct sigaction` takes on any Linux
 
 def outlive_sigterm() -> None:
     """Call this in a DataLoader worker, once torch has installed its signal handlers."""
-    if not _has_trainer():
+    if not _may_save_on_sigterm():
         return
     import ctypes
 
@@ -32,7 +32,7 @@ def outlive_sigterm() -> None:
 
 def signal_for(pid: int, number: int) -> int:
     """Return the signal that has on `pid` the effect which `number` would have had without Muster."""
-    if number != _signal.SIGTERM or not _has_trainer():
+    if number != _signal.SIGTERM or not _may_save_on_sigterm():
         return number
     try:
         with open(f"/proc/{pid}/status", "rb") as file:
@@ -44,12 +44,16 @@ def signal_for(pid: int, number: int) -> int:
     return _TERMINATE if is_worker and ipc.is_live_descendant(pid) else number
 
 
-def _has_trainer() -> bool:
+def _may_save_on_sigterm() -> bool:
+    """Return whether the script has a trainer, or may call `should_stop`. Its workers start before the first call."""
     page = progress_page.current
-    return bool(page and page.relays_signals and page.slots and page.slots[progress_page.TRAINER_SEEN])
+    if not (page and page.relays_signals and page.slots):
+        return False
+    return "muster" in sys.modules or bool(page.slots[progress_page.TRAINER_SEEN])
 
 
 def _on_sigterm(*_: object) -> None:
+    """End this worker as torch would have, unless its parent outlives the signal."""
     page = progress_page.current
     if not page or os.getppid() not in page.relaying_pids:
         os.kill(os.getpid(), _TERMINATE)

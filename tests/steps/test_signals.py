@@ -1,0 +1,35 @@
+"""Which processes outlive a SIGTERM in order to save, and which must still die of it."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.support import steps
+from tests.support.harness import Live
+
+pytestmark = pytest.mark.integration
+
+
+def test_the_loader_workers_of_a_script_that_calls_should_stop_outlive_a_signal_to_every_process(ws):
+    body = """
+        for _ in torch.utils.data.DataLoader(range(10**6), num_workers=1):
+            if muster.should_stop():
+                break
+            ready()
+            wait("go")
+        mark("saved")
+    """
+    steps.script(ws, body, imports="import muster, torch")
+    job = Live(ws, "muster", "run", "train.py")
+    ws.wait_for("ready0")
+    rank = psutil.Process(steps.pid_in(ws, "ready0"))
+    (worker,) = rank.children()
+    for process in (worker, rank):
+        os.kill(process.pid, signal.SIGTERM)
+    job.says("asking all ranks to save")
+    assert not psutil.wait_procs([worker], timeout=0.2)[0]
+    job.release("go")
+    job.finish(143)
+    assert (ws.path / "saved").exists() and "Rank 0 stopped through should_stop()" in job.said
