@@ -33,3 +33,27 @@ def test_the_loader_workers_of_a_script_that_calls_should_stop_outlive_a_signal_
     job.release("go")
     job.finish(143)
     assert (ws.path / "saved").exists() and "Rank 0 stopped through should_stop()" in job.said
+
+
+@pytest.mark.parametrize("how", ["trial.terminate()", "os.system(f'kill {trial.pid}')"])
+def test_ending_a_trial_of_a_sweep_does_not_stop_the_job(ws, how):
+    body = f"""
+        import multiprocessing
+
+        def train(name):
+            while saving.after_step(progress_page.current, can_save=True) == saving.GO_ON:
+                mark(name)
+                time.sleep(0.01)
+
+        trials = [multiprocessing.Process(target=train, args=[name]) for name in "ab"]
+        for name, trial in zip("ab", trials):
+            trial.start()
+            wait(name)
+        for trial in trials:
+            {how}
+            trial.join()
+            print(trial.exitcode)
+    """
+    imports = "from _muster_rank.hook import progress_page; from _muster_rank.steps import saving"
+    steps.script(ws, body, imports=imports)
+    assert ws.muster("run", "train.py").stdout == "-15\n-15\n"

@@ -132,6 +132,8 @@ class Rank:
     def started(self, pid: int | None) -> None:
         """Record the rank's pid, and close the agent's copies of its stdout and stderr."""
         self.pid, self.has_started = pid, True
+        if pid:
+            self.page.note_rank_pid(pid)
         for fd in set(self._fds.values()):
             os.close(fd)
         self._fds.clear()

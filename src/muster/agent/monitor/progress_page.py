@@ -118,6 +118,10 @@ class ProgressPage:
         data = os.pread(self._fd, 8 * layout.CALLERS.stop, 0)[8 * layout.CALLERS.start :]
         return [caller for caller in struct.iter_unpack("qqq", data) if caller[layout.PID]]
 
+    def note_rank_pid(self, pid: int) -> None:
+        """Let the rank's own process tell itself from those that it starts."""
+        self._set(layout.RANK_PID, pid)
+
     def hold(self) -> None:
         """Make the rank wait in its next `should_stop` call, until `stop_at` is called."""
         self._set(HOLD, 1)

@@ -40,9 +40,10 @@ NOT_FINITE, NOT_FINITE_STEP = 10, 11  # the first loss that was not finite, as a
 LAST_NOT_FINITE = 12  # the same index for the latest step, so 0 if its loss was finite
 TRAINER_STATE, TRAINER_CALLS, TRAINER_RELAYING_PID = 13, 14, 15
 TRAINER_STOP_AT, TRAINER_SAVE_AT, TRAINER_EARLIER_SAVE_AT = 16, 17, 18  # written by the agent
+TRAINER_SEEN = 19  # set when a trainer begins, before it starts its DataLoader's workers
+RANK_PID = 20  # written by the agent: the process that it has started
 CALLERS = range(128, 512, 3)  # each process that calls should_stop owns three slots, starting at one of these
 PID, CALLS, RELAYS = range(3)  # offsets of those three; RELAYS is set if the process relays SIGTERM to the agent
-TRAINER_SEEN = 19  # set when a trainer begins, before it starts its DataLoader's workers
 METRICS = slice(4096, 8192)  # in bytes; lines of name=value, and then a null byte
 SIZE = 8192  # faulthandler appends its stack dumps to the file, after the page
 

@@ -40,19 +40,15 @@ def after_step(page: ProgressPage, *, can_save: bool, trainers_handler: Any = No
 
     `trainers_handler` is a SIGTERM handler that the trainer has installed unasked, and that saves nothing.
     """
-    slots, sigterm = page.slots, _signal.getsignal(_signal.SIGTERM)
-    is_sigterm_free = sigterm in (_signal.SIG_DFL, page.relay) or (trainers_handler and sigterm is trainers_handler)
-    is_sigusr1_free = _signal.getsignal(_signal.SIGUSR1) in (_signal.SIG_DFL, page.relay)
+    slots = page.slots
     is_main_thread = threading.current_thread() is threading.main_thread()
-    if not (can_save and is_sigterm_free and is_sigusr1_free and is_main_thread) or page.script_calls_should_stop:
+    if not can_save or not is_main_thread or _script_handles_stops(page, trainers_handler):
         _restore_signal_handlers(page)
         slots[layout.TRAINER_STATE] = layout.WILL_NOT_SAVE
         return GO_ON
-    if page.relays_signals and sigterm is not page.relay:
-        _State.replaced_handler = sigterm
-        _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
-        page.install_signal_handlers()
-        slots[layout.TRAINER_RELAYING_PID] = os.getpid()
+    # SIGTERM to a child is how a sweep or `timeout` ends one trial, and that must not stop the job.
+    if page.relays_signals and slots[layout.RANK_PID] == os.getpid():
+        _relay_signals(page)
     slots[layout.TRAINER_STATE] = layout.WILL_SAVE
     calls = slots[layout.TRAINER_CALLS] = slots[layout.TRAINER_CALLS] + 1
     page.wait_while_held()
@@ -73,6 +69,23 @@ def after_training(page: ProgressPage) -> None:
     if not is_stopping(page):
         page.slots[layout.TRAINER_STATE] = 0
         _restore_signal_handlers(page)
+
+
+def _script_handles_stops(page: ProgressPage, trainers_handler: Any) -> bool:
+    """Return whether the script calls `should_stop`, or has its own handler for SIGTERM or SIGUSR1."""
+    not_the_scripts = [_signal.SIG_DFL, page.relay]
+    if trainers_handler:
+        not_the_scripts.append(trainers_handler)
+    handlers = _signal.getsignal(_signal.SIGTERM), _signal.getsignal(_signal.SIGUSR1)
+    return page.script_calls_should_stop or any(handler not in not_the_scripts for handler in handlers)
+
+
+def _relay_signals(page: ProgressPage) -> None:
+    """Make SIGTERM and SIGUSR1 requests to the agent, until `_restore_signal_handlers` is called."""
+    if _signal.getsignal(_signal.SIGTERM) is not page.relay:
+        _State.replaced_handler = _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
+        page.install_signal_handlers()
+        page.slots[layout.TRAINER_RELAYING_PID] = os.getpid()
 
 
 def _restore_signal_handlers(page: ProgressPage) -> None:
