@@ -70,7 +70,8 @@ def _after_batch(page: ProgressPage, _result: None, loop: Any, *_args: Any, **_:
         return
     package = sys.modules[type(loop).__module__.partition(".loops.")[0]]
     callback = _checkpoint_callback(package, trainer)
-    answer = saving.after_step(page, can_save=callback is not None, trainers_handler=_default_sigterm_handler(trainer))
+    can_save = callback is not None and saving.runs_on_every_rank(trainer.world_size)
+    answer = saving.after_step(page, can_save=can_save, trainers_handler=_default_sigterm_handler(trainer))
     if answer != saving.GO_ON:
         try:
             _save(trainer, callback)
@@ -112,8 +113,10 @@ def _save(trainer: Any, callback: Any) -> None:
         return
     if trainer.is_global_zero and os.path.islink(callback.last_model_path):  # it leads to one of the best checkpoints
         os.unlink(callback.last_model_path)
-    setting, callback.save_last = callback.save_last, True
+    # The callback saves only once in a step, and must still be able to keep this one as the best.
+    setting, last_saved = callback.save_last, callback._last_global_step_saved
+    callback.save_last = True
     try:
         callback._save_last_checkpoint(trainer, metrics)
     finally:
-        callback.save_last = setting
+        callback.save_last, callback._last_global_step_saved = setting, last_saved

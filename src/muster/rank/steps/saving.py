@@ -35,6 +35,14 @@ def note_trainer(page: ProgressPage) -> None:
     page.slots[layout.TRAINER_SEEN] = 1
 
 
+def runs_on_every_rank(world_size: int) -> bool:
+    """Return whether a trainer of this size takes in the whole job.
+
+    The steps of a smaller one must not be counted, or the ranks would later save at different steps, and hang.
+    """
+    return world_size >= int(os.environ.get("WORLD_SIZE") or 1)
+
+
 def after_step(page: ProgressPage, *, can_save: bool, trainers_handler: Any = None) -> int:
     """Count this step, and return what the trainer is to do now.
 
@@ -85,7 +93,7 @@ def _relay_signals(page: ProgressPage) -> None:
     if _signal.getsignal(_signal.SIGTERM) is not page.relay:
         _State.replaced_handler = _signal.signal(_signal.SIGTERM, _signal.SIG_DFL)
         page.install_signal_handlers()
-        page.slots[layout.TRAINER_RELAYING_PID] = os.getpid()
+    page.slots[layout.TRAINER_RELAYING_PID] = os.getpid()
 
 
 def _restore_signal_handlers(page: ProgressPage) -> None:

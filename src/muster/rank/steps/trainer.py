@@ -36,7 +36,8 @@ def _after_event(
 
 
 def _save_if_asked(page: ProgressPage, args: Any, control: Any) -> None:
-    answer = saving.after_step(page, can_save=args.save_strategy != "no")
+    can_save = args.save_strategy != "no" and saving.runs_on_every_rank(args.world_size)
+    answer = saving.after_step(page, can_save=can_save)
     if answer != saving.GO_ON:
         control.should_save = True
     if answer == saving.SAVE_AND_STOP:
