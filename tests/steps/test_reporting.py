@@ -112,6 +112,12 @@ def test_past_the_limits_the_oldest_metrics_go_and_the_loss_stays(pages):
     assert list(agent.metrics) == ["loss", *map(str, range(137, 200))]
 
 
+def test_of_a_trainers_thousand_metrics_only_the_first_are_read(pages):
+    rank, agent = pages
+    rank.add_metrics({f"class{index}": 0.5 for index in range(1000)})
+    assert list(agent.metrics) == [f"class{index}" for index in range(64)]
+
+
 class Gpu:
     """A stand-in for torch on a GPU that is behind. Whatever would wait for it fails the test."""
 

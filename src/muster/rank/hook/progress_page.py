@@ -18,6 +18,7 @@ That is the only time that `should_stop` waits.
 from __future__ import annotations
 
 import atexit
+import itertools
 import os
 import sys
 import time
@@ -152,11 +153,14 @@ class ProgressPage:
             self.on_step()
 
     def add_metrics(self, metrics: dict[str, Any], *, are_last: bool = False) -> None:
-        """Write the metrics that a trainer has logged, except those that the script reports itself."""
+        """Write the metrics that a trainer has logged, except those that the script reports itself.
+
+        Lightning passes all its metrics after every batch, and may have thousands. Only those that fit are read.
+        """
         if not self._open():
             return
         self._reader.collect()
-        for name, value in metrics.items():
+        for name, value in itertools.islice(metrics.items(), _MAX_METRICS):
             if name not in self._scripts_metrics:
                 self._reader.read(name, value, self._on_metric, name, may_wait=False, is_urgent=are_last)
         self._write_metrics()
@@ -195,10 +199,9 @@ class ProgressPage:
         if not self._has_new_lines:
             return
         self._has_new_lines = False
-        text = b"".join(self._lines.values())
-        while len(self._lines) > _MAX_METRICS or len(text) >= METRICS.stop - METRICS.start:
+        while len(self._lines) > _MAX_METRICS or sum(map(len, self._lines.values())) >= METRICS.stop - METRICS.start:
             del self._lines[next(name for name in self._lines if name != "loss")]
-            text = b"".join(self._lines.values())
+        text = b"".join(self._lines.values())
         self._page[METRICS.start : METRICS.start + len(text) + 1] = text + b"\0"
         self._slots[METRICS_STEP] = self._slots[STEP]
 

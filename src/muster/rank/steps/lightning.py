@@ -42,7 +42,8 @@ def _after_event(page: ProgressPage, _result: None, trainer: Any, event: str, *a
 
 def _logged_metrics(trainer: Any) -> dict[str, Any]:
     """Return what Lightning has computed so far. `trainer.callback_metrics` would compute more, with collectives."""
-    return dict(trainer._logger_connector._callback_metrics)
+    metrics: dict[str, Any] = trainer._logger_connector._callback_metrics
+    return metrics
 
 
 def _report_loss(page: ProgressPage, trainer: Any, outputs: Any) -> None:
