@@ -1,6 +1,7 @@
 """Parallelize a model with DDP, FSDP2, tensor parallelism or expert parallelism."""
 
 import contextlib
+import inspect
 import logging
 import warnings
 from collections.abc import Callable
@@ -64,7 +65,9 @@ def parallelize(model: Any, layout: Layout, world: World, precision: str, initia
     if world.size == 1 or not any(parameter.requires_grad for parameter in model.parameters()):
         return model
     # Buffers, such as a rotary table, never change. DDP would broadcast them before every forward pass.
-    options = {"gradient_as_bucket_view": True, "init_sync": False, "broadcast_buffers": False}
+    has_new_name = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    sync_buffers = "forward_sync_buffers" if has_new_name else "broadcast_buffers"  # torch 2.13 warns of the old name
+    options = {"gradient_as_bucket_view": True, "init_sync": False, sync_buffers: False}
     return DistributedDataParallel(model, [world.device] if world.on_gpu else None, **options)
 
 
