@@ -235,6 +235,14 @@ def test_the_layout_unread_columns_and_useless_files_are_named(tok, tmp_path, ca
     assert "no answer from the assistant, but from Ann: 1" in said
 
 
+def test_the_hint_for_pairs_in_unknown_columns_names_three(tok, tmp_path):
+    path = tmp_path / "pairs.jsonl"
+    path.write_text('{"q": "a", "good": "b", "bad": "c"}\n')
+    with pytest.raises(data.DataError) as raised:
+        data.prompt_datasets([str(path)], tok, phase=2)
+    assert "--columns prompt chosen rejected" in raised.value.hint
+
+
 def test_show_and_info(tok, tmp_path, capsys):
     tok.save_pretrained(tmp_path / "model")
     path = write(tmp_path / "chats.jsonl", [{"messages": TALK}, {"messages": TALK[:2]}, {"messages": TALK[:1]}])

@@ -17,6 +17,7 @@ from muster.data.tokenizers import as_in_transformers
 from muster.data.tokenizers.spec import Spec
 
 _COLUMN_HINT = "choose the prompt and answer columns, as in --columns question answer (columns= in Python)"
+_PAIRS_COLUMN_HINT = "choose the columns of the pairs, as in --columns prompt chosen rejected (columns= in Python)"
 # Shards are small: a short row takes many times its size while it is encoded, and workers share a host with the ranks.
 MAX_SHARD_SIZE = 1 << 19
 
@@ -139,7 +140,7 @@ def request(
         tokenizer,
         prompts,
         skip_malformed,
-        _COLUMN_HINT,
+        _PAIRS_COLUMN_HINT if options.phase == 2 else _COLUMN_HINT,
         allow_empty=True,
         max_shard_size=MAX_SHARD_SIZE,
         restore_json=not files.named,
