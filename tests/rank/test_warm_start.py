@@ -37,6 +37,13 @@ def test_leading_imports_run_once_in_order_with_their_from_names(ws, job):
     assert re.fullmatch(r"muster: warm start: imported wandb, hydra, einops once, in [\d.]+s", result.line)
 
 
+def test_a_library_may_read_the_files_that_pip_installed_with_target(ws, job):
+    ws.write("target/other-1.0.dist-info/RECORD", "other.py,,\n")
+    ws.write("target/other-1.0.dist-info/entry_points.txt", "[plugins]\na = other\n")
+    library(ws, "wandb", "import importlib.metadata\nimportlib.metadata.entry_points()")
+    assert job("import sys\nsys.path.append('target')\nimport wandb\n").early == ["wandb"]
+
+
 def test_cold_preloads_nothing(job):
     result = job("import einops\n", "run --cold")
     assert result.early == []

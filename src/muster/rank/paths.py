@@ -11,6 +11,9 @@ import sys
 
 STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 
+# The warm parent wraps `open` in a function that calls `is_installed`, so using that one here would never end.
+_open = open
+
 
 def first_path_entry(kind: str, target: str) -> str:
     """Return the folder that Python puts first on `sys.path` for this script or module, after `site` has run."""
@@ -51,7 +54,7 @@ def _installed_names(folder: str) -> set[str]:
     try:
         for entry in os.listdir(folder):
             if entry.endswith(".dist-info"):
-                with open(os.path.join(folder, entry, "RECORD"), errors="replace") as record:
+                with _open(os.path.join(folder, entry, "RECORD"), errors="replace") as record:
                     names.update(line.partition(",")[0].partition("/")[0] for line in record)
     except OSError:
         pass
