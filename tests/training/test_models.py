@@ -140,3 +140,19 @@ def test_activations_are_recomputed_with_no_warning():
     pretrained.recompute_activations(model)
     model(torch.tensor([[1, 2, 3]]), use_cache=False).logits.sum().backward()
     assert len(passes) == 2
+
+
+def test_a_model_that_must_be_loaded_whole_is_refused_first_if_it_cannot_fit(tmp_path, monkeypatch):
+    model = tiny("llama", **WIDE).bfloat16()
+    model.config.dtype = torch.bfloat16
+    model.config.save_pretrained(tmp_path)
+    torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
+
+    def load_with_room_for(bytes_per_weight):
+        monkeypatch.setattr(memory, "share_of_host", lambda: bytes_per_weight * model.num_parameters())
+        config = pretrained.load_config(str(tmp_path), None)
+        return pretrained.Pretrained(transformers.AutoModelForCausalLM, str(tmp_path), config, seed=0)
+
+    with pytest.raises(UsageError, match="would have to load all of"):
+        load_with_room_for(3)
+    assert load_with_room_for(4).dtype == torch.float32

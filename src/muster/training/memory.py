@@ -107,9 +107,12 @@ def advice(model: Any, setup: Setup, remedies: dict[str, dict[str, Any]], capaci
 
 
 def _capacity(world: World) -> int:
-    """Return the bytes of this rank's GPU, or its share of the host's memory and swap."""
-    if world.on_gpu:
-        return int(torch.cuda.get_device_properties(world.device).total_memory)
+    """Return the bytes of this rank's GPU, or its share of the host's memory."""
+    return int(torch.cuda.get_device_properties(world.device).total_memory) if world.on_gpu else share_of_host()
+
+
+def share_of_host() -> int:
+    """Return the bytes of the host's memory and swap, divided by the number of its ranks."""
     total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     meminfo = Path("/proc/meminfo")
     if meminfo.exists() and (swap := re.search(r"SwapTotal:\s*(\d+) kB", meminfo.read_text())):

@@ -19,9 +19,10 @@ from typing import Any
 import torch
 import transformers
 
+from muster import formatting
 from muster.data import distributed
 from muster.errors import UsageError
-from muster.training import parallel, stored_weights
+from muster.training import memory, parallel, stored_weights
 
 _DROPOUTS = (
     *("dropout", "dropout_rate", "attention_dropout", "hidden_dropout", "activation_dropout"),
@@ -100,6 +101,8 @@ class Pretrained:
 
     def __init__(self, kind: Any, name: str, config: Any, seed: int, new: str = "") -> None:
         self._seed = seed
+        # Files in fp32 may be mapped instead of copied, and quantized weights stay small.
+        is_widened = config.dtype in (torch.float16, torch.bfloat16) and not hasattr(config, "quantization_config")
         self.model = _empty_model(kind, name, config)
         self._files: Mapping[str, Any] = _from_cache_or_hub(self._open_files, name, "model")
         self._load_whole = functools.cache(functools.partial(_load_whole, kind, name, copy.deepcopy(config), seed))
@@ -107,6 +110,8 @@ class Pretrained:
         self._keys = self._match_tied_weights()
         missing = dict(self.model.named_parameters()).keys() - self._keys.keys() - {new}
         if missing or hasattr(config, "quantization_config"):
+            if is_widened:
+                _check_room_for_whole(self.model, name)
             distributed.notice_on_rank_zero(
                 f"each rank loads all of {name}, since its weights cannot be read one by one from safetensors files"
             )
@@ -197,6 +202,17 @@ class Pretrained:
                 if parallel.local(parameter).numel():
                     parallel.local(parameter).copy_(whole[parallel.own_slices(parameter)])
         self._load_whole.cache_clear()  # only the export may need it again
+
+
+def _check_room_for_whole(model: Any, name: str) -> None:
+    """Refuse to load a whole model in fp32 on every rank if the host would run out of memory."""
+    needed, room = 4 * sum(parameter.numel() for parameter in model.parameters()), memory.share_of_host()
+    if needed > room:
+        raise UsageError(
+            f"each rank would have to load all of {name}, and the host has too little memory",
+            evidence=f"it takes {formatting.size(needed)} in fp32, and each rank has {formatting.size(room)}",
+            hint="use safetensors files that have every weight, as `save_pretrained` writes them, or fewer ranks",
+        )
 
 
 def _load_whole(kind: Any, name: str, config: Any, seed: int) -> Mapping[str, Any]:
