@@ -1,6 +1,7 @@
 """Each layout of fine-tuning data gives the tokens of the same chat or text written plainly."""
 
 import contextlib
+import copy
 import json
 import operator
 
@@ -241,6 +242,16 @@ def test_the_hint_for_pairs_in_unknown_columns_names_three(tok, tmp_path):
     with pytest.raises(data.DataError) as raised:
         data.prompt_datasets([str(path)], tok, phase=2)
     assert "--columns prompt chosen rejected" in raised.value.hint
+
+
+def test_as_chat_without_a_template_says_how_to_turn_it_off(tok, tmp_path):
+    path = tmp_path / "plain.jsonl"
+    path.write_text('{"prompt": "a", "completion": "b"}\n')
+    tok = copy.deepcopy(tok)
+    tok.chat_template = None
+    with pytest.raises(data.DataError, match="has none") as raised:
+        data.prompt_datasets([str(path)], tok, as_chat=True)
+    assert "--no-as_chat" in raised.value.hint
 
 
 def test_show_and_info(tok, tmp_path, capsys):

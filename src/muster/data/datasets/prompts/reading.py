@@ -100,7 +100,14 @@ def _check(first: base.Source, tokenizer: Spec, options: Options, found: Found) 
             evidence=f"its layout is {found.description}",
             hint="use phase 1 or 3 for rows with one answer",
         )
-    if found.templated and not (tokenizer.chat_template or tokenizer.tool_template):
+    has_template = tokenizer.chat_template or tokenizer.tool_template
+    if found.templated and not has_template and options.as_chat:
+        raise DataError(
+            f"the rows of {name} are to go through the chat template, but the tokenizer {tokenizer.name} has none",
+            hint="use the model's instruction-tuned tokenizer; or, for plain prompts and answers, give --no-as_chat "
+            "(as_chat=False in Python)",
+        )
+    if found.templated and not has_template:
         raise DataError(
             f"{name} has chat messages, but the tokenizer {tokenizer.name} has no chat template",
             hint="use the model's instruction-tuned tokenizer, or pass a tokenizer whose chat_template is set",
