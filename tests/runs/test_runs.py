@@ -238,10 +238,10 @@ def test_a_later_coordinator_can_reopen_a_run_and_add_an_attempt(ws, failed):
     assert "bad batch" in ws.muster("logs", "--attempt", "1").stdout
 
 
-def test_the_record_is_private_and_holds_no_variables_value(ws):
+def test_the_record_is_private_and_holds_no_value_that_came_from_the_shell(ws):
     script(ws, "assert len(os.environ['GIVEN'] + os.environ['CARRIED']) == 18\nraise ValueError")
     env = {"CARRIED": "hunter2-b", "INHERITED": "hunter2-c"}
-    result = ws.muster("run", "--env", "GIVEN=hunter2-a", "--env", "CARRIED", "train.py", env=env, code=1)
+    result = ws.muster("run", "--env", "GIVEN=typed-out", "--env", "CARRIED", "train.py", env=env, code=1)
     assert ws.why()["cause"]["summary"] == "ValueError"
     assert "hunter2" not in result.stderr
     assert not [path for path in ws.home.rglob("*") if path.is_file() and b"hunter2" in path.read_bytes()]

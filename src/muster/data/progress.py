@@ -67,8 +67,8 @@ class _LogLines:
         self._due = 0.0
 
     def write(self, text: str) -> None:
-        """Write a redraw of the bar to stderr, if the previous line is old enough."""
-        if text.strip() and time.monotonic() >= self._due:
+        """Write a redraw of the bar to stderr, if it has a rate yet and the previous line is old enough."""
+        if text.strip() and "?B/s" not in text and time.monotonic() >= self._due:
             self._due = time.monotonic() + _LOG_INTERVAL
             print(text.strip(), file=sys.stderr, flush=True)
 
