@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from muster.errors import UsageError
-from muster.training import attention, flops, lora, losses, memory, pretrained
+from muster.training import attention, flops, lora, losses, memory, parallel, pretrained
 from muster.training.distributed import World
 
 SMALL = {
@@ -156,3 +156,14 @@ def test_a_model_that_must_be_loaded_whole_is_refused_first_if_it_cannot_fit(tmp
     with pytest.raises(UsageError, match="would have to load all of"):
         load_with_room_for(3)
     assert load_with_room_for(4).dtype == torch.float32
+
+
+@pytest.mark.slow
+def test_compiled_blocks_may_have_more_variants_than_torch_allows():
+    model, ids = tiny("llama", **WIDE), torch.randint(50, (1, 4))
+    with torch._dynamo.config.patch(recompile_limit=1, fail_on_recompile_limit_hit=True):
+        parallel.compile_blocks(model)
+        with torch.compiler.set_stance(force_backend="eager"):
+            with torch.no_grad():
+                expected = model(ids, use_cache=False).logits
+            assert torch.allclose(model(ids, use_cache=False).logits, expected, atol=1e-5)

@@ -93,6 +93,8 @@ def allocate(model: Any, device: Any) -> None:
 
 def compile_blocks(model: Any) -> None:
     """Apply `torch.compile` to each transformer block. They share their code, so it is compiled about once."""
+    # With and without gradients and adapters, as in DPO, a function has more variants than the 8 that torch allows.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 32)
     for block in blocks_of(model):
         block.compile()
 
