@@ -457,7 +457,7 @@ HEALTHY = {
         "`progress` with steps that are no numbers",
         job(
             "import muster\nfor step in (None, 'x', torch.ones(2), float('nan'), 2**80):\n"
-            "    muster.progress(step, loss=step)"
+            "    muster.progress(step, value=step)"
         ),
     ),
     "in-handler": Healthy(
