@@ -117,6 +117,15 @@ def test_the_second_launch_imports_each_library_once(ws, job, how):
     assert (second.imports["wandb"], second.imports["einops"]) == (1, 1)
 
 
+def test_a_library_that_replaces_itself_with_another_module_stays_preloaded(ws, job):
+    # `import muster` is such a shim in a Python that does not have Muster installed.
+    library(ws, "real", large=True)
+    library(ws, "shim", "import sys, real\nsys.modules[__name__] = real")
+    job("import shim\nseen = shim.__name__\n")
+    second = job()
+    assert (second.seen, second.imports) == (["real"] * 2, {"shim": 1, "real": 1})
+
+
 def test_a_restart_preloads_what_the_first_attempt_imported(job):
     script = """
         import os, einops, pathlib, time

@@ -8,6 +8,7 @@ import io
 import os
 import sys
 import warnings
+from importlib.machinery import PathFinder
 
 from ..import_hooks import IMPORTLIB, as_importlib
 from ..paths import is_installed, is_standard
@@ -163,6 +164,10 @@ class ImportObserver:
                 preloaded.packages.add(package_of(name))
                 if isinstance(namespace.get("__file__"), str):
                     preloaded.files[name] = namespace["__file__"]
+        name = package_of(preloaded.name)
+        spec = PathFinder.find_spec(name, preloaded.effects.path.old) if name in preloaded.files else None
+        if spec and spec.origin and spec.origin != preloaded.files[name]:
+            preloaded.shims[name] = spec.origin
 
     def _collect_changes(self, preloaded: PreloadedImport) -> None:
         """Record what the import changed in other libraries, and which earlier imports it depends on."""

@@ -29,6 +29,8 @@ class PreloadedImport:
         self.modules: dict[str, Any] = {}
         self.packages: set[str] = set()
         self.files: dict[str, str] = {}  # the file of each module that has one
+        # Where a top-level module is found, if the file there replaces itself with another module, as a shim does.
+        self.shims: dict[str, str] = {}
         self.trace: list[TraceEntry] = []
         self.needs: list[PreloadedImport] = []  # earlier imports whose modules it may hold
         self.effects = SideEffects()
@@ -71,7 +73,7 @@ class PreloadedImport:
         for name in env_vars.differing(self.effects.env_before, env_vars.environment()):
             if self.reads(name):
                 return f"it reads the environment variable {name}, which now has another value"
-        if origin and self.files.get(origin[0], origin[1]) != origin[1]:
+        if origin and origin[1] not in (self.files.get(origin[0], origin[1]), self.shims.get(origin[0])):
             return f"{origin[0]} is now found at {display_path(origin[1])}"
         if self.can_reimport and self.folder != working_directory():
             return "the working directory has changed"
@@ -106,6 +108,7 @@ class PreloadedImport:
 
         old_path, new_path = self.effects.path.old, [str(entry) for entry in sys.path]
         top_level_files = {name: file for name, file in self.files.items() if "." not in name}
+        top_level_files.update(self.shims)
         changed = [
             entry
             for entry in {*old_path, *new_path}
