@@ -302,6 +302,8 @@ class Attempt:
             rank.went_on = report[0] == "hello" or (rank.went_on and report[0] != "raised")
         if report[0] != "raised" or link.is_worker:
             self._monitor.on_report(local_rank, link, report)
+            if report[0] == "exiting" and link.pid == rank.pid:
+                self._shutdown.on_exit_handlers_done(local_rank)
             return
         raised = self._monitor.read_raised(local_rank, report)
         final = link.pid == rank.pid and raised.final

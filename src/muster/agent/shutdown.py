@@ -44,6 +44,7 @@ class Shutdown:
         self._signal: int | None = None
         self._signalled_at = 0.0
         self._timers: list[Timer] = []
+        self._awaiting_signal: set[int] = set()  # the local ranks whose signal is being held back
         self._announced: set[int] = set()  # the ranks already named in a notice that they are saving
         self._has_signalled_leftovers = self._is_stuck = self._is_done = False
 
@@ -63,6 +64,7 @@ class Shutdown:
         elif number and self._signal is None:
             self._signal, self._signalled_at = number, now
             asked = [index for index, rank in enumerate(self._ranks) if rank.pid and not rank.dying]
+            self._awaiting_signal = set(asked)
             for index in asked:
                 self._ranks[index].signalled = True
                 # Make it wait in should_stop, where it is certainly not saving.
@@ -70,6 +72,11 @@ class Shutdown:
                     self._ranks[index].page.hold()
             self._request_stacks(asked)
         self.check()
+
+    def on_exit_handlers_done(self, local_rank: int) -> None:
+        """Send a held signal to a rank that has failed meanwhile, since unloading torch would delay the restart."""
+        if local_rank in self._awaiting_signal and self._ranks[local_rank].dying and self._signal == signal.SIGTERM:
+            self._send_signal(local_rank)
 
     def check(self) -> None:
         """Finish if no process is left, or signal the leftovers once the ranks have exited.
@@ -106,19 +113,24 @@ class Shutdown:
 
     def _signal_or_wait(self, stacks: dict[int, Stack]) -> None:
         """Signal the ranks that can be stopped now, and check the others again shortly."""
-        assert self._signal
         live = {index: stack for index, stack in stacks.items() if self._ranks[index].pid}
         waited_for = [index for index, stack in live.items() if self._needs_time(index, stack)]
-        for rank in (self._ranks[index] for index in live if index not in waited_for):
-            # A process whose only handler is should_stop's would otherwise have died of this signal, so kill it.
-            processes.send(self._relaying_pids(rank), signal.SIGKILL)
-            processes.send([-rank.pid] if rank.pid else [], self._signal)
+        for index in sorted(live.keys() - waited_for):
+            self._send_signal(index)
         if saving := {live[index].rank for index in waited_for if live[index].saving} - self._announced:
             self._announced |= saving
             left = formatting.duration(max(self.deadline - time.monotonic(), 0))
             self._notify(f"waiting up to {left} for {formatting.ranks(sorted(saving))} to finish saving")
         if waited_for:
             self._after(_STACK_INTERVAL, lambda: self._request_stacks(waited_for))
+
+    def _send_signal(self, local_rank: int) -> None:
+        assert self._signal
+        rank = self._ranks[local_rank]
+        self._awaiting_signal.discard(local_rank)
+        # A process whose only handler is should_stop's would otherwise have died of this signal, so kill it.
+        processes.send(self._relaying_pids(rank), signal.SIGKILL)
+        processes.send([-rank.pid] if rank.pid else [], self._signal)
 
     def _needs_time(self, local_rank: int, stack: Stack) -> bool:
         """Return whether to hold the signal back, because the rank is saving or has yet to reach `should_stop`."""
