@@ -62,7 +62,7 @@ while True:
 
 class Training(Launch):
     def __init__(self, launcher: str) -> None:
-        super().__init__(launcher, SCRIPT, ["--max-restarts=1000"], RANKS)
+        super().__init__(launcher, SCRIPT, ["--max-restarts=1000", f"--nproc-per-node={RANKS}"])
         self._attempt = 0
 
     def steps(self) -> list[tuple[int, float]]:

@@ -153,7 +153,8 @@ def test_sends_and_an_earlier_group_do_not_confuse_the_count(ws):
     resume(job, "pipeline")
     job.says(r"ranks 0, 1 wait in barrier #1 .*\n  rank 2 .* never entered it")
     resume(job, "again")
-    job.says(rf"no progress for 1s: rank 2 on \S+ {HELD}")
+    # On a busy machine the other ranks may still be exiting, and rank 2 then has a line of its own.
+    job.says(rf"no progress for 1s: (no rank waits in a collective\n  )?rank 2 on \S+ {HELD}")
     job.release("end")
     job.finish()
     assert "cannot match" not in job.said

@@ -80,6 +80,7 @@ def test_stop_needs_no_skypilot_of_its_own(ws):
     ws.write("train.py", "")
     ws.muster("run", "--on", "sky", "--detach", "train.py", env={"PYTHONPATH": str(ws.path / "sdk")})
     assert json.loads(ws.muster("stop", "--json").stdout)["status"] == "stopped"
+    wait_until(lambda: not ws.processes())  # The detached follower exits just after it has written the verdict.
 
 
 @pytest.fixture
