@@ -169,7 +169,7 @@ def test_a_worker_that_the_kernel_kills_for_memory_is_out_of_memory(ws, limited)
     ws.write("train.py", WORK.format(act))
     result = ws.run(*limited, "muster", "run", "-n", "2", "train.py")
     assert ws.why()["cause"]["kind"] == "out-of-memory", result.stderr
-    assert re.search(r"lost its worker python \(pid \d+\) to the kernel", result.stderr)
+    assert re.search(r"lost its worker python3? \(pid \d+\) to the kernel", result.stderr)
 
 
 def test_a_loader_workers_crash_is_shown_at_its_own_line(ws):

@@ -96,7 +96,7 @@ def test_a_terminal_follows_the_rank_and_the_newest_client_takes_over(ws):
     read_until(ours, "(Pdb) ")
     os.write(ours, b"p step + 40\n")
     read_until(ours, "41\r\n(Pdb) ")
-    client.send_signal(signal.SIGINT)
+    os.write(ours, b"\x04")  # Ctrl-D. readline misses a SIGINT that comes just as it has printed the prompt.
     read_until(ours, "stays paused")
     assert client.wait(60) == 0
     older = ws.start("muster", "debug", stdin=subprocess.PIPE)
