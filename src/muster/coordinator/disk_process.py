@@ -133,10 +133,7 @@ def _serve(fd: int, server: Server) -> None:
     # A scheduler signals every process of a job, and the verdict is written after that.
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     processes.die_with_parent()
-    # The reader of an inherited pipe waits until every writer has closed it.
-    null = os.open(os.devnull, os.O_RDWR)
-    for inherited in (0, 1, 2, *processes.PASSED_ON):
-        os.dup2(null, inherited)
+    processes.release_streams()
     decoder, connection = Decoder(), socket.socket(fileno=fd)
     while data := connection.recv(16 * CHUNK):
         requests = [marshal.loads(chunk.data) for chunk in decoder.feed(data) if isinstance(chunk, FileChunk)]

@@ -1,6 +1,5 @@
 """The child that records what was launched, so that neither git nor a slow disk delays the job's start."""
 
-import os
 import signal
 from collections.abc import Callable
 
@@ -27,9 +26,7 @@ class ProvenanceProcess:
 
         def record() -> None:
             processes.die_with_parent()
-            null = os.open(os.devnull, os.O_RDWR)
-            for inherited in (0, 1, 2, *processes.PASSED_ON):  # Whoever reads a pipe waits for all of its writers.
-                os.dup2(null, inherited)
+            processes.release_streams()
             from muster.provenance import capture
 
             if was_submitted:

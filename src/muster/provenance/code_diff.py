@@ -5,6 +5,7 @@ import difflib
 from typing import Literal, NamedTuple
 
 from muster.provenance import git
+from muster.provenance.code import EVERYTHING
 from muster.provenance.record import Code
 from muster.provenance.redaction import Redactor
 
@@ -58,7 +59,7 @@ def compare(before: Code, after: Code, redactor: Redactor) -> CodeChanges:
 
 def describe_left_out(path: str, reason: str) -> str:
     """Say which file a record lacks, and why."""
-    return f"the list of changes is not whole: {reason}" if path == "." else f"{path} is not recorded: {reason}"
+    return f"the list of changes is not whole: {reason}" if path == EVERYTHING else f"{path} is not recorded: {reason}"
 
 
 def _content(code: Code, path: str, roots: list[str], redactor: Redactor) -> str | None:

@@ -37,6 +37,13 @@ def die_with_parent() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
+def release_streams() -> None:
+    """Point the inherited streams at /dev/null, since the reader of a pipe waits until every writer has closed it."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for inherited in (0, 1, 2, *PASSED_ON):
+        os.dup2(null, inherited)
+
+
 def set_name(name: str) -> None:
     """Set the process name that `ps` and `top` show."""
     ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
