@@ -1,8 +1,6 @@
 """A real Slurm, on three test hosts."""
 
 import json
-import os
-import signal
 
 import pytest
 from hypothesis import given
@@ -173,9 +171,9 @@ def test_a_job_is_known_though_slurm_rewrites_the_path_of_its_log(ws, login):
 def test_a_pending_job_says_why_outlives_ctrl_c_and_can_be_stopped(login):
     job = login.submit("--sbatch=--hold", "show.py")
     job.says("is pending: it is held")
-    os.killpg(job.process.pid, signal.SIGINT)
+    job.press_ctrl_c()
     job.says("NOT cancelled")
-    job.process.wait(60)
+    job.finish(130)
     assert login.field(job.number, "JobState") == "PENDING"
     assert "pending" in login.muster("ps").stdout
     assert "was cancelled" in login.muster("stop").stderr

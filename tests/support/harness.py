@@ -134,6 +134,17 @@ class Live:
             assert found, f"no {pattern!r} in:\n{self.said}"
         self._read = found.end()
 
+    def press_ctrl_c(self):
+        """Sends SIGINT to the process group as a terminal does, except to the `nsenter` of `Rig.on`.
+
+        That would die at once, and the job would seem to have ended before it had answered.
+        """
+        leader = psutil.Process(self.process.pid)
+        for process in (leader, *leader.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):
+                if os.getpgid(process.pid) == leader.pid and process.name() != "nsenter":
+                    process.send_signal(signal.SIGINT)
+
     def release(self, name):
         (self._ws.path / name).write_text("go")
 

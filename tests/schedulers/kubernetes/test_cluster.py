@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 
 import pytest
 import yaml
@@ -91,9 +90,9 @@ def test_a_failure_can_be_read_after_the_pods_have_ended_with_nobody_following(w
 def test_ctrl_c_only_stops_following_and_every_command_reaches_the_job(ws, user):
     job = user.submit(*user.flags(), *TWO, "train.py")
     ws.wait_for("ready0", "ready1")
-    os.killpg(job.process.pid, signal.SIGINT)
+    job.press_ctrl_c()
     job.says("The job goes on")
-    job.process.wait()
+    job.finish(130)
     wait_until(lambda: [row["step"] for row in json.loads(user.muster("top", "--json").stdout)["ranks"]] == [7, 7])
     (row,) = json.loads(user.muster("ps", "--json").stdout)
     assert (row["state"], row["ranks"], row["hosts"]) == ("running", 2, 2)
