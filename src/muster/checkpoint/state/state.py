@@ -16,7 +16,7 @@ from muster.checkpoint.parts import Contents
 from muster.checkpoint.state import nested
 from muster.checkpoint.state.models import ModuleState, ObjectState, OptimizerState
 from muster.checkpoint.state.rank_state import RankState
-from muster.checkpoint.state.tensors import StateTensor, divide, local_block
+from muster.checkpoint.state.tensors import Divider, StateTensor, local_block
 from muster.data.distributed import notice_on_rank_zero
 
 _RANK_STATE = "__rank__"
@@ -35,6 +35,7 @@ class State:
         ]
         self._replicated = {id(each) for model in ddp_models for each in _kept_equal(model, group.size)}
         self._rank_state = RankState(ddp_models)
+        self._divider = Divider(group.rank, group.size)
 
     def capture(self) -> Contents:
         """Return this rank's part of a checkpoint. Its tensors are the live ones, and not copies."""
@@ -44,7 +45,7 @@ class State:
             for name, each in self._adapters().items():
                 pickled = _pickle(name, nested.take_tensors(each.capture(), name, tensors))
                 outlines[name + _OUTLINE] = StateTensor(torch.frombuffer(bytearray(pickled), dtype=torch.uint8))
-            return divide(tensors | outlines, self._group.rank, self._group.size)
+            return self._divider.divide(tensors | outlines)
 
     def restore(self, reader: Reader) -> None:
         """Load a checkpoint into the objects. If this raises `Unusable`, only some tensors have been changed."""

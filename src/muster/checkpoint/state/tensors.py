@@ -2,7 +2,6 @@
 
 import math
 import zlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -22,33 +21,70 @@ class StateTensor(NamedTuple):
     is_replicated: bool = False  # every rank has the same values; a DTensor's placements say this for themselves
 
 
+class _Share(NamedTuple):
+    """What this rank stores of one tensor."""
+
+    chunk: Chunk
+    rows: slice | None  # of this rank's block, unless it stores all of them
+
+
 def local_block(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...]]:
     """Return the block of a tensor that this rank holds, and its offsets in the whole."""
     if not isinstance(tensor, DTensor):
-        return tensor.detach() if tensor.requires_grad else tensor, (0,) * tensor.dim()
+        return _local(tensor), (0,) * tensor.dim()
     (chunk,) = tensor.__create_chunk_list__()
-    return tensor.to_local().detach(), tuple(chunk.offsets)
+    return _local(tensor), tuple(chunk.offsets)
 
 
-def divide(tensors: dict[str, StateTensor], rank: int, ranks: int) -> Contents:
-    """Return this rank's part. Ranks that are certain to hold the same block each store a share of it."""
-    return [share for key, each in tensors.items() for share in _shares(key, each, rank, ranks)]
+class Divider:
+    """Chooses this rank's part. Ranks that are certain to hold the same block each store a share of it.
+
+    Training waits for this at every snapshot, so a share is worked out again only if its tensor's layout has changed.
+    """
+
+    def __init__(self, rank: int, ranks: int) -> None:
+        self._rank, self._ranks = rank, ranks
+        self._known: dict[str, tuple[object, _Share | None]] = {}
+
+    def divide(self, tensors: dict[str, StateTensor]) -> Contents:
+        """Return the chunks that this rank stores, each with a view of its values."""
+        contents = []
+        earlier, self._known = self._known, {}
+        for key, state in tensors.items():
+            tensor = state.tensor
+            sharding = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else None
+            layout = tensor.shape, tensor.dtype, sharding, state.is_weight, state.is_replicated
+            earlier_layout, share = earlier.get(key, (None, None))
+            if layout != earlier_layout:
+                share = _share(key, state, self._rank, self._ranks)
+            self._known[key] = layout, share
+            if share:
+                contents.append((share.chunk, _local(tensor)[share.rows] if share.rows else _local(tensor)))
+        return contents
 
 
-def _shares(key: str, state: StateTensor, rank: int, ranks: int) -> Iterator[tuple[Chunk, torch.Tensor]]:
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    block = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return block.detach() if block.requires_grad else block
+
+
+def _share(key: str, state: StateTensor, rank: int, ranks: int) -> _Share | None:
     replica, replicas = _replica(key, state, rank, ranks)
     # The name chooses the rank that takes the first share, so that small tensors are spread evenly too.
     share = (replica + zlib.crc32(key.encode(errors="replace"))) % replicas
     block, offsets = local_block(state.tensor)
     shares = max(min(replicas, block.nbytes // _SHARE_BYTES), 1)
     if share >= shares:
-        return
+        return None
+    rows = None
     if shares > 1:
-        rows = math.ceil(len(block) / shares)
-        block, offsets = block[share * rows : (share + 1) * rows], (offsets[0] + share * rows, *offsets[1:])
-    if block.numel() or not state.tensor.numel():
-        dtype = str(block.dtype).removeprefix("torch.")
-        yield Chunk(key, dtype, tuple(state.tensor.shape), offsets, tuple(block.shape), state.is_weight), block
+        count = math.ceil(len(block) / shares)
+        rows = slice(share * count, (share + 1) * count)
+        block, offsets = block[rows], (offsets[0] + rows.start, *offsets[1:])
+    if state.tensor.numel() and not block.numel():
+        return None
+    dtype = str(block.dtype).removeprefix("torch.")
+    return _Share(Chunk(key, dtype, tuple(state.tensor.shape), offsets, tuple(block.shape), state.is_weight), rows)
 
 
 def _replica(key: str, state: StateTensor, rank: int, ranks: int) -> tuple[int, int]:
