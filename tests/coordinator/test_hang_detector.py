@@ -378,3 +378,17 @@ def test_the_parts_of_a_coalesced_collective_are_no_mismatch(monkeypatch):
     nccl = [entry(1, name, retired=False) for name in ("nccl:broadcast", "nccl:reduce", "nccl:coalesced")]
     found = waits(*(stack(rank, at("loss.item()"), *recorded(monkeypatch, rank, nccl=nccl)) for rank in (0, 1)))
     assert (len(found.waiting), found.mismatched(), found.deadlocked()) == (2, [], False)
+
+
+def test_ranks_without_a_process_group_get_no_warning_while_one_builds_an_extension():
+    driver = Driver(stack(0, at("build()")), stack(1, at("build()")), hang_warn=10_000)
+    doing = ["compiling", "other"]
+
+    def status(rank):
+        return RankStatus(rank, busy=True, trains_alone=True, activities={doing[rank]: 1})
+
+    driver.run(300, status)
+    assert not driver.said
+    doing[0] = "other"
+    driver.run(70, status)
+    assert ["none joined a process group" in each.text for each in driver.said] == [True]

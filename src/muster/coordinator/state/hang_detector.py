@@ -218,7 +218,9 @@ class HangDetector:
             self._reminded_at, stalled_for = now, formatting.duration(now - self._reported_stall.since)
             return [events.Notice(f"still no progress after {stalled_for}; `muster stacks` shows where each rank is")]
         is_alone = 1 < self._ranks.size == sum(status.trains_alone for status in self._statuses.values())
-        self._alone_since = (self._alone_since or now) if is_alone else None
+        # DeepSpeed's optimizers compile for minutes when they are built, which may be before the process group is.
+        is_compiling = any("compiling" in status.activities for status in self._statuses.values())
+        self._alone_since = (self._alone_since or now) if is_alone and not is_compiling else None
         return (
             self._notice_once(f"warning: {TRAINED_ALONE}")
             if now - (self._alone_since or now) > _TRAINS_ALONE_AFTER
