@@ -8,8 +8,12 @@ import platform
 
 import pytest
 
-from muster.provenance import code
+from muster.protocol import codec, events
+from muster.protocol.debugger import Paused, Resumed
+from muster.provenance import code, facts
 from muster.provenance.redaction import Redactor
+from muster.runs import layout, metrics
+from muster.runs.reader import Run
 
 TOKEN = "hf_" + "aB3" * 11
 
@@ -134,3 +138,15 @@ def test_what_is_too_large_or_not_text_is_named_and_not_kept(project, monkeypatc
     found = code.read_code(str(project.path), [], Redactor({}))
     assert found.files == {"train.py": None, "a.py": "#" * 60}
     assert sorted(found.left_out) == ["b.py", "helper.py", "huge.py"]
+
+
+@pytest.mark.parametrize(("end", "attempt"), [(Resumed(1), 1), (events.Planned(2, ()), 2)])
+def test_the_mean_speed_leaves_out_the_time_at_a_breakpoint(tmp_path, end, attempt):
+    log = [events.Entry(0, None, events.Planned(1, ())), events.Entry(2.5, 0, Paused(1, "train.py:3"))]
+    (tmp_path / layout.EVENTS).write_bytes(
+        b"".join(codec.encode(entry) + b"\n" for entry in [*log, events.Entry(600, None, end)])
+    )
+    points = [metrics.Point(at, 1, step=10 * at) for at in (0, 1, 2)]
+    points += [metrics.Point(600 + at, attempt, step=25 + 10 * at) for at in (1, 2)]
+    (tmp_path / layout.HISTORY).write_bytes(b"".join(metrics.encode(point).rstrip() + b"\n" for point in points))
+    assert facts.results(Run(str(tmp_path)))[:2] == (45, 10)

@@ -1,10 +1,13 @@
 """Gathers all that is known of what a run was, from its record, its events and its measurements."""
 
+import itertools
+import math
 import shlex
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from muster.protocol import events
+from muster.protocol.debugger import Paused, Resumed
 from muster.protocol.verdict import Verdict
 from muster.provenance import record
 from muster.runs import metrics
@@ -91,15 +94,37 @@ def _hosts(run: Run) -> tuple[tuple[HostFacts, ...], tuple[str, ...]]:
 
 
 def results(run: Run) -> Results:
-    """Return the run's last step and metrics, and its mean speed between the first and last step of each attempt."""
+    """Return the run's last step and metrics, and its mean speed between the first and last step of each attempt.
+
+    Steps during which a rank was at a debugger's prompt are left out of the speed.
+    """
     latest = metrics.read_latest(run.folder)
     history = [*metrics.read_history(run.folder), *([latest.job] if latest else ())]
     stretches = list(metrics.step_changes(history))
-    steps = sum((each[-1].step or 0) - (each[0].step or 0) for each in stretches)
-    seconds = sum(each[-1].step_at - each[0].step_at for each in stretches)
+    pauses, steps, seconds = _pauses(run), 0, 0.0
+    for before, after in itertools.chain.from_iterable(map(itertools.pairwise, stretches)):
+        if not any(start < after.step_at and before.step_at < end for start, end in pauses):
+            steps += (after.step or 0) - (before.step or 0)
+            seconds += after.step_at - before.step_at
     last_values = {name: value for point in history for name, value in point.metrics.items()}
     rate = float(f"{steps / seconds:.4g}") if seconds > 0 else None
     return Results(stretches[-1][-1].step if stretches else None, rate, last_values)
+
+
+def _pauses(run: Run) -> list[tuple[float, float]]:
+    """Return the start and the end of each time that a rank spent at a debugger's prompt."""
+    pauses = []
+    paused_at: dict[int, float] = {}
+    for entry in run.entries():
+        match entry.event:
+            case Paused(rank):
+                paused_at.setdefault(rank, entry.at)
+            case Resumed(rank) if rank in paused_at:
+                pauses.append((paused_at.pop(rank), entry.at))
+            case events.Planned():  # The ranks of the attempt before may have been ended at their prompts.
+                pauses += [(start, entry.at) for start in paused_at.values()]
+                paused_at.clear()
+    return pauses + [(start, math.inf) for start in paused_at.values()]
 
 
 def as_json(facts: Facts) -> dict[str, Any]:
