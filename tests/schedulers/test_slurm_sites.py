@@ -82,7 +82,10 @@ def test_idle_gpus_and_nodes_and_too_few_cpus_are_warned_of(login):
 def test_nodes_that_cannot_connect_back_each_get_a_step(ws, login):
     refused = "#!/bin/sh\necho export SLURM_LAUNCH_NODE_IPADDR=10.77.0.3\n"  # Nothing listens there.
     ws.write("prolog", refused, executable=True)
-    env = {"SLURM_TASK_PROLOG": str(ws.path / "prolog")}
+    # srun hears of a task's exit on another connection than its output, so that line can come first.
+    reordered = '/usr/bin/srun "$@" 2>said; grep ^srun: said >&2; sleep 0.3; grep -v ^srun: said >&2; exit 1'
+    env = login.wrap("srun", f'if [ -n "$MUSTER_STEP_CALLBACK" ]; then {reordered}; fi')
+    env |= {"SLURM_TASK_PROLOG": str(ws.path / "prolog")}
     log = login.batch("muster run show.py", header="-w n1,n2 --gpus-per-node=2", env=env)
     assert shown(log) == FOUR
     assert re.search(r"each node gets its own step.*cannot connect to the coordinator at 10\.77\.0\.3", log)

@@ -23,6 +23,7 @@ _GREETING_SIZE = 320
 _MOST_STRANGERS = 1024
 _POLL = 0.25
 _SRUN_WAIT = 0.15  # srun says why a task ended a moment after the task's connections have closed.
+_REASON_WAIT = 2.0  # srun may report a task's exit before it has passed on what the task wrote.
 _LAST_WAIT = 2.0  # srun outlives its tasks until Slurm has given up on a node that is dead.
 _UNREACHABLE = "cannot connect to the coordinator"
 
@@ -88,6 +89,12 @@ class SharedStep:
     def awaited(self) -> list[str]:
         """The nodes that have yet to connect."""
         return [node for node in self._nodes if self._is_starting and (node, "errors") not in self._arrived]
+
+    @property
+    def why_it_failed(self) -> str:
+        """A task's own reason for not connecting, or else the first line that srun printed."""
+        lines = self.srun.stderr.splitlines() or ["srun gave no reason"]
+        return next((line for line in lines if _UNREACHABLE in line), lines[0])
 
     def transport(self, node: str, errors: int, on_exit: Callable[[], object]) -> Transport:
         """Return the transport for a task that was passed to `on_task`."""
@@ -156,11 +163,17 @@ class SharedStep:
         if not self._is_starting:
             return
         said = self.srun.stderr
-        if self.srun.status is not None or _UNREACHABLE in said or ": task " in said or "Node failure" in said:
-            self.cancel()
-            self._on_failure()
+        if self.srun.status is not None or _UNREACHABLE in said or "Node failure" in said:
+            self._fail()
+        elif ": task " in said:
+            self._loop.after(_REASON_WAIT, self._fail)
         else:
             self._loop.after(_POLL, self._look_for_failure)
+
+    def _fail(self) -> None:
+        if self._is_starting:
+            self.cancel()
+            self._on_failure()
 
     def _on_task_closed(self, task: "Task") -> None:
         if self.srun.status is not None:

@@ -84,11 +84,10 @@ class Srun:
     def _on_failure(self) -> None:
         """Give each node a step of its own. That passes a firewall, and tells a dead node from the healthy ones."""
         assert self._shared
-        srun = self._shared.srun
-        if self._uses_pyxis and (error := pyxis.explain(self._job, srun.stderr)):
+        if self._uses_pyxis and (error := pyxis.explain(self._job, self._shared.srun.stderr)):
             self._announce(error)
             return
-        said = formatting.printable(next(iter(srun.stderr.splitlines()), "srun gave no reason"))
+        said = formatting.printable(self._shared.why_it_failed)
         self._start_a_step_each(f"one step for all did not start: {formatting.shorten(said, 300)}")
 
     def _start_a_step_each(self, why: str) -> None:
