@@ -10,7 +10,7 @@ import numpy as np
 from muster.data import distributed
 from muster.data.corpus.reader import Corpus
 from muster.data.datasets import base
-from muster.data.datasets.megatron.dataset import BlendedDataset, GPTDataset
+from muster.data.datasets.megatron.dataset import BlendedDataset, GPTDataset, Item
 from muster.data.errors import DataError, check_integer, require
 from muster.data.loading import collation, prefetch, shuffle
 from muster.data.loading.fingerprint import DatasetIdentity
@@ -273,17 +273,26 @@ class _BatchReader:
 
     def __init__(self, dataset: Any, collate: Collate) -> None:
         self._dataset, self._collate = dataset, collate
-        self.samples_ahead = dataset.samples_ahead if isinstance(dataset, GPTDataset | BlendedDataset) else 0
+        is_gpt = isinstance(dataset, GPTDataset | BlendedDataset)
+        self.samples_ahead = dataset.samples_ahead if is_gpt else 0
+        self._reads_stacked = is_gpt and collate is collation.collate
 
     def __getitem__(self, batch_indices: list[int]) -> Any:
         return self.batch(self.items(batch_indices))
 
-    def items(self, batch_indices: list[int]) -> list[Any]:
+    def items(self, batch_indices: list[int]) -> list[Any] | Item:
+        """Return a list of the items, or their stacked fields if the dataset can read them so."""
         if self.samples_ahead:
             self._dataset.request(batch_indices)
+        if self._reads_stacked and batch_indices:
+            stacked: Item = self._dataset.stacked(batch_indices)
+            return stacked
         return [self._dataset[index] for index in batch_indices]
 
-    def batch(self, items: list[Any]) -> Any:
+    def batch(self, items: list[Any] | Item) -> Any:
+        """Turn what `items` has returned into a batch."""
+        if isinstance(items, dict):
+            return {name: require("torch").from_numpy(field) for name, field in items.items()}
         return self._collate(items) if items else collation.placeholder_batch(self._collate([self._dataset[0]]))
 
 

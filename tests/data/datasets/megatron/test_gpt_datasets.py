@@ -107,8 +107,11 @@ def test_random_settings_give_megatrons_items(tmp_path, seed):
                 reference.masks_and_position_ids_are_cacheable = False
                 for name in INDICES:
                     np.testing.assert_array_equal(getattr(part, name), getattr(reference, name), strict=True)
+        # A loader reads whole batches, in another way than single items.
+        batches = list(data.Loader(ours, 5, shuffle=False, drop_last=False)) if ours else []
         for index in range(len(ours or ())):
-            assert_same_item(ours[index], theirs[index])
+            assert_same_item(ours[index], expected := theirs[index])
+            assert_same_item({name: rows[index % 5].numpy() for name, rows in batches[index // 5].items()}, expected)
 
 
 def check_sample_index(lengths, epochs, seq_len, extra, drop_last):

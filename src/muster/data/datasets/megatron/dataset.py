@@ -71,31 +71,25 @@ class GPTDataset:
         return f"<{len(self):,} samples of {self.order.seq_len:,} tokens from {self.corpus.prefix}>"
 
     def __getitem__(self, index: SupportsIndex) -> Item:
-        seq_len, masking = self.order.seq_len, self._masking
-        text, filled = self._read(self.shuffle_index.item(_position(index, len(self))))
+        text = np.empty(self.order.seq_len + 1, np.int64)
+        filled = self._read(index, text)
         tokens, labels = text[:-1], text[1:].copy()
-        loss_mask, position_ids = self._ones.copy(), np.arange(seq_len, dtype=np.int64)
-        if masking.eod_id is not None:
-            ends = np.flatnonzero(tokens == masking.eod_id)
-            if masking.eod_mask_loss:
-                loss_mask[ends] = 0
-            if masking.reset_position_ids:
-                starts = np.concatenate([[0], ends + 1, [seq_len]])
-                position_ids -= np.repeat(starts[:-1], starts[1:] - starts[:-1])
-        if self._may_hold_pad and (text[:filled] == masking.pad_id).any():
-            padding = text == masking.pad_id
-            tokens[padding[:-1]] = labels[padding[1:]] = loss_mask[padding[1:]] = 0
-        elif filled <= seq_len:
-            last = max(filled - 1, 0)
-            tokens[filled:] = labels[last:] = loss_mask[last:] = 0
-        return {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": position_ids}
+        loss_mask, position_ids = self._ones.copy(), np.arange(len(tokens), dtype=np.int64)
+        item = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": position_ids}
+        if self._needs_masking(filled):
+            self._mask(item, text, filled)
+        return item
 
-    def _read(self, sample: int) -> tuple[NDArray[np.int64], int]:
-        """Return a sample's `seq_len + 1` tokens, and how many of them come before the padding."""
+    def stacked(self, indices: Sequence[int]) -> Item:
+        """Return these items, with each field stacked into one array. This is quicker than reading them one by one."""
+        return _stacked([(self, index) for index in indices], self.order.seq_len)
+
+    def _read(self, index: SupportsIndex, text: NDArray[np.int64]) -> int:
+        """Fill `text` with a sample's `seq_len + 1` tokens, and return how many of them come before the padding."""
         corpus, wanted = self.corpus, self.order.seq_len + self.order.extra
+        sample = self.shuffle_index.item(_position(index, len(self)))
         (first, offset), (last, _) = self.sample_index[sample : sample + 2].tolist()
         tokens, pointer, length = corpus.tokens, corpus.pointers.item, corpus.lengths.item
-        text = np.empty(self.order.seq_len + 1, np.int64)
         filled, offset = 0, max(offset, 0)  # -1 marks the end of a stream whose last sequence is empty
         for sequence in self.document_index[first : last + 1].tolist():
             start = pointer(sequence) // tokens.itemsize + offset
@@ -104,7 +98,28 @@ class GPTDataset:
             filled, offset = filled + count, 0
         if filled < len(text):
             text[filled:] = self._masking.pad_id
-        return text, filled
+        return filled
+
+    def _needs_masking(self, filled: int) -> bool:
+        return self._masking.eod_id is not None or self._may_hold_pad or filled <= self.order.seq_len
+
+    def _mask(self, item: Item, text: NDArray[np.int64], filled: int) -> None:
+        """Change an item in place, for the ends of documents and the padding in its text."""
+        seq_len, masking = self.order.seq_len, self._masking
+        tokens, labels, loss_mask = item["tokens"], item["labels"], item["loss_mask"]
+        if masking.eod_id is not None:
+            ends = np.flatnonzero(tokens == masking.eod_id)
+            if masking.eod_mask_loss:
+                loss_mask[ends] = 0
+            if masking.reset_position_ids:
+                starts = np.concatenate([[0], ends + 1, [seq_len]])
+                item["position_ids"] -= np.repeat(starts[:-1], starts[1:] - starts[:-1])
+        if self._may_hold_pad and (text[:filled] == masking.pad_id).any():
+            padding = text == masking.pad_id
+            tokens[padding[:-1]] = labels[padding[1:]] = loss_mask[padding[1:]] = 0
+        elif filled <= seq_len:
+            last = max(filled - 1, 0)
+            tokens[filled:] = labels[last:] = loss_mask[last:] = 0
 
 
 class BlendedDataset:
@@ -150,9 +165,31 @@ class BlendedDataset:
         return f"<{len(self):,} samples, blended from {len(self.datasets):,} corpora>"
 
     def __getitem__(self, index: SupportsIndex) -> Item:
+        dataset, position = self._locate(index)
+        return dataset[position]
+
+    def stacked(self, indices: Sequence[int]) -> Item:
+        """Do as `GPTDataset.stacked` does."""
+        return _stacked([self._locate(index) for index in indices], self.datasets[0].order.seq_len)
+
+    def _locate(self, index: SupportsIndex) -> tuple[GPTDataset, int]:
         position = _position(index, len(self))
-        part: int = self.dataset_index.item(position)
-        return self.datasets[part][self.dataset_sample_index.item(position)]
+        return self.datasets[self.dataset_index.item(position)], self.dataset_sample_index.item(position)
+
+
+def _stacked(samples: Sequence[tuple[GPTDataset, int]], seq_len: int) -> Item:
+    texts = np.empty((len(samples), seq_len + 1), np.int64)
+    counts = [dataset._read(index, text) for (dataset, index), text in zip(samples, texts, strict=True)]
+    batch: Item = {
+        "tokens": texts[:, :-1].copy(),
+        "labels": texts[:, 1:].copy(),
+        "loss_mask": np.ones((len(samples), seq_len), np.float32),
+        "position_ids": np.tile(np.arange(seq_len, dtype=np.int64), (len(samples), 1)),
+    }
+    for row, ((dataset, _), filled) in enumerate(zip(samples, counts, strict=True)):
+        if dataset._needs_masking(filled):
+            dataset._mask({name: field[row] for name, field in batch.items()}, texts[row], filled)
+    return batch
 
 
 def _position(index: SupportsIndex, size: int) -> int:
