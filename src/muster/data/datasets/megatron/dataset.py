@@ -75,7 +75,7 @@ class GPTDataset:
         filled = self._read(index, text)
         tokens, labels = text[:-1], text[1:].copy()
         loss_mask, position_ids = self._ones.copy(), np.arange(len(tokens), dtype=np.int64)
-        item = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": position_ids}
+        item: Item = {"tokens": tokens, "labels": labels, "loss_mask": loss_mask, "position_ids": position_ids}
         if self._needs_masking(filled):
             self._mask(item, text, filled)
         return item
