@@ -63,6 +63,10 @@ def test_a_constant_variable_and_a_plain_path_edit_are_foreseen(ws, job):
     [
         ("torch.optim.SGD", ["torch", "torch._dynamo"]),
         ("torch.ones", ["torch"]),
+        ("loss: torch.Tensor = torch.optim.SGD; import torch", ["torch", "torch._dynamo"]),
+        ("def new(a, b: torch.dtype = None): import torch.optim", ["torch", "torch._dynamo"]),
+        ("if name[1:]: torch.compile = torch.optim.SGD", ["torch"]),
+        ("def patch() -> None: torch.compile = torch.optim.SGD", ["torch"]),
         ("os.environ['TORCHDYNAMO_DISABLE'] = '1'; torch.optim.SGD", ["torch"]),
         ("os.environ['READ_BY_TORCH'] = name", []),
         ("os.environ[name] = '1'", []),

@@ -30,7 +30,11 @@ _SETS_SEVERAL_ENV_VARS = re.compile(r"(?:environ\.update\(|environ \|=|load_dote
 _KEYS = re.compile(r"""['"]?\b([A-Z][A-Z0-9_]+)['"]?\s*[:=]""")
 _IMPORTS = re.compile(r"\n[ \t]*(?:from[ \t]+(\w+)|import[ \t]+([\w., ]+))")
 _IMPORT_STATEMENTS = re.compile(r"\n[ \t]*((?:from|import)[ \t][^\n(]*(?:\([^)]*\))?)")
-_SETS_ATTRIBUTE = re.compile(r"[\n;:][ \t]*(?!self\.)(\w+(?:\.\w+)+)[ \t]*=[^=]")
+# A statement may follow a block's colon on the same line. Any other colon starts an annotation: `x: torch.Tensor = y`.
+_BEFORE_STATEMENT = (
+    r"[\n;]|\)(?: *->[^\n:]*)?:|\n[ \t]*(?:if|elif|else|for|while|try|except|finally|with|case|class)\b[^\n]*:"
+)
+_SETS_ATTRIBUTE = re.compile(rf"(?:{_BEFORE_STATEMENT})[ \t]*(?!self\.)(\w+(?:\.\w+)+)[ \t]*=[^=]")
 _CALLS_SETATTR = re.compile(r"(?:setattr|delattr|patch|patch\.object)\((?!self\b)([^\n),]*(?:,\s*['\"]\w+)?)")
 
 
