@@ -68,6 +68,7 @@ def show(flags: argparse.Namespace) -> None:
     if not flags.tokenizer:
         raise UsageError(f"{flags.prefix} is not tokenized yet", hint="name the model with --tokenizer")
     files = inputs.find_files(flags.prefix)
+    reading.check_recognized(files, _options(flags))
     request, _ = reading.request(files, spec.find(flags.tokenizer), _options(flags), flags.skip_malformed)
     converter, encoder = request.converter, encoders.load(request.tokenizer)
     numbers = flags.numbers or [0, 1, 2]

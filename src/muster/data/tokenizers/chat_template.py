@@ -44,7 +44,10 @@ def render_with_tags(spec: Spec, chat: Chat) -> tuple[str, list[int]]:
 
 def turn_span(spec: Spec, chat: Chat, turn: int, whole: str) -> tuple[int, ...]:
     """Return the offsets at which an assistant's turn starts and stops in the text `whole`, or () if it is absent."""
-    return _appended_span(spec, chat, turn, whole) or _replaced_span(spec, chat, turn, whole)
+    if span := appended_span(spec, chat, turn, whole):
+        return span
+    span = replaced_span(spec, chat, turn, whole)
+    return (_end_of_header(spec, chat, turn, whole[: span[0]]), span[1]) if span and span[0] < span[1] else span
 
 
 def source_for(spec: Spec, chat: Chat) -> str:
@@ -52,7 +55,7 @@ def source_for(spec: Spec, chat: Chat) -> str:
     return (spec.tool_template if chat.tools else "") or spec.chat_template
 
 
-def _appended_span(spec: Spec, chat: Chat, turn: int, whole: str) -> tuple[int, ...]:
+def appended_span(spec: Spec, chat: Chat, turn: int, whole: str) -> tuple[int, ...]:
     """Return the span that a turn adds to the prompt before it, or () if the template rewrites earlier text."""
     try:
         before, through = render(spec, chat.first(turn), prompt=True), render(spec, chat.first(turn + 1))
@@ -61,7 +64,7 @@ def _appended_span(spec: Spec, chat: Chat, turn: int, whole: str) -> tuple[int, 
     return (len(before), len(through)) if through.startswith(before) and whole.startswith(through) else ()
 
 
-def _replaced_span(spec: Spec, chat: Chat, turn: int, whole: str) -> tuple[int, ...]:
+def replaced_span(spec: Spec, chat: Chat, turn: int, whole: str) -> tuple[int, ...]:
     """Return the span that changes when a turn's content is replaced with a placeholder.
 
     This works for templates that drop an earlier turn's reasoning, or move the system prompt.
@@ -76,6 +79,22 @@ def _replaced_span(spec: Spec, chat: Chat, turn: int, whole: str) -> tuple[int, 
     with contextlib.suppress(TemplateError):
         stop += common_prefix_length(render(spec, chat.first(turn + 1)).partition(_PLACEHOLDER)[2], whole[stop:])
     return start, stop
+
+
+def _end_of_header(spec: Spec, chat: Chat, turn: int, before: str) -> int:
+    """Return where the generation prompt of a turn ends, in the text before that turn's content.
+
+    The model must write whatever the template puts between the two, such as gpt-oss's `<|channel|>final<|message|>`.
+    """
+    question = Chat([{"role": "user", "content": "?"}], None, chat.variables)
+    try:
+        prompted = render(spec, question, prompt=True)
+        header = prompted[common_prefix_length(render(spec, question), prompted) :]
+    except TemplateError:
+        return len(before)
+    turns = sum(message["role"] == "assistant" for message in chat.messages[: turn + 1])
+    # With fewer headers than turns, the last one may be that of an earlier turn.
+    return before.rindex(header) + len(header) if header.strip() and before.count(header) >= turns else len(before)
 
 
 def _render(spec: Spec, chat: Chat, prompt: bool) -> str:

@@ -55,6 +55,11 @@ def tok():
         ({"Messages": json.dumps(TALK)}, TALK, ["A1", "A2"]),
         ({"messages": [{"role": m["from"], "content": m["value"]} for m in sharegpt(TALK)]}, TALK, ["A1", "A2"]),
         ({"messages": [TALK[0], assistant("A1", weight=0), *TALK[2:]]}, TALK, ["A2"]),
+        ({"messages": [TALK[0], assistant("A1", weight="0"), *TALK[2:]]}, TALK, ["A2"]),
+        ({"messages": [TALK[0], assistant("A1", train=False), TALK[2], assistant("A2", train=True)]}, TALK, ["A2"]),
+        ({"conversations": {"from": ["human", "gpt"], "value": ["Q1", "A1"]}}, TALK[:2], ["A1"]),
+        ({"prompt": "Q1", "completion": json.dumps(TALK[1:2])}, TALK[:2], ["A1"]),
+        ({"prompt": "Q1", "chosen": repr(TALK[:2])}, TALK[:2], ["A1"]),
         ({"messages": [user([{"type": "text", "text": "Q1"}]), assistant(f"A1{END}")]}, TALK[:2], ["A1"]),
         ({"instruction": "Q", "input": "1", "output": "A1"}, [user("Q\n\n1"), TALK[1]], ["A1"]),
         ({"instruction": "Q", "context": "1", "response": "A1"}, [user("Q\n\n1"), TALK[1]], ["A1"]),
@@ -81,6 +86,8 @@ def test_a_row_with_one_answer(row, chat, answers, tok, tmp_path):
     [
         ({"prompt": TALK[:3], "chosen": TALK[3:], "rejected": WORSE[3:]}, {}),
         ({"chosen": TALK, "rejected": WORSE}, {}),
+        ({"prompt": "Q1", "chosen": json.dumps(TALK), "rejected": json.dumps(WORSE)}, {}),
+        ({"input": {"messages": TALK[:3]}, "preferred_output": TALK[3:], "non_preferred_output": WORSE[3:]}, {}),
         ({"prompt": "Q1", "chosen": TALK, "rejected": "B2"}, {}),
         ({"prompt": TALK[:3], "chosen": TALK[3:], "rejected": WORSE}, {}),
         ({"messages": TALK, "chosen": "A2", "rejected": "B2"}, {}),
@@ -104,17 +111,61 @@ def test_conversational_preference_pairs(row, options, tok, tmp_path):
     assert asked == tok.apply_chat_template(TALK[:3], add_generation_prompt=True)["input_ids"]
 
 
-def test_messages_that_pandas_or_datasets_wrote_into_a_csv_file(tok, tmp_path):
+@pytest.mark.parametrize(
+    ("row", "phase"),
+    [
+        ({"prompt": [*TALK[:2], user("It's } { array(, dtype=object\n")], "completion": TALK[3:]}, 1),
+        ({"messages": [{"name": "Ann"} | TALK[0], TALK[1]], "chat_template_kwargs": {"enable_thinking": False}}, 1),
+        ({"messages": with_call(ARGUMENTS, ""), "tools": [tool()]}, 1),
+        ({"prompt": "Q1", "chosen": TALK, "rejected": WORSE}, 2),
+        ({"conversations": sharegpt(TALK[:3]), "chosen": sharegpt(TALK)[3], "rejected": sharegpt(WORSE)[3]}, 2),
+    ],
+)
+def test_messages_that_pandas_or_datasets_wrote_into_a_csv_file(row, phase, tmp_path):
     import datasets
     import pandas as pd
 
-    rows = [{"prompt": [*TALK[:2], user("It's } {\n")], "completion": TALK[3:]}]
-    pd.DataFrame(rows).to_csv(tmp_path / "pandas.csv", index=False)
-    datasets.Dataset.from_list(rows).to_csv(tmp_path / "datasets.csv")
+    tok = small.tokenizer(template=real_template("qwen3"))
+    pd.DataFrame([row]).to_csv(tmp_path / "pandas.csv", index=False)
+    datasets.Dataset.from_list([row]).to_csv(tmp_path / "datasets.csv")
     for name in ("pandas.csv", "datasets.csv"):
-        assert converted(tmp_path / name, tok) == converted(tmp_path, tok, rows)
+        assert converted(tmp_path / name, tok, phase=phase) == converted(tmp_path, tok, [row], phase=phase)
+
+
+def test_printed_messages_that_are_cut_off_are_not_taken_for_text(tok, tmp_path):
     with pytest.raises(MalformedRow, match="prompt is not a list"):
         converted(tmp_path, tok, [{"prompt": "[{'role': 'user', 'content': array([", "completion": "A"}])
+
+
+@pytest.mark.parametrize("answer", [TALK, TALK[1]])
+def test_an_answer_that_happens_to_be_a_chat_as_json_stays_text(answer, tok, tmp_path):
+    ((_, _, trained),) = converted(tmp_path, tok, [{"prompt": "Write a chat:", "completion": json.dumps(answer)}])
+    assert trained == [json.dumps(answer) + END]
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ({"chosen": "\n\nHuman: Q\n\nAssistant: ", "rejected": "\n\nHuman: Q\n\nAssistant: No"}, "no chosen"),
+        ({"instruction": "Q", "output": " "}, "no chosen"),
+        ({"prompt": "Q", "completion": "\n"}, "no chosen"),
+        ({"context": TALK[:3], "chosen": TALK[3:], "rejected": WORSE[3:]}, "no prompt"),
+    ],
+)
+def test_a_row_with_a_blank_answer_or_no_question_is_left_out(row, reason, tok, tmp_path):
+    assert converted(tmp_path, tok, [row], as_chat=False) == [reason]
+
+
+def test_a_table_whose_later_rows_have_another_layout(tok, tmp_path):
+    rows = [{"instruction": "Q", "output": "A", "messages": chat} for chat in (TALK, None)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    assert [answers for _, _, answers in converted(tmp_path / "rows.parquet", tok)][1] == [f"A{END}\n"]
+
+
+def test_a_split_that_gives_the_phase_nothing_is_named(tok, tmp_path, capsys):
+    path = write(tmp_path / "pairs.jsonl", [{"chosen": TALK, "rejected": WORSE}])
+    data.prompt_datasets(path, tok, split="1,0,0", phase=2)
+    assert "gives phase 2 no rows; 0,1,0 gives it all of them" in capsys.readouterr().err
 
 
 HH = "\n\nHuman: Hi\n\nAssistant:"
@@ -268,3 +319,11 @@ def test_show_and_info(tok, tmp_path, capsys):
     facts = json.loads(capsys.readouterr().out)
     assert (facts["rows"], facts["shortest"], facts["longest"]) == (2, short, long)
     assert facts["limits"] == [{"length": short, "cut": 1, "answers_cut": 1, "left_out": 0}]
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "rows.csv"])
+def test_show_says_what_to_do_about_an_unknown_layout(name, tok, tmp_path):
+    tok.save_pretrained(tmp_path / "model")
+    (tmp_path / name).write_text("q,a\nQ,A\n" if name.endswith("csv") else '{"q": "Q", "a": "A"}\n')
+    with pytest.raises(data.DataError, match=r"(?s)not recognized.*'q', 'a'.*--columns"):
+        main(["show", str(tmp_path / name), "--tokenizer", str(tmp_path / "model")])

@@ -73,6 +73,20 @@ def test_tool_calls(name, tmp_path):
     assert "Saint-Brévin" in call and "At ten past six." in answer and "06:10" not in call + answer
 
 
+@pytest.mark.parametrize(
+    ("name", "header"),
+    [("gptoss", "<|start|>assistant"), ("qwen3", "<|im_start|>assistant\n")],
+    ids=["gptoss", "qwen3"],
+)
+def test_every_answer_starts_where_its_generation_prompt_ends(name, header, tmp_path):
+    thoughtful = with_call(ARGUMENTS, "")
+    thoughtful[1] |= {"reasoning_content": "", "reasoning": "I should look."}
+    rows = [{"messages": TALK}, {"messages": thoughtful}, {"messages": [*TALK[:2], thoughtful[1]]}]
+    results = converted(tmp_path, with_template(name), rows)
+    assert all(header + answer in text for _, text, answers in results for answer in answers)
+    assert "I should look." in results[2][2][1]
+
+
 def test_deepseek_takes_arguments_as_text(tmp_path):
     ((_, _, (call, _)),) = converted(tmp_path, with_template("deepseekv3"), [{"messages": with_call(ARGUMENTS)}])
     assert '```json\n{"port": "Saint-Brévin"}\n```' in call
@@ -104,6 +118,9 @@ TWICE = CHATML.replace(END, "{{ m.tool_calls[0].function | tojson | tojson if m.
         ("qwen3", {"messages": [TALK[0], assistant(" ")]}, "comes out empty"),
         ("qwen2_5", {"messages": with_call('{"port": "cut off')}, "garbles a tool call's arguments"),
         ("gemma3", {"messages": [user([{"type": "audio"}, {"type": "text", "text": "Hi"}]), TALK[1]]}, "not text"),
+        ("qwen3", {"messages": [TALK[0], assistant("Wait.", function_calls='tide(port="A")')]}, "drops a tool call"),
+        ("qwen3", {"messages": [TALK[0] | {"functions": [tool()]}, TALK[1]]}, "drops a tool's definition"),
+        ("smollm2", {"messages": [*TALK[:3], {"role": "gpt-4", "content": "4."}]}, "has an unknown role"),
         (NO_SYSTEM, {"system": "Yes", "messages": TALK}, "drops the system's message"),
         (CHATML.replace("m.content", "m.content | e"), {"messages": [user("1 < 2?"), TALK[1]]}, "garbles the user's"),
         (TWICE, {"messages": with_call({"port": 'a "b"'}, "")}, "garbles a tool call's arguments"),

@@ -25,7 +25,7 @@ from muster.data.tokenizers.special_tokens import SpecialTokens
 
 OUTPUTS = {1: ("chosen",), 2: ("chosen", "rejected"), 3: ("prompt",)}
 # Part of the cache key. Increase it when the same rows would give other tokens.
-_VERSION = 3
+_VERSION = 4
 
 
 class Options(NamedTuple):
@@ -120,6 +120,8 @@ class Prompts:
     def _lack_of_dialogue(self, dialogue: Dialogue) -> str:
         if self._options.phase == 3:
             return "" if _asked(dialogue) else "no prompt"
+        if dialogue.rejected and not dialogue.prompt and all(each["role"] != "user" for each in dialogue.chosen):
+            return "no prompt"
         for name in self.outputs:
             answer = getattr(dialogue, name)
             if not answer:

@@ -99,6 +99,9 @@ def prompt_datasets(
     options = Options(phase, reading.as_names(columns), end_token, as_chat, bool(allow_lossy_template))
     found = spec.find(tokenizer)
     extras = locate.as_list(sft_only) if sft_only and phase == 1 else []
+    if not shares[phase - 1] and not extras:
+        whole = ",".join("1" if each == phase else "0" for each in (1, 2, 3))
+        distributed.notice_on_rank_zero(f"warning: the split gives phase {phase} no rows; {whole} gives it all of them")
     datasets = [(inputs.find_files(path), False) for path in locate.as_list(paths)]
     datasets += [(inputs.find_files(path), True) for path in extras]
     build = functools.partial(_build_parts, datasets, found, options, shares, bool(skip_malformed))

@@ -1,5 +1,6 @@
 """The layouts that fine-tuning data comes in: how each is recognized, and how its rows become examples."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -46,14 +47,25 @@ class Layout(NamedTuple):
         """Return whether a row holds messages."""
         if self.joining == "chat":
             return True
-        # An answer in plain text may happen to be the JSON of a message, so one such answer alone decides nothing.
-        values = [row.get(column) for column in (self.prompt, self.chosen, self.rejected) if column]
-        return any(isinstance(each, list | dict) for each in values) or messages.looks_like_messages(values[0])
+        first, *answers = (row.get(column) for column in (self.prompt, self.chosen, self.rejected) if column)
+        if any(isinstance(each, list | dict) for each in (first, *answers)) or messages.looks_like_messages(first):
+            return True
+        # An answer in plain text may happen to be the JSON of messages, so one such answer alone may decide nothing.
+        encoded = [messages.parsed(each) for each in answers if messages.looks_like_messages(each)]
+        return len(encoded) > 1 or any(_continues_prompt(each, first) for each in encoded)
 
     def has_chat(self, row: Row) -> bool:
         """Return whether a row's column for a chat holds one. A column named `conversation` may be plain text."""
         column = self.prompt or self.chosen
         return self.joining != "chat" or column == "messages" or messages.looks_like_messages(row.get(column))
+
+
+def _continues_prompt(answer: Any, prompt: Any) -> bool:
+    """Return whether a list of messages is only the assistant's turn, or has the row's prompt as one of its turns."""
+    with contextlib.suppress(MalformedRow):
+        said = messages.tidy("", answer) if isinstance(answer, list) else []
+        return [each["role"] for each in said] == ["assistant"] or any(each.get("content") == prompt for each in said)
+    return False
 
 
 PREFERENCES = Layout("preference pairs", "prompt", "chosen", "rejected", "spaced")
@@ -69,6 +81,7 @@ _LAYOUTS = (
     ),
     Layout("preference pairs", "input", "chosen", "rejected", "instruction"),
     Layout("preference pairs", "messages", "chosen", "rejected"),
+    Layout("OpenAI's preference pairs", "input", "preferred_output", "non_preferred_output"),
     IMPLIED,
     Layout("messages", "", "messages"),
     Layout("ShareGPT", "", "conversations"),
@@ -127,7 +140,13 @@ def read(row: Row, layout: Layout, *, templated: bool) -> Exchange | Dialogue:
         exchange = Exchange(prompt, prompt, chosen, rejected)
     if templated:
         return _with_chat_columns(examples.as_dialogue(exchange), row, layout)
-    return known_datasets.spaced(prompt, chosen, rejected) if layout.joining == "spaced" else exchange
+    return known_datasets.spaced(prompt, chosen, rejected) if layout.joining == "spaced" else _without_blanks(exchange)
+
+
+def _without_blanks(exchange: Exchange) -> Exchange:
+    """Take an answer of only whitespace for a missing one, since it would teach a model to say nothing."""
+    chosen, rejected = (each if each and each.strip() else None for each in (exchange.chosen, exchange.rejected))
+    return exchange._replace(chosen=chosen, rejected=rejected)
 
 
 def _read_instruction(row: Row, layout: Layout, templated: bool) -> Exchange | Dialogue:
@@ -141,7 +160,7 @@ def _read_instruction(row: Row, layout: Layout, templated: bool) -> Exchange | D
     if not all(isinstance(text, str) for text in earlier):
         raise MalformedRow("history is not text", "only a chat template can write tool calls or images")
     lead = "\n\n".join([*map(str, earlier), asked]) + "\n"
-    return Exchange(lead, lead, chosen, rejected or None)
+    return _without_blanks(Exchange(lead, lead, chosen, rejected))
 
 
 def _instruction(row: Row, layout: Layout) -> str:
@@ -216,7 +235,8 @@ def _starts_with_prompt(answer: list[Message], prompt: list[Message]) -> bool:
 
 def _with_chat_columns(dialogue: Dialogue, row: Row, layout: Layout) -> Dialogue:
     """Add a row's system prompt, tools and template variables to its dialogue."""
-    tools = messages.tidy_tools("tools", row["tools"])
+    request = messages.parsed(row[layout.needed[0]])  # it may be a whole request to the OpenAI API, with its tools
+    tools = messages.tidy_tools("tools", row["tools"] or (isinstance(request, dict) and request.get("tools")))
     if "conversations" in layout.needed:
         tools = list(map(messages.wrapped, tools))
     if not tools and isinstance(messages.parsed(row["functions"]), list):

@@ -22,26 +22,48 @@ _ROLE_NAMES = {
 }
 # Some templates have their own use for these names, so they are renamed only in chats that are not in their form.
 _TOOL_ROLES = ("observation", "function", "function_response", "function-response", "tool_response")
-# How pandas and `datasets` write a list of messages into a CSV cell: as Python prints it.
+# The fields with which Axolotl and ms-swift keep a turn out of the loss, as the OpenAI API does with a weight of 0.
+_LOSS_SWITCHES = ("train", "training", "loss")
+# How pandas and `datasets` write an object, or a list of them, into a CSV cell: as Python prints it.
+_PRINTED = re.compile(r"\[?\{'\w+': ")
 _PRINTED_MESSAGES = re.compile(r"\[\{'(role|content|from|value)': ")
-# NumPy prints no comma between two messages. Strings are matched too, so that they are left as they are.
-_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{""")
+# NumPy prints no comma between two objects, and an inner list as `array([...], dtype=object)`. Strings are matched too,
+# so that they are left as they are.
+_STRING_OR_NUMPY = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|(\}\s+\{)|array(?=\()|,\s*dtype=\w+""")
 
 
 def parsed(value: Any) -> Any:
-    """Return the list or object that a JSON text holds, as a table's cell may, or else the value itself."""
+    """Return the list or object that a text holds as JSON or as Python prints it, or else the value itself."""
+    value = _from_json(value)
+    if isinstance(value, str) and _PRINTED.match(value):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            return ast.literal_eval(_STRING_OR_NUMPY.sub(lambda found: found[1] or ("}, {" if found[2] else ""), value))
+    return value
+
+
+def _from_json(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with contextlib.suppress(ValueError, RecursionError):
             return json.loads(value)
-        if _PRINTED_MESSAGES.match(value):
-            with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-                return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "}, {", value))
     return value
+
+
+def _listed(value: Any) -> Any:
+    """Return a cell's messages as a list, if the cell is an object."""
+    if not isinstance(value, dict):
+        return value
+    if isinstance(value.get("messages"), list):  # a request to the OpenAI API
+        return value["messages"]
+    roles = value.get("role", value.get("from"))
+    if isinstance(roles, list) and all(isinstance(each, list) and len(each) == len(roles) for each in value.values()):
+        # `datasets` stores a `Sequence` of objects as one list for each field.
+        return [dict(zip(value, fields, strict=True)) for fields in zip(*value.values(), strict=True)]
+    return [value]
 
 
 def looks_like_messages(value: Any) -> bool:
     """Return whether a cell holds a message or a list of them, and not plain text."""
-    value = parsed(value)
+    value = _listed(parsed(value))
     first = parsed(value[0]) if isinstance(value, list) and value else value
     if not isinstance(first, dict):
         # Printed messages that cannot be read back are to be refused, and not trained on as text.
@@ -51,9 +73,7 @@ def looks_like_messages(value: Any) -> bool:
 
 def tidy(column: str, value: Any) -> list[Message]:
     """Return a cell's messages with the usual roles and keys, parsed arguments and no null fields."""
-    value = parsed(value)
-    if isinstance(value, dict):
-        value = [value]
+    value = _listed(parsed(value))
     if not isinstance(value, list):
         raise MalformedRow(f"{column} is not a list", repr(value)[:100])
     if len(value) > MAX_MESSAGES:
@@ -81,9 +101,12 @@ def _tidy_message(column: str, given: Message, foreign: bool) -> Message:
     if calls := parsed(message.pop("tool_calls", None)):  # an empty list is left out, since templates test for the key
         message["tool_calls"] = [_tidy_call(call) for call in _objects("tool_calls", calls)]
 
-    reasoning = next((message[key] for key in REASONING_FIELDS if key in message), None)
-    if reasoning is not None:  # transformers also gives it both names that templates read
-        message = {"thinking": reasoning, **message, "reasoning_content": reasoning}
+    if reasonings := [message[key] for key in REASONING_FIELDS if key in message]:
+        reasoning = next(filter(None, reasonings), reasonings[0])
+        # transformers also gives it both names that templates read.
+        message |= {"thinking": message.get("thinking") or reasoning, "reasoning_content": reasoning}
+    if message.get("weight") in ("0", "0.0") or any(message.get(key) in (False, "false") for key in _LOSS_SWITCHES):
+        message["weight"] = 0
     if message["role"] == "tool" and not isinstance(message.get("content", ""), str | list):
         message["content"] = json.dumps(message["content"], ensure_ascii=False, default=str)
     if message["role"] == "assistant" and not calls:
@@ -98,7 +121,7 @@ def _tidy_call(call: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(function, dict):
         raise MalformedRow("a tool call's function is not an object", repr(call)[:100])
     if "arguments" in function:  # the OpenAI API writes them as JSON text, and templates expect an object
-        function = function | {"arguments": parsed(function["arguments"] or {})}
+        function = function | {"arguments": _from_json(function["arguments"] or {})}
     return call | {"function": function} if "function" in call else function
 
 

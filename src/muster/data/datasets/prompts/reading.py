@@ -59,6 +59,21 @@ def inspect(files: Files, options: Options, has_template: bool) -> Found:
     )
 
 
+def check_recognized(files: Files, options: Options) -> None:
+    """Raise a `DataError` if a dataset's rows fill some columns, but not those of any layout."""
+    found = inspect(files, options, has_template=True)
+    if found.unread and not found.layouts and not options.columns:
+        raise DataError(
+            f"the layout of {files.train[0].name} is not recognized",
+            evidence=f"its filled columns: {base.format_columns(found.unread)}",
+            hint=_column_hint(options),
+        )
+
+
+def _column_hint(options: Options) -> str:
+    return _PAIRS_COLUMN_HINT if options.phase == 2 else _COLUMN_HINT
+
+
 def _describe(layout: Layout, conversational: bool, templated: bool, filled: list[str]) -> str:
     read = set(map(base.normalize_name, layout.columns(templated=templated)))
     columns = [name for name in filled if base.normalize_name(name) in read]
@@ -147,7 +162,7 @@ def request(
         tokenizer,
         prompts,
         skip_malformed,
-        _PAIRS_COLUMN_HINT if options.phase == 2 else _COLUMN_HINT,
+        _column_hint(options),
         allow_empty=True,
         max_shard_size=MAX_SHARD_SIZE,
         restore_json=not files.named,

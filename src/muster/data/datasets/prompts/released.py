@@ -124,13 +124,17 @@ class _Chats(NamedTuple):
                 return Marked(chat_template.render(self.tokenizer, asked, prompt=True), []), ""
             whole, cuts = chat_template.render_with_tags(self.tokenizer, chat)
             turns = [turn for turn, message in enumerate(given) if message["role"] == "assistant"]
-            cuts = cuts or [cut for turn in turns for cut in chat_template.turn_span(self.tokenizer, chat, turn, whole)]
+            cuts = cuts or [cut for turn in turns for cut in _turn_span(self.tokenizer, chat, turn, whole)]
         except chat_template.TemplateError:
             raise MalformedRow("the chat template refuses these messages") from None
         return (Marked(whole, cuts), "") if cuts else (None, "no answer from the assistant")
 
     def encode(self, items: list[Any], encoder: Encoder) -> Sequence[DocumentBlock]:
         return [encode_rows(items, encoder)]
+
+
+def _turn_span(*place: Any) -> tuple[int, ...]:
+    return chat_template.appended_span(*place) or chat_template.replaced_span(*place)
 
 
 def _list_in(row: dict[str, Any], column: str) -> list[Any]:

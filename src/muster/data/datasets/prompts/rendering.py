@@ -48,6 +48,7 @@ class Renderer:
             spans = [self._turn_span(chat, number, text) for number in trained]
         if not self._allow_loss:
             self._check_answers(chat, trained, spans)
+            _check_speakers(chat.messages, len(dialogue.prompt))
         cuts: list[int] = []
         for start, stop in filter(None, spans):
             cuts += [start, self._special.end_of_turn(text, start, stop) or stop]
@@ -79,7 +80,8 @@ class Renderer:
         if not lossy:
             # A form that lacks a key fails before the template reaches its own, clearer complaint.
             refusal = min(refusals, key=lambda each: "has no attribute" in each)
-            raise MalformedRow("the chat template refuses these messages", f"{refusal}\n{self._name(given)}")
+            fix = "use a model whose template can write this, change the row"
+            raise MalformedRow("the chat template refuses these messages", f"{refusal}\n{self._name(given)}", fix)
         losses, result = min(lossy, key=lambda each: len(each[0]))
         if not self._allow_loss:
             evidence = [f"it {loss.what}, in {loss.piece}" for loss in losses[:4]]
@@ -139,6 +141,15 @@ class Renderer:
         if empty:
             evidence = f"message {empty[0] + 1} (assistant) gives no text to train on\n{self._name(chat)}"
             raise MalformedRow("an answer comes out empty", evidence, f"fix the row, {_OVERRIDE}")
+
+
+def _check_speakers(said: list[Message], first: int) -> None:
+    """Refuse an answer under an unknown name, such as "gpt-4", which would be left out of the loss unnoticed."""
+    roles = [*(message["role"] for message in said), "user"]
+    for number in range(max(first, 1), len(said)):
+        if roles[number] not in messages.ROLES and roles[number - 1] == roles[number + 1] == "user":
+            evidence = f"message {number + 1} is from {roles[number][:40]!r}, so it would not be in the loss"
+            raise MalformedRow("an answer has an unknown role", evidence, f"rename that role to assistant, {_OVERRIDE}")
 
 
 def _calls_are_in(chat: Chat, number: int, text: str) -> bool:

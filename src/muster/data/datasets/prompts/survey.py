@@ -17,7 +17,7 @@ from muster.data.formats import base, registry
 from muster.data.formats.json import JsonReader
 from muster.data.tokenizers import spec
 
-_VERSION = 2
+_VERSION = 3
 _MAX_COLUMNS = 1000  # JSON rows may each have keys of their own
 
 
@@ -61,12 +61,17 @@ def _survey_file(source: base.Source, options: Options) -> Survey:
             if layout := layouts.recognize(row, (each for each in candidates if each.has_chat(row))):
                 kinds[layout, layout.is_conversational(row)] = None
                 usable = usable or _is_usable(dict.fromkeys(layout.columns()) | row, layout, options)
-            if usable and not is_json and len(filled) == len(given):  # a table has shown all its columns
-                break
+            if usable and not is_json and len(filled) == len(given) and _has_one_layout(frozenset(row), candidates):
+                break  # the rest of such a table can show nothing new
     # Where most rows have a prompt, one without is incomplete. Its prompt is not implied.
     if any(layout.prompt and layout.rejected for layout, _ in kinds):
         kinds.pop((layouts.IMPLIED, False), None)
     return Survey(list(kinds), list(filled), usable)
+
+
+@functools.cache
+def _has_one_layout(columns: frozenset[str], candidates: tuple[Layout, ...]) -> bool:
+    return sum(columns.issuperset(layout.needed) for layout in candidates) == 1
 
 
 def _is_usable(row: dict[str, Any], layout: Layout, options: Options) -> bool:

@@ -18,6 +18,8 @@ from muster.data.tokenizers.spec import Spec
 
 # Templates take these out of a message's text, and write their own form of them.
 _SWITCHES = re.compile(r"</?think>|/no_think|/think")
+# Some templates, such as OLMo's and Phi-4-mini's, read tools from these fields of a message. Others ignore them.
+_OWN_TOOL_FIELDS = {"tools": "a tool's definition", "functions": "a tool's definition", "function_calls": "a tool call"}
 
 
 class Loss(NamedTuple):
@@ -108,6 +110,12 @@ def _label_message(message: Message, place: str, label: _Label, *, last: bool) -
         result |= {key: found for key in messages.REASONING_FIELDS if key in message}
     if "tool_calls" in message:
         result["tool_calls"] = [_label_call(call, place, label) for call in message["tool_calls"]]
+    for field, what in _OWN_TOOL_FIELDS.items():
+        if isinstance(value := message.get(field), str) and messages.parsed(value.strip()):
+            result[field] = label(what, f"{place}, {field}", [value])
+        elif isinstance(value, list) and all(isinstance(each, dict) for each in value):
+            is_call = field == "function_calls"
+            result[field] = [_label_call(each, place, label) if is_call else _label_tool(each, label) for each in value]
     return result
 
 
