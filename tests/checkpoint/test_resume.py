@@ -6,7 +6,7 @@ from tests.checkpoint.conftest import saves
 
 pytestmark = pytest.mark.integration
 
-KINDS = ("ddp", "fsdp", "hsdp", "plain", "divided")
+KINDS = ("ddp", "fsdp", "hsdp", "plain", "divided", "zero")
 
 
 def test_resuming_is_bit_for_bit_and_reshards(train, ws):
@@ -27,9 +27,9 @@ def test_resuming_is_bit_for_bit_and_reshards(train, ws):
     assert sizes["ddp"] < sizes["plain"]
 
     changes = [("ddp", "fsdp"), ("fsdp", "ddp"), ("fsdp", "fsdp"), ("hsdp", "plain"), ("plain", "plain")]
-    job = train(
-        "torchrun --standalone --nproc-per-node 2", *({"directory": f"{a}-whole", "kind": b} for a, b in changes)
-    )
+    cases = ({"directory": f"{a}-whole", "kind": b} for a, b in [*changes, ("zero", "zero")])
+    job = train("torchrun --standalone --nproc-per-node 2", *cases)
+    assert "cannot be resharded\n  hint: resume on 3 ranks" in job.results.pop()["error"]
     assert job.results[:-1] == [{"first": 8, "last": 8, "digest": digests[saved]} for saved, _ in changes[:-1]]
     # Nothing kept the plain modules equal, so each rank trained its own.
     assert "cannot reshard model.last.weight: each rank had its own values" in job.results[-1]["error"]

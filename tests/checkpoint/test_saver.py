@@ -140,6 +140,60 @@ def test_an_average_that_starts_as_the_weights_is_not_loaded_over_them(tmp_path)
     assert torch.equal(second.weight, first.weight) and torch.equal(average.value["weight"], first.weight * 2)
 
 
+def test_loading_overwrites_no_tensor_that_an_object_only_refers_to(tmp_path):
+    data = torch.arange(8.0)
+    with checkpoint.Saver(tmp_path, {"held": Holder([data[4:6], torch.ones(2, 2), torch.ones(())])}) as saver:
+        saver.save()
+    with torch.inference_mode():
+        best = torch.zeros(())
+    held = Holder([data[:2], torch.zeros(2).expand(2, 2), best])
+    load(tmp_path, {"held": held})
+    assert [each.tolist() for each in held.value] == [[4, 5], [[1, 1], [1, 1]], 1]
+    assert data.tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("is_also_held", [False, True])
+def test_lazy_modules_and_parameters_of_no_module_resume(tmp_path, is_also_held):
+    def build():
+        model, scale = nn.LazyLinear(1), nn.Parameter(torch.ones(()))
+        state = {"held": Holder(scale)} if is_also_held else {}
+        return model, scale, state | {"model": model, "optimizer": torch.optim.Adam([*model.parameters(), scale])}
+
+    (model, scale, state), (second, other, loaded) = build(), build()
+    (model(torch.ones(2)) * scale).sum().backward()
+    state["optimizer"].step()
+    with checkpoint.Saver(tmp_path, state) as saver:
+        saver.save()
+    load(tmp_path, loaded)
+    assert other == scale != 1 and torch.equal(second.weight, model.weight)
+    assert repr(loaded["optimizer"].state_dict()) == repr(state["optimizer"].state_dict())
+
+
+def test_saves_of_diverged_weights_never_displace_the_last_finite_one(tmp_path, capsys):
+    model = nn.Linear(2, 1)
+    with checkpoint.Saver(tmp_path, {"model": model}, save_every=1) as saver:
+        for step in range(1, 7):
+            model.bias.data.fill_(step if step < 3 else float("nan"))
+            saver.step(step)
+    assert saves(tmp_path) == [2, 5, 6]
+    assert capsys.readouterr().err == "muster: warning: model.bias is not finite in the save of step 3\n"
+    assert load(tmp_path, {"model": model}) == 6
+    assert f"to resume from {tmp_path}/step-00000002, delete the saves after it" in capsys.readouterr().err
+
+
+def test_a_change_that_comes_too_late_for_its_steps_save_gives_a_warning(tmp_path, capsys):
+    held, model = Holder({"epoch": 0}), nn.Linear(2, 1)
+    state = {"held": held, "model": model, "optimizer": torch.optim.Adam(model.parameters())}
+    with checkpoint.Saver(tmp_path, state, save_every=1) as saver:
+        saver.step(1)
+        torch.rand(1)
+        saver.save()
+        assert not capsys.readouterr().err
+        held.value["epoch"] = 1
+        saver.save()
+        assert "step 1 is already saved, without the later change to held;" in capsys.readouterr().err
+
+
 def test_an_optimizer_may_have_state_that_belongs_to_no_parameter(tmp_path):
     first, second = (torch.optim.SGD(nn.Linear(2, 2).parameters()) for _ in range(2))
     first.state |= {"k": torch.tensor([7]), "count": 3}
@@ -219,6 +273,9 @@ def test_mistakes_are_named(tmp_path):
     other = {"model": model, "optimizer": torch.optim.Adam([model.bias])}
     assert "its groups hold other parameters: 2 there, and 1 here" in error(lambda: load(tmp_path, other))
     assert "OrderedDict has no state_dict" in error(lambda: load(tmp_path, {"model": model.state_dict()}))
+    assert "Your own values" in error(lambda: load(tmp_path, {"epoch": 0}))
+    assert "use muster.data.Loader" in error(lambda: load(tmp_path, {"loader": torch.utils.data.DataLoader([0])}))
+    assert "it is a single save" in error(lambda: load(tmp_path / "step-00000001", state))
     assert "save_every must be an integer of at least 1" in error(lambda: checkpoint.Saver(".", state, save_every=0))
     assert "cannot save `held`" in error(lambda: checkpoint.Saver(tmp_path / "a", {"held": Holder(lambda: 0)}).save())
     manifest = tmp_path / "step-00000001/manifest.json"

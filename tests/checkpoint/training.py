@@ -56,7 +56,7 @@ class DividedMomentum(torch.optim.Optimizer):
 def build(kind, width):
     torch.manual_seed(0)
     model = Net(width)
-    if kind in ("ddp", "divided"):
+    if kind in ("ddp", "divided", "zero"):
         return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.001)
     if kind in ("fsdp", "hsdp"):
         mesh = init_device_mesh("cpu", (RANKS, 1), mesh_dim_names=("copies", "shards")) if kind == "hsdp" else None
@@ -100,6 +100,10 @@ def train(directory, steps=8, kind="ddp", width=37, faults=(), pause=0.0, final_
     model = build(kind, width)
     if kind == "divided":
         optimizer = DividedMomentum(model.parameters(), {"lr": 0.01})
+    elif kind == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=0.01)
     else:
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 5, 7], 0.5)

@@ -9,11 +9,12 @@ from types import TracebackType
 from typing import Any, TypeVar
 
 import muster
+from muster import formatting
 from muster.checkpoint.errors import CheckpointError, Unusable
 from muster.checkpoint.group import Group, Hosts
 from muster.checkpoint.loading import Reader
 from muster.checkpoint.parts import VERSION, Checkpoint, Contents, order_of
-from muster.checkpoint.saves.directory import folder_of
+from muster.checkpoint.saves.directory import NOT_FINITE, folder_of
 from muster.checkpoint.saves.saves import Saves
 from muster.checkpoint.saves.storage import StorageFailure
 from muster.checkpoint.snapshots.agent_link import AgentLink, progress_page
@@ -114,6 +115,11 @@ class Saver:
             self._snapshots.start_from(0, None)
             return 0
         self._step = int(loaded.manifest["step"])
+        if key := loaded.manifest.get(NOT_FINITE):
+            finite = [save for save in saves if not (save.damage or save.manifest.get(NOT_FINITE))]
+            newest = max(finite, key=lambda save: order_of(save.manifest), default=None)
+            advice = f"; to resume from {newest.name}, delete the saves after it" if newest else ""
+            notice_on_rank_zero(f"warning: resuming from {loaded.name}, in which {key} is not finite{advice}")
         self._snapshots.start_from(self._step, order_of(loaded.manifest) if loaded.is_snapshot else None)
         if not loaded.is_snapshot or any(_is_save_of(save, loaded) for save in saves):
             self._saved_step = self._step
@@ -181,6 +187,11 @@ class Saver:
             notice_on_rank_zero(
                 f"warning: nothing is saved in {self._saves.directory.name}, which already has step {self._step}; "
                 "call this Saver's step() before save()"
+            )
+        elif changed := self._state.changed_since_capture():
+            notice_on_rank_zero(
+                f"warning: step {self._step} is already saved, without the later change to "
+                f"{formatting.listing(changed)}; make such changes before this Saver's step()"
             )
         self._has_called_save = True
         if wait:

@@ -17,6 +17,7 @@ from muster.checkpoint.parts import VERSION, order_of
 from muster.checkpoint.saves.storage import Storage, StorageFailure
 
 MANIFEST, TORCH_METADATA = "manifest.json", ".metadata"
+NOT_FINITE = "not_finite"  # The field of a manifest that names a weight with NaN or an infinity, if there is one.
 _MARKER = ".generation-"
 _OVERTAKEN = "a later attempt or another job has started to write there"
 
@@ -64,7 +65,10 @@ class Directory:
 
     def list(self) -> list[Listed]:
         """Return the folders of saves, finished or not, in the order of their steps."""
-        folders = [name for name in self.storage.names() if re.fullmatch(r"step-\d+", name)]
+        names = self.storage.names()
+        if MANIFEST in names and TORCH_METADATA in names:
+            raise StorageFailure("it is a single save, and a Saver takes the directory that holds the saves")
+        folders = [name for name in names if re.fullmatch(r"step-\d+", name)]
         return sorted(map(self._describe, folders), key=lambda each: each.step)
 
     def newest_manifest(self) -> dict[str, Any] | None:
@@ -143,7 +147,7 @@ class Directory:
         """Delete the saves before `newest` that are not among the `keep` newest.
 
         A last snapshot does not count towards `keep`, and goes once a later save exists. So do those that were found
-        to be unusable.
+        to be unusable. The newest save with finite weights is always kept, since training may have diverged after it.
         """
         older = [
             each
@@ -155,7 +159,10 @@ class Directory:
             for each in older
             if each.manifest and each.folder not in unusable and not each.manifest.get("is_last_snapshot")
         ]
-        kept = sorted(usable, key=lambda each: each.order, reverse=True)[: keep - 1]
+        usable.sort(key=lambda each: each.order, reverse=True)
+        kept = usable[: keep - 1]
+        if NOT_FINITE in newest:
+            kept += [each for each in usable if NOT_FINITE not in (each.manifest or {})][:1]
         for each in older:
             if each not in kept:
                 self.storage.remove(f"{each.folder}/{MANIFEST}")

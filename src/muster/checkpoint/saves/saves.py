@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from muster.checkpoint.errors import DirectoryError
 from muster.checkpoint.group import Group, Hosts
-from muster.checkpoint.parts import Checkpoint, Chunk, Contents, Part, order_of
+from muster.checkpoint.parts import Checkpoint, Chunk, Contents, Part, first_not_finite, order_of
 from muster.checkpoint.saves import part_file
-from muster.checkpoint.saves.directory import MANIFEST, Directory, Listed, folder_of, part_name
+from muster.checkpoint.saves.directory import MANIFEST, NOT_FINITE, Directory, Listed, folder_of, part_name
 from muster.checkpoint.saves.storage import StorageFailure
 from muster.data.distributed import notice_on_rank_zero
 from muster.data.errors import notice
@@ -28,6 +28,7 @@ class Saves:
         self._background: Group | None = None
         self._thread = ThreadPoolExecutor(1, "muster-save")
         self._writing: Future[str | None] | None = None
+        self._has_warned_of_nan = False
 
     @property
     def is_writing(self) -> bool:
@@ -124,6 +125,11 @@ class Saves:
         group, directory, folder = self._background, self.directory, folder_of(manifest["step"])
         assert group
         name = f"{folder}/{part_name(manifest, group.rank)}"
+        if key := group.first_problem(first_not_finite(contents)):
+            manifest = {**manifest, NOT_FINITE: key}
+            if group.rank == 0 and not self._has_warned_of_nan:
+                self._has_warned_of_nan = True
+                notice(f"warning: {key} is not finite in the save of step {manifest['step']}")
         contents = _without_copies(part_file.with_checksums(contents), group)
         results = group.gather(_attempt(lambda: part_file.write(directory.storage, name, contents)))
         if problem := next((problem for _, problem in results if problem), None):

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 
 from muster import formatting
 from muster.checkpoint.errors import CheckpointError
@@ -11,11 +12,13 @@ from muster.checkpoint.parts import Chunk
 from muster.checkpoint.state import nested
 from muster.checkpoint.state.tensors import StateTensor
 
-_PARAMETER_TYPES = "__parameter_types__"
+_PARAMETER_TYPES, _OTHER_PARAMETERS, _RANKS = "__parameter_types__", "__parameters__", "__ranks__"
 
 
 class ObjectState:
     """Any object with `state_dict` and `load_state_dict`."""
+
+    _owns_its_tensors = False
 
     def __init__(self, name: str, target: Any) -> None:
         self._name, self._target = name, target
@@ -29,21 +32,32 @@ class ObjectState:
 
     def destination(self, live: torch.Tensor | None, saved: Chunk, path: nested.Path) -> torch.Tensor:
         """Return the tensor to load a stored one into. `live` is what the object now has in its place."""
-        if live is not None and (tuple(live.shape), live.dtype) == (saved.shape, saved.dtype):
-            return live
-        return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
+        if live is None or (tuple(live.shape), live.dtype) != (saved.shape, saved.dtype):
+            return torch.empty(saved.shape, dtype=saved.dtype, device="cpu")
+        # A tensor that the object only refers to, such as a slice of the data set, must not be overwritten.
+        return live if self._owns_its_tensors or (live.is_leaf and live.requires_grad) else torch.empty_like(live)
 
     def restore(self, loaded: Any) -> None:
         """Give the object the state dict that has been loaded."""
         self._target.load_state_dict(loaded)
 
-    def _misfit(self, evidence: str) -> CheckpointError:
-        hint = "restore the earlier settings, or use another directory to start a new run"
+    def _weight(self, live: torch.Tensor, saved: Chunk, name: str) -> torch.Tensor:
+        """Return a live weight, having checked that a stored one can be loaded into it."""
+        if tuple(live.shape) != saved.shape:
+            raise self._misfit(f"{name} has the shape {list(saved.shape)} there, and {list(live.shape)} here")
+        if live.is_meta:
+            raise CheckpointError(f"{saved.key} is on the meta device", hint="call to_empty() before you load")
+        return live
+
+    def _misfit(self, evidence: str, remedy: str = "restore the earlier settings") -> CheckpointError:
+        hint = f"{remedy}, or use another directory to start a new run"
         return CheckpointError(f"the checkpoint does not fit `{self._name}`", evidence=evidence, hint=hint)
 
 
 class ModuleState(ObjectState):
     """A module. `replicated` holds the ids of the parameters that DDP keeps equal on all ranks."""
+
+    _owns_its_tensors = True
 
     def __init__(self, name: str, module: torch.nn.Module, replicated: set[int]) -> None:
         while isinstance(module, DistributedDataParallel) or "_orig_mod" in module._modules:
@@ -69,11 +83,7 @@ class ModuleState(ObjectState):
     def destination(self, live: torch.Tensor | None, saved: Chunk, path: nested.Path) -> torch.Tensor:
         if live is None or not saved.is_weight:  # `load_state_dict` judges buffers, since some change their shape.
             return super().destination(live, saved, path)
-        if tuple(live.shape) != saved.shape:
-            raise self._misfit(f"{path[0]} has the shape {list(saved.shape)} there, and {list(live.shape)} here")
-        if live.is_meta:
-            raise CheckpointError(f"{saved.key} is on the meta device", hint="call to_empty() before you load")
-        return live
+        return self._weight(live, saved, path[0])
 
     def restore(self, loaded: Any) -> None:
         state = self._target.state_dict()  # It has the module's own names, and the versions of its layers.
@@ -83,14 +93,19 @@ class ModuleState(ObjectState):
 
 
 class OptimizerState(ObjectState):
-    """An optimizer. Its state is stored by the names of parameters, since their order can depend on the wrapper."""
+    """An optimizer. Its state is stored by the names of parameters, since their order can depend on the wrapper.
+
+    It also stores the parameters that it trains and that no module of the state has, such as CLIP's temperature.
+    """
+
+    _owns_its_tensors = True
 
     def __init__(self, name: str, optimizer: Any, names: dict[int, str], replicated: set[int]) -> None:
         super().__init__(name, optimizer)
         # Other optimizers may divide their state between the ranks of DDP, as the distributed Muon does.
         self._replicated = replicated if type(optimizer).__module__.startswith("torch.optim.") else set()
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        self._parameters = {names.get(id(each), str(index)): each for index, each in enumerate(parameters)}
+        self._parameters = _by_name(optimizer, names)
+        self._others = _in_no_module(self._parameters, names)
 
     def capture(self) -> dict[str, Any]:
         state, names = self._target.state_dict(), list(self._parameters)
@@ -99,6 +114,7 @@ class OptimizerState(ObjectState):
         return {
             **state,
             _PARAMETER_TYPES: [str(each.dtype) for each in self._parameters.values()],
+            _OTHER_PARAMETERS: {name: StateTensor(each, is_weight=True) for name, each in self._others.items()},
             "state": {name: self._marked(name, values) for name, values in by_name.items()},
             "param_groups": [
                 {**group, "params": [names[index] for index in group["params"]]} for group in state["param_groups"]
@@ -117,12 +133,20 @@ class OptimizerState(ObjectState):
         saved, own = ([set(group["params"]) for group in each["param_groups"]] for each in (outline, self.capture()))
         if saved != own:
             counts = [formatting.listing([str(len(group)) for group in groups]) for groups in (saved, own)]
-            raise self._misfit(f"its groups hold other parameters: {counts[0]} there, and {counts[1]} here")
+            evidence = f"its groups hold other parameters: {counts[0]} there, and {counts[1]} here"
+            raise self._misfit(evidence, "give it the same groups before load(), also those that were added later")
 
     def destination(self, live: torch.Tensor | None, saved: Chunk, path: nested.Path) -> torch.Tensor:
+        if live is not None and path[0] == _OTHER_PARAMETERS:
+            return self._weight(live, saved, f"its parameter {path[1]}")
         # A new optimizer has no state yet. What has a parameter's shape is sharded and placed as that parameter is.
         parameter = self._parameters.get(path[1]) if live is None and path[0] == "state" else None
-        if parameter is not None and tuple(parameter.shape) == saved.shape and path[-1] != "step":
+        if (
+            parameter is not None
+            and not is_lazy(parameter)
+            and tuple(parameter.shape) == saved.shape
+            and path[-1] != "step"
+        ):
             return torch.empty_like(parameter, dtype=saved.dtype)
         return super().destination(live, saved, path)
 
@@ -134,6 +158,7 @@ class OptimizerState(ObjectState):
         ]
         state = {indexes.get(name, name): values for name, values in loaded["state"].items()}
         types = loaded.pop(_PARAMETER_TYPES, [])
+        loaded.pop(_OTHER_PARAMETERS, None)  # They were loaded in place.
         self._target.load_state_dict({**loaded, "state": state, "param_groups": groups})
         if sorted(types) == sorted(str(each.dtype) for each in self._parameters.values()):
             self._undo_casts(loaded["state"])
@@ -145,6 +170,42 @@ class OptimizerState(ObjectState):
             for key, value in saved.get(name, {}).items():
                 if key != "step" and nested.is_dense(value) and nested.is_dense(cast := own.get(key)):
                     own[key] = cast if cast.dtype == value.dtype else value.to(cast.device)
+
+
+class ZeroRedundancyState(OptimizerState):
+    """A `ZeroRedundancyOptimizer`. Each rank stores its own inner optimizer, so nothing has to be consolidated."""
+
+    def __init__(self, name: str, optimizer: Any, names: dict[int, str]) -> None:
+        super().__init__(name, optimizer.optim, names, set())
+        self._outer, self._others = optimizer, _in_no_module(_by_name(optimizer, names), names)
+
+    def capture(self) -> dict[str, Any]:
+        _copy_settings(self._outer, self._target)  # A scheduler changes only the outer groups.
+        return {**super().capture(), _RANKS: self._outer.world_size}
+
+    def check(self, outline: Any) -> None:
+        if (ranks := outline.get(_RANKS, self._outer.world_size)) != self._outer.world_size:
+            evidence = "a ZeroRedundancyOptimizer cannot be resharded"
+            raise self._misfit(evidence, f"resume on {formatting.count(ranks, 'rank')}")
+        super().check(outline)
+
+    def restore(self, loaded: Any) -> None:
+        super().restore(loaded)
+        _copy_settings(self._target, self._outer)
+
+
+def _copy_settings(source: Any, target: Any) -> None:
+    for given, group in zip(source.param_groups, target.param_groups, strict=True):
+        group.update({key: value for key, value in given.items() if key not in ("params", "param_names")})
+
+
+def _by_name(optimizer: Any, names: dict[int, str]) -> dict[str, Any]:
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return {names.get(id(each), str(index)): each for index, each in enumerate(parameters)}
+
+
+def _in_no_module(parameters: dict[str, Any], names: dict[int, str]) -> dict[str, Any]:
+    return {name: each for name, each in parameters.items() if id(each) not in names and nested.is_dense(each)}
 
 
 def _plain_name(name: str) -> str:

@@ -14,7 +14,7 @@ from muster.checkpoint.group import Group
 from muster.checkpoint.loading import Reader
 from muster.checkpoint.parts import Contents
 from muster.checkpoint.state import nested
-from muster.checkpoint.state.models import ModuleState, ObjectState, OptimizerState
+from muster.checkpoint.state.models import ModuleState, ObjectState, OptimizerState, ZeroRedundancyState
 from muster.checkpoint.state.rank_state import RankState
 from muster.checkpoint.state.tensors import Divider, StateTensor, local_block
 from muster.data.distributed import notice_on_rank_zero
@@ -36,6 +36,7 @@ class State:
         self._replicated = {id(each) for model in ddp_models for each in _kept_equal(model, group.size)}
         self._rank_state = RankState(ddp_models)
         self._divider = Divider(group.rank, group.size)
+        self._captured: dict[str, bytes] = {}  # each object's pickled outline, at the last capture
 
     def capture(self) -> Contents:
         """Return this rank's part of a checkpoint. Its tensors are the live ones, and not copies."""
@@ -43,13 +44,23 @@ class State:
         outlines: dict[str, StateTensor] = {}  # Their sizes vary, so they come last, where that moves nothing else.
         with torch.no_grad():
             for name, each in self._adapters().items():
-                pickled = _pickle(name, nested.take_tensors(each.capture(), name, tensors))
+                self._captured[name] = pickled = _pickle(name, nested.take_tensors(each.capture(), name, tensors))
                 outlines[name + _OUTLINE] = StateTensor(torch.frombuffer(bytearray(pickled), dtype=torch.uint8))
             return self._divider.divide(tensors | outlines)
 
+    def changed_since_capture(self) -> list[str]:
+        """Return the objects whose values, other than those in tensors, have changed since the last capture."""
+        # A Loader begins its next epoch as a loop ends, and resumes in the same way from either state.
+        return [
+            name
+            for name, each in self._adapters().items()
+            if name in self._captured.keys() - {_RANK_STATE} and not _is_a(self._objects[name], "Loader")
+            if _pickle(name, nested.take_tensors(each.capture(), name, {})) != self._captured[name]
+        ]
+
     def restore(self, reader: Reader) -> None:
         """Load a checkpoint into the objects. If this raises `Unusable`, only some tensors have been changed."""
-        adapters = self._adapters()
+        adapters, self._captured = self._adapters(), {}
         pickles = {name + _OUTLINE: self._outline_buffer(reader, name) for name in adapters}
         reader.read_into(pickles)
         destinations = _Destinations()
@@ -80,7 +91,9 @@ class State:
                 for inner, parameter in module.parameters.items():
                     names.setdefault(id(parameter), f"{name}.{inner}")
         for name, each in {**self._objects, _RANK_STATE: self._rank_state}.items():
-            if isinstance(each, torch.optim.Optimizer):
+            if _is_a(each, "ZeroRedundancyOptimizer"):
+                adapters[name] = ZeroRedundancyState(name, each, names)
+            elif isinstance(each, torch.optim.Optimizer):
                 adapters[name] = OptimizerState(name, each, names, self._replicated)
             elif name not in adapters:
                 adapters[name] = ObjectState(name, each)
@@ -162,13 +175,22 @@ def _check_objects(objects: Mapping[str, Any]) -> None:
         raise CheckpointError("the state must be a dict with at least one entry", hint=hint)
     for name, each in objects.items():
         if not isinstance(name, str) or not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
-            kind = type(each).__name__
-            raise CheckpointError(f"cannot save {name!r}: a {kind} has no state_dict and load_state_dict", hint=hint)
-        if any(kind.__name__ == "DeepSpeedEngine" for kind in type(each).__mro__):
+            if isinstance(each, torch.utils.data.DataLoader):
+                hint = "use muster.data.Loader, which can resume in the middle of an epoch, or leave it out"
+            elif not (isinstance(each, dict) and name in ("model", "optimizer")):
+                hint = 'keep it in an object that has those two methods, as under "Your own values" in the manual'
+            lack = f"the type {type(each).__name__} has no state_dict and load_state_dict"
+            raise CheckpointError(f"cannot save {name!r}: {lack}", hint=hint)
+        if _is_a(each, "DeepSpeedEngine"):
             raise CheckpointError(
                 f"cannot save {name!r}: the state_dict of a DeepSpeed engine leaves out its optimizer",
                 hint="use the engine's own save_checkpoint and load_checkpoint",
             )
+
+
+def _is_a(value: Any, class_name: str) -> bool:
+    """Test for a class without importing it."""
+    return any(kind.__name__ == class_name for kind in type(value).__mro__)
 
 
 def _kept_equal(model: DistributedDataParallel, ranks: int) -> list[torch.nn.Parameter]:

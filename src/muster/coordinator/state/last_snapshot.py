@@ -30,8 +30,10 @@ class LastSnapshot:
         """Distrust the snapshots that exist now, if the attempt may have corrupted them."""
         if cause.kind == "hardware":
             reason = "the faulty hardware may have corrupted it"
-        elif not all(each.loss_was_finite for each in self._reports.values()) or _says_not_finite(cause):
+        elif not all(each.loss_was_finite for each in self._reports.values()) or cause.kind == "not-finite":
             reason = "the loss was not finite"
+        elif cause.kind == "exception" and _speaks_of_nan(cause.summary):
+            reason = "the exception speaks of a value that is not finite"
         else:
             return
         for report in self._reports.values():
@@ -83,6 +85,7 @@ class LastSnapshot:
         return [say(f"the snapshot of step {snapshot.step} is not saved: {reason}")]
 
 
-def _says_not_finite(cause: Cause) -> bool:
-    """Return whether --fail-on-nan ended the attempt, or the script raised an error of its own about NaN."""
-    return cause.kind == "not-finite" or (cause.kind == "exception" and bool(_NOT_FINITE.search(cause.summary)))
+def _speaks_of_nan(message: str) -> bool:
+    """Return whether an error is about NaN. A path such as data/nan-tw/a.bin says nothing of that, but NaN/Inf does."""
+    words = (word for word in message.split() if not re.search(r"/[^/.]*[/.]\w", word))
+    return bool(_NOT_FINITE.search(" ".join(words)))
