@@ -70,15 +70,29 @@ def test_results_come_in_rank_order_and_output_is_captured(here, capsys):
     def train(config, *, label):
         print(f"{label} é {rank()}")
         print("warned", file=sys.stderr)
-        return offset + rank(), config.scaled(), sys.argv[1:]
+        return offset + rank(), config.scaled()
 
     results = muster.run(train, (Config(1.0),), {"label": "rank"}, n=3, name="named")
-    assert results == [(10 + each, Config(each + 1.0), []) for each in range(3)]
+    assert results == [(10 + each, Config(each + 1.0)) for each in range(3)]
     assert Config.scaled is method
     out, err = capsys.readouterr()
     assert sorted(out.splitlines()) == ["rank é 0", "rank é 1", "rank é 2"]
     assert "train on 3 ranks" in err and err.count("warned") == 3 and "job succeeded" in err
     assert "rank é 2" in here.muster("logs", "named").stdout
+
+
+def test_ranks_have_the_callers_arguments_and_no_command_line_or_record_does(here, monkeypatch):
+    monkeypatch.setattr(sys, "argv", argv := ["sweep.py", "--word", "sesame"])
+    here.write("parses.py", "import sys; SEEN = list(sys.argv)\ndef seen(): return SEEN")
+    monkeypatch.syspath_prepend(here.path)
+    seen = importlib.import_module("parses").seen
+
+    def train():
+        processes = [psutil.Process(), *psutil.Process().parents()[:3]]
+        return sys.argv, seen(), any(argv[-1] in " ".join(each.cmdline()) for each in processes)
+
+    assert muster.run(train, n=2, no_record=True) == [(argv, argv, False)] * 2
+    assert not any(b"sesame" in path.read_bytes() for path in here.home.rglob("*") if path.is_file())
 
 
 def test_the_caller_is_left_alone_and_never_forked(here):

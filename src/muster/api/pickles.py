@@ -67,6 +67,7 @@ def write_call(
     header = {
         "python": tuple(sys.version_info[:2]),
         "cloudpickle": inspect.getsource(sys.modules["cloudpickle.cloudpickle"]),
+        "argv": list(map(str, sys.argv)),  # It may hold secrets, so it stays off the ranks' command lines.
         "path_before": before,
         "path_after": after,
         "sources": {name: lines for name in files if (lines := linecache.getlines(name))},

@@ -23,7 +23,6 @@ _MAX_DESCRIPTION = 16_000
 def main() -> None:
     """Run the function as this rank's script. The arguments are the agent's address and the rank's number."""
     address, rank = sys.argv[1], int(sys.argv[2])
-    del sys.argv[1:]
     pid, exchange = os.getpid(), _Exchange(address, rank)
     try:
         function, args, kwargs = exchange.load_call()
@@ -52,13 +51,14 @@ class _Exchange:
         self._callers_objects: list[object] = []
 
     def load_call(self) -> Any:
-        """Give this process the caller's `sys.path`, and return the function, its arguments and its keywords."""
+        """Give this process the caller's `sys.argv` and `sys.path`, and return the function and its arguments."""
         connection, path = self._connect()
         connection.close()
         with open(path, "rb") as file:
             header = ipc.receive(file.fileno())
             _check_version(header["python"])
             self._cloudpickle = _load_cloudpickle(header["cloudpickle"])
+            sys.argv[:] = header["argv"]  # unpickling imports modules, which may parse it
             sys.path[:0] = map(os.path.abspath, header["path_before"])
             sys.path += map(os.path.abspath, header["path_after"])
             for name, lines in header["sources"].items():  # a notebook's cells are in no file
