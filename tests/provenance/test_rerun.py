@@ -23,6 +23,35 @@ def test_a_rerun_says_what_has_changed_and_runs_in_the_same_folder(project, tmp_
     assert len(json.loads(project.muster("ps", "--json").stdout)) == 2
 
 
+@pytest.mark.parametrize("launch", ["--env RATE=3 train.py", "--env=RATE=3 --no-defaults train.py", "train.py"])
+def test_the_record_has_the_value_that_the_job_had_and_not_the_shells(project, launch):
+    project.write("pyproject.toml", f"[tool.muster]\nenv = {{ RATE = {3 if launch == 'train.py' else 1} }}")
+    for shell in ({"RATE": "7"}, {}):
+        assert project.muster("run", *launch.split(), env=shell).stdout == "says first 3\n"
+        assert project.show()["environment"]["RATE"] == "3"
+    assert json.loads(project.muster("diff", "--json").stdout)["environment"] == []
+    for shell in ({"RATE": "8"}, {}):
+        said = project.muster("rerun", "--dry-run", env=shell).stderr
+        assert "no change since" in said and "RATE as in that run" not in said
+
+
+@pytest.mark.parametrize(("line", "now"), [("env = { RATE = 4 }", "4"), ("", None)])
+def test_a_rerun_says_that_a_variable_of_the_project_has_changed(project, line, now):
+    project.write("pyproject.toml", "[tool.muster]\nenv = { RATE = 3 }")
+    project.muster("run", "train.py")
+    project.write("pyproject.toml", f"[tool.muster]\n{line}")
+    found = json.loads(project.muster("rerun", "--json").stdout)
+    assert found["environment"] == [{"name": "RATE", "before": "3", "after": now}]
+    assert project.muster("rerun").stdout == f"says first {now}\n"
+
+
+def test_a_task_files_variable_is_recorded_and_not_taken_for_a_change(project):
+    project.write("task.yaml", "envs:\n  NCCL_DEBUG: WARN\nrun: echo $NCCL_DEBUG")
+    assert project.muster("run", "task.yaml", env={"NCCL_DEBUG": "INFO"}).stdout == "WARN\n"
+    assert project.show()["environment"]["NCCL_DEBUG"] == "WARN"
+    assert json.loads(project.muster("rerun", "--json", env={"NCCL_DEBUG": "INFO"}).stdout)["environment"] == []
+
+
 def test_an_upgraded_package_is_named(project, tmp_path):
     site = tmp_path / "site-packages"
     (site / "my_lib-1.0.dist-info").mkdir(parents=True)

@@ -71,6 +71,12 @@ def apply(parser: LaunchParser, parsed: argparse.Namespace, *, is_nested: bool) 
         parsed.flags = [*used, *parsed.flags, ("no_defaults", "--no-defaults")]
 
 
+def env_flags(folder: str) -> list[str]:
+    """Return the `--env` flags that the file would give a launch in this directory."""
+    path, table = _find_table(folder) or ("", {})
+    return [f"--env={setting}" for setting in _variables(path, table.get("env", []))]
+
+
 def _why_unused(
     name: str, destination: str, parsed: argparse.Namespace, typed: dict[str, str], *, is_nested: bool
 ) -> str | None:
@@ -99,10 +105,10 @@ def _schedulers_with(name: str) -> list[str]:
     ]
 
 
-def _find_table() -> tuple[str, dict[str, Any]] | None:
-    """Return the nearest `[tool.muster]` at or above the working directory, up to the top of its repository."""
+def _find_table(folder: str = ".") -> tuple[str, dict[str, Any]] | None:
+    """Return the nearest `[tool.muster]` at or above a directory, up to the top of its repository."""
     try:
-        folder = os.getcwd()
+        folder = os.path.abspath(folder)
     except OSError:
         return None
     while True:

@@ -36,6 +36,19 @@ def settings(words: Sequence[str]) -> dict[str, str]:
     return {name: shlex.join(value) or "given" for name, value in values.items()}
 
 
+def variables(flags: Sequence[str]) -> dict[str, str]:
+    """Return the environment variables to which the launcher's flags give a value, with `--env KEY=VALUE`."""
+    found = {}
+    for group in groups(flags):
+        flag, _, setting = "=".join(group).partition("=")
+        name, equals, value = setting.partition("=")
+        if flag == "--env" and equals:
+            found[name] = value
+        elif flag == "--env":  # The shell's value wins over an earlier flag's.
+            found.pop(name, None)
+    return found
+
+
 def distinguishing(commands: Sequence[Sequence[str]]) -> list[str]:
     """Return each command line without the flags that all of them share. If they are all alike, nothing is left out."""
     grouped = [list(map(shlex.join, groups(words))) for words in commands]

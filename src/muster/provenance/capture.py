@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from muster import __version__
 from muster.job import environment
@@ -52,7 +52,7 @@ def record_start(run_folder: str, invocation: Invocation, job: Job) -> None:
 def describe_launch(invocation: Invocation, job: Job, redactor: Redactor) -> record.Launch:
     """Return the launch as it is stored."""
     program = invocation.words[invocation.program_at :]
-    variables = variables_that_matter(invocation.folder, _words(invocation), redactor)
+    variables = variables_that_matter(invocation.folder, _words(invocation), redactor, os.environ | job.env)
     # Where `--env KEY=VALUE` has a secret, the command is stored as if it had taken that from the shell.
     secret = {name: MASK for name, value in job.env.items() if redactor.variable(name, value) != value}
     flags = _without_secrets(invocation.words[: invocation.program_at], secret)
@@ -65,12 +65,15 @@ def describe_launch(invocation: Invocation, job: Job, redactor: Redactor) -> rec
         dict(sorted(variables.items())),
         tuple(redactor.arguments(invocation.defaults)),
         __version__,
+        tuple(sorted(name for name in (variables.keys() & job.env.keys()) - named if job.env[name] != os.getenv(name))),
     )
 
 
-def variables_that_matter(folder: str, words: Sequence[str], redactor: Redactor) -> dict[str, str]:
-    """Return the variables of this process that training libraries read, or that the user's script names."""
-    names = {*environment.carried(os.environ), *_ALSO_RECORDED}
+def variables_that_matter(
+    folder: str, words: Sequence[str], redactor: Redactor, environ: Mapping[str, str]
+) -> dict[str, str]:
+    """Return the variables of `environ` that training libraries read, or that the user's script names."""
+    names = {*environment.carried(environ), *_ALSO_RECORDED}
     room = code.MOST_BYTES
     for path in code.nearby_source(folder, words):
         with contextlib.suppress(OSError), open(path, "rb") as file:
@@ -80,7 +83,7 @@ def variables_that_matter(folder: str, words: Sequence[str], redactor: Redactor)
     return {
         # `muster rerun` must not set a variable to a part of its value, so one that is too long is masked.
         name: redactor.variable(name, value) if len(value) <= _MOST_VALUE_CHARACTERS else MASK
-        for name, value in os.environ.items()
+        for name, value in environ.items()
         if name in names and not _NOT_RECORDED.fullmatch(name)
     }
 

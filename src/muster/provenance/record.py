@@ -21,9 +21,10 @@ class Launch(NamedTuple):
     command: tuple[str, ...]  # The words after `muster`. A call of `muster.run` has none.
     folder: str
     program_at: int = 0  # The index of the script in `command`. The words before it are the launcher's.
-    environment: dict[str, str] = {}  # noqa: RUF012  (the launching shell's variables that bear on training)
+    environment: dict[str, str] = {}  # noqa: RUF012  (the job's variables that bear on training)
     defaults: tuple[str, ...] = ()  # The flags that came from pyproject.toml.
     muster: str = ""
+    overridden: tuple[str, ...] = ()  # The variables whose values a flag or a task file gave, and not the shell.
 
     @property
     def script_arguments(self) -> tuple[str, ...]:

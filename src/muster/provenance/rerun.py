@@ -49,7 +49,7 @@ def prepare(launch: Launch, more: Sequence[str], notify: str | None, redactor: R
         hint = "`muster show` prints the command; type it again with the value"
         raise UsageError(f"{masked} held a secret, which was not recorded", hint=hint)
     program = [script, *_with_more(recorded, more, redactor)]
-    return Rerun(flags, program, launch.folder, _restored(launch.environment))
+    return Rerun(flags, program, launch.folder, _restored(launch))
 
 
 def _with_notify(flags: Sequence[str], notify: str | None) -> list[str]:
@@ -83,12 +83,13 @@ def _gives(group: list[str], wanted: dict[str, str], redactor: Redactor) -> bool
     return arguments.settings(group).keys() == wanted.keys()
 
 
-def _restored(recorded: Mapping[str, str]) -> dict[str, str]:
+def _restored(launch: Launch) -> dict[str, str]:
+    not_restored = {*os.environ, *SEARCH_PATHS, *launch.overridden}
     lacking = {
         name: value
-        for name, value in recorded.items()
+        for name, value in launch.environment.items()
         # The old value could name a GPU that is now someone else's.
-        if name not in os.environ and name not in SEARCH_PATHS and not name.endswith("_VISIBLE_DEVICES")
+        if name not in not_restored and not name.endswith("_VISIBLE_DEVICES")
     }
     if secret := [name for name, value in lacking.items() if MASK in value]:
         hint = f"export it again, or run `{secret[0]}= muster rerun` to do without"
@@ -96,17 +97,26 @@ def _restored(recorded: Mapping[str, str]) -> dict[str, str]:
     return lacking
 
 
-def changes_since(facts: Facts, rerun: Rerun, python: str, redactor: Redactor, *, exact: bool) -> compare.Comparison:
-    """Compare a run with its rerun, whose ranks would use `python`. With `exact`, the code is the same."""
+def changes_since(
+    facts: Facts, rerun: Rerun, defaults: Sequence[str], python: str, redactor: Redactor, *, exact: bool
+) -> compare.Comparison:
+    """Compare a run with its rerun, whose ranks would use `python`. With `exact`, the code is the same.
+
+    `defaults` has the `--env` flags that pyproject.toml would give the rerun.
+    """
     launch = facts.launch
     assert launch
     found = compare.Comparison({}, [], [])
     command = (*launch.command[: launch.program_at], *redactor.arguments(rerun.program))
     settings = map(compare.launch_settings, (launch, launch._replace(command=command)))
     found.sections["arguments"] = compare.differences(*settings)
-    variables = capture.variables_that_matter(launch.folder, rerun.program, redactor) | rerun.restored
-    for name in launch.environment.keys() & os.environ.keys():
-        variables[name] = MASK if launch.environment[name] == MASK else redactor.variable(name, os.environ[name])
+    # A task file's values are taken to be the same, since an edit to that file is listed with the code.
+    from_task = {*launch.overridden} - arguments.variables(launch.defaults).keys()
+    environ = os.environ | rerun.restored | {name: launch.environment[name] for name in from_task}
+    environ |= arguments.variables([*defaults, *rerun.flags])
+    variables = capture.variables_that_matter(launch.folder, rerun.program, redactor, environ)
+    for name in launch.environment.keys() & environ.keys():
+        variables[name] = MASK if launch.environment[name] == MASK else redactor.variable(name, environ[name])
     found.sections["environment"] = compare.differences(launch.environment, variables)
     found.sections["code"] = []
     if not exact and facts.code:

@@ -5,6 +5,7 @@ import json
 import os
 
 from muster import cli, formatting
+from muster.cli import defaults
 from muster.cli.parser import RunParser
 from muster.display import provenance
 from muster.display.console import notice, show
@@ -44,7 +45,9 @@ def main(argv: list[str]) -> int:
     elif not os.path.isdir(again.folder):
         raise UsageError(f"{run.name} ran in {again.folder}, which no longer exists", hint="try --exact")
 
-    changes = rerun.changes_since(facts, again, default_python(), redactor, exact=options.exact)
+    is_as_recorded = options.exact or not {"--no-defaults", "--no_defaults"}.isdisjoint(again.flags)
+    from_file = facts.launch.defaults if is_as_recorded else defaults.env_flags(again.folder)
+    changes = rerun.changes_since(facts, again, from_file, default_python(), redactor, exact=options.exact)
     if options.json:
         command = ["muster", *_shown(again, redactor)]
         show(json.dumps({"run": run.name, "command": command, "folder": again.folder} | changes.as_json()))
