@@ -69,6 +69,39 @@ def test_fail_on_nan_ends_the_job_for_good(ws, launch, then):
     assert (verdict["cause"]["kind"], verdict["cause"]["ranks"]) == ("not-finite", [1])
 
 
+def test_fail_on_nan_watches_the_loss_that_ps_shows(ws):
+    steps.script(ws, "muster.progress(7, val_loss=1.0, g_loss=float('nan'))", imports="import muster")
+    assert "the loss became nan at step 7" in ws.muster("run", "--fail-on-nan", "train.py", code=1).stderr
+    assert json.loads(ws.muster("ps", "--json").stdout)[0]["loss"] == "nan"
+
+
+@pytest.mark.parametrize("is_logged", [False, True], ids=["script", "trainer"])
+@pytest.mark.parametrize(
+    ("finite", "not_finite", "is_told"),
+    [
+        ("lr", "train_loss", True),
+        ("val_loss", "train/loss", True),
+        ("d_loss", "g_loss", True),
+        ("policy_loss", "value_loss", True),
+        ("aux_loss", "Loss/train", True),
+        ("lr", "eval_loss val/loss valLoss Loss/test valid_loss_2 train_eval_loss best_loss loss_scale", False),
+        ("loss", "train_loss_of_class_3 aux_loss", False),
+        ("train_loss", "wikitext_loss", False),
+    ],
+)
+def test_only_a_training_loss_must_be_finite(pages, finite, not_finite, is_told, is_logged):
+    rank, agent = pages
+    bad = dict.fromkeys(not_finite.split(), float("nan"))
+    for step, values in enumerate([bad | {finite: 1.0}, bad], 1):
+        if is_logged:
+            rank.set_step(progress_page.FROM_TRAINER, step)
+            rank.add_metrics(values, checks_loss=True)
+        else:
+            rank.report(step, values)
+    assert agent.first_not_finite_loss == ((1, "nan") if is_told else None)
+    assert agent.metrics.items() >= {finite: "1.0", **dict.fromkeys(bad, "nan")}.items()
+
+
 def test_the_earliest_step_is_named_in_whatever_order_hosts_report():
     loss = NotFiniteLoss()
     for rank, step, host in [(0, 11, "a"), (5, 10, "b"), (1, 11, "a"), (4, 10, "b")]:

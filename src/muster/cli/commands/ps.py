@@ -13,6 +13,7 @@ from muster.display import messages
 from muster.display.console import notice, show
 from muster.errors import MusterError
 from muster.provenance import arguments, record
+from muster.rank.hook.progress_page import NO_LOSS, loss_kind
 from muster.runs import layout, metrics, status
 from muster.runs.find import might_be_live, run_names, runs_named
 from muster.runs.reader import Run
@@ -90,9 +91,7 @@ def describe(run: Run) -> dict[str, Any]:
 
 def _loss(values: dict[str, str]) -> str | None:
     """Return the training loss, or else any other loss."""
-    names = sorted(
-        (name for name in values if "loss" in name.lower()), key=lambda name: (name != "loss", "train" not in name)
-    )
+    names = sorted((name for name in values if loss_kind(name) != NO_LOSS), key=loss_kind)
     return values[names[0]] if names else None
 
 

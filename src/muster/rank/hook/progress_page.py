@@ -27,7 +27,7 @@ from .metrics import NumberReader
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterable
     from typing import Any
 
 NAME = "muster-board"
@@ -55,6 +55,15 @@ FROM_OPTIMIZER, FROM_DEEPSPEED, FROM_TRAINER, FROM_SCRIPT = range(1, 5)
 WILL_SAVE, WILL_NOT_SAVE, IS_STOPPING = range(1, 4)
 LOSSES = ("", "nan", "inf", "-inf")
 _MAX_METRICS, _MAX_NAME_LENGTH = 64, 100
+# What `loss_kind` makes of a metric's name, the likeliest to be the training loss first.
+PLAIN_LOSS, TRAINING_LOSS, NAMED_LOSS, OTHER_LOSS, NO_LOSS = range(5)
+# With one of these words, a metric can be NaN or infinite in a healthy job: an evaluation set may be empty, and the
+# best loss so far starts as infinity.
+_NOT_OF_TRAINING = frozenset((
+    "eval", "evaluate", "evaluation", "val", "vali", "valid", "validate", "validation", "test", "testing", "dev",
+    "held", "heldout", "holdout", "best", "min", "max", "lowest", "prev", "previous", "scale", "scaler", "std", "var",
+))  # fmt: skip
+_SEPARATORS = bytes(byte if 97 <= byte <= 122 else 32 for byte in range(256))  # turns all but a to z into spaces
 
 _signal = sys.modules["_signal"]
 
@@ -72,6 +81,19 @@ def is_progress_page(path: str) -> bool:
         return False
 
 
+def loss_kind(name: str) -> int:
+    """Return how likely a metric of this name is to be the training loss. Lower is likelier."""
+    if name == "loss":
+        return PLAIN_LOSS
+    name = name.lower()
+    if "loss" not in name:
+        return NO_LOSS
+    words = name.replace("loss", " ").encode(errors="replace").translate(_SEPARATORS).decode().split()
+    if not _NOT_OF_TRAINING.isdisjoint(words):
+        return OTHER_LOSS
+    return TRAINING_LOSS if "train" in name else NAMED_LOSS
+
+
 class ProgressPage:
     """The rank's side of the progress page. The Python processes that a rank starts use the same page."""
 
@@ -87,6 +109,8 @@ class ProgressPage:
         self._has_new_lines = False
         self._scripts_metrics: set[str] = set()
         self._not_finite_step = 0
+        self._watched_kind = NAMED_LOSS  # the best kind of loss so far; the others are only parts of it, or extras
+        self._has_raw_loss = False
         self._must_end = self._has_signal_handlers = False
         self.on_step: Callable[[], object] | None = None  # called in the training thread, whenever the step changes
         # A bound method is a new object each time, and this one is compared by identity.
@@ -131,14 +155,21 @@ class ProgressPage:
         except Exception:  # a step that is not a number still counts as progress
             self.set_step(FROM_SCRIPT, number := self._slots[STEP])
         self._reader.collect()
+        losses = self._training_losses(metrics)
         for name, value in metrics.items():
             if len(self._scripts_metrics) < _MAX_METRICS:
                 self._scripts_metrics.add(name)
-            if name == "loss":
-                self._reader.read(name, value, self._on_loss, number, 1, may_wait=True, is_urgent=True)
+            if name in losses:
+                self._reader.read(name, value, self._on_loss, number, 1, name, may_wait=True, is_urgent=True)
             else:
                 self._reader.read(name, value, self._on_metric, name, may_wait=True, is_urgent=False)
         self._write_metrics()
+
+    def _training_losses(self, names: Iterable[str]) -> list[str]:
+        """Return the metrics that must be finite."""
+        kinds = {name: loss_kind(name) for name in names}
+        self._watched_kind = min((self._watched_kind, *kinds.values()))
+        return [name for name, kind in kinds.items() if kind == self._watched_kind]
 
     def set_step(self, source: int, step: int, total: int | None = None) -> None:
         """Write the step and the total, unless a better source reports them."""
@@ -152,16 +183,24 @@ class ProgressPage:
         if has_changed and self.on_step:
             self.on_step()
 
-    def add_metrics(self, metrics: dict[str, Any], *, are_last: bool = False) -> None:
+    def add_metrics(self, metrics: dict[str, Any], *, are_last: bool = False, checks_loss: bool = False) -> None:
         """Write the metrics that a trainer has logged, except those that the script reports itself.
 
         Lightning passes all its metrics after every batch, and may have thousands. Only those that fit are read.
+        With `checks_loss`, a logged training loss must be finite, unless the trainer also gives its raw loss.
         """
         if not self._open():
             return
         self._reader.collect()
-        for name, value in itertools.islice(metrics.items(), _MAX_METRICS):
-            if name not in self._scripts_metrics:
+        metrics = dict(itertools.islice(metrics.items(), _MAX_METRICS))
+        losses = self._training_losses(metrics) if checks_loss and not self._has_raw_loss else ()
+        for name, value in metrics.items():
+            if name in self._scripts_metrics:
+                continue
+            if name in losses:
+                step = self._slots[STEP]
+                self._reader.read(name, value, self._on_loss, step, 1, name, may_wait=False, is_urgent=True)
+            else:
                 self._reader.read(name, value, self._on_metric, name, may_wait=False, is_urgent=are_last)
         self._write_metrics()
 
@@ -173,12 +212,13 @@ class ProgressPage:
         if not self._open():
             return
         step = self._slots[STEP] + 1 if step is None else step
+        self._watched_kind, self._has_raw_loss = PLAIN_LOSS, True
         scale = None if "loss" in self._scripts_metrics else scale
         self._reader.collect()
         self._reader.read("loss", loss, self._on_loss, step, scale, may_wait=False, is_urgent=True)
         self._write_metrics()
 
-    def _on_loss(self, loss: float, step: int, scale: int | None) -> None:
+    def _on_loss(self, loss: float, step: int, scale: int | None, name: str = "loss") -> None:
         slots = self._slots
         if loss - loss != 0:
             slots[LAST_NOT_FINITE], self._not_finite_step = LOSSES.index(repr(loss)), step
@@ -188,7 +228,7 @@ class ProgressPage:
         elif step != self._not_finite_step:  # under gradient accumulation, one micro-batch spoils its whole step
             slots[LAST_NOT_FINITE] = 0
         if scale is not None:
-            self._on_metric(loss * scale, "loss")
+            self._on_metric(loss * scale, name)
 
     def _on_metric(self, number: float, name: str) -> None:
         self._lines[name] = f"{name[:_MAX_NAME_LENGTH]}={number!r}\n".encode(errors="replace")

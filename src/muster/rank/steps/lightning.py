@@ -66,7 +66,8 @@ def _total_steps(trainer: Any) -> int:
 
 def _after_batch(page: ProgressPage, _result: None, loop: Any, *_args: Any, **_: Any) -> None:
     trainer = loop.trainer
-    page.add_metrics(_logged_metrics(trainer))
+    # Under manual optimization, `training_step` often logs its losses and returns none.
+    page.add_metrics(_logged_metrics(trainer), checks_loss=True)
     if loop._should_accumulate():  # a checkpoint would lose the gradients so far
         return
     package = sys.modules[type(loop).__module__.partition(".loops.")[0]]
