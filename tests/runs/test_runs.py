@@ -64,6 +64,9 @@ def test_a_run_is_found_by_its_name_its_script_or_its_folder(ws):
     for code, flags in enumerate([(), ("--name", "sweep"), ("--name", "sweep"), ("--name", "big-sweep")], 3):
         ws.muster("run", *flags, "train.py", str(code), code=code)
     assert [ws.why(*name)["exit_code"] for name in [(), ("train",), ("sweep",)]] == [6, 3, 5]
+    assert [ws.why(name)["exit_code"] for name in ("train.py", "./src/train.py")] == [3, 3]
+    assert len(json.loads(ws.muster("ps", "train.py", "--json").stdout)) == 1
+    assert "no run is named 'train.v2'" in ws.muster("clean", "train.v2", code=2).stderr
     folders = list((ws.home / "runs").iterdir())
     assert sorted(ws.why(folder.name)["exit_code"] for folder in folders) == [3, 4, 5, 6]
     moved = (ws.home / "runs" / ws.why("train")["run"]).rename(ws.path / "from-a-colleague")

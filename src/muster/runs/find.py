@@ -63,9 +63,12 @@ def _matching(name: str | None) -> list[str]:
     home, runs = layout.runs_folder(), run_names()
     if not runs:
         raise UsageError(f"there are no runs in {home}", hint="start one with `muster run`, or set MUSTER_HOME")
-    pattern = rf"\d{{4}}-\d{{4}}-{re.escape(layout.safe_name(name))}(\+\d+)?" if name else ".*"
-    if found := [os.path.join(home, run) for run in runs if re.fullmatch(pattern, run)]:
-        return found
+    # A run is named after its script without the extension. Any other suffix stays, so `train.v2` never means `train`.
+    stem, extension = os.path.splitext(os.path.basename(name or ""))
+    for each in [name, stem] if extension in (".py", ".sh", ".yaml", ".yml") else [name]:
+        pattern = rf"\d{{4}}-\d{{4}}-{re.escape(layout.safe_name(each))}(\+\d+)?" if each else ".*"
+        if found := [os.path.join(home, run) for run in runs if re.fullmatch(pattern, run)]:
+            return found
     raise UsageError(f"no run is named {name!r} in {home}", evidence=f"the newest are: {formatting.listing(runs)}")
 
 
