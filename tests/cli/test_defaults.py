@@ -70,3 +70,8 @@ def test_a_file_without_the_table_or_above_the_repository_is_not_read(project, w
     ws.write("sub/pyproject.toml", 'dependencies = ["muster-train"]\nthis is not TOML')
     (ws.path / "sub/.git").mkdir()
     assert project("run show.py").stdout == "1 0 None\n"
+
+
+@pytest.mark.parametrize("line", ["run --no-fail-on-nan", "torchrun --no_fail_on_nan", "run --auto-progress"])
+def test_the_opposite_of_a_switch_is_answered_with_the_way_to_ignore_the_file(project, line):
+    assert "--no-defaults ignores that table" in project(f"{line} show.py", code=2).stderr

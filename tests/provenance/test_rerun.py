@@ -52,6 +52,10 @@ def test_a_task_files_variable_is_recorded_and_not_taken_for_a_change(project):
     assert json.loads(project.muster("rerun", "--json", env={"NCCL_DEBUG": "INFO"}).stdout)["environment"] == []
 
 
+def test_a_rerun_says_how_to_change_a_flag_of_the_launcher(ws):
+    assert "the command that `muster show` prints" in ws.muster("rerun", "-n", "2", code=2).stderr
+
+
 def test_an_upgraded_package_is_named(project, tmp_path):
     site = tmp_path / "site-packages"
     (site / "my_lib-1.0.dist-info").mkdir(parents=True)

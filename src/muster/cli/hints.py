@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from muster.errors import UsageError
 
@@ -34,7 +34,7 @@ _LAUNCHER_MODULES = (
 _SYNONYMS = {"status": "ps", "list": "ps", "queue": "ps", "cancel": "stop", "launch": "run", "start": "run"}
 
 
-def for_flag(flag: str, command: str, known: Iterable[str]) -> str:
+def for_flag(flag: str, command: str, known: Collection[str]) -> str:
     """Return the hint for a flag that `command` does not have."""
     import difflib
 
@@ -48,6 +48,9 @@ def for_flag(flag: str, command: str, known: Iterable[str]) -> str:
         return f"write -n N for N ranks on each host{other}"
     if owner:
         return f"that flag belongs to {owner}: write `muster {owner} {flag} ...`"
+    opposite = "--" + (name.removeprefix("no_") if name.startswith("no_") else f"no_{name}").replace("_", "-")
+    if opposite in known and opposite != "--no-defaults":
+        return f"leave out {opposite}; if [tool.muster] in pyproject.toml sets it, --no-defaults ignores that table"
     if close := difflib.get_close_matches(flag, list(known), n=1, cutoff=0.75):
         return f"did you mean {close[0]}?"
     return f"the script's flags go after it; see `{command} --help`"

@@ -99,7 +99,10 @@ def _parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
     end = argv.index("--") if "--" in argv else len(argv)
     options, unknown = parser.parse_known_args(argv[:end])
     if unknown:
-        hint = "put the script's arguments after `--`, as in `muster rerun -- --lr 1e-4`"
+        hint = (
+            "to change a flag of Muster's, such as -n, edit and run the command that `muster show` prints; "
+            "only the script's arguments go after `--`, as in `muster rerun -- --lr 1e-4`"
+        )
         raise UsageError(f"muster rerun does not take {unknown[0].partition('=')[0]}", hint=hint)
     if options.link and not options.exact:
         raise UsageError("--link needs --exact", hint="add that, or drop the flag")
