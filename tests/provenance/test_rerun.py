@@ -115,7 +115,7 @@ def test_an_exact_rerun_outside_git_has_the_files_beside_the_script(ws):
     [
         ("train.py --api-key sesame --lr 1", "-- --api-key VALUE", "-- --api-key=sesame", {}),
         ("train.py pg://me:sesame@db", "-- pg://VALUE@db", "-- pg://me:sesame@db", {}),
-        ("--env RATE=1 --env A_SECRET=sesame train.py", "A_SECRET held a secret", "", {"A_SECRET": "sesame"}),
+        ("--env RATE=1 --env A_SECRET=sesame train.py", "export A_SECRET again", "", {"A_SECRET": "sesame"}),
         ("--notify=true train.py", "--notify COMMAND", "--notify true", {}),
     ],
 )
@@ -124,6 +124,14 @@ def test_a_masked_value_must_be_given_again(project, typed, hint, again, env):
     assert hint in project.muster("rerun", code=2).stderr
     result = project.muster("rerun", *again.split(), env=env)
     assert result.stdout.replace("=", " ") == first and "sesame" not in result.stderr
+
+
+def test_a_refusal_names_every_masked_value(project):
+    typed = "--notify=true --env A_SECRET=a1 --env B_SECRET=b1 train.py --api-key c1 --max_token 131072 --password d1"
+    project.muster("run", *typed.split())
+    said = project.muster("rerun", code=2).stderr
+    assert "each of the command of --notify, `--api-key ***`, `--password ***`, A_SECRET, B_SECRET may" in said
+    assert "muster rerun RUN -- --api-key VALUE --password VALUE" in said and "A_SECRET= B_SECRET= muster" in said
 
 
 RARE_WAYS = [pytest.param(way, marks=pytest.mark.slow) for way in ("hidden", "worktree", "shallow")]

@@ -36,6 +36,13 @@ class Rerun(NamedTuple):
         return [*self.flags, *self.program]
 
 
+class _Missing(NamedTuple):
+    """Masked values of one kind that have not been given again, and how to give them."""
+
+    names: list[str]
+    hint: str
+
+
 def redactor_for(launch: Launch) -> Redactor:
     """Return a redactor that masks what the run's own did, so that its masked lines can be found again."""
     return Redactor(os.environ, [name for name, value in launch.environment.items() if value == MASK])
@@ -43,37 +50,45 @@ def redactor_for(launch: Launch) -> Redactor:
 
 def prepare(launch: Launch, more: Sequence[str], notify: str | None, redactor: Redactor) -> Rerun:
     """Return the recorded command with `more` arguments. Raise if a masked value has not been given again."""
-    flags = _with_notify(launch.command[: launch.program_at], notify)
+    missing: list[_Missing] = []
+    flags = _with_notify(launch.command[: launch.program_at], notify, missing)
     script, *recorded = launch.command[launch.program_at :]
-    if masked := next((word for word in [*flags, script] if MASK in word), None):
-        hint = "`muster show` prints the command; type it again with the value"
-        raise UsageError(f"{masked} held a secret, which was not recorded", hint=hint)
-    program = [script, *_with_more(recorded, more, redactor)]
-    return Rerun(flags, program, launch.folder, _restored(launch))
+    if masked := [word for word in [*flags, script] if MASK in word]:
+        missing.append(_Missing(masked, "`muster show` prints the command; type it again with the value"))
+    program = [script, *_with_more(recorded, more, redactor, missing)]
+    restored = _restored(launch, missing)
+    if missing:
+        names = ", ".join(name for each in missing for name in each.names)
+        each_of = "each of " if len(missing) > 1 or len(missing[0].names) > 1 else ""
+        hint = "; ".join(each.hint for each in missing)
+        raise UsageError(f"{each_of}{names} may have held a secret, and was not recorded", hint=hint)
+    return Rerun(flags, program, launch.folder, restored)
 
 
-def _with_notify(flags: Sequence[str], notify: str | None) -> list[str]:
+def _with_notify(flags: Sequence[str], notify: str | None, missing: list[_Missing]) -> list[str]:
     kept = [word for group in arguments.groups(flags) if group[0].partition("=")[0] != "--notify" for word in group]
     if notify is None and len(kept) < len(flags):
-        hint = "give it again, as in `muster rerun --notify COMMAND`, or give --notify '' to do without"
-        raise UsageError("the command of --notify was not recorded, since it may hold a secret", hint=hint)
+        hint = "give --notify COMMAND again, or --notify '' to do without"
+        missing.append(_Missing(["the command of --notify"], hint))
     return [kept[0], f"--notify={notify}", *kept[1:]] if notify else kept
 
 
-def _with_more(recorded: Sequence[str], more: Sequence[str], redactor: Redactor) -> list[str]:
+def _with_more(recorded: Sequence[str], more: Sequence[str], redactor: Redactor, missing: list[_Missing]) -> list[str]:
     """Put each of `more` in the place of the masked argument that it matches, and the rest at the end."""
     left = arguments.groups(more)
-    words = []
+    words, lacking = [], []
     for group in arguments.groups(recorded):
         if any(MASK in word for word in group):
             wanted = arguments.settings(group)
             given = next((each for each in left if _gives(each, wanted, redactor)), None)
             if given is None:
-                example = " ".join(group).replace(MASK, "VALUE")
-                hint = f"give it again: muster rerun RUN -- {example}"
-                raise UsageError(f"`{' '.join(group)}` held a secret, which was not recorded", hint=hint)
-            left.remove(group := given)
+                lacking.append(" ".join(group))
+            else:
+                left.remove(group := given)
         words += group
+    if lacking:
+        hint = f"run `muster rerun RUN -- {' '.join(lacking).replace(MASK, 'VALUE')}`"
+        missing.append(_Missing([f"`{each}`" for each in lacking], hint))
     return [*words, *(word for group in left for word in group)]
 
 
@@ -83,7 +98,7 @@ def _gives(group: list[str], wanted: dict[str, str], redactor: Redactor) -> bool
     return arguments.settings(group).keys() == wanted.keys()
 
 
-def _restored(launch: Launch) -> dict[str, str]:
+def _restored(launch: Launch, missing: list[_Missing]) -> dict[str, str]:
     not_restored = {*os.environ, *SEARCH_PATHS, *launch.overridden}
     lacking = {
         name: value
@@ -92,8 +107,8 @@ def _restored(launch: Launch) -> dict[str, str]:
         if name not in not_restored and not name.endswith("_VISIBLE_DEVICES")
     }
     if secret := [name for name, value in lacking.items() if MASK in value]:
-        hint = f"export it again, or run `{secret[0]}= muster rerun` to do without"
-        raise UsageError(f"{secret[0]} held a secret, which was not recorded, and this shell lacks it", hint=hint)
+        hint = f"export {', '.join(secret)} again, or run `{'= '.join(secret)}= muster rerun` to do without"
+        missing.append(_Missing(secret, hint))
     return lacking
 
 
