@@ -93,6 +93,25 @@ def test_the_reward_loss_of_last_tokens_is_trls(run, lab, ws):
     assert lab.metrics("out") == pytest.approx([theirs.item()], abs=1e-5)
 
 
+@pytest.mark.parametrize("loss", ["tokens", "last"])
+@pytest.mark.parametrize(("ending", "pad"), [("</s>", None), ("</s> the", "<pad>")])
+def test_the_export_gives_the_scores_that_were_trained(run, lab, loss, ending, pad):
+    tokenizer = save_model("llama")
+    tokenizer.pad_token = pad and tokenizer.pad_token
+    tokenizer.chat_template = "{% for m in messages %} {{ m.content }}" + ending + "{% endfor %}"
+    tokenizer.save_pretrained("model")
+    flags = f"--as_chat --reward_loss {loss} --learning_rate 1e-2 --lr_scheduler_type constant --output_dir out "
+    run(reward, WHOLE + flags + "--max_steps 8")
+    model = AutoModelForSequenceClassification.from_pretrained(shutil.copytree("out", "first"))
+    run(reward, WHOLE + flags + "--max_steps 9")
+
+    train, _ = data.prompt_datasets("pairs", tokenizer, split="0,1,0", phase=2, max_seq_len=32, as_chat=True)
+    scores = torch.tensor([[model(torch.tensor(ids)[None]).logits.item() for ids in pair.values()] for pair in train])
+    reported = [lab.metrics("out", name)[-1] for name in ("chosen_reward", "rejected_reward")]
+    assert scores.mean(0).tolist() == pytest.approx(reported, abs=1e-4)
+    assert reported[0] > reported[1] + 0.5
+
+
 @pytest.mark.parametrize("kind", ["llama", "bloom"])
 def test_the_dpo_loss_is_trls(run, lab, ws, kind):
     # The first loss is always log 2, so the second is compared, on the model of the first step.

@@ -33,6 +33,8 @@ def main(world: World) -> None:
     """Give the model that the command line names a head that scores texts, train it, and export it."""
     args = parse(world)
     tokenizer = tuning.load_tokenizer(args)
+    if args.reward_loss == "tokens":  # DeepSpeed-Chat pads with the EOS token, and scores the token before it.
+        tokenizer.pad_token = tokenizer.eos_token
     train, valid = tuning.read_pairs(args, tokenizer)
     settings = {"num_labels": 1, "pad_token_id": tokenizer.pad_token_id}
     source = tuning.load_pretrained(args, tokenizer, AutoModelForSequenceClassification, "score.weight", **settings)
@@ -42,8 +44,7 @@ def main(world: World) -> None:
 
     world.join()
     backend = tuning.build_backend(args, model, world, texts=2)
-    # DeepSpeed-Chat pads with the EOS token, even if the tokenizer has a pad token.
-    objective = build_objective(args, source.model, tokenizer.eos_token_id, backend, world)
+    objective = build_objective(args, source.model, tokenizer.pad_token_id, backend, world)
     training = tuning.start_training(args, model, backend, objective._replace(flops_per_token=operations), train, world)
     tuning.train_on_pairs(args, training, valid, world)
     tuning.save_result(args, model, backend, tokenizer, world)
@@ -82,16 +83,17 @@ def build_objective(args: argparse.Namespace, model: Any, pad_id: int, backend: 
         unpadded, compared, lasts = [], [], []
         for pair in pairs:
             sides = pair.chosen, pair.rejected
+            scored = [scored_position(side, pad_id) for side in sides]
             if args.reward_loss == "last":
-                ends = [len(side) for side in sides]
-                compared += [torch.tensor([end - 1]) for end in ends]
+                compared += [torch.tensor([position]) for position in scored]
                 texts += sides
             else:
-                ends = [end_of(side, pair, pad_id, args) for side in sides]
-                compared += [torch.arange(min(pair.divergence, max(ends) - 1), max(ends))] * 2
-                texts += [F.pad(side, (0, max(max(ends) - len(side), 0)), value=pad_id) for side in sides]
+                # A chat template may write a line break after its EOS token, and the exported model scores that.
+                end = max(*(end_of(side, pair, pad_id, args) for side in sides), max(scored) + 1)
+                compared += [torch.arange(min(pair.divergence, end - 1), end)] * 2
+                texts += [F.pad(side, (0, max(end - len(side), 0)), value=pad_id) for side in sides]
             unpadded += [len(side) for side in sides]
-            lasts += [min(end, len(side)) - 1 for end, side in zip(ends, sides, strict=True)]
+            lasts += scored
 
         inputs, starts = preferences.lay_out(
             texts, in_one_row=in_one_row, unpadded=unpadded, padding_position=padding_position
@@ -111,6 +113,11 @@ def build_objective(args: argparse.Namespace, model: Any, pad_id: int, backend: 
         return preferences.loss_of(batch, summed, scores[on_device["lasts"]])
 
     return Objective(loss, preferences.count_pairs, preferences.count_tokens)
+
+
+def scored_position(text: Any, pad_id: int) -> int:
+    """Return the position whose score transformers gives as that of a text: its last token that is not padding."""
+    return int((torch.arange(len(text)) * (text != pad_id)).argmax())
 
 
 def end_of(text: Any, pair: Pair, pad_id: int, args: argparse.Namespace) -> int:
