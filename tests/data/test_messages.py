@@ -68,7 +68,7 @@ muster: error: no row of web.jsonl has any text to tokenize
     Path("chats.jsonl").write_text('{"messages": [{"role": "user", "content": "hello"}]}\n')
     assert error_of(data.prompt_datasets, "chats.jsonl", "tiny") == snapshot("""\
 muster: error: chats.jsonl has chat messages, but the tokenizer /data/tiny has no chat template
-  hint: use the model's instruction-tuned tokenizer, or pass a tokenizer whose chat_template is set\
+  hint: use the model's instruction-tuned tokenizer, or copy a chat_template.jinja into this one's directory\
 """)
 
 

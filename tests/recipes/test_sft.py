@@ -1,13 +1,19 @@
 import math
+import os
+import shutil
 
 import peft
 import pytest
 import torch
+import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from muster import data
+from muster.errors import UsageError
+from muster.recipes import sft
 from tests.recipes import plain
 from tests.recipes.plain import SFT
+from tests.training.test_models import SMALL, WIDE, tiny
 
 pytestmark = pytest.mark.integration
 
@@ -68,3 +74,38 @@ def test_lora_packing_and_deepspeed_chats_own_line(lab, ws):
     # A job that died in its last evaluation has only that left to do.
     assert lab.metrics("grown", "step", "eval") == [0, 4] and lab.metrics("unevaluated", "step", "eval") == [4]
     assert lab.metrics("unevaluated", file="eval") == lab.metrics("grown", file="eval")[1:]
+
+
+def test_a_multimodal_model_trains_on_text_alone(lab):
+    text = SMALL | WIDE | {"head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+    vision = SMALL | {"intermediate_size": 16, "image_size": 28, "patch_size": 14}
+    tokenizer = transformers.AutoTokenizer.from_pretrained("opt")
+    config = transformers.Gemma3Config(text_config=text | {"vocab_size": len(tokenizer)}, vision_config=vision)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained("gemma")
+    tokenizer.save_pretrained("gemma")
+    flags = "--model_name_or_path gemma --max_steps 2 --no-eval --per_device_train_batch_size 2 "
+    results = lab.run(
+        2,
+        packed=SFT + flags + "--lora_dim 2 --lora_module_name . --pack",
+        reward="reward " + plain.PAIRS + flags,
+        dpo="dpo " + plain.PAIRS + flags,
+    )
+    assert [len(lab.metrics(name)) for name in ("packed", "reward", "dpo")] == [2, 2, 2]
+    assert "needs a dense mask" in results.packed.said  # the window is in the config of the text model
+    trained, source = load("packed").state_dict(), load("gemma").state_dict()
+    changed = [name for name in source if not torch.equal(trained[name], source[name])]
+    assert changed and not [name for name in changed if "vision" in name]
+
+
+def test_what_a_mixture_of_experts_does_not_get_is_said(run, capsys):
+    tiny("mixtral", **WIDE, output_router_logits=True).save_pretrained("mixture")
+    AutoTokenizer.from_pretrained("opt").save_pretrained("mixture")
+    flags = SFT.removeprefix("sft") + "--model_name_or_path mixture --max_steps 1 --no-eval --output_dir out "
+    run(sft, flags + "--lora_dim 2 --lora_module_name . --only_optimize_lora")
+    said = capsys.readouterr().err
+    assert "they get no adapters and stay frozen" in said and "does not add the router's load-balancing loss" in said
+    with pytest.raises(UsageError, match="holds a LoRA adapter, and no model"):
+        run(sft, flags + "--model_name_or_path out/adapter")
+    shutil.rmtree("out/checkpoints")
+    run(sft, flags)
+    assert not os.listdir("out/adapter")

@@ -13,7 +13,7 @@ from muster.training.distributed import World
 SCHEDULES = ("linear", "cosine", "cosine_with_restarts", "polynomial", "constant", "constant_with_warmup")
 _ALL_ROWS = {1: "1,0,0", 2: "0,1,0"}  # the --data_split that gives a step every row
 # A flag that is given overrides its entry. The preset also chooses all rows, and scales adapters by 2.
-_CHAT_PRESET = {"as_chat": True, "pack": True, "lora_dim": 16, "lora_module_name": "", "only_optimize_lora": True}
+_CHAT_PRESET = {"as_chat": True, "pack": True, "lora_dim": 16, "lora_module_name": ".", "only_optimize_lora": True}
 
 
 def create(recipe: str, description: str | None, step: int, *, rate: float, lora_rate: float = 5e-4) -> Flags:

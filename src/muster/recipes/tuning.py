@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, get_scheduler
 
 from muster import data, formatting
 from muster.data.datasets.base import as_released
+from muster.data.distributed import notice_on_rank_zero
 from muster.errors import UsageError
 from muster.recipes import common
 from muster.recipes.flags import describe_dataset
@@ -70,12 +71,14 @@ def read_pairs(args: argparse.Namespace, tokenizer: Any) -> tuple[PairRows, Pair
 def load_pretrained(args: argparse.Namespace, tokenizer: Any, kind: Any, new: str = "", **settings: Any) -> Pretrained:
     """Build the pretrained model on the meta device, with `settings` in its config and a row for every token."""
     model_config = pretrained.load_config(args.model_name_or_path, args.dropout)
-    if args.max_seq_len > (limit := getattr(model_config, "max_position_embeddings", None) or math.inf):
+    text_config = model_config.get_text_config()
+    if args.max_seq_len > (limit := getattr(text_config, "max_position_embeddings", None) or math.inf):
         raise UsageError(
             f"--max_seq_len is {args.max_seq_len}, but this model accepts at most {limit} tokens",
             hint=f"use --max_seq_len {limit}",
         )
-    model_config.update(settings)
+    for config in (model_config, text_config):
+        config.update(settings)
     source = Pretrained(kind, args.model_name_or_path, model_config, args.seed, new)
     if len(tokenizer) > source.model.get_input_embeddings().num_embeddings:
         source.model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=8, mean_resizing=False)
@@ -86,6 +89,11 @@ def build_model(args: argparse.Namespace, tokenizer: Any, source: Pretrained) ->
     """Prepare a pretrained model for training, and add any LoRA adapters."""
     model = source.model
     identity: dict[str, Any] = source.identity | {"tokens": len(tokenizer)}
+    pretrained.freeze_other_modalities(model)
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        notice_on_rank_zero(
+            "warning: this recipe does not add the router's load-balancing loss that the config asks for"
+        )
     if args.gradient_checkpointing:
         pretrained.recompute_activations(model)
     if args.lora_dim:

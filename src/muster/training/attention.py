@@ -18,6 +18,7 @@ from muster.training.backend import Backend
 from muster.training.distributed import World
 
 IMPLEMENTATION = "muster_documents"
+_WINDOW_SETTINGS = ("sliding_window", "attention_chunk_size")
 
 Inputs = Callable[[Any, Any], dict[str, Any]]  # returns a model's arguments, from ids and positions on the CPU
 
@@ -97,14 +98,15 @@ class Probe:
 
     def __init__(self, model: Any, head: Any, backend: Backend, world: World) -> None:
         self._model, self._head, self._backend, self._world = model, head, backend, world
-        self._ids = torch.randint(model.config.vocab_size, (2, 12), generator=torch.Generator().manual_seed(0))
+        self._text_config = model.config.get_text_config()
+        self._ids = torch.randint(self._text_config.vocab_size, (2, 12), generator=torch.Generator().manual_seed(0))
         self._alone = self._hidden_states({"input_ids": self._ids[:, 7:]})
 
     def use_lengths(self, longest: int) -> bool:
         """Give the model this module's attention if that works for documents of up to `longest` tokens."""
         config = self._model.config
         # A window is only known from the mask.
-        windows = [getattr(config, name, None) or longest for name in ("sliding_window", "attention_chunk_size")]
+        windows = [getattr(self._text_config, name, None) or longest for name in _WINDOW_SETTINGS]
         replaceable = config._attn_implementation == "sdpa" and self._model._supports_attention_backend
         if not replaceable or min(windows) < longest:
             return False
@@ -134,7 +136,7 @@ class Probe:
                 self._world.notice(f"this {kind} model needs a dense mask for these packed rows, which is slower")
                 return inputs
         raise UsageError(
-            f"this {kind} model lets packed documents attend to each other", hint="train it without --pack"
+            f"this {kind} model lets packed documents attend to each other", hint="train it with --no-pack"
         )
 
     def works(self, inputs: Inputs) -> bool:

@@ -134,6 +134,8 @@ def _publishing(directory: Path) -> Iterator[Path]:
                 raise OSError(str(error)) from None
             for old in (directory / "config.json", *directory.glob("model*.safetensors*")):
                 old.unlink(missing_ok=True)
+            for old in directory.glob("adapter/adapter_*"):  # it would pass for this model's
+                old.unlink()
             for path in sorted(scratch.iterdir(), key=lambda path: path.name == "config.json"):
                 shutil.rmtree(directory / path.name, ignore_errors=True)
                 os.replace(path, directory / path.name)

@@ -13,6 +13,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from muster import formatting
+from muster.data.distributed import notice_on_rank_zero
 from muster.errors import UsageError
 
 _HEAD = "score"  # the last layer of a reward model, which is new and so is always trained
@@ -21,16 +22,18 @@ _HEAD = "score"  # the last layer of a reward model, which is new and so is alwa
 def adapt(model: Any, part: str, rank: int, alpha: float, *, only_adapters: bool) -> Any:
     """Freeze each linear layer whose name contains `part`, and give it a LoRA adapter.
 
-    With `only_adapters`, the rest of the model is frozen too.
+    With `only_adapters`, the rest of the model is frozen too. What is frozen already stays so, with no adapter.
     """
     import peft  # only the recipes that use LoRA pay for this import
 
     scores = getattr(model, _HEAD, None)
     head = scores or model.get_output_embeddings()
+    frozen = {parameter for parameter in model.parameters() if not parameter.requires_grad}
     layers = {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.Linear | Conv1D) and module is not head  # the head may be tied to the embedding
+        if module.weight not in frozen
     }
     chosen = [name for name in layers if part in name]
     if not chosen:
@@ -44,6 +47,9 @@ def adapt(model: Any, part: str, rank: int, alpha: float, *, only_adapters: bool
             ),
             hint=f"write --lora_module_name {next(iter(stems), '')}",
         )
+    if any(".experts." in name and each.ndim == 3 for name, each in model.named_parameters()):
+        fate = "stay frozen" if only_adapters else "are trained whole"
+        notice_on_rank_zero(f"the experts of this model are not linear layers, so they get no adapters and {fate}")
     transposed = isinstance(layers[chosen[0]], Conv1D)
     # For a classifier, peft would train a copy of the head beside the original, so it is not told of that task.
     task = None if scores else "CAUSAL_LM"
@@ -52,7 +58,7 @@ def adapt(model: Any, part: str, rank: int, alpha: float, *, only_adapters: bool
     adapted = peft.get_peft_model(model, config)
     if not only_adapters:
         for name, parameter in adapted.named_parameters():
-            parameter.requires_grad = not name.endswith("base_layer.weight")
+            parameter.requires_grad = parameter not in frozen and not name.endswith("base_layer.weight")
     if scores:
         scores.requires_grad_()
     return adapted

@@ -41,6 +41,9 @@ def _from_cache_or_hub(read: Callable[..., Any], name: str, what: str) -> Any:
     transformers.utils.logging.disable_progress_bar()
     transformers.logging.set_verbosity(logging.WARNING if distributed.is_rank_zero() else logging.ERROR)
     name = os.path.expanduser(name)
+    if Path(name, "adapter_config.json").is_file() and not Path(name, "config.json").is_file():
+        hint = "name a model that has the adapter merged in; a recipe writes one to the directory above adapter/"
+        raise UsageError(f"{name} holds a LoRA adapter, and no model", hint=hint)
     with contextlib.suppress(Exception):
         if _is_complete(found := read(name, local_files_only=True)):
             return found
@@ -65,10 +68,22 @@ def _is_complete(loaded: Any) -> bool:
 def load_config(name: str, dropout: float | None) -> Any:
     """Load a model's config, with every dropout rate set to `dropout` if that is given."""
     found = load(transformers.AutoConfig, name)
-    for setting in _DROPOUTS if dropout is not None else ():
-        if hasattr(found, setting):
-            setattr(found, setting, dropout)
+    for config in (found, found.get_text_config()) if dropout is not None else ():
+        config.update({setting: dropout for setting in _DROPOUTS if hasattr(config, setting)})
     return found
+
+
+def freeze_other_modalities(model: Any) -> None:
+    """Freeze the parts of a model that text never passes through, such as Gemma 3's vision tower.
+
+    They would get no gradients, for which DDP would wait.
+    """
+    if model.config.get_text_config() is not model.config:
+        used = (model.get_decoder(), model.get_output_embeddings(), getattr(model, "score", None))
+        model.requires_grad_(False)
+        for module in used:
+            if module is not None:
+                module.requires_grad_()
 
 
 def recompute_activations(model: Any) -> None:

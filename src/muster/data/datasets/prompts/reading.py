@@ -125,7 +125,7 @@ def _check(first: base.Source, tokenizer: Spec, options: Options, found: Found) 
     if found.templated and not has_template:
         raise DataError(
             f"{name} has chat messages, but the tokenizer {tokenizer.name} has no chat template",
-            hint="use the model's instruction-tuned tokenizer, or pass a tokenizer whose chat_template is set",
+            hint="use the model's instruction-tuned tokenizer, or copy a chat_template.jinja into this one's directory",
         )
 
 
