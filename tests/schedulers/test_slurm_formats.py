@@ -76,6 +76,26 @@ def test_ranks_get_gpus_and_cores_wherever_the_partition_may_have_them(ws, parti
     assert ("asks for no GPU" in result.stderr) != has_gpus
 
 
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--gpus=2 --sbatch=--gres=nvme:100", "--gpus-per-node=2\n#SBATCH --cpus-per-task=8\n"),
+        ("--sbatch=--gres=nvme:1,gpu:a100:2", "--ntasks-per-node=1\n#SBATCH --cpus-per-task=8\n"),
+        ("--gpus=2 --sbatch=--ntasks-per-node=2", "--cpus-per-task=4\n"),
+        ("--gpus=2 --nnodes=2 --sbatch=--ntasks=4", "--cpus-per-task=4\n"),
+        ("--sbatch=--chdir=/", "--chdir has no effect"),
+        ("--env HOME --sbatch=--export=NONE", "as in --sbatch=--export=HOME"),
+        ("--env HOME --sbatch=--export=HOME", "#SBATCH --export=HOME\n"),
+    ],
+)
+def test_the_users_own_options_and_musters_fit_together(ws, flags, expected):
+    ws.write("train.py", "")
+    ws.write("bin/sinfo", f"#!/bin/sh\nprintf {PARTITIONS!r}\n", executable=True)
+    env = {"PATH": f"{ws.path / 'bin'}:{ws.env['PATH']}"}
+    result = ws.muster("run", "--on", "slurm", "--dry-run", *flags.split(), "train.py", env=env, code=None)
+    assert expected in result.stdout + result.stderr
+
+
 def test_a_command_outlasts_the_sigterm_of_a_requeue(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     assert client.call(sys.executable, "-c", "import os; os.kill(os.getpid(), 15); print(1)").stdout == "1\n"

@@ -63,6 +63,21 @@ def test_slurms_variables_are_right_on_every_node(ws, login):
     assert not [name for name in ranks[0] if "CALLBACK" in name]
 
 
+def test_ranks_that_replace_the_tasks_of_srun_get_their_numbers(ws, login):
+    ws.write("ids.py", "from os import environ as e; print('is', e['RANK'], e['SLURM_PROCID'], e['SLURM_LOCALID'])")
+    said = login.run("srun", "-N2", "--ntasks-per-node=2", "--gpus-per-node=2", "muster", "run", "ids.py")
+    assert shown(said.stdout) == ["0 0 0", "1 1 1", "2 2 0", "3 3 1"]
+    assert "was given GPUs (CUDA_VISIBLE_DEVICES=0,1), but no driver shows any" in said.stderr
+
+
+def test_a_batch_scripts_own_choice_of_gpus_is_warned_of_or_kept(login):
+    lines = ["export CUDA_VISIBLE_DEVICES=1", "muster run show.py", "echo ---"]
+    log = login.batch(*lines, "muster run --env CUDA_VISIBLE_DEVICES show.py", header="-N2 --gpus-per-node=2 -c2")
+    replaced, kept = log.split("---")
+    assert "Slurm replaces this shell's CUDA_VISIBLE_DEVICES=1" in replaced and len(shown(replaced)) == 4
+    assert "Slurm replaces" not in kept and len(shown(kept)) == 2
+
+
 def test_tasks_that_see_only_their_own_gpus_get_the_lines_to_write(login):
     request = "srun -N2 --ntasks-per-node=2 --gpus-per-task=1 muster run show.py"
     assert "hid each task's GPUs" in login.run(*request.split(), code=2).stderr

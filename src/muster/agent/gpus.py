@@ -38,6 +38,11 @@ class Hardware:
         """The UUIDs of all MIG instances."""
         return [uuid for gpu in self.listing.gpus for uuid in gpu.mig_devices]
 
+    @property
+    def has_other_accelerators(self) -> bool:
+        """Whether the host has devices that only torch can count."""
+        return any(map(os.path.exists, _OTHER_ACCELERATORS))
+
     def gpus(self) -> list[str]:
         """Return the UUID of each GPU by physical id, or "" where it is not known. A lost GPU keeps its place."""
         return self._gpus
@@ -73,7 +78,7 @@ class Hardware:
             return 1  # The health check refuses the job, and says why.
         if kind in ("gpu", "auto"):
             number = len(devices.visible(self._env.get(self.mask_variable), self.gpus)) if self.gpus() else 0
-            if kind == "auto" and not self.gpus() and any(map(os.path.exists, _OTHER_ACCELERATORS)):
+            if kind == "auto" and not self.gpus() and self.has_other_accelerators:
                 number = int(
                     self._ask_torch("torch.accelerator.device_count() if hasattr(torch, 'accelerator') else 0")
                 )

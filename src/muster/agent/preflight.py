@@ -152,7 +152,12 @@ def _allocation_findings(setup: HostSetup) -> Iterator[Finding]:
     job, ranks = setup.job, setup.share.ranks
     if not setup.assignment.is_allocated or job.script or job.supervision.defers_to_launches:
         return
-    gpus = len(devices.visible(setup.inherited.get(setup.share.variable), setup.hardware.gpus))
+    mask = setup.inherited.get(setup.share.variable)
+    gpus = len(devices.visible(mask, setup.hardware.gpus))
+    if gpus and not setup.hardware.gpus() and not setup.hardware.has_other_accelerators:
+        text = f"the job was given GPUs ({setup.share.variable}={mask}), but no driver shows any"
+        hint = "a script may then train on the CPU; see what nvidia-smi says on this host"
+        yield Finding("warning", text, hint, foretells="no cuda gpus")
     if ranks < gpus:
         text = f"the job has {gpus} GPUs on this host, and starts only {formatting.count(ranks, 'rank')} there"
         yield Finding("warning", text, "unless a rank uses several GPUs, start more ranks or ask for fewer GPUs")

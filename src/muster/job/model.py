@@ -134,6 +134,7 @@ class Job(NamedTuple):
     role: str = "default"
     local_rank_flag: str = ""  # The script gets its local rank through this flag, as in `--local_rank=0`.
     virtual_local_rank: bool = False
+    rank_aliases: dict[str, str] = {}  # noqa: RUF012  (more variables, each with the value of RANK or LOCAL_RANK)
     binding: Binding | None = None
     container: Container | None = None
     logs: Logs = Logs()

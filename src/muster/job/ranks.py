@@ -64,7 +64,7 @@ def rank_command(job: Job, local_rank: int | None) -> list[str]:
 
 def late_variables(job: Job, share: Share) -> tuple[str, ...]:
     """Return the names of the environment variables that a rank gets only when it starts."""
-    return (*LATE_VARIABLES, share.variable) if job.virtual_local_rank else LATE_VARIABLES
+    return (*LATE_VARIABLES, *job.rank_aliases, *([share.variable] if job.virtual_local_rank else []))
 
 
 def host_environment(
@@ -104,6 +104,7 @@ def rank_variables(job: Job, share: Share, place: Placement, local_rank: int, fo
     """Return one rank's values of `LATE_VARIABLES`. `folder` is the attempt's log directory in torchrun's layout."""
     rank = str(place.first_rank + local_rank)
     env = {"RANK": rank, "LOCAL_RANK": str(local_rank), "MASTER_ADDR": place.address, "MASTER_PORT": str(place.port)}
+    env |= {alias: env[name] for alias, name in job.rank_aliases.items()}
     if job.conventions.torchrun_variables:
         env["ROLE_RANK"] = rank
         env["TORCHELASTIC_RESTART_COUNT"] = str(place.restarts)

@@ -44,6 +44,7 @@ def resolve(options: Options, launcher: Launcher, say: Callable[[str], None]) ->
     hosts = launcher.arrange(hosts, allocation, notices)
     ranks_per_host = launcher.ranks_per_host(options, hosts, allocation)
     job = build.build_job(options, launcher, hosts, ranks_per_host=ranks_per_host, max_restarts=max_restarts)
+    job = job._replace(rank_aliases=dict(allocation.rank_aliases))
     request = Request(job, hosts, allocation, options, notices)
     if launcher.runs_task_files and job.program.kind == "script" and options.script.lower().endswith((".yaml", ".yml")):
         return _with_task(request)

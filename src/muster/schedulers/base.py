@@ -92,6 +92,7 @@ class Allocation(NamedTuple):
     rendezvous: Rendezvous | None = None
 
     ranks_per_host: int | None = None
+    rank_aliases: Mapping[str, str] = {}  # The scheduler's names for RANK and LOCAL_RANK, if ranks replace its tasks.
     shares_screen: bool = False
     hooks: SchedulerHooks | None = None
 

@@ -65,6 +65,9 @@ def sbatch_options(submission: Submission, job_name: str) -> list[str]:
     theirs = users_options(flags["sbatch"])
     their_names = {option.partition("=")[0] if option.startswith("--") else option[:2] for option in theirs}
     _refuse_reserved(their_names)
+    _check_overridden(submission, theirs)
+    if not any(re.match(r"--gres=(.*,)?(gres[:/])?gpu\b", option) for option in theirs):
+        their_names.discard("--gres")  # Sites also use it for other things, such as a local disk.
     fewest, most = (count + spares for count in _host_range(submission))
     gpus, cores = _gpus_and_cores(submission, theirs, their_names)
     # Each key lists the spellings by which the user may have given the same thing.
@@ -73,7 +76,7 @@ def sbatch_options(submission: Submission, job_name: str) -> list[str]:
         ("--nodes", "-N"): str(fewest) if fewest == most else f"{fewest}-{most}",
         ("--ntasks-per-node", "--ntasks", "-n"): "1",
         _GPU_OPTIONS: gpus,
-        ("--cpus-per-task", "-c", "--cpus-per-gpu", "--exclusive"): str(cores),
+        ("--cpus-per-task", "-c", "--cpus-per-gpu", "--exclusive"): str(max(cores // _tasks_per_node(theirs, most), 1)),
         ("--partition", "-p"): flags["partition"],
         ("--account", "-A"): flags["account"],
         ("--time", "-t"): flags["time"],
@@ -87,11 +90,11 @@ def sbatch_options(submission: Submission, job_name: str) -> list[str]:
     return chosen + theirs
 
 
-def value_of(options: Sequence[str], long: str, short: str) -> str | None:
+def value_of(options: Sequence[str], long: str, short: str = "") -> str | None:
     """Return the value that sbatch's options last give to one of them. sbatch accepts any prefix of a long option."""
     for option in reversed(options):
         name, _, value = option.partition("=")
-        if option.startswith(short):
+        if short and option.startswith(short):
             return option[2:].removeprefix("=")
         if len(name) > 4 and long.startswith(name):
             return value
@@ -101,6 +104,29 @@ def value_of(options: Sequence[str], long: str, short: str) -> str | None:
 def _refuse_reserved(names: set[str]) -> None:
     if clashes := [option for option in _RESERVED if option.startswith(tuple(names))]:
         raise UsageError(f"Muster needs sbatch's {min(clashes)} for itself", hint="--dry-run prints a script to edit")
+
+
+def _check_overridden(submission: Submission, theirs: list[str]) -> None:
+    """Tell of options that work against the rest of the command."""
+    if value_of(theirs, "--chdir", "-D") is not None:
+        submission.notices.say(
+            "sbatch's --chdir has no effect: the job runs in the directory that it is submitted from"
+        )
+    exported = {entry.partition("=")[0] for entry in (value_of(theirs, "--export") or "ALL").split(",")}
+    wanted = [name for name in submission.options.env if "=" not in name and name not in exported]
+    if wanted and "ALL" not in map(str.upper, exported):
+        raise UsageError(
+            f"--env {wanted[0]} needs this shell's value, which sbatch's --export leaves behind",
+            hint=f"list it there, as in --sbatch=--export={','.join(wanted)}",
+        )
+
+
+def _tasks_per_node(theirs: list[str], nodes: int) -> int:
+    """Return how many tasks the user's own options put on a node. They share the cores that Muster asks for."""
+    each, total = value_of(theirs, "--ntasks-per-node"), value_of(theirs, "--ntasks", "-n")
+    if total and total.isdecimal():
+        return max(-(-int(total) // nodes), 1)
+    return max(int(each), 1) if each and each.isdecimal() else 1
 
 
 def _host_range(submission: Submission) -> tuple[int, int]:
@@ -119,7 +145,7 @@ def _gpus_and_cores(submission: Submission, theirs: list[str], their_names: set[
     partition = partition or os.environ.get("SBATCH_PARTITION", "")
     is_routed = not partition and not their_names.isdisjoint(_ROUTING_OPTIONS)
     node, has_gpus = _smallest_gpu_node(None if is_routed else partition, value_of(theirs, "--clusters", "-M") or "")
-    gpus = options.gpus or str(ranks if has_gpus else 0)
+    gpus = _gpus_per_node(theirs) or options.gpus or str(ranks if has_gpus else 0)
     if not (found := re.fullmatch(r"(?:[\w.-]+:)?(\d{1,4})", gpus)):
         raise UsageError(f"cannot read --gpus {gpus}", hint="give the number on each node, as in 8 or a100:8")
     if count := int(found[1]):
@@ -133,6 +159,12 @@ def _gpus_and_cores(submission: Submission, theirs: list[str], their_names: set[
         elif not partition:
             submission.notices.say("the job asks for no GPU, since the default partition has none: give --partition")
     return None, ranks or 1
+
+
+def _gpus_per_node(theirs: list[str]) -> str | None:
+    """Return the number of GPUs that the user's own options ask for on each node, if they say."""
+    found = re.search(r"(?m)^--(?:gpus-per-node=|gres=(?:.*,)?gpu:)(?:[\w.-]+:)?(\d{1,4})(?:,|$)", "\n".join(theirs))
+    return found[1] if found else None
 
 
 def _asks_for_gpus(their_names: set[str]) -> bool:

@@ -11,6 +11,7 @@ import socket
 
 from muster import formatting
 from muster.errors import LaunchedElsewhere, UsageError
+from muster.job.devices import VISIBLE_DEVICES
 from muster.job.options import Options
 from muster.job.plan import Host
 from muster.schedulers.base import Allocation, Detection
@@ -132,7 +133,19 @@ def _nodes(job_name: str, detection: Detection) -> tuple[tuple[Host, ...], bool]
     if not processes.which("srun", os.environ):
         detection.notices.say(f"srun is not on PATH, so the job runs on this host alone, and not on all of {job_name}")
         return (), False
+    _warn_of_narrowed_gpus(detection)
     return tuple(Host(name, source=job_name) for name in names), uses_pyxis
+
+
+def _warn_of_narrowed_gpus(detection: Detection) -> None:
+    """Say so if the batch script has hidden some of its GPUs, since srun sets that variable anew on every node."""
+    mask = os.environ.get(VISIBLE_DEVICES)
+    is_given = any(setting.partition("=")[0] == VISIBLE_DEVICES for setting in detection.options.env)
+    if mask is not None and not is_given and len(re.findall("[^,]+", mask)) < _number("SLURM_GPUS_ON_NODE"):
+        detection.notices.say(
+            f"warning: Slurm replaces this shell's {VISIBLE_DEVICES}={mask} on each node; "
+            f"to keep it, give --env {VISIBLE_DEVICES}"
+        )
 
 
 def _among_tasks(allocation: Allocation, job: SlurmJob, tasks: int, options: Options) -> Allocation:
@@ -156,6 +169,7 @@ def _among_tasks(allocation: Allocation, job: SlurmJob, tasks: int, options: Opt
         raise LaunchedElsewhere(wait=lambda: sibling_tasks.wait_for_first_task(key))
     allocation = allocation._replace(
         ranks_per_host=tasks_per_node[node_rank] if has_siblings else None,
+        rank_aliases={"SLURM_PROCID": "RANK", "SLURM_LOCALID": "LOCAL_RANK"} if has_siblings else {},
         hooks=SlurmHooks(job, siblings_key=key if has_siblings else None),
     )
     return allocation.with_rendezvous(_address(nodes[0]), key, len(nodes), node_rank) if len(nodes) > 1 else allocation
