@@ -143,7 +143,7 @@ def third_party_imports(file: Path, own_package: str) -> list[str]:
             names |= {alias.name.partition(".")[0] for alias in node.names}
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             names.add(node.module.partition(".")[0])
-    return sorted(filter(importlib.util.find_spec, names - ignored))
+    return sorted(filter(importlib.util.find_spec, names - ignored - {"__main__"}))
 
 
 def programs(folder: Path, files: list[tuple[str, Path]], group: str) -> Iterator[tuple[Case, list[str]]]:
