@@ -206,7 +206,7 @@ def check(case: Case, trees: Trees) -> Result:
         try:
             vars(ast)["parse"] = trees.parse
             sys.modules["_hider"].hide(case.hidden)
-            order = {"kind": case.kind, "target": case.target, "late_flags": [], "compare": False}
+            order = {"kind": case.kind, "target": case.target, "outline": "", "late_flags": [], "compare": False}
             findings = scan({**order, "check": True, "thorough": False})["findings"]
             os.write(writing, json.dumps([findings, trees.parsed]).encode())
         except BaseException:
