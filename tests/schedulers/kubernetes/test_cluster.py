@@ -287,6 +287,18 @@ def test_a_pod_that_is_deleted_before_the_start_does_not_leave_the_others_waitin
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("pods", "index"), [(1, 0), (2, 0), (2, 1)])
+def test_a_failed_init_container_ends_the_job_and_its_log_is_kept(user, pods, index):
+    fails = f"[ $JOB_COMPLETION_INDEX != {index} ] || {{ echo no such bucket; exit 3; }}"
+    fetch = {"name": "fetch", "image": "localhost/rig:1", "command": ["sh", "-c", fails]}
+    job = user.submit(*user.flags(initContainers=[fetch]), f"--nnodes={pods}", "train.py")
+    job.finish(1)
+    assert "its init container fetch, which exited with code 3" in job.said
+    assert user.await_end(job.name) == "Failed"
+    assert user.kubectl(*user.why()["cause"]["hint"].split("`")[1].split()[1:]) == "no such bucket\n"
+
+
+@pytest.mark.slow
 def test_a_job_that_a_queue_suspends_has_not_ended(ws, user):
     name = user.detach(*user.flags(), *TWO, "train.py")
     ws.wait_for("ready0", "ready1")

@@ -18,10 +18,8 @@ _DISRUPTIONS: dict[str, tuple[Kind, str]] = {
     "DeletionByTaintManager": ("host-lost", "lost its node"),
     "DeletionByPodGC": ("host-lost", "lost its node"),
 }
-_HINTS: dict[Kind, str] = {
-    "out-of-memory": "raise the container's memory limit in --pod-template; files in /dev/shm count towards it",
-    "setup": "check that the image has `python3`, or name its interpreter with --python",
-}
+_MEMORY_HINT = "raise the container's memory limit in --pod-template; files in /dev/shm count towards it"
+_PYTHON_HINT = "check that the image has `python3`, or name its interpreter with --python"
 _STARTING = ("ContainerCreating", "PodInitializing")
 
 
@@ -32,6 +30,7 @@ class Ending(NamedTuple):
     text: str  # As in "was evicted".
     message: str = ""  # The cluster's own words.
     exit_code: int = 143
+    hint: str | None = None
 
 
 class Pod(NamedTuple):
@@ -87,17 +86,30 @@ def _ending(pod: _Object, conditions: dict[str, _Object], container: _Object) ->
     if terminated.get("reason") == "OOMKilled":
         limits = pod["spec"]["containers"][0].get("resources", {}).get("limits", {})
         limit = f" at its limit of {limits['memory']}" if "memory" in limits else ""
-        return Ending("out-of-memory", f"ran out of memory{limit} (OOMKilled)", exit_code=137)
+        return Ending("out-of-memory", f"ran out of memory{limit} (OOMKilled)", exit_code=137, hint=_MEMORY_HINT)
     if status.get("reason") == "Evicted":
         return Ending(*_DISRUPTIONS["TerminationByKubelet"], status.get("message", ""))
     if disruption.get("status") == "True":
         kind, text = _DISRUPTIONS.get(disruption.get("reason", ""), ("preempted", "was disrupted"))
         return Ending(kind, text, disruption.get("message", ""), 143 if kind == "preempted" else 1)
     if terminated.get("reason") in ("StartError", "ContainerCannotRun"):
-        return Ending("setup", "could not start its container", terminated.get("message", ""), 1)
+        return Ending("setup", "could not start its container", terminated.get("message", ""), 1, _PYTHON_HINT)
     if status.get("phase") == "Failed" and status.get("reason"):  # The kubelet refused it, or a deadline passed.
         return Ending("setup", f"failed with {status['reason']}", status.get("message", ""), 1)
-    return Ending("preempted", "was deleted") if "deletionTimestamp" in pod["metadata"] else None
+    return Ending("preempted", "was deleted") if "deletionTimestamp" in pod["metadata"] else _failed_init_container(pod)
+
+
+def _failed_init_container(pod: _Object) -> Ending | None:
+    # A sidecar is listed among these too, but it is restarted when it fails, and killed when the pod ends.
+    sidecars = {each["name"] for each in pod["spec"].get("initContainers", []) if each.get("restartPolicy") == "Always"}
+    for each in pod.get("status", {}).get("initContainerStatuses", []):
+        name, terminated = each["name"], each.get("state", {}).get("terminated", {})
+        if terminated.get("exitCode") and name not in sidecars:
+            text = f"failed in its init container {name}, which exited with code {terminated['exitCode']}"
+            logs = f"kubectl logs {pod['metadata']['name']} -c {name} -n {pod['metadata']['namespace']}"
+            said = _words(terminated)
+            return Ending("setup", text, "" if said == "Error" else said, 1, f"`{logs}` shows that container's output")
+    return None
 
 
 def preempted_pod(event: _Object, job: str) -> Pod | None:
@@ -140,10 +152,8 @@ def explain(pod: Pod, seen: Cause | None = None) -> Outcome:
     ending = pod.ending
     text = f"the pod {pod.host}{f' on {pod.node}' if pod.node else ''} {ending.text}"
     said = (f"Kubernetes says: {formatting.printable(ending.message)}",) if ending.message else ()
-    is_start_error = ending.text.startswith("could not start")
-    hint = _HINTS.get(ending.kind) if ending.kind != "setup" or is_start_error else None
     cause = (seen or Cause(ending.kind, text, text))._replace(
-        kind=ending.kind, headline=text, summary=text, hosts=(pod.host,), hint=hint, source="scheduler"
+        kind=ending.kind, headline=text, summary=text, hosts=(pod.host,), hint=ending.hint, source="scheduler"
     )
     return Outcome(cause._replace(evidence=(*said, *cause.evidence)), ending.exit_code)
 

@@ -99,17 +99,27 @@ class _Mirror:
             self._job.note(has_passed_on_stop=True)
 
     def _end_if_a_pod_never_comes(self) -> None:
-        """End a job that has lost a pod for good before its start, as the others would hold their GPUs for an hour."""
-        job = self._job.state.job
-        if not job or self._job.run.opened or not job.get("status", {}).get("failedIndexes"):
+        """End a job whose pods wait for one that is lost for good, as they would hold their GPUs for an hour."""
+        job, run = self._job.state.job, self._job.run
+        if not job or (run.opened and not run.recorded) or not job.get("status", {}).get("failedIndexes"):
             return
-        for pod in reversed(self._job.notes.pods.values()):
+        pods = sorted(self._job.notes.pods.values(), key=lambda pod: pod.created)
+        for pod in reversed({pod.number: pod for pod in pods}.values()):  # The others have been replaced.
+            if pod.ending and pod.ending.kind == "setup":
+                self._fail_job()
             # Without a first pod to say otherwise, a pod that has run may have been part of an attempt. The other
             # pods then give a better verdict.
-            if pod.ending and (self._job.state.first_pod or pod.exit_code is None or pod.ending.kind == "setup"):
+            elif pod.ending and not run.opened and (self._job.state.first_pod or pod.exit_code is None):
                 self._delete_job()
-                self._job.record(self._job.ended(diagnose.explain(pod)))
-                return
+            else:
+                continue
+            self._job.record(self._job.ended(diagnose.explain(pod)))
+            return
+
+    def _fail_job(self) -> None:
+        """Make the Job end its running pods. Unlike a deletion, this keeps those that failed, and their logs."""
+        patch = json.dumps({"spec": {"backoffLimit": 0}})
+        self._job.kubectl.call("patch", "job", self._job.notes.job, "--type=merge", f"--patch={patch}")
 
     def _delete_job(self) -> None:
         self._job.kubectl.call("delete", "jobs", f"--selector={JOB_LABEL}={self._job.notes.job}", "--wait=false")
@@ -120,5 +130,4 @@ class _Mirror:
         job = self._job.state.job
         if verdict.cause and job and job["spec"]["backoffLimitPerIndex"] and not diagnose.job_ending(job):
             with contextlib.suppress(KubectlError):  # Pods that replaced these would only find that the job has ended.
-                patch = json.dumps({"spec": {"backoffLimit": 0}})
-                self._job.kubectl.call("patch", "job", self._job.notes.job, "--type=merge", f"--patch={patch}")
+                self._fail_job()

@@ -1,0 +1,30 @@
+"""What Muster reads from the JSON of pods and events. No cluster is needed."""
+
+import pytest
+
+from muster.schedulers.kubernetes import diagnose
+
+
+def failed_pod(terminated, container=None, **metadata):
+    metadata |= {"name": "job-0-abcde", "namespace": "team", "creationTimestamp": "2026-01-01T00:00:00Z"}
+    states = {"first": {"exitCode": 0, "reason": "Completed"}, "fetch": terminated}
+    statuses = [{"name": name, "state": {"terminated": state}} for name, state in states.items()]
+    spec = {"nodeName": "n2", "initContainers": [{"name": "first"}, {"name": "fetch", **(container or {})}]}
+    status = {"phase": "Failed", "initContainerStatuses": statuses}
+    return diagnose.read_pod({"metadata": metadata, "spec": spec, "status": status}, "job")
+
+
+@pytest.mark.parametrize(
+    ("code", "reason", "evidence"), [(3, "Error", ()), (137, "OOMKilled", ("Kubernetes says: OOMKilled",))]
+)
+def test_a_failed_init_container_is_named_with_its_code_and_its_log(code, reason, evidence):
+    cause = diagnose.explain(failed_pod({"exitCode": code, "reason": reason})).cause
+    assert cause.headline == f"the pod job-0 on n2 failed in its init container fetch, which exited with code {code}"
+    assert (cause.kind, cause.evidence) == ("setup", evidence)
+    assert "`kubectl logs job-0-abcde -c fetch -n team`" in cause.hint
+
+
+def test_a_container_that_was_killed_with_its_pod_is_not_blamed():
+    killed = {"exitCode": 137, "reason": "Error"}
+    assert failed_pod(killed, {"restartPolicy": "Always"}).ending is None
+    assert failed_pod(killed, deletionTimestamp="2026-01-01T00:01:00Z").ending.text == "was deleted"
