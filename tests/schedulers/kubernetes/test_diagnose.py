@@ -28,3 +28,10 @@ def test_a_container_that_was_killed_with_its_pod_is_not_blamed():
     killed = {"exitCode": 137, "reason": "Error"}
     assert failed_pod(killed, {"restartPolicy": "Always"}).ending is None
     assert failed_pod(killed, deletionTimestamp="2026-01-01T00:01:00Z").ending.text == "was deleted"
+
+
+def test_a_pod_that_the_jobs_deadline_ended_says_so():
+    pod = failed_pod({"exitCode": 0}, deletionTimestamp="2026-01-01T00:01:00Z")
+    job = {"status": {"conditions": [{"type": "FailureTarget", "status": "True", "reason": "DeadlineExceeded"}]}}
+    assert diagnose.with_deadline(pod, job).ending.text == "was ended at the Job's deadline"
+    assert diagnose.with_deadline(pod, {}) == pod

@@ -50,6 +50,19 @@ def test_a_template_is_read_alike_in_each_of_its_usual_forms(ws, dry_run):
     assert pod["initContainers"] == [{"name": "proxy", "image": "proxy:1", "restartPolicy": "Always"}]
 
 
+def test_a_whole_job_keeps_its_own_settings_and_the_ignored_ones_are_named(ws, dry_run):
+    metadata = {"namespace": "team", "annotations": {"owner": "ada"}}
+    kept = {"activeDeadlineSeconds": 3, "suspend": True, "ttlSecondsAfterFinished": 0}
+    spec = kept | {"parallelism": 9, "template": POD}
+    ws.write("job.yaml", yaml.safe_dump({"kind": "Job", "metadata": metadata | {"name": "x"}, "spec": spec}))
+    result = ws.muster("run", "--on=kubernetes", "--dry-run", "--pod-template=job.yaml", "train.py")
+    job = job_in(result.stdout)
+    assert job["metadata"].items() >= metadata.items() and job["spec"].items() >= (kept | {"parallelism": 1}).items()
+    assert "ignoring metadata.name, spec.parallelism in job.yaml" in result.stderr
+    job = job_in(dry_run("--pod-template=job.yaml", "--namespace=other", "--ttl=5"))
+    assert (job["metadata"]["namespace"], job["spec"]["ttlSecondsAfterFinished"]) == ("other", 5)
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

@@ -32,6 +32,7 @@ def read_job(kubectl: Kubectl, name: str) -> JobState:
     found = kubectl.get("jobs,pods", f"--selector={JOB_LABEL}={name}")
     pods = {each["metadata"]["uid"]: diagnose.read_pod(each, name) for each in found if each["kind"] == "Pod"}
     job = next((each for each in found if each["kind"] == "Job"), None)
+    pods = {uid: diagnose.with_deadline(pod, job or {}) for uid, pod in pods.items()}
     return JobState(job, dict(sorted(pods.items(), key=lambda each: each[1].created)))
 
 

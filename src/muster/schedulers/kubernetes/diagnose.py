@@ -33,6 +33,9 @@ class Ending(NamedTuple):
     hint: str | None = None
 
 
+_DELETED = Ending("preempted", "was deleted")
+
+
 class Pod(NamedTuple):
     """What matters of a pod."""
 
@@ -96,7 +99,7 @@ def _ending(pod: _Object, conditions: dict[str, _Object], container: _Object) ->
         return Ending("setup", "could not start its container", terminated.get("message", ""), 1, _PYTHON_HINT)
     if status.get("phase") == "Failed" and status.get("reason"):  # The kubelet refused it, or a deadline passed.
         return Ending("setup", f"failed with {status['reason']}", status.get("message", ""), 1)
-    return Ending("preempted", "was deleted") if "deletionTimestamp" in pod["metadata"] else _failed_init_container(pod)
+    return _DELETED if "deletionTimestamp" in pod["metadata"] else _failed_init_container(pod)
 
 
 def _failed_init_container(pod: _Object) -> Ending | None:
@@ -144,6 +147,15 @@ def job_ending(job: _Object) -> str | None:
         if condition["type"] in ("Complete", "Failed") and condition["status"] == "True":
             return f"{condition['type']}: {_words(condition)}".removesuffix(": ")
     return None
+
+
+def with_deadline(pod: Pod, job: _Object) -> Pod:
+    """Return the pod with the reason for its deletion, if that is the Job's deadline. The pod itself does not say."""
+    reasons = {each.get("reason") for each in job.get("status", {}).get("conditions", []) if each["status"] == "True"}
+    if pod.ending != _DELETED or "DeadlineExceeded" not in reasons:
+        return pod
+    hint = "raise the Job's activeDeadlineSeconds in --pod-template"
+    return pod._replace(ending=Ending("preempted", "was ended at the Job's deadline", hint=hint))
 
 
 def explain(pod: Pod, seen: Cause | None = None) -> Outcome:

@@ -91,8 +91,9 @@ def _secret_key(variable: str) -> str:
 
 
 def _job(workload: Workload, config_maps: list[str]) -> Object:
-    job, metadata = workload.settings, workload.template["metadata"]
+    job, metadata, given = workload.settings, workload.template["metadata"], workload.template["job"]
     spec: Object = {
+        **given.get("spec", {}),
         "completionMode": "Indexed",
         "completions": job.pods,
         "parallelism": job.pods,
@@ -104,6 +105,7 @@ def _job(workload: Workload, config_maps: list[str]) -> Object:
         lost = {"containerName": settings.CONTAINER, "operator": "NotIn", "values": [137, settings.SIGNALLED]}
         spec["podFailurePolicy"] = {"rules": [{"action": "FailJob", "onExitCodes": lost}]}
     result = _object(workload, "batch/v1", "Job", job.job, spec=spec)
+    result["metadata"] |= given.get("metadata", {})
     # Queues such as Kueue read their labels from the Job.
     result["metadata"]["labels"] = labels = metadata["labels"] | result["metadata"]["labels"]
     pod_metadata = {"labels": dict(labels), "annotations": _ANNOTATIONS | metadata["annotations"]}

@@ -32,6 +32,8 @@ _SMALL_WORKDIR = 900_000  # A Secret holds 1 MiB.
 _NO_TEMPLATE: Object = {
     "metadata": {"labels": {}, "annotations": {}},
     "spec": {"containers": [], "initContainers": [], "volumes": []},
+    "namespace": "",
+    "job": {},
 }
 
 
@@ -73,7 +75,7 @@ def _check(submission: Submission) -> None:
 
 def _workload(submission: Submission) -> Workload:
     job, options, flags = submission.job, submission.options, submission.options.scheduler_flags
-    template = read_template(flags["pod_template"]) if flags["pod_template"] else _NO_TEMPLATE
+    template = read_template(flags["pod_template"], submission.notices.say) if flags["pod_template"] else _NO_TEMPLATE
     container: Object = next(iter(template["spec"]["containers"]), {})
     if not (image := options.image or container.get("image")):
         raise UsageError("--on kubernetes needs an image", hint="add --image; it needs only Python and your libraries")
@@ -86,9 +88,10 @@ def _workload(submission: Submission) -> Workload:
     for text in (*arguments, *env, *env.values()):
         if text != os.fsencode(text).decode(errors="replace"):
             raise UsageError(f"Kubernetes takes only UTF-8 text, which {text!r} is not")
+    ttl = template["job"].get("spec", {}).get("ttlSecondsAfterFinished", _DEFAULT_TTL)
     return Workload(
         settings.Settings(name, name, submission.max_hosts, gpus, job.max_restarts, workdir_digest=""),
-        flags["namespace"] or "",
+        flags["namespace"] or template["namespace"],
         template,
         image,
         python,
@@ -98,7 +101,7 @@ def _workload(submission: Submission) -> Workload:
         secret_env,
         small_workdir=b"",
         grace=int(job.save_grace) + 30,
-        ttl=_DEFAULT_TTL if flags["ttl"] is None else flags["ttl"],
+        ttl=ttl if flags["ttl"] is None else flags["ttl"],
     )
 
 

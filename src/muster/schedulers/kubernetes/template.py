@@ -1,10 +1,12 @@
 """Reading the file of --pod-template."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import yaml
 
+from muster import formatting
 from muster.errors import UsageError
 from muster.schedulers.kubernetes.kubectl import Object
 
@@ -12,13 +14,19 @@ _MOST_BYTES = 1 << 20
 _EXAMPLE = "write `metadata:` and `spec:` as for a Pod; a whole Pod, PodTemplate or Job is read too"
 _SHAPES: dict[str, type] = {"containers": list, "initContainers": list, "volumes": list}
 _CONTAINER_SHAPES: dict[str, type] = {"env": list, "volumeMounts": list, "resources": dict}
+_KEPT_OF_A_JOB = ("activeDeadlineSeconds", "suspend", "ttlSecondsAfterFinished")
 
 
-def read_template(path: str) -> Object:
-    """Return the pod's `metadata` and `spec`. The cluster checks all but the parts to which Muster adds."""
-    document = _read(path)
-    labels = _part(_part(document, "metadata", dict, path), "labels", dict, path)
+def read_template(path: str, say: Callable[[str], None]) -> Object:
+    """Return the pod's `metadata` and `spec`, its `namespace`, and as `job` what is kept of a whole Job.
+
+    The cluster checks all but the parts to which Muster adds.
+    """
+    document, job = _read(path), {}
+    outer = _part(document, "metadata", dict, path)
+    labels = _part(outer, "labels", dict, path)
     if document.get("kind") == "Job":
+        job = _job_settings(document, path, say)
         document = _part(document, "spec", dict, path)
     if "template" in document:
         document = _part(document, "template", dict, path)
@@ -33,7 +41,25 @@ def read_template(path: str) -> Object:
         _part(container["resources"], "limits", dict, path)
     labels |= _part(metadata, "labels", dict, path)
     annotations = _part(metadata, "annotations", dict, path)
-    return {"metadata": {"labels": _as_text(labels), "annotations": _as_text(annotations)}, "spec": spec}
+    metadata = {"labels": _as_text(labels), "annotations": _as_text(annotations)}
+    return {"metadata": metadata, "spec": spec, "namespace": str(outer.get("namespace") or ""), "job": job}
+
+
+def _job_settings(job: Object, path: str, say: Callable[[str], None]) -> Object:
+    """Return the `metadata` and `spec` that Muster's Job takes from the user's, and name what it does not take."""
+    metadata, spec = _part(job, "metadata", dict, path), _part(job, "spec", dict, path)
+    ignored = [f"metadata.{key}" for key in metadata if key not in ("labels", "annotations", "namespace")]
+    ignored += [f"spec.{key}" for key in spec if key not in ("template", *_KEPT_OF_A_JOB)]
+    if ignored:
+        say(
+            f"ignoring {formatting.printable(', '.join(ignored))} in {path}: Muster names the Job itself, "
+            "and takes its size and its retries from --nnodes and --max-restarts"
+        )
+    annotations = _as_text(_part(metadata, "annotations", dict, path))
+    return {
+        "metadata": {"annotations": annotations} if annotations else {},
+        "spec": {key: spec[key] for key in _KEPT_OF_A_JOB if spec.get(key) is not None},
+    }
 
 
 def _read(path: str) -> Object:
