@@ -53,7 +53,9 @@ def why_waiting(kubectl: Kubectl, name: str, state: JobState) -> str:
         return f": {words}" if words else ""
 
     spec = state.job["spec"]
-    current = {pod.number: pod for pod in state.pods.values() if pod.state != "ended" and not pod.ending}
+    # In a short job a pod can succeed before the run has been copied, and it is then not missing.
+    usable = (pod for pod in state.pods.values() if pod.state != "ended" or pod.exit_code == 0)
+    current = {pod.number: pod for pod in usable if not pod.ending}
     if spec.get("suspend"):
         return f"the Job {name} is suspended, as it is while it waits in a queue{latest_event(name)}"
     if len(current) < spec["completions"]:

@@ -126,19 +126,29 @@ def preempted_pod(event: _Object, job: str) -> Pod | None:
 
 
 def latest_words(events: Iterable[_Object]) -> str:
-    """Return the reason and the message of the latest warning, or else of the latest event."""
+    """Return the reason and the message of the latest warning, or else of the latest event, if that explains a wait."""
 
     def rank(event: _Object) -> tuple[bool, str]:
         return event.get("type") == "Warning", event.get("lastTimestamp") or event.get("eventTime") or ""
 
-    latest = max((event for event in events if not _is_routine(event)), key=rank, default=None)
-    return _words(latest) if latest else ""
+    # Times are in whole seconds, and the stable sort keeps the events of one second in their order.
+    ranked = sorted((event for event in events if not _is_routine(event)), key=rank)
+    return _words(ranked[-1]) if ranked and not _is_a_finished_step(ranked[-1]) else ""
+
+
+def _is_a_finished_step(event: _Object) -> bool:
+    """Of a pod's normal events, such as Scheduled, Pulled and Started, only Pulling is about something unfinished."""
+    is_a_pods = event["involvedObject"].get("kind") == "Pod"
+    return is_a_pods and event.get("type") == "Normal" and event.get("reason") != "Pulling"
 
 
 def _is_routine(event: _Object) -> bool:
-    """The Job is created just before its ConfigMaps and its Secret, so a quick kubelet misses them at first."""
-    is_ours = event.get("reason") == "FailedMount" and 'volume "muster-' in event.get("message", "")
-    return is_ours and bool(event.get("count", 1) < 5)
+    if event.get("reason") == "FailedScheduling":  # The pod's own status says this for as long as it is true.
+        return True
+    # The Job is created just before its ConfigMaps and its Secret, so a quick kubelet misses them at first. A busy
+    # one may also be late to fill its cache of them.
+    is_early = any(words in event.get("message", "") for words in ('volume "muster-', "cache: timed out"))
+    return event.get("reason") == "FailedMount" and is_early and bool(event.get("count", 1) < 5)
 
 
 def job_ending(job: _Object) -> str | None:
