@@ -150,6 +150,14 @@ def test_a_script_gets_its_arguments_and_no_secret_is_printed(ws, private):
     assert "by train.py:1" not in result.stderr
 
 
+def test_a_harmless_value_from_the_shell_is_not_hidden_in_the_output(ws, private):
+    ws.write("train.py", "")
+    shell = {"NCCL_DEBUG": "INFO", "HF_TOKEN": "s3cr3t"}
+    task = yaml.safe_load(generated(ws, "--env=NCCL_DEBUG", "--env=HF_TOKEN", "train.py", env=shell))
+    assert task["secrets"].keys() >= shell.keys()
+    assert shell.keys() & task["envs"]["MUSTER_TASK_SECRETS"].split() == {"HF_TOKEN"}
+
+
 def test_a_script_that_would_not_be_shipped_is_refused_before_any_machine_starts(ws):
     assert "outside this directory" in ws.muster("run", "--on", "sky", "--dry-run", "../train.py", code=2).stderr
 

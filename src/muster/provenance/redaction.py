@@ -91,6 +91,19 @@ def is_secret(name: str, value: str) -> bool:
     return bool(value and has_secret_name and not _HARMLESS_NAME.search(name) and not _NOT_A_SECRET.fullmatch(value))
 
 
+def has_secret_name(variable: str) -> bool:
+    """Return whether an environment variable is named like a secret, whatever its value."""
+    return bool(_SECRET_NAME.search(variable) or _MAY_BE_SECRET.search(variable)) and not _HARMLESS_NAME.search(
+        variable
+    )
+
+
+def secret_variables(environ: Mapping[str, str]) -> set[str]:
+    """Return the variables whose values look like secrets. To hide others, such as `INFO`, would garble a log."""
+    redact = Redactor(environ)
+    return {name for name, value in environ.items() if redact(value) != value or redact.variable(name, value) != value}
+
+
 class Redactor:
     """Replaces secrets with `***`: tokens of known formats, values assigned to names like `api_key`, and known values.
 

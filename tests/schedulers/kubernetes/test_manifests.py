@@ -102,3 +102,18 @@ def test_no_secret_is_in_the_manifests(dry_run):
     env = {each["name"]: each for each in job_in(manifests)["spec"]["template"]["spec"]["containers"][0]["env"]}
     assert env["LR"]["value"] == "3e-4"
     assert env["HF_TOKEN"]["valueFrom"] == {"secretKeyRef": {"name": "NAME", "key": "env.HF_TOKEN"}}
+
+
+def test_only_what_looks_like_a_secret_is_hidden_in_the_output(ws, dry_run):
+    theirs = [
+        {"name": name, "valueFrom": {"secretKeyRef": {"name": "a", "key": "b"}}} for name in ("HF_TOKEN", "REGION")
+    ]
+    ws.write("pod.yaml", yaml.safe_dump({"containers": [{"image": "a", "env": theirs}]}))
+    shell = {"NCCL_DEBUG": "INFO", "WANDB_PROJECT": "llama-finetune", "HUB": "hf_" + "a1" * 17}
+    flags = [f"--env={each}" for each in (*shell, "DB_PASSWORD=admin", "DB_PASS=123", "PAD_TOKEN=<pad>")]
+    (container,) = job_in(dry_run("--pod-template=pod.yaml", *flags, env=shell))["spec"]["template"]["spec"][
+        "containers"
+    ]
+    plain = {each["name"]: each["value"] for each in container["env"] if "value" in each}
+    assert plain.keys().isdisjoint([*shell, "DB_PASSWORD", "DB_PASS"]) and plain["PAD_TOKEN"] == "<pad>"
+    assert plain["MUSTER_TASK_SECRETS"] == "DB_PASSWORD HF_TOKEN HUB"

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import yaml
 
 from muster.job.environment import TASK_SECRETS, TOKEN
+from muster.provenance.redaction import has_secret_name, secret_variables
 from muster.schedulers.kubernetes import archives
 from muster.schedulers.kubernetes.kubectl import Object
 from muster.schedulers.kubernetes.pod import settings, start
@@ -143,7 +144,7 @@ def _pod_spec(workload: Workload, config_maps: list[str]) -> Object:
 
 
 def _container(workload: Workload, given: Object, mounts: list[Object]) -> Object:
-    env = _environment(workload)
+    env = _environment(workload, given["env"])
     names, resources = {each["name"] for each in env}, dict(given["resources"])
     if gpus := workload.settings.gpus:
         for key in {"limits"} | (resources.keys() & {"requests"}):
@@ -159,7 +160,7 @@ def _container(workload: Workload, given: Object, mounts: list[Object]) -> Objec
     }
 
 
-def _environment(workload: Workload) -> list[Object]:
+def _environment(workload: Workload, given: list[Object]) -> list[Object]:
     def from_secret(name: str) -> Object:
         return {"name": name, "valueFrom": {"secretKeyRef": {"name": workload.settings.job, "key": _secret_key(name)}}}
 
@@ -167,8 +168,10 @@ def _environment(workload: Workload) -> list[Object]:
         return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": field}}}
 
     plain = workload.env | {"MUSTER_HOME": settings.HOME, settings.SETTINGS: workload.settings.to_json()}
-    if workload.secret_env:
-        plain[TASK_SECRETS] = " ".join(workload.secret_env)  # Their values are then hidden in the ranks' output.
+    # The values that the template takes from the cluster are not known here, so only their names can be judged.
+    referenced = (str(each.get("name")) for each in given if "valueFrom" in each)
+    if hidden := secret_variables(workload.secret_env) | set(filter(has_secret_name, referenced)):
+        plain[TASK_SECRETS] = " ".join(sorted(hidden))  # Their values are then hidden in the ranks' output.
     # With nothing to protect, the Job's uid serves as the token, and the manifests need no Secret.
     uid = "metadata.labels['batch.kubernetes.io/controller-uid']"
     return [

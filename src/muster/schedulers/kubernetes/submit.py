@@ -12,7 +12,7 @@ from muster.display.console import notice, show
 from muster.errors import MusterError, UsageError
 from muster.job.environment import TOKEN
 from muster.protocol import events
-from muster.provenance.redaction import Redactor
+from muster.provenance.redaction import has_secret_name, secret_variables
 from muster.runs import layout, writer
 from muster.runs.reader import Run
 from muster.schedulers.base import Submission
@@ -135,9 +135,8 @@ def _environment(submission: Submission) -> tuple[dict[str, str], dict[str, str]
     env = {name: value for name, value in job.env.items() if name != TOKEN}
     if wrong := [name for name in env if not re.fullmatch(r"[\w.-]+", name, re.ASCII)]:
         raise UsageError(f"Kubernetes does not take {wrong[0]!r} as the name of an environment variable")
-    redact = Redactor(env)
     # A value that `--env KEY` takes from this shell is often a token, and others look like one.
-    secret = {name for name, value in env.items() if name in submission.options.env or redact(value) != value}
+    secret = {name for name in env if name in submission.options.env or has_secret_name(name)} | secret_variables(env)
     secret_env = {name: env[name] for name in sorted(secret)} | ({settings.NOTIFY: job.notify} if job.notify else {})
     return {name: value for name, value in env.items() if name not in secret}, secret_env
 

@@ -12,6 +12,7 @@ from muster.engines import bootstrap
 from muster.errors import UsageError
 from muster.job.environment import TASK_SECRETS, TOKEN
 from muster.job.model import Script
+from muster.provenance.redaction import secret_variables
 from muster.runs import layout
 from muster.schedulers.base import SUBMITTED, Submission
 from muster.tasks.parse import SECRET_REFERENCE
@@ -105,18 +106,20 @@ def _environment(submission: Submission, files_secrets: object) -> tuple[dict[st
     """Return the task's `envs` and its `secrets`, which keep the file's references to SkyPilot's own secrets."""
     job = submission.job
     env = {TOKEN: os.urandom(16).hex()} | {name: value for name, value in job.env.items() if name not in STAND_INS}
-    # A value that `--env KEY` takes from this shell is often a token.
-    secret = {TOKEN, *job.secrets, *(setting for setting in submission.options.env if "=" not in setting)}
+    # A value that `--env KEY` takes from this shell is often a token, but it is hidden only if it looks like one.
+    from_shell = env.keys() & submission.options.env
+    secret = {TOKEN, *job.secrets, *(from_shell & secret_variables(env))}
     if "SKYPILOT_DOCKER_PASSWORD" in env:  # SkyPilot wants the whole login in one of the two.
         secret |= env.keys() & _REGISTRY_LOGIN
     listed = list(map(str, files_secrets)) if isinstance(files_secrets, list | dict) else []
     references = [name for name in listed if name.startswith(SECRET_REFERENCE)]
     if isinstance(files_secrets, list) and references != listed:
         raise UsageError("a list of `secrets` holds only references", hint="write each as secrets:NAME")
-    plain = {name: value for name, value in env.items() if name not in secret}
+    private = secret | from_shell
+    plain = {name: value for name, value in env.items() if name not in private}
     # A reference may name a scope, as in `secrets:workspace.NAME`.
     plain[TASK_SECRETS] = " ".join(sorted(secret | {re.split("[:.]", each)[-1] for each in references}))
-    return plain, dict.fromkeys(references) | {name: value for name, value in env.items() if name in secret}
+    return plain, dict.fromkeys(references) | {name: value for name, value in env.items() if name in private}
 
 
 def _resources_from_flags(submission: Submission) -> dict[str, Any]:
