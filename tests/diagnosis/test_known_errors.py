@@ -69,7 +69,7 @@ CAUSES = [
     (f"{NCCL}Bootstrap : no socket interface found", "NCCL_SOCKET_IFNAME"),
     (f"{NCCL}Mismatched NCCL version detected : rank 0 version 22105 rank 8 version 22005", "same build"),
     (f"{NCCL}Message truncated : received 1024 bytes instead of 256", "different"),
-    (f"{NCCL}Error while creating shared memory segment /dev/shm/nccl-Ab3 (size 9637888)", "/dev/shm"),
+    (f"{NCCL}Error while creating shared memory segment /dev/shm/nccl-Ab3 (size 9637888)", "in a pod"),
     (f"{NCCL}Error: failed to extend /dev/shm/nccl-Ab3 to 9637892 bytes", "/dev/shm"),
     (f"{NCCL}Call to ibv_reg_mr failed with error Cannot allocate memory", "locked"),
     (f"{NCCL}socketStartConnect: Connect to 10.0.0.2<4000> failed : Software caused connection abort", "NCCL_DEBUG"),

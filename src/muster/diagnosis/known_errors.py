@@ -18,6 +18,8 @@ from typing import Literal, NamedTuple
 from muster.protocol.verdict import Kind
 from muster.rank.hook import hint_settings
 
+ENLARGE_SHM = "in a pod, the sizeLimit of its emptyDir with `medium: Memory`; in Docker, --shm-size"
+
 
 class Signature(NamedTuple):
     """One known error.
@@ -239,7 +241,7 @@ SIGNATURES = (
     ),
     Signature(
         ("error while creating shared memory segment", "failed to extend /dev/shm", "unable to allocate shared memory"),
-        "/dev/shm is probably too small or full: enlarge or clean it (docker run --shm-size)",
+        f"/dev/shm is probably too small or full: enlarge or clean it ({ENLARGE_SHM})",
         setting=hint_settings.ENOUGH_SHM,
         hint_if_set="/dev/shm has several GiB free, so look for one very large request, or a limit on memory",
     ),
@@ -270,7 +272,7 @@ SIGNATURES = (
     ),
     Signature(
         ("unexpected bus error", "killed by signal: bus error", "fatal python error: bus error"),
-        "/dev/shm may be full (docker run --shm-size), or a memory-mapped file may have shrunk or gone away",
+        f"/dev/shm may be full ({ENLARGE_SHM}), or a memory-mapped file may have shrunk or gone away",
         setting=hint_settings.ENOUGH_SHM,
         hint_if_set="a memory-mapped file has probably shrunk or gone away",
     ),
