@@ -4,7 +4,10 @@ import json
 
 import pytest
 
+from muster.protocol.events import Submitted
+from muster.provenance import rerun
 from muster.provenance.copy_paths import CopyPaths
+from muster.runs import writer
 
 
 def state_of(folder):
@@ -54,6 +57,31 @@ def test_a_task_files_variable_is_recorded_and_not_taken_for_a_change(project):
 
 def test_a_rerun_says_how_to_change_a_flag_of_the_launcher(ws):
     assert "the command that `muster show` prints" in ws.muster("rerun", "-n", "2", code=2).stderr
+
+
+def test_a_run_of_the_users_own_allocation_is_not_rerun_outside_one(project, monkeypatch):
+    project.muster("run", "train.py")
+    (folder,) = (project.home / "runs").iterdir()
+    writer.note_submitted(str(folder), submitted := Submitted("slurm", "7", "train.py"))
+    assert "submit its batch script again" in project.muster("rerun", code=2).stderr
+    assert json.loads(project.muster("rerun", "--json").stdout)["command"] == ["muster", "run", "train.py"]
+    launch = rerun.Launch(("run", "train.py"), "/", 1)
+    assert not rerun.lacks_its_allocation(launch._replace(defaults=("--on=slurm",)), submitted)
+    monkeypatch.setenv("SLURM_JOB_ID", "8")
+    assert not rerun.lacks_its_allocation(launch, submitted)
+
+
+@pytest.mark.parametrize(
+    ("flags", "job", "again"),
+    [
+        ("--sbatch=--array=1-5:2%1", "7_3", "--sbatch=--array=3"),
+        ("--sbatch -a0-5 -m", "7_0", "--sbatch -a0-5 --sbatch=--array=0 -m"),
+        ("--sbatch=--mem=1G", "7", "--sbatch=--mem=1G"),
+    ],
+)
+def test_only_the_runs_own_task_of_an_array_is_submitted_again(flags, job, again):
+    command = rerun.Rerun(["run", "--on=slurm", *flags.split()], ["train"], "/", {})
+    assert rerun.for_one_task(command, Submitted("slurm", job, "train")).flags[2:] == again.split()
 
 
 def test_an_upgraded_package_is_named(project, tmp_path):

@@ -2,12 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from muster import __version__
 from muster.errors import UsageError
+from muster.protocol.events import Submitted
 from muster.provenance import arguments, capture, code, compare
 from muster.provenance.facts import Facts
 from muster.provenance.record import Launch
@@ -63,6 +65,24 @@ def prepare(launch: Launch, more: Sequence[str], notify: str | None, redactor: R
         hint = "; ".join(each.hint for each in missing)
         raise UsageError(f"{each_of}{names} may have held a secret, and was not recorded", hint=hint)
     return Rerun(flags, program, launch.folder, restored)
+
+
+def lacks_its_allocation(launch: Launch, submitted: Submitted | None) -> bool:
+    """Return whether the run was started in the user's own Slurm allocation, and this shell is in none."""
+    was_submitted = "--on" in arguments.settings([*launch.defaults, *launch.command[: launch.program_at]])
+    return bool(submitted and submitted.engine == "slurm" and not was_submitted and not os.getenv("SLURM_JOB_ID"))
+
+
+def for_one_task(rerun: Rerun, submitted: Submitted | None) -> Rerun:
+    """Return the rerun with only the run's own index, if the run is a task of a Slurm job array."""
+    if not submitted or submitted.engine != "slurm" or not (index := submitted.id.partition("_")[2]):
+        return rerun
+    # The last --array wins, however an earlier one is spelled, and also over $SBATCH_ARRAY_INX.
+    flags = [word for word in rerun.flags if not re.fullmatch(r"--sbatch=--array=\S*", word)]
+    end = len(flags)
+    while flags[end - 1] in ("-m", "--module", "--"):
+        end -= 1
+    return rerun._replace(flags=[*flags[:end], f"--sbatch=--array={index}", *flags[end:]])
 
 
 def _with_notify(flags: Sequence[str], notify: str | None, missing: list[_Missing]) -> list[str]:

@@ -34,8 +34,14 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"{run.name} has no record of its command", hint=hint)
     if not facts.launch.command:
         raise UsageError(f"{run.name} was a call of muster.run(), and has no command", hint="run its script again")
+    if rerun.lacks_its_allocation(facts.launch, run.submitted):
+        text = f"{run.name} ran inside a Slurm allocation, and this shell is in none"
+        hint = "submit its batch script again with sbatch, or run `muster rerun` inside an allocation"
+        if not (options.dry_run or options.json):
+            raise UsageError(text, hint=hint)
+        notice(f"warning: {text}; {hint}")
     redactor = rerun.redactor_for(facts.launch)
-    again = rerun.prepare(facts.launch, more, options.notify, redactor)
+    again = rerun.for_one_task(rerun.prepare(facts.launch, more, options.notify, redactor), run.submitted)
     files = {}
     if options.exact:
         if not facts.code:
