@@ -9,13 +9,7 @@ from muster.protocol.events import PlannedHost
 from muster.protocol.hardware import Fault, HealthReport
 from muster.protocol.verdict import Cause
 
-_HINT = (
-    "take the host out of service, and send the lines above to its provider; with --spares, a job goes on without it"
-)
-HINT_BEFORE_THE_START = (
-    "run on another host, or leave the GPU out with --exclude; for a job that needs no GPU, set CUDA_VISIBLE_DEVICES= "
-    "or add --no-check"
-)
+_HINT = "take the host out of service, and send the lines above to its provider"
 _MOST_SHOWN = 6
 # After these kinds of failure even an old or a mild fault may be the explanation.
 _UNEXPLAINED = ("hang", "signal", "unknown", "hardware", "host-lost")
@@ -48,6 +42,14 @@ def fatal_outcome(reports: Reports, seen: Outcome | None) -> Outcome | None:
         host_fault=True,
     )
     return Outcome(cause, seen.exit_code if seen else 1)
+
+
+def hint_before_the_start(reports: Reports) -> str:
+    """Return the hint for fatal faults that were found before any rank ran. A broken driver affects every GPU."""
+    subjects = [fault.subject for report in reports.values() for fault in report.faults if fault.severity == "fatal"]
+    are_gpus = all(subject.startswith("GPU ") for subject in subjects)
+    cure = "leave the GPU out with --exclude" if are_gpus else "have the driver repaired"
+    return f"run on another host, or {cure}; for a job that needs no GPU, set CUDA_VISIBLE_DEVICES= or add --no-check"
 
 
 def with_evidence(cause: Cause, reports: Reports) -> Cause:

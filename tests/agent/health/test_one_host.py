@@ -130,7 +130,7 @@ muster: job failed after 1s: GPU 1 on HOST fell off the bus (Xid 79), and rank 1
 
   What the job saw: rank 1 on HOST raised RuntimeError.
   Not restarted: the fault stays until HOST is repaired, and no spare can replace that host.
-  hint: take the host out of service, and send the lines above to its provider; with --spares, a job goes on without it
+  hint: take the host out of service, and send the lines above to its provider
   Logs: muster logs RUN --rank 1
 """)
 

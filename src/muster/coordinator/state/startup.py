@@ -66,7 +66,7 @@ class Startup:
         reports = {events.PlannedHost(self.names[host], 0, 0, stream=host): self.faulty[host] for host in hosts}
         outcome = hardware.fatal_outcome(reports, None)
         assert outcome
-        return outcome._replace(cause=outcome.cause._replace(hint=hardware.HINT_BEFORE_THE_START))
+        return outcome._replace(cause=outcome.cause._replace(hint=hardware.hint_before_the_start(reports)))
 
     def describe_wait(self, seconds: float) -> list[Action]:
         """Name the hosts that hold up the start. Until a host's agent runs, its engine gives such notices."""
