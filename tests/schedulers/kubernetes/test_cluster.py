@@ -310,10 +310,10 @@ def test_a_job_that_a_queue_suspends_has_not_ended(ws, user):
     try:
         while user.pod(name, 0)["status"]["phase"] == "Running":
             user.muster("ps")
-        (row,) = json.loads(user.muster("ps", "--json").stdout)
+        # A command reuses what another learnt from the cluster in the last half second.
+        wait_until(lambda: json.loads(user.muster("ps", "--json").stdout)[0]["state"] == "queued", 5)
     finally:
         user.kubectl("patch", "pod", first, "--type=merge", "-p", json.dumps({"metadata": {"finalizers": None}}))
-    assert row["state"] == "queued"
     for rank in (0, 1):
         (ws.path / f"ready{rank}").unlink()
     user.kubectl("patch", "job", name, "-p", json.dumps({"spec": {"suspend": False}}))
