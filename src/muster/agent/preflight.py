@@ -186,7 +186,7 @@ def _free_space_findings() -> Iterator[Finding]:
         (
             "/dev/shm",
             _LOW_SHM_BYTES,
-            "DataLoader workers and NCCL need more (docker run --shm-size)",
+            "DataLoader workers and NCCL need more: raise Docker's --shm-size, or the sizeLimit of a pod's emptyDir",
             "shared m",
         ),
         (os.getcwd(), _LOW_DISK_BYTES, "checkpoints and logs may not fit", "no space left"),
