@@ -192,8 +192,8 @@ FAULTS = """
     [
         ("kind", "mismatch", ["dist.broadcast", "# last"]),
         ("size", "mismatch", ["dist.all_reduce(torch.ones(400))", "# last"]),
-        ("same-line", "mismatch", ["400 if rank"]),
-        ("type", "mismatch", ["x.double()", "# last"]),
+        pytest.param("same-line", "mismatch", ["400 if rank"], marks=pytest.mark.slow),
+        pytest.param("type", "mismatch", ["x.double()", "# last"], marks=pytest.mark.slow),
         ("order", "mismatch", ["group=other", "# last"]),
         ("uneven", "mismatch", ["dist.barrier", "backward()"]),
         ("exit", "early-exit", ["# last"]),

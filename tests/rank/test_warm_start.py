@@ -641,7 +641,7 @@ def test_torch_really_starts_warm_and_can_use_its_threads(ws):
     assert "itself" not in ws.muster("run", "-n", "1", "train.py", timeout=90).stderr
 
 
-@pytest.mark.parametrize("command", ["torchrun", "deepspeed"])
+@pytest.mark.parametrize("command", ["torchrun", pytest.param("deepspeed", marks=pytest.mark.slow)])
 def test_trainer_deepspeed_and_peft_really_start_warm_from_inside_a_function(ws, command):
     """Only under deepspeed is OMP_NUM_THREADS unset."""
     script = """
