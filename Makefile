@@ -15,9 +15,8 @@ docs: .venv/.dev
 	$(BIN)/python scripts/generate_reference.py
 	$(BIN)/mkdocs build --strict
 
-# Many tests wait for timeouts and daemons, so three workers keep two cores busier than two do.
 test: .venv/.dev .venv/.sky .venv/.kubernetes
-	$(BIN)/pytest -n 3 $(PYTEST_ARGS)
+	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
 
 # It needs no root, Slurm or Docker, and takes under two minutes on two cores.
 quick: .venv/.dev

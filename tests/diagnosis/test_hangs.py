@@ -80,7 +80,7 @@ def test_each_kind_of_stall_is_explained_once_and_left_alone(ws):
     os.kill(int((ws.path / "pid").read_text()), signal.SIGCONT)
     job.says("moving again")
     job.says(r"rank 2 waits in all_reduce #1 in the group of ranks 1, 2 .*\n  rank 1 .* never entered it")
-    resume(job, "pair")
+    job.release("pair")  # The job may end before its next heartbeat, and so never say that it moves again.
     assert re.findall("poll gave .*", job.finish()) == ["poll gave 1"] * 2
     assert job.said.count("in all_reduce #2") == 1
     assert "is not running" in ws.muster("stacks", code=1).stderr
@@ -287,7 +287,7 @@ def test_two_hosts(ws, rig):
     job = Live(ws, *rig.on("n1"), "muster", "run", "--hosts", "n1,n2", "-n", "1", "--hang-warn", "1", "train.py")
     job.says(r"rank 0 waits in barrier #1 .*\n  rank 1 on n2 never entered it, and sleeps")
     assert ws.run(*rig.on("n1"), "muster", "stacks").stdout.startswith("rank 1 on n2 never entered barrier #1")
-    resume(job, "go")
+    job.release("go")
     job.finish()
 
 
