@@ -18,7 +18,7 @@ docs: .venv/.dev
 test: .venv/.dev .venv/.sky .venv/.kubernetes
 	$(BIN)/pytest -n 2 $(PYTEST_ARGS)
 
-# It needs no root, Slurm or Docker, and takes under two minutes on two cores.
+# It needs no root, Slurm or Docker, and takes two to four minutes on two cores.
 quick: .venv/.dev
 	$(BIN)/pytest -n 2 -m 'not (slow or integration or root or slurm or docker or kubernetes)' $(PYTEST_ARGS)
 
