@@ -87,8 +87,8 @@ def is_secret(name: str, value: str) -> bool:
     if _WANDB_KEY.fullmatch(value) and "wandb" in name.lower():
         return True
     is_key = name.lower().endswith("key") and _RANDOM_KEY.fullmatch(value)
-    has_secret_name = _SECRET_NAME.search(name) or is_key
-    return bool(value and has_secret_name and not _HARMLESS_NAME.search(name) and not _NOT_A_SECRET.fullmatch(value))
+    is_suspect = _SECRET_NAME.search(name) or is_key
+    return bool(value and is_suspect and not _HARMLESS_NAME.search(name) and not _NOT_A_SECRET.fullmatch(value))
 
 
 def has_secret_name(variable: str) -> bool:

@@ -51,7 +51,7 @@ class Layout(NamedTuple):
         if any(isinstance(each, list | dict) for each in (first, *answers)) or messages.looks_like_messages(first):
             return True
         # An answer in plain text may happen to be the JSON of messages, so one such answer alone may decide nothing.
-        encoded = [messages.parsed(each) for each in answers if messages.looks_like_messages(each)]
+        encoded = list(filter(messages.looks_like_messages, map(messages.parsed, answers)))
         return len(encoded) > 1 or any(_continues_prompt(each, first) for each in encoded)
 
     def has_chat(self, row: Row) -> bool:
@@ -235,8 +235,7 @@ def _starts_with_prompt(answer: list[Message], prompt: list[Message]) -> bool:
 
 def _with_chat_columns(dialogue: Dialogue, row: Row, layout: Layout) -> Dialogue:
     """Add a row's system prompt, tools and template variables to its dialogue."""
-    request = messages.parsed(row[layout.needed[0]])  # it may be a whole request to the OpenAI API, with its tools
-    tools = messages.tidy_tools("tools", row["tools"] or (isinstance(request, dict) and request.get("tools")))
+    tools = messages.tidy_tools("tools", row["tools"] or messages.tools_of_request(row[layout.needed[0]]))
     if "conversations" in layout.needed:
         tools = list(map(messages.wrapped, tools))
     if not tools and isinstance(messages.parsed(row["functions"]), list):

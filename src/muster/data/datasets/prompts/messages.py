@@ -138,6 +138,13 @@ def tidy_tools(column: str, value: Any) -> list[dict[str, Any]]:
     return _objects(column, value) if parsed(value) else []
 
 
+def tools_of_request(value: Any) -> Any:
+    """Return the tools of a cell that holds a whole request to the OpenAI API, or else None."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):  # A list of messages need not be parsed again.
+        value = parsed(value)
+    return value.get("tools") if isinstance(value, dict) else None
+
+
 def has_padded_schemas(tools: list[dict[str, Any]]) -> bool:
     """Return whether a parameter's schema is null, which shows that the row was exported from a table of structs."""
     return any(None in properties_of(tool).values() for tool in tools)

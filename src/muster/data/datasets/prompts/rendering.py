@@ -17,6 +17,7 @@ from muster.data.tokenizers.chat_template import Chat, TemplateError
 from muster.data.tokenizers.spec import Spec
 from muster.data.tokenizers.special_tokens import SpecialTokens
 
+_FIX = "use a model whose template can write this, change the row"
 _OVERRIDE = "go on regardless with --allow-lossy-template (allow_lossy_template=True in Python)"
 
 
@@ -80,12 +81,11 @@ class Renderer:
         if not lossy:
             # A form that lacks a key fails before the template reaches its own, clearer complaint.
             refusal = min(refusals, key=lambda each: "has no attribute" in each)
-            fix = "use a model whose template can write this, change the row"
-            raise MalformedRow("the chat template refuses these messages", f"{refusal}\n{self._name(given)}", fix)
+            raise MalformedRow("the chat template refuses these messages", f"{refusal}\n{self._name(given)}", _FIX)
         losses, result = min(lossy, key=lambda each: len(each[0]))
         if not self._allow_loss:
             evidence = [f"it {loss.what}, in {loss.piece}" for loss in losses[:4]]
-            fix = f"use a model whose template can write this, change the row, {_OVERRIDE}"
+            fix = f"{_FIX}, {_OVERRIDE}"
             raise MalformedRow(f"the chat template {losses[0].what}", "\n".join([*evidence, self._name(given)]), fix)
         return result
 
